@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.22)
+project(tandem VERSION 0.1.0 LANGUAGES CXX)
+
+option(BUILD_SHARED_LIBS "Build shared libraries" ON)
+option(TANDEM_ONEDNN "Use oneDNN 3 where it is the better kernel" ON)
+option(TANDEM_BENCH "Build the bench program" ${PROJECT_IS_TOP_LEVEL})
+option(TANDEM_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TANDEM_WERROR "Treat compiler warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
+
+tandem_sources(core_sources runtime ops autodiff graph models/nn models/io models/zoo)
+if(NOT TANDEM_ONEDNN)
+  list(FILTER core_sources EXCLUDE REGEX "/onednn\\.cpp$")
+endif()
+tandem_library(tandem tandem ${core_sources})
+target_link_libraries(tandem PRIVATE OpenMP::OpenMP_CXX fmt::fmt hwy::hwy
+  $<BUILD_INTERFACE:Eigen3::Eigen> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+  $<$<BOOL:${TANDEM_ONEDNN}>:DNNL::dnnl>)
+target_compile_definitions(tandem PRIVATE TANDEM_ONEDNN=$<BOOL:${TANDEM_ONEDNN}>
+  "HWY_DISABLED_TARGETS=(~(${tandem_vector_targets}))")
+# No fused multiply-add unless written as one, so that fusion changes no rounding. Integers wrap.
+# Nothing reads errno or the floating-point exception flags, and ignoring them lets loops vectorise.
+target_compile_options(tandem PRIVATE -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math)
+
+tandem_sources(data_sources models/data)
+tandem_library(tandem_data data ${data_sources})
+target_link_libraries(tandem_data PUBLIC tandem PRIVATE fmt::fmt JPEG::JPEG PNG::PNG)
+
+if(TANDEM_BENCH)
+  add_subdirectory(bench)
+endif()
+if(TANDEM_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+include(cmake/install.cmake)

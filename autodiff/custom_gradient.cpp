@@ -1,0 +1,23 @@
+#include "tandem/autodiff/custom_gradient.h"
+
+#include "tandem/autodiff/internal/recording.h"
+#include "tandem/runtime/core_ops.h"
+
+namespace tandem {
+
+Tensor custom_gradient(const std::vector<Tensor>& inputs, const std::function<Tensor()>& forward,
+                       std::function<std::vector<Tensor>(const Tensor& upstream)> backward) {
+  static constinit const Op op{.name = "custom_gradient", .reads = reads_nothing};
+  Tensor output = [&] {
+    const NoGrad no_grad;
+    return stop_gradient(forward());
+  }();
+  const PoolVector<TensorRef> references(inputs.begin(), inputs.end());
+  detail::record_custom(op, references, {&output, 1},
+                        [backward = std::move(backward)](std::span<const Tensor> upstreams) {
+                          return backward(upstreams[0]);
+                        });
+  return output;
+}
+
+}  // namespace tandem

@@ -1,0 +1,87 @@
+#include "tandem/autodiff/tape.h"
+
+#include "tandem/autodiff/internal/recording.h"
+#include "tandem/ops/create.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem {
+namespace {
+
+using detail::Recording;
+
+Recording* new_recording(bool is_persistent) {
+  return new (detail::allocate(sizeof(Recording))) Recording(is_persistent);
+}
+
+std::vector<Tensor> to_vector(TensorList tensors) {
+  return {std::make_move_iterator(tensors.begin()), std::make_move_iterator(tensors.end())};
+}
+
+}  // namespace
+
+Tape::Tape() : recording_(new_recording(false)) {}
+
+Tape::Tape(Persistent /*persistent*/) : recording_(new_recording(true)) {}
+
+Tape::~Tape() {
+  recording_->~Recording();
+  detail::deallocate(recording_, sizeof(Recording));
+}
+
+void Tape::watch(const Tensor& tensor) { recording_->watch(tensor); }
+
+TensorList Tape::gradient_of_scalar(const Tensor& target, std::span<const Source> sources) {
+  if (target.numel() != 1 || !is_float(target.dtype())) {
+    fail("gradient: the target is {}, but must be one float; reduce it with sum or mean",
+         target.spec());
+  }
+  const uint64_t id = target.impl().id;
+  if (id < recording_->serial() && recording_->slot_of(id) == detail::untracked) {
+    fail("gradient: the target {} was not computed under this tape; open the tape first",
+         target.spec());
+  }
+  const Tensor one = ones_like(target);
+  return recording_->gradients({&target, 1}, {&one, 1}, sources);
+}
+
+Tensor Tape::gradient(const Tensor& target, Source source) {
+  return std::move(gradient_of_scalar(target, {&source, 1})[0]);
+}
+
+std::vector<Tensor> Tape::gradient(const Tensor& target, std::initializer_list<Source> sources) {
+  return to_vector(gradient_of_scalar(target, sources));
+}
+
+std::vector<Tensor> Tape::gradient(const Tensor& target, const std::vector<Tensor>& sources) {
+  return to_vector(gradient_of_scalar(target, PoolVector<Source>(sources.begin(), sources.end())));
+}
+
+std::vector<Tensor> Tape::gradient(const Tensor& target, const std::vector<Variable>& sources) {
+  return to_vector(gradient_of_scalar(target, PoolVector<Source>(sources.begin(), sources.end())));
+}
+
+std::vector<Tensor> Tape::vjp(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
+                              std::span<const Source> sources) {
+  if (targets.size() != upstreams.size()) {
+    fail("vjp: got {} upstream gradient(s) for {} target(s); pass one for each", upstreams.size(),
+         targets.size());
+  }
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if (targets[i].shape() != upstreams[i].shape() || targets[i].dtype() != upstreams[i].dtype()) {
+      fail(
+          "vjp: target {} is {}, but its upstream gradient is {}; give it the same shape and dtype",
+          i, targets[i].spec(), upstreams[i].spec());
+    }
+  }
+  return to_vector(recording_->gradients(targets, upstreams, sources));
+}
+
+bool Tape::has_read(const Variable& variable) const {
+  return recording_->slot_of(variable.id()) != detail::untracked;
+}
+
+std::vector<Variable> Tape::watched_variables() const {
+  return {recording_->variables.begin(), recording_->variables.end()};
+}
+
+}  // namespace tandem

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <initializer_list>
+#include <span>
+#include <vector>
+
+#include "tandem/runtime/variable.h"
+
+namespace tandem {
+namespace detail {
+class Recording;
+}  // namespace detail
+
+struct Persistent {};
+inline constexpr Persistent persistent;
+
+/// What a gradient is taken with respect to. It borrows, so use it only as a parameter.
+struct Source {
+  Source(const Tensor& tensor) : tensor(&tensor) {}
+  Source(const Variable& variable) : variable(&variable) {}
+
+  const Tensor* tensor = nullptr;
+  const Variable* variable = nullptr;
+};
+
+/// Records this thread's ops for reverse-mode differentiation. It watches every trainable Variable
+/// that is read, and the tensors given to `watch`. Tapes nest: an outer one records an inner one's
+/// `gradient`, which gives higher derivatives. Use a tape only on the thread that made it.
+class Tape {
+ public:
+  Tape();
+  /// Allows several calls of `gradient`, and keeps recording between them.
+  explicit Tape(Persistent);
+  ~Tape();
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
+
+  /// Later ops on this float tensor are recorded.
+  void watch(const Tensor& tensor);
+
+  /// The gradient of the one-element `target`. It ends the recording, and frees saved tensors as
+  /// it goes. A source that `target` does not depend on gets zeros; one that the tape could not
+  /// have watched is an error.
+  Tensor gradient(const Tensor& target, Source source);
+  std::vector<Tensor> gradient(const Tensor& target, std::initializer_list<Source> sources);
+  std::vector<Tensor> gradient(const Tensor& target, const std::vector<Tensor>& sources);
+  std::vector<Tensor> gradient(const Tensor& target, const std::vector<Variable>& sources);
+
+  /// The vector-Jacobian product: the gradient of the sum of all `targets[i] * upstreams[i]`.
+  std::vector<Tensor> vjp(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
+                          std::span<const Source> sources);
+
+  /// Whether `variable` was read, while trainable, under this tape.
+  bool has_read(const Variable& variable) const;
+  /// The trainable Variables read so far, in the order of their first reads.
+  std::vector<Variable> watched_variables() const;
+
+ private:
+  TensorList gradient_of_scalar(const Tensor& target, std::span<const Source> sources);
+
+  detail::Recording* recording_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,104 @@
+#include <numeric>
+#include <sstream>
+
+#include "tandem/bench/commands.h"
+#include "tandem/bench/json_report.h"
+#include "tandem/bench/table.h"
+#include "tandem/bench/workloads.h"
+#include "tandem/models/data/image.h"
+#include "tandem/models/io/internal/file.h"
+#include "tandem/tandem.h"
+
+namespace tandem::bench {
+namespace {
+
+constexpr size_t shown_classes = 5;
+constexpr uint64_t max_labels_bytes = uint64_t{16} << 20U;
+
+// With no file, a class's name is its number.
+std::vector<std::string> class_names(const std::string& path, const zoo::ModelInfo& model) {
+  std::vector<std::string> names;
+  if (path.empty()) {
+    for (int64_t i = 0; i < model.classes; ++i) names.push_back(std::to_string(i));
+    return names;
+  }
+  detail::InputFile file(path);
+  if (file.remaining() > max_labels_bytes)
+    file.fail("has {} bytes; a labels file may have {}", file.remaining(), max_labels_bytes);
+  std::string text = file.read_bytes(file.remaining(), "the labels");
+  if (text.find('\0') != std::string::npos) file.fail("is not UTF-8 text; save it as UTF-8");
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  std::ranges::replace(text, '\r', '\n');
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines >> std::ws, line);)
+    names.push_back(line.erase(line.find_last_not_of(" \t") + 1));
+  if (std::ssize(names) != model.classes) {
+    file.fail("has {} name(s), but {} has {} classes; give one name on each line, in class order",
+              names.size(), model.name, model.classes);
+  }
+  return names;
+}
+
+Json best_classes(const Tensor& probabilities, const std::vector<std::string>& names) {
+  const std::vector<float> scores = probabilities.to_vector<float>();
+  std::vector<size_t> order(scores.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t index) { return -scores[index]; });
+  order.resize(std::min(shown_classes, order.size()));
+  Json predictions = Json::array();
+  for (const size_t index : order)
+    predictions.push_back({{"class", index}, {"label", names[index]}, {"score", scores[index]}});
+  return predictions;
+}
+
+void print_row(const Json& row) {
+  fmt::print("{} ({}, {})\n", row["image"].get<std::string>(), row["workload"].get<std::string>(),
+             row["mode"].get<std::string>());
+  Table table({">class", ">score", "label"});
+  for (const Json& prediction : row["predictions"]) {
+    table.add({prediction["class"].dump(),
+               fmt::format("{:.1f}%", 100 * prediction["score"].get<double>()),
+               prediction["label"]});
+  }
+  table.print();
+}
+
+}  // namespace
+
+void classify(const Flags& flags) {
+  const zoo::ModelInfo& info = require_model(flags.workload.empty() ? "resnet18" : flags.workload);
+  const std::vector<std::string> names = class_names(flags.labels, info);
+  const Size2d size = flags.image_size.value_or(info.image);
+  const nn::AnyModule model = make_model(info, size, flags);
+  model.eval();
+  const auto predict = [&](const Tensor& images) {
+    return softmax(call_model(model, images, flags.is_nhwc()));
+  };
+  std::vector<Traced<std::decay_t<decltype(predict)>>> predictors;
+  for (const Mode mode : flags.modes.empty() ? std::vector{Mode::eager} : flags.modes)
+    predictors.push_back(trace(predict, mode));
+
+  Json rows = Json::array();
+  for (const std::string& path : flags.images) {
+    const Tensor image =
+        preprocess_image(load_image(path), info.channels, size, info.preprocessing);
+    for (const auto& predictor : predictors) {
+      const Tensor probabilities =
+          predictor(contiguous(flags.is_nhwc() ? transpose(image, {0, 2, 3, 1}) : image));
+      if (!all(isfinite(probabilities)).item<bool>())
+        fail("{}: the scores for {} are not finite; check the weights", flags.weights, path);
+      Json row = settings_row(std::string(info.name), predictor.mode(), flags);
+      row.update({{"image_size", {size.height, size.width}},
+                  {"image", path},
+                  {"predictions", best_classes(probabilities, names)}});
+      if (!flags.json) {
+        if (!rows.empty()) fmt::print("\n");
+        print_row(row);
+      }
+      rows.push_back(std::move(row));
+    }
+  }
+  if (flags.json) print_json(rows);
+}
+
+}  // namespace tandem::bench

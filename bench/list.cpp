@@ -1,0 +1,37 @@
+#include <fmt/format.h>
+
+#include "tandem/bench/commands.h"
+#include "tandem/bench/json_report.h"
+#include "tandem/bench/table.h"
+#include "tandem/bench/workloads.h"
+#include "tandem/models/nn/init.h"
+
+namespace tandem::bench {
+
+void list(const Flags& flags) {
+  Json rows = Json::array();
+  Table table({"workload", ">parameters", "input", "what it is"});
+  const auto add = [&](std::string_view name, int64_t parameters, const std::string& input,
+                       std::string_view description) {
+    rows.push_back({{"workload", name},
+                    {"mode", nullptr},
+                    {"parameters", parameters},
+                    {"input", input},
+                    {"description", description}});
+    table.add({std::string(name), count_text(parameters), input, std::string(description)});
+  };
+  add(chain_name, 0, "N", chain_description);
+  const nn::ShapesOnly shapes_only;
+  for (const zoo::ModelInfo& info : zoo::models()) {
+    add(info.name, count_parameters(info.make(info.classes, info.image)),
+        fmt::format("Nx{}x{}x{}", info.channels, info.image.height, info.image.width),
+        info.description);
+  }
+  if (flags.json) {
+    print_json(rows);
+  } else {
+    table.print();
+  }
+}
+
+}  // namespace tandem::bench

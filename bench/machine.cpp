@@ -1,0 +1,42 @@
+#include "tandem/bench/machine.h"
+
+#include <fmt/format.h>
+#include <sys/utsname.h>
+
+#include <fstream>
+#include <limits>
+#include <thread>
+
+#include "tandem/runtime/settings.h"
+
+namespace tandem::bench {
+namespace {
+
+std::string cpu_name() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("model name"))
+      return line.substr(std::min(line.find(':') + 2, line.size()));
+  }
+  return "unknown CPU";
+}
+
+}  // namespace
+
+Machine Machine::current() {
+  utsname names{};
+  uname(&names);
+  const volatile float smallest = std::numeric_limits<float>::min();
+  return {cpu_name(),
+          vector_instructions(),
+          fmt::format("{} {}", std::string(names.sysname), std::string(names.machine)),
+          static_cast<int>(std::thread::hardware_concurrency()),
+          num_threads(),
+          smallest / 2 == 0};
+}
+
+std::string Machine::summary() const {
+  return fmt::format("{}, {}, {} thread{}", cpu, vectors, threads, threads == 1 ? "" : "s");
+}
+
+}  // namespace tandem::bench

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+namespace tandem::bench {
+
+/// What a time depends on, besides the workload.
+struct Machine {
+  std::string cpu;
+  std::string vectors;  ///< The instruction set that the kernels use.
+  std::string system;
+  int cores;
+  int threads;
+  bool flushes_denormals;
+
+  static Machine current();
+  std::string summary() const;
+};
+
+}  // namespace tandem::bench

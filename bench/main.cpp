@@ -1,0 +1,159 @@
+// The command line.
+#include <CLI/CLI.hpp>
+
+#include <charconv>
+#include <cstdio>
+#include <map>
+
+#include "tandem/bench/commands.h"
+#include "tandem/runtime/error.h"
+#include "tandem/runtime/settings.h"
+
+namespace tandem::bench {
+namespace {
+
+constexpr int64_t max_image_side = 16384;
+constexpr int max_iterations = 10'000'000;
+
+CLI::IsMember one_of(std::vector<std::string> choices) {
+  return CLI::IsMember(std::move(choices), CLI::ignore_case);
+}
+
+Size2d parse_image_size(const std::string& text) {
+  const auto side = [&](std::string_view digits) {
+    int64_t value = 0;
+    const auto result = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+    if (result.ptr != digits.data() + digits.size() || value < 1 || value > max_image_side) {
+      throw CLI::ValidationError("--image-size", text + " is not N or HxW, with sides of 1 to " +
+                                                     std::to_string(max_image_side));
+    }
+    return value;
+  };
+  const size_t cross = text.find_first_of("xX");
+  if (cross == std::string::npos) return side(text);
+  return {side(text.substr(0, cross)), side(text.substr(cross + 1))};
+}
+
+void add_output_flags(CLI::App& command, Flags& flags) {
+  command.add_flag("--json", flags.json, "Print one JSON object in place of tables");
+}
+
+void add_execution_flags(CLI::App& command, Flags& flags) {
+  add_output_flags(command, flags);
+  const auto set_modes = [&flags](const std::vector<std::string>& names) {
+    for (const std::string& name : names)
+      flags.modes.push_back(name == "eager" ? Mode::eager : Mode::graph);
+  };
+  command
+      .add_option_function<std::vector<std::string>>("--mode", set_modes,
+                                                     "One or several, with commas")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->transform(one_of({"eager", "graph"}));
+  command.add_option("--dtype", flags.dtype, "The type that the model computes in")
+      ->transform(one_of({"f32"}));
+  command.add_option("--data-format", flags.data_format, "The axis order of image inputs")
+      ->transform(one_of({"nchw", "nhwc"}));
+  command.add_option("--device", flags.device, "Where to run")->transform(one_of({"cpu"}));
+  command.add_option("--threads", flags.threads, "By default, every allowed core")
+      ->check(CLI::Range(1, max_threads));
+  command
+      .add_option("--kernel-library", flags.kernel_library,
+                  "What computes matmuls and convolutions")
+      ->transform(one_of({"automatic", "builtin", "onednn"}));
+  command.add_option("--seed", flags.seed, "Of random weights and inputs")
+      ->check(CLI::NonNegativeNumber);
+}
+
+void add_timing_flags(CLI::App& command, Flags& flags) {
+  add_execution_flags(command, flags);
+  command
+      .add_option("--warmup", flags.warmup,
+                  "Iterations after the first call; by default, until times settle")
+      ->check(CLI::Range(0, max_iterations));
+  command
+      .add_option("--iters", flags.iters,
+                  "Timed samples of each mode; by default, a few seconds' worth")
+      ->check(CLI::Range(1, max_iterations));
+}
+
+CLI::Option* add_model_flags(CLI::App& command, Flags& flags) {
+  command.add_option_function<std::string>(
+      "--image-size",
+      [&flags](const std::string& text) { flags.image_size = parse_image_size(text); }, "N or HxW");
+  return command.add_option("--weights", flags.weights, "A safetensors file");
+}
+
+void define_run(CLI::App& command, Flags& flags) {
+  command.add_option("workload", flags.workload, "A name from `bench list`")->required();
+  command.add_option("--task", flags.task, "Inference, or a whole step of plain SGD")
+      ->transform(one_of({"infer", "train"}));
+  command.add_option("--batch", flags.batch, "Items in each iteration")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
+  add_model_flags(command, flags);
+  add_timing_flags(command, flags);
+  command.add_option("--input", flags.inputs, "An .npy file, once for each input, in order")
+      ->allow_extra_args(false);
+  command.add_option("--output", flags.outputs, "An .npy file, once for each output wanted")
+      ->allow_extra_args(false);
+  command.add_option("--dump-graph", flags.dump_graph,
+                     "A folder for the graph after each pass, as text and Graphviz");
+}
+
+void define_classify(CLI::App& command, Flags& flags) {
+  command.add_option("image", flags.images, "JPEG or PNG files")->required();
+  command.add_option("--model", flags.workload, "A model from `bench list`; by default, resnet18");
+  add_model_flags(command, flags)->required();
+  command.add_option("--labels", flags.labels, "A text file with one class name on each line");
+  add_execution_flags(command, flags);
+}
+
+void apply_settings(const Flags& flags) {
+  const std::map<std::string, KernelLibrary> libraries{{"automatic", KernelLibrary::automatic},
+                                                       {"builtin", KernelLibrary::builtin},
+                                                       {"onednn", KernelLibrary::onednn}};
+  set_num_threads(flags.threads);
+  set_kernel_library(libraries.at(flags.kernel_library));
+  set_warning_handler([](const std::string& message) {
+    std::fprintf(stderr, "bench: warning: %s\n", message.c_str());
+  });
+}
+
+int run_command(int argc, char** argv) {
+  Flags flags;
+  CLI::App app("Times eager against graph execution. With no command, it runs a one-minute tour.",
+               "bench");
+  app.set_version_flag("--version", "tandem " TANDEM_VERSION);
+  app.require_subcommand(0, 1);
+  add_timing_flags(app, flags);
+  void (*chosen)(const Flags&) = tour;
+  const auto add_command = [&](const char* name, const char* summary, auto* command, auto* define) {
+    define(*app.add_subcommand(name, summary)->callback([&chosen, command] { chosen = command; }),
+           flags);
+  };
+  add_command("list", "List the workloads and models", list, add_output_flags);
+  add_command("run", "Time one workload in each mode", run, define_run);
+  add_command("classify", "Print the five best classes of each picture", classify, define_classify);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  apply_settings(flags);
+  chosen(flags);
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    throw Error("the results could not be written to standard output");
+  return 0;
+}
+
+}  // namespace
+}  // namespace tandem::bench
+
+int main(int argc, char** argv) {
+  try {
+    return tandem::bench::run_command(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "bench: %s\n", error.what());
+    return dynamic_cast<const tandem::bench::UsageError*>(&error) != nullptr ? 2 : 1;
+  }
+}

@@ -1,0 +1,177 @@
+"""Checks Tandem against PyTorch and times both, in alternating rounds on equal threads."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+
+HERE = Path(__file__).parent
+MODELS = {"resnet18": "resnet18", "resnet50-v1.5": "resnet50"}
+TOLERANCE = 1e-4
+LEARNING_RATE = 1e-3  # That of `bench run --task train`.
+
+Row = dict[str, Any]
+
+
+def output_of(*command: object) -> str:
+    words = [str(word) for word in command]
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def weights_of(name: str) -> str:
+    return str(hf_hub_download(f"timm/{MODELS[name]}.a1_in1k", "model.safetensors"))
+
+
+def torch_model(name: str) -> Any:
+    model = torchvision.models.get_model(MODELS[name])
+    model.load_state_dict(load_file(weights_of(name)))
+    return model.to(memory_format=torch.channels_last).eval()
+
+
+def noise(batch: int) -> Any:
+    images = torch.randn(batch, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def report(name: str, ours: float, theirs: float) -> None:
+    print(f"{name:48}{ours:12.3g} s{theirs:12.3g} s{theirs / ours:9.2f}x", flush=True)
+
+
+def median_seconds(call: Callable[[], object], samples: int) -> float:
+    times = []
+    for _ in range(samples):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+class Comparison:
+    def __init__(self, build: Path, scratch: Path, rounds: int) -> None:
+        self.build = build.resolve()
+        self.scratch = scratch
+        self.rounds = rounds
+
+    def bench(self, name: str, inputs: list[Any], *flags: object) -> list[Row]:
+        command: list[object] = [self.build / "bin/bench", "run", name, "--json", *flags]
+        command += ["--weights", weights_of(name), "--threads", torch.get_num_threads()]
+        command += ["--output", self.scratch / "output.npy"]
+        for index, values in enumerate(inputs):
+            np.save(self.scratch / f"input{index}.npy", values.contiguous().numpy())
+            command += ["--input", self.scratch / f"input{index}.npy"]
+        rows: list[Row] = json.loads(output_of(*command))["results"]
+        return rows
+
+    def checked_error(self, expected: Any) -> float:
+        """The last run's largest difference from `expected`, over its largest magnitude."""
+        actual = torch.from_numpy(np.load(self.scratch / "output.npy"))
+        error = float((actual - expected).abs().max() / expected.abs().max())
+        if not error <= TOLERANCE:
+            sys.exit(f"the output differs from PyTorch's by {error:.2g}")
+        return error
+
+    def logits(self) -> None:
+        images = noise(4)
+        for name in MODELS:
+            with torch.inference_mode():
+                expected = torch_model(name)(images)
+            for data_format, x in [("nchw", images), ("nhwc", images.permute(0, 2, 3, 1))]:
+                for mode in ["eager", "graph"]:
+                    flags = ["--mode", mode, "--data-format", data_format]
+                    self.bench(name, [x], *flags, "--warmup", 0, "--iters", 1)
+                    error = self.checked_error(expected)
+                    print(f"{name} {data_format} {mode}: logits within {error:.1e}", flush=True)
+
+    def add(self) -> None:
+        torch_folder = Path(torch.__file__).parent
+        program = self.scratch / "add_cost"
+        libraries = [self.build / "lib", self.build.parent / ".deps/env/lib", torch_folder / "lib"]
+        output_of(
+            os.environ.get("CXX", "c++"),
+            *["-std=c++20", "-O2", HERE / "add_cost.cpp", "-o", program],
+            *[f"-I{self.build}/include", f"-I{torch_folder}/include"],
+            *[flag for path in libraries for flag in (f"-L{path}", f"-Wl,-rpath,{path}")],
+            *["-ltandem", "-ltorch_cpu", "-lc10"],
+        )
+        for line in output_of(program).splitlines():
+            name, ours, theirs = json.loads(line)
+            report(f"one-element {name}, against libtorch", ours, theirs)
+
+    def race(self, title: str, step: Callable[[], Any], inputs: list[Any], task: str) -> None:
+        warmup, samples = (1, 3) if task == "train" else (10, 30)
+        flags = ["--task", task, "--data-format", "nhwc", "--warmup", warmup, "--iters", samples]
+        inputs = [inputs[0].permute(0, 2, 3, 1), *inputs[1:]]
+        expected = step()
+        theirs = []
+        ours: dict[str, list[float]] = {"eager": [], "graph": []}
+        for _ in range(self.rounds):
+            median_seconds(step, warmup)
+            theirs.append(median_seconds(step, samples))
+            for row in self.bench("resnet50-v1.5", inputs, *flags):
+                ours[row["mode"]].append(row["median_s"])
+            self.checked_error(expected)
+        for mode, times in ours.items():
+            report(f"{title}, {mode}", statistics.median(times), statistics.median(theirs))
+
+    def infer(self) -> None:
+        model, images = torch_model("resnet50-v1.5"), noise(1)
+        with torch.inference_mode():
+            self.race("resnet50-v1.5, batch 1", lambda: model(images), [images], "infer")
+
+    def train(self) -> None:
+        model, images, labels = torch_model("resnet50-v1.5").train(), noise(16), torch.arange(16)
+        optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
+
+        def step() -> Any:
+            optimizer.zero_grad()
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        self.race("resnet50-v1.5 training step, batch 16", step, [images, labels], "train")
+
+    def first_call(self) -> None:
+        model, images = torch_model("resnet50-v1.5"), noise(1)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.scratch / "cold_cache")
+        compiled = torch.compile(model)
+        with torch.inference_mode():
+            theirs = median_seconds(lambda: compiled(images), 1)
+            expected = compiled(images)
+        (row,) = self.bench("resnet50-v1.5", [images], "--mode", "graph", "--iters", 1)
+        self.checked_error(expected)
+        report("resnet50-v1.5 first call, against torch.compile", row["first_call_s"], theirs)
+
+
+def main() -> None:
+    parts = ["logits", "add", "infer", "train", "first_call"]
+    parser = argparse.ArgumentParser(prog="./run peers", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--build", type=Path, required=True, help="Tandem's build folder")
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
+    print(f"PyTorch {torch.__version__}, {arguments.threads} threads")
+    print("Times are Tandem's, then PyTorch's, then how many times faster Tandem is.", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        comparison = Comparison(arguments.build, Path(scratch), arguments.rounds)
+        for part in arguments.only:
+            getattr(comparison, part)()
+
+
+if __name__ == "__main__":
+    main()

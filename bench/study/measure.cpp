@@ -1,0 +1,177 @@
+#include "tandem/bench/study/measure.h"
+
+#include <chrono>
+#include <cmath>
+#include <ctime>
+
+#include "tandem/bench/study/statistics.h"
+#include "tandem/graph/trace.h"
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/compare.h"
+#include "tandem/ops/reduce.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem::study {
+namespace {
+
+constexpr double shortest_sample_s = 200e-6;  // Thousands of times the cost of reading the clock.
+constexpr double shortest_warmup_s = 0.1;
+constexpr double longest_warmup_s = 3;
+constexpr int fewest_samples = 7;
+constexpr int most_samples = 1000;
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+class Runner {
+ public:
+  Runner(Mode mode, Instance instance, const TensorList& inputs, const TraceOptions& options)
+      : instance_(std::move(instance)), inputs_(&inputs) {
+    result.mode = mode;
+    if (mode != Mode::eager) traced_.emplace(trace(instance_.step, mode, options));
+  }
+
+  void first_call() {
+    const double start = now();
+    result.outputs = iterate();
+    result.first_call_s = now() - start;
+    require_finite(result.outputs);
+    first_state.assign(instance_.state.begin(), instance_.state.end());
+  }
+
+  void warm_up(std::optional<int> iterations) {
+    for (int i = 0; i < iterations.value_or(0); ++i) result.warmup_s.push_back(sample(0));
+    const double start = now();
+    while (!iterations && now() - start < longest_warmup_s &&
+           !(now() - start > shortest_warmup_s && has_settled(result.warmup_s))) {
+      result.warmup_s.push_back(sample(shortest_sample_s));
+    }
+  }
+
+  void take_sample() {
+    const double wall_start = now();
+    const double cpu_start = cpu_seconds();
+    result.samples_s.push_back(sample(shortest_sample_s));
+    cpu_s_ += cpu_seconds() - cpu_start;
+    wall_s_ += now() - wall_start;
+    result.cpu_utilization = cpu_s_ / wall_s_;
+  }
+
+  // One more iteration, untimed, to count its work and check that it still computes numbers.
+  void count_work() {
+    trim_memory_cache();
+    reset_peak_memory();
+    const size_t bytes_before = memory_stats().in_use_bytes;
+    const DispatchCounts before = dispatch_counts();
+    const TensorList outputs = iterate();
+    result.kernels = dispatch_counts().kernels - before.kernels;
+    result.ops = dispatch_counts().ops - before.ops;
+    result.peak_bytes = static_cast<int64_t>(memory_stats().peak_bytes - bytes_before);
+    if (traced_) {
+      result.plan = traced_->stats().plan;
+      result.ops = result.plan->traced_ops;
+    }
+    require_finite(outputs);
+  }
+
+  Measurement result;
+  TensorList first_state;
+
+ private:
+  TensorList iterate() const { return traced_ ? (*traced_)(*inputs_) : instance_.step(*inputs_); }
+
+  // Seconds per iteration. Batches double, so that a quick step is not timed by the clock's cost.
+  double sample(double at_least_s) const {
+    const double start = now();
+    for (int64_t done = 0, batch = 1;; batch = done) {
+      for (int64_t i = 0; i < batch; ++i) iterate();
+      done += batch;
+      if (const double elapsed = now() - start; elapsed >= at_least_s)
+        return elapsed / static_cast<double>(done);
+    }
+  }
+
+  void require_finite(const TensorList& outputs) const {
+    for (const Tensor& output : outputs) {
+      if (!all(isfinite(output)).item<bool>()) {
+        fail("in {} mode, the output {} has NaN or infinity; check the input and the weights",
+             to_string(result.mode), output.spec());
+      }
+    }
+  }
+
+  Instance instance_;
+  const TensorList* inputs_;
+  std::optional<Traced<decltype(Instance::step)>> traced_;
+  double cpu_s_ = 0, wall_s_ = 0;
+};
+
+double larger_or_nan(double a, double b) { return std::isnan(a) || a > b ? a : b; }
+
+void check_against_eager(std::vector<Runner>& runners, double tolerance) {
+  const auto eager = std::ranges::find(runners, Mode::eager,
+                                       [](const Runner& runner) { return runner.result.mode; });
+  if (eager == runners.end()) return;
+  for (Runner& runner : runners) {
+    const double error = larger_or_nan(max_rel_error(runner.result.outputs, eager->result.outputs),
+                                       max_rel_error(runner.first_state, eager->first_state));
+    runner.result.max_rel_error = error;
+    if (!(error <= tolerance)) {
+      fail(
+          "{} mode differs from eager by {:.2g}, which is more than {:.2g}, so no time is reported",
+          to_string(runner.result.mode), error, tolerance);
+    }
+  }
+}
+
+}  // namespace
+
+double max_rel_error(std::span<const Tensor> actual, std::span<const Tensor> expected) {
+  double difference = 0;
+  double magnitude = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    if (expected[i].numel() == 0) continue;
+    difference = larger_or_nan(difference, max(abs(actual[i] - expected[i])).item<double>());
+    magnitude = larger_or_nan(magnitude, max(abs(expected[i])).item<double>());
+  }
+  return difference == 0 ? 0 : difference / magnitude;
+}
+
+std::vector<Measurement> measure(const std::function<Instance()>& instantiate,
+                                 const TensorList& inputs, const MeasureOptions& options) {
+  std::vector<Runner> runners;
+  runners.reserve(options.modes.size());
+  for (const Mode mode : options.modes) {
+    runners.emplace_back(mode, instantiate(), inputs, options.trace);
+    trim_memory_cache();  // Every first call pays for its own fresh pages.
+    runners.back().first_call();
+  }
+  check_against_eager(runners, options.tolerance);
+  for (Runner& runner : runners) {
+    runner.first_state.clear();
+    runner.warm_up(options.warmup);
+  }
+
+  const double deadline = now() + (options.seconds * static_cast<double>(runners.size()));
+  const auto wants_more = [&](int rounds) {
+    return options.samples ? rounds < *options.samples
+                           : rounds < fewest_samples || (rounds < most_samples && now() < deadline);
+  };
+  for (int round = 0; wants_more(round); ++round) {
+    // The order alternates, so that no mode always inherits the same one's caches.
+    for (size_t i = 0; i < runners.size(); ++i)
+      runners[round % 2 == 0 ? i : runners.size() - 1 - i].take_sample();
+  }
+
+  std::vector<Measurement> results;
+  for (Runner& runner : runners) {
+    runner.count_work();
+    results.push_back(std::move(runner.result));
+  }
+  return results;
+}
+
+}  // namespace tandem::study

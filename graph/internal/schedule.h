@@ -1,0 +1,80 @@
+// A graph lowered to kernels and buffers. Views are gone: each operand is a place in a buffer.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "tandem/graph/graph.h"
+#include "tandem/graph/options.h"
+
+namespace tandem::detail {
+
+using BufferId = int;
+inline constexpr BufferId no_buffer = -1;
+
+struct Schedule {
+  enum class Home : uint8_t {
+    argument,
+    variable,  ///< The value that a Variable has when the call starts.
+    constant,
+    prelude,
+    result,  ///< Outlives the call, as a result or a Variable's new value.
+    arena,
+  };
+
+  struct Buffer {
+    Home home;
+    Spec spec;
+    int index = 0;     ///< Among the arguments, the Variables or the constants.
+    uint64_t key = 0;  ///< Of an invariant buffer: equal for equal computations, across graphs.
+  };
+
+  struct Place {
+    BufferId buffer = no_buffer;
+    int64_t offset = 0;  ///< In bytes.
+  };
+
+  struct Step {
+    std::shared_ptr<const Kernel> kernel;
+    std::vector<Place> inputs;
+    std::vector<BufferId> outputs;
+    BufferId workspace = no_buffer;
+    bool may_fail = false;
+    /// The kernel's pairs in which the input is a whole buffer, laid out like the output, that the
+    /// step reads in no other way.
+    std::vector<Kernel::Overwrite> overwrites = {};
+  };
+
+  struct Exit {
+    Place place;
+    Spec spec;
+  };
+
+  struct Write {
+    int variable;
+    BufferId initial;
+    Exit final;
+    bool may_overwrite = false;  ///< The final value's buffer may be the Variable's own.
+  };
+
+  std::vector<Buffer> buffers;
+  std::vector<Variable> variables;
+  std::vector<Tensor> constants;
+  std::vector<Step> prelude;
+  std::vector<Step> steps;
+  std::vector<Exit> results;
+  std::vector<Write> writes;
+};
+
+/// Prepares every kernel, and adds a step for each operand that a kernel wants packed.
+Schedule lower(const Graph& graph, const TraceOptions& options);
+
+/// For each buffer, the last of `steps` that touches it: -1 for none, and the number of steps for
+/// one that an exit reads.
+std::vector<int> last_uses(const Schedule& schedule, const std::vector<Schedule::Step>& steps);
+
+/// Lets outputs take over the buffers of dying inputs, and decides which Variables may be updated
+/// in their own memory.
+void reuse_in_place(Schedule& schedule);
+
+}  // namespace tandem::detail

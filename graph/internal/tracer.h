@@ -1,0 +1,51 @@
+// Tracing is abstract: shape rules run, and kernels do not.
+#pragma once
+
+#include <map>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "tandem/graph/graph.h"
+#include "tandem/runtime/internal/context.h"
+
+namespace tandem::detail {
+
+using SwitchValues = std::vector<std::pair<Switch, bool>>;
+
+/// Appends this thread's ops to a graph while it lives. Passes use it too, to write new nodes with
+/// public ops.
+class GraphTracer final : public Tracer {
+ public:
+  explicit GraphTracer(Graph& graph) : graph_(&graph), scope_(this), first_id_(fresh_id()) {}
+
+  /// A tensor that stands for `value`.
+  Tensor tensor_of(ValueId value);
+  /// The value that a traced tensor stands for. Any other tensor becomes a constant.
+  ValueId value_of(const Tensor& tensor);
+
+  void apply(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> outputs) override;
+  Tensor read(const Variable& variable) override;
+  void write(const Variable& variable, const Tensor& value) override;
+  bool read(const Switch& flag) override;
+  void write(const Switch& flag, bool value) override;
+
+  SwitchValues switches_read;
+  SwitchValues switches_written;
+  /// The ids of the tensors from outside that the function used.
+  std::vector<uint64_t> captured_tensors;
+
+ private:
+  Graph::Capture& capture_of(const Variable& variable);
+  ValueId add_constant(const Tensor& tensor);
+  void note_capture(const Tensor& tensor);
+
+  Graph* graph_;
+  TracerScope scope_;
+  uint64_t first_id_;
+  std::unordered_map<uint64_t, ValueId> values_;              // By tensor id.
+  std::unordered_map<uint64_t, size_t> captures_;             // By Variable id.
+  std::map<std::pair<uint64_t, uint64_t>, ValueId> numbers_;  // By spec hash and bits.
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,167 @@
+#include <unordered_map>
+
+#include "tandem/graph/internal/schedule.h"
+#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/prepare.h"
+
+namespace tandem::detail {
+namespace {
+
+using Home = Schedule::Home;
+using Place = Schedule::Place;
+using Step = Schedule::Step;
+
+// Numbers are known by their bits, because every trace makes its own tensors for them.
+uint64_t constant_key(const Tensor& constant) {
+  if (constant.numel() != 1) return hash_mix(0, constant.impl().id);
+  uint64_t bits = 0;
+  std::memcpy(&bits, constant.data(), constant.spec().bytes());
+  return hash_mix(constant.spec().hash(), bits);
+}
+
+class Lowering {
+ public:
+  Lowering(const Graph& graph, const TraceOptions& options)
+      : graph_(&graph), places_(graph.values.size()) {
+    for (size_t i = 0; i < graph.arguments.size(); ++i)
+      add_input(graph.arguments[i], Home::argument, i, 0);
+    const auto key_if_folding = [&](uint64_t key) { return options.fold_constants ? key : 0; };
+    for (const auto& capture : graph.variables) {
+      const uint64_t key =
+          capture.is_written() ? 0 : key_if_folding(hash_mix(0, capture.variable.id()));
+      add_input(capture.initial, Home::variable, schedule_.variables.size(), key);
+      schedule_.variables.push_back(capture.variable);
+    }
+    for (const auto& [value, tensor] : graph.constants) {
+      add_input(value, Home::constant, schedule_.constants.size(),
+                key_if_folding(constant_key(tensor)));
+      schedule_.constants.push_back(tensor);
+    }
+    for (const Node& node : graph.nodes) add_node(node);
+    for (const ValueId result : graph.results) schedule_.results.push_back(exit_of(result));
+    for (int i = 0; i < std::ssize(graph.variables); ++i) {
+      const Graph::Capture& capture = graph.variables[i];
+      if (capture.is_written())
+        schedule_.writes.push_back({i, places_[capture.initial].buffer, exit_of(capture.final)});
+    }
+  }
+
+  Schedule take() { return std::move(schedule_); }
+
+ private:
+  BufferId add_buffer(const Schedule::Buffer& buffer) {
+    schedule_.buffers.push_back(buffer);
+    return static_cast<BufferId>(schedule_.buffers.size()) - 1;
+  }
+
+  void add_input(ValueId value, Home home, size_t index, uint64_t key) {
+    places_[value].buffer = add_buffer({home, graph_->values[value], static_cast<int>(index), key});
+  }
+
+  Schedule::Exit exit_of(ValueId value) {
+    Home& home = schedule_.buffers[places_[value].buffer].home;
+    if (home == Home::arena) home = Home::result;
+    return {places_[value], graph_->values[value]};
+  }
+
+  uint64_t key_of(Place place) const {
+    return hash_mix(schedule_.buffers[place.buffer].key, place.offset);
+  }
+
+  // A step with a key goes to the prelude.
+  Step& add_step(Step step, std::span<const Spec> outputs, uint64_t key) {
+    const Home home = key != 0 ? Home::prelude : Home::arena;
+    for (const Spec& spec : outputs) {
+      step.outputs.push_back(
+          add_buffer({home, spec, 0, key != 0 ? hash_mix(key, step.outputs.size()) : 0}));
+    }
+    if (step.kernel->workspace_bytes != 0)
+      step.workspace = add_buffer({home, Spec(u8, {step.kernel->workspace_bytes})});
+    return (key != 0 ? schedule_.prelude : schedule_.steps).emplace_back(std::move(step));
+  }
+
+  Place packed(Place source, const Packing& packing) {
+    const auto [found, is_new] =
+        packed_.try_emplace(hash_mix(hash_mix(packing.layout, source.buffer), source.offset));
+    if (is_new) {
+      const Spec spec(u8, {packing.bytes});
+      const bool is_invariant = schedule_.buffers[source.buffer].key != 0;
+      found->second = add_step({packing.kernel, {source}, {}}, {&spec, 1},
+                               is_invariant ? hash_mix(key_of(source), packing.layout) : 0)
+                          .outputs[0];
+    }
+    return {found->second};
+  }
+
+  void add_node(const Node& node) {
+    std::vector<Spec> inputs;
+    std::vector<Spec> outputs;
+    Step step{.may_fail = node.op->may_fail};
+    auto key = reinterpret_cast<uint64_t>(node.op);
+    for (const int64_t word : node.attrs.words()) key = hash_mix(key, word);
+    for (const ValueId input : node.inputs) {
+      inputs.push_back(graph_->values[input]);
+      step.inputs.push_back(places_[input]);
+      key = hash_mix(hash_mix(key, key_of(places_[input])), inputs.back().hash());
+    }
+    if (node.op->view != nullptr) {
+      const View view = node.op->view(inputs[0], node.attrs);
+      const int64_t offset = view.spec.numel() == 0 ? 0 : view.offset * size_of(view.spec.dtype());
+      places_[node.outputs[0]] = {step.inputs[0].buffer, step.inputs[0].offset + offset};
+      return;
+    }
+    outputs.reserve(node.outputs.size());
+    for (const ValueId output : node.outputs) outputs.push_back(graph_->values[output]);
+    step.kernel = prepare_kernel({*node.op, inputs, node.attrs}, outputs);
+    if (const std::optional<Packing>& packing = step.kernel->packing) {
+      step.inputs[packing->input] = packed(step.inputs[packing->input], *packing);
+    }
+    for (const Kernel::Overwrite pair : step.kernel->may_overwrite) {
+      if (can_overwrite(step, pair, inputs, outputs[pair.output])) step.overwrites.push_back(pair);
+    }
+    const Step& added = add_step(std::move(step), outputs, node.in_prelude ? key : 0);
+    for (size_t i = 0; i < outputs.size(); ++i) places_[node.outputs[i]].buffer = added.outputs[i];
+  }
+
+  bool can_overwrite(const Step& step, Kernel::Overwrite pair, std::span<const Spec> inputs,
+                     const Spec& output) const {
+    const BufferId buffer = step.inputs[pair.input].buffer;
+    for (int i = 0; i < std::ssize(inputs); ++i) {
+      if (step.inputs[i].buffer != buffer) continue;
+      const bool is_allowed = std::ranges::any_of(
+          step.kernel->may_overwrite,
+          [&](Kernel::Overwrite other) { return other.output == pair.output && other.input == i; });
+      if (!is_allowed || step.inputs[i].offset != 0 || inputs[i].shape() != output.shape() ||
+          inputs[i].strides() != output.strides() || inputs[i].bytes() != output.bytes()) {
+        return false;
+      }
+    }
+    return schedule_.buffers[buffer].spec.bytes() == output.bytes();
+  }
+
+  const Graph* graph_;
+  Schedule schedule_;
+  std::vector<Place> places_;  // By value.
+  std::unordered_map<uint64_t, BufferId> packed_;
+};
+
+}  // namespace
+
+Schedule lower(const Graph& graph, const TraceOptions& options) {
+  return Lowering(graph, options).take();
+}
+
+std::vector<int> last_uses(const Schedule& schedule, const std::vector<Step>& steps) {
+  std::vector<int> last(schedule.buffers.size(), -1);
+  const auto count = static_cast<int>(steps.size());
+  for (int index = 0; index < count; ++index) {
+    for (const Place input : steps[index].inputs) last[input.buffer] = index;
+    for (const BufferId output : steps[index].outputs) last[output] = index;
+    if (steps[index].workspace != no_buffer) last[steps[index].workspace] = index;
+  }
+  for (const auto& result : schedule.results) last[result.place.buffer] = count;
+  for (const auto& write : schedule.writes) last[write.final.place.buffer] = count;
+  return last;
+}
+
+}  // namespace tandem::detail

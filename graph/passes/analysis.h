@@ -1,0 +1,32 @@
+// Questions that several passes ask of a graph. Each answer is indexed by ValueId.
+#pragma once
+
+#include <vector>
+
+#include "tandem/graph/graph.h"
+
+namespace tandem::passes {
+
+/// Calls `visit(value)` on the results and the Variables' final values.
+template <class AnyGraph, class Visit>
+void for_each_exit(AnyGraph& graph, const Visit& visit) {
+  for (auto& result : graph.results) visit(result);
+  for (auto& capture : graph.variables) visit(capture.final);
+}
+
+/// Reads by nodes, and as exits.
+std::vector<int> use_counts(const Graph& graph);
+
+/// The constants, and the Variables that the graph never writes.
+std::vector<bool> invariant_inputs(const Graph& graph);
+/// Those, and all that is computed from them alone.
+std::vector<bool> invariant_values(const Graph& graph);
+
+/// For each node, whether it may fail on its data, or feeds such a node or a `wanted` value.
+/// Marks those nodes' inputs as wanted too.
+std::vector<bool> nodes_needed_for(const Graph& graph, std::vector<bool>& wanted);
+
+/// Whether `operand`, broadcast against a contraction's `output`, has one value for each channel.
+bool is_per_channel(const Spec& operand, const Spec& output, const Contraction& contraction);
+
+}  // namespace tandem::passes

@@ -1,0 +1,37 @@
+// The rewrites. Each keeps the spec of every value that survives, and is near-linear in nodes.
+#pragma once
+
+#include "tandem/graph/graph.h"
+#include "tandem/graph/options.h"
+
+namespace tandem::passes {
+
+/// Runs the passes that `options` enables, with the verifier after each.
+void optimise(Graph& graph, const TraceOptions& options);
+
+/// Drops what no exit needs. A node that may fail stays, so the graph throws where eager does.
+void remove_dead_code(Graph& graph);
+
+/// Merges nodes with the same op, attributes and inputs. It knows no algebra.
+void merge_common_subexpressions(Graph& graph);
+
+/// Turns `multiply_add(contraction(x, w), scale, shift)` into one contraction with new weights.
+/// The weight, scale and shift must be invariant, the last two per channel, and the product must
+/// have no other reader.
+void fold_batch_norm(Graph& graph);
+
+/// Moves invariant nodes to the prelude.
+void fold_constants(Graph& graph);
+
+/// Moves a bias add, a residual add and a ReLU, in that order, into the contraction that feeds
+/// them and nothing else.
+void fuse_epilogues(Graph& graph);
+
+/// Runs the nodes that may fail as early as possible, because no Variable's buffer may be
+/// overwritten until the last of them has passed.
+void order_checks_first(Graph& graph);
+
+/// Joins connected elementwise nodes of one shape and memory order into fused programs.
+void fuse_elementwise(Graph& graph);
+
+}  // namespace tandem::passes

@@ -1,0 +1,116 @@
+#include "tandem/graph/planner.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <utility>
+
+namespace tandem {
+namespace {
+
+std::vector<size_t> sorted_by(std::span<const Lifetime> buffers, const auto& key) {
+  std::vector<size_t> order(buffers.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t index) { return key(buffers[index]); });
+  return order;
+}
+
+// Finds the placed buffers that are live with a given one, without looking at the others. It is a
+// binary tree over the buffers in order of first use, where each node knows its latest last use.
+class PlacedBuffers {
+ public:
+  explicit PlacedBuffers(std::span<const Lifetime> buffers)
+      : buffers_(buffers),
+        by_first_(sorted_by(buffers, [](const Lifetime& buffer) { return buffer.first; })),
+        leaves_(std::bit_ceil(buffers.size())),
+        leaf_of_(buffers.size()),
+        latest_(2 * leaves_, -1) {
+    for (size_t rank = 0; rank < by_first_.size(); ++rank)
+      leaf_of_[by_first_[rank]] = leaves_ + rank;
+  }
+
+  void add(size_t index) {
+    for (size_t node = leaf_of_[index]; node > 0; node /= 2)
+      latest_[node] = std::max(latest_[node], buffers_[index].last);
+  }
+
+  void for_each_live_with(const Lifetime& buffer, const auto& visit) const {
+    search(1, 0, leaves_, buffer, visit);
+  }
+
+ private:
+  void search(size_t node, size_t rank, size_t width, const Lifetime& buffer,
+              const auto& visit) const {
+    if (latest_[node] < buffer.first || buffers_[by_first_[rank]].first > buffer.last) return;
+    if (width == 1) {
+      visit(by_first_[rank]);
+      return;
+    }
+    search(2 * node, rank, width / 2, buffer, visit);
+    search((2 * node) + 1, rank + (width / 2), width / 2, buffer, visit);
+  }
+
+  std::span<const Lifetime> buffers_;
+  std::vector<size_t> by_first_;
+  size_t leaves_;
+  std::vector<size_t> leaf_of_;
+  std::vector<int> latest_;
+};
+
+// Puts each buffer in turn at the lowest offset that is free for its whole life.
+MemoryPlan place_in_order(std::span<const Lifetime> buffers, const std::vector<size_t>& order) {
+  MemoryPlan plan{std::vector<int64_t>(buffers.size())};
+  PlacedBuffers placed(buffers);
+  std::vector<std::pair<int64_t, int64_t>> taken;
+  for (const size_t index : order) {
+    taken.clear();
+    placed.for_each_live_with(buffers[index], [&](size_t other) {
+      taken.emplace_back(plan.offsets[other], plan.offsets[other] + buffers[other].bytes);
+    });
+    std::ranges::sort(taken);
+    int64_t offset = 0;
+    for (const auto& [begin, end] : taken) {
+      if (begin - offset >= buffers[index].bytes) break;
+      offset = std::max(offset, end);
+    }
+    plan.offsets[index] = offset;
+    plan.bytes = std::max(plan.bytes, offset + buffers[index].bytes);
+    placed.add(index);
+  }
+  return plan;
+}
+
+}  // namespace
+
+int64_t memory_bound(std::span<const Lifetime> buffers) {
+  std::vector<std::pair<int, int64_t>> changes;
+  for (const Lifetime& buffer : buffers) {
+    changes.emplace_back(buffer.first, buffer.bytes);
+    changes.emplace_back(buffer.last + 1, -buffer.bytes);
+  }
+  std::ranges::sort(changes);
+  int64_t live = 0;
+  int64_t most = 0;
+  for (const auto& change : changes) most = std::max(most, live += change.second);
+  return most;
+}
+
+// Largest first is usually at the bound. Where it is not, the buffers that stuck out above the
+// bound are placed first in another try, a limited number of times.
+MemoryPlan plan_memory(std::span<const Lifetime> buffers) {
+  const int64_t bound = memory_bound(buffers);
+  const size_t retries = std::min<size_t>(32, 16384 / (buffers.size() + 1));
+  std::vector<size_t> order =
+      sorted_by(buffers, [](const Lifetime& buffer) { return -buffer.bytes; });
+  MemoryPlan latest = place_in_order(buffers, order);
+  MemoryPlan best = latest;
+  for (size_t retry = 0; retry < retries && best.bytes - bound > bound / 100; ++retry) {
+    std::ranges::stable_partition(
+        order, [&](size_t index) { return latest.offsets[index] + buffers[index].bytes > bound; });
+    latest = place_in_order(buffers, order);
+    if (latest.bytes < best.bytes) best = latest;
+  }
+  return best;
+}
+
+}  // namespace tandem

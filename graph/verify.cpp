@@ -1,0 +1,85 @@
+#include "tandem/graph/graph.h"
+#include "tandem/graph/passes/analysis.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/prepare.h"
+
+namespace tandem {
+namespace {
+
+class Verifier {
+ public:
+  explicit Verifier(const Graph& graph) : graph_(&graph), defined_(graph.values.size()) {}
+
+  void define(ValueId value) {
+    if (!exists(value) || defined_[value])
+      fail("verify: value {} is defined twice, or does not exist", value);
+    defined_[value] = true;
+  }
+
+  void define(ValueId value, const Spec& spec, const char* by) {
+    define(value);
+    if (graph_->values[value] != spec) {
+      fail("verify: {} gives {} with strides {}, but value {} is {} with strides {}", by, spec,
+           spec.strides(), value, graph_->values[value], graph_->values[value].strides());
+    }
+  }
+
+  const Spec& use(ValueId value, const char* by) const {
+    if (!exists(value) || !defined_[value])
+      fail("verify: {} reads value {} before it is defined", by, value);
+    return graph_->values[value];
+  }
+
+  void check(const Node& node) {
+    inputs_.clear();
+    for (const ValueId input : node.inputs) inputs_.push_back(use(input, node.op->name));
+    const std::vector<Spec> outputs = detail::output_specs({*node.op, inputs_, node.attrs});
+    if (outputs.size() != node.outputs.size()) {
+      fail("verify: {} gives {} outputs, but its node has {}", node.op->name, outputs.size(),
+           node.outputs.size());
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) define(node.outputs[i], outputs[i], node.op->name);
+  }
+
+ private:
+  bool exists(ValueId value) const { return value >= 0 && value < std::ssize(defined_); }
+
+  const Graph* graph_;
+  std::vector<bool> defined_;
+  std::vector<Spec> inputs_;
+};
+
+void check_prelude(const Graph& graph) {
+  std::vector<bool> settled = passes::invariant_inputs(graph);
+  for (const Node& node : graph.nodes) {
+    if (!node.in_prelude) continue;
+    for (const ValueId input : node.inputs) {
+      if (!settled[input])
+        fail("verify: {} is in the prelude, but reads value {}, which is not", node.op->name,
+             input);
+    }
+    for (const ValueId output : node.outputs) settled[output] = true;
+  }
+}
+
+}  // namespace
+
+void verify(const Graph& graph) {
+  Verifier verifier(graph);
+  for (const ValueId argument : graph.arguments) verifier.define(argument);
+  for (const auto& capture : graph.variables)
+    verifier.define(capture.initial, capture.variable.spec(), "a Variable");
+  for (const auto& constant : graph.constants)
+    verifier.define(constant.value, constant.tensor.spec(), "a constant");
+  for (const Node& node : graph.nodes) verifier.check(node);
+  for (const ValueId result : graph.results) verifier.use(result, "a result");
+  for (const auto& capture : graph.variables) {
+    if (verifier.use(capture.final, "an assign") != capture.variable.spec()) {
+      fail("verify: value {} is not laid out like its Variable, {}", capture.final,
+           capture.variable.spec());
+    }
+  }
+  check_prelude(graph);
+}
+
+}  // namespace tandem

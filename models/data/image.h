@@ -1,0 +1,23 @@
+// Pictures. Link tandem::data.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include "tandem/models/zoo/catalog.h"
+#include "tandem/runtime/tensor.h"
+
+namespace tandem {
+
+inline constexpr int64_t max_image_pixels = int64_t{1} << 27;
+
+/// A JPEG or PNG as a viewer shows it: u8 [height,width,3], RGB, turned upright by a JPEG's EXIF
+/// orientation, with transparency over white. The format comes from the contents, not the name.
+Tensor load_image(const std::filesystem::path& path);
+
+/// From a loaded picture to an f32 [1,channels,height,width] input, by antialiased bicubic
+/// resampling. `channels` is 3, or 1 for grey.
+Tensor preprocess_image(const Tensor& image, int64_t channels, Size2d size,
+                        const zoo::Preprocessing& steps);
+
+}  // namespace tandem

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string_view>
+
+#include "tandem/models/data/image.h"
+#include "tandem/models/io/internal/file.h"
+
+namespace tandem::detail {
+
+Tensor decode_jpeg(const InputFile& file, std::string_view bytes);
+Tensor decode_png(const InputFile& file, std::string_view bytes);
+
+inline void check_image_size(const InputFile& file, int64_t height, int64_t width) {
+  if (height * width > max_image_pixels) {
+    file.fail("has {}x{} pixels, and the limit is {} in all; scale it down first", width, height,
+              max_image_pixels);
+  }
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,122 @@
+#include "tandem/models/io/internal/file.h"
+
+#include <unistd.h>
+
+#include <bit>
+#include <cerrno>
+#include <system_error>
+
+#include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/storage.h"
+
+namespace tandem::detail {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "tensor files are read as they lie");
+
+std::string system_reason() { return std::generic_category().message(errno); }
+
+}  // namespace
+
+InputFile::InputFile(const std::filesystem::path& path) : name_(path.string()) {
+  std::error_code error;
+  remaining_ = std::filesystem::file_size(path, error);
+  if (error) fail("cannot be read ({}); give the path of a regular file", error.message());
+  file_.reset(std::fopen(path.c_str(), "rb"));
+  if (!file_) fail("cannot be opened ({}); check its permissions", system_reason());
+}
+
+void InputFile::require(uint64_t count, std::string_view what) const {
+  if (count > remaining_) {
+    fail("the file is cut off: {} needs {} bytes, but {} are left; download or save it again", what,
+         count, remaining_);
+  }
+}
+
+void InputFile::read(void* target, uint64_t count) {
+  if (std::fread(target, 1, count, file_.get()) != count)
+    fail("reading failed ({})", system_reason());
+  remaining_ -= count;
+}
+
+std::string InputFile::read_bytes(uint64_t count, std::string_view what) {
+  require(count, what);
+  std::string bytes(count, '\0');
+  read(bytes.data(), count);
+  return bytes;
+}
+
+uint64_t InputFile::read_little_endian(int bytes, std::string_view what) {
+  require(bytes, what);
+  uint64_t value = 0;
+  read(&value, bytes);
+  return value;
+}
+
+Tensor InputFile::read_tensor(const Spec& spec, std::string_view what, bool is_big_endian) {
+  require(spec.bytes(), what);
+  Tensor tensor = allocate_tensor(spec);
+  const std::span bytes(tensor.impl().data, spec.bytes());
+  read(bytes.data(), bytes.size());
+  const int64_t size = size_of(spec.dtype());
+  for (int64_t i = 0; is_big_endian && i < spec.numel(); ++i)
+    std::ranges::reverse(bytes.subspan(i * size, size));
+  if (spec.dtype() == boolean) {
+    for (std::byte& byte : bytes) byte = std::min(byte, std::byte{1});
+  }
+  return tensor;
+}
+
+Spec InputFile::checked_spec(DType dtype, std::span<const int64_t> shape,
+                             std::string_view what) const {
+  try {
+    return {dtype, Shape(shape)};
+  } catch (const Error& error) {
+    fail("{}: {}", what, error.what());
+  }
+}
+
+OutputFile::OutputFile(const std::filesystem::path& path) : path_(path) {
+  std::error_code error;
+  const auto status = std::filesystem::status(path, error);
+  if (std::filesystem::exists(status)) {
+    if (!std::filesystem::is_regular_file(status))
+      fail("{}: is not a regular file; give another path", path.string());
+    path_ = std::filesystem::canonical(path);  // Replaces a link's target, not the link.
+  }
+  temporary_ = fmt::format("{}.{}-{}.partial", path_.string(), getpid(), fresh_id());
+  file_.reset(std::fopen(temporary_.c_str(), "wb"));
+  check(file_ != nullptr);
+  if (std::filesystem::exists(status))
+    std::filesystem::permissions(temporary_, status.permissions(), error);
+}
+
+OutputFile::~OutputFile() { std::remove(temporary_.c_str()); }
+
+void OutputFile::check(bool succeeded) const {
+  if (!succeeded)
+    fail("{}: cannot be written ({}); check the folder and its free space", path_.string(),
+         system_reason());
+}
+
+void OutputFile::write(std::string_view bytes) {
+  check(std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) == bytes.size());
+}
+
+void OutputFile::write_little_endian(uint64_t value, int bytes) {
+  write({reinterpret_cast<const char*>(&value), static_cast<size_t>(bytes)});
+}
+
+void OutputFile::write(const Tensor& tensor) {
+  values_of("save", tensor);
+  const NoGrad no_grad;
+  const Tensor rows = contiguous(tensor);
+  write({static_cast<const char*>(rows.data()), static_cast<size_t>(rows.spec().bytes())});
+}
+
+void OutputFile::commit() {
+  check(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0);
+  check(std::rename(temporary_.c_str(), path_.c_str()) == 0);
+}
+
+}  // namespace tandem::detail

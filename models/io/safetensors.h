@@ -1,0 +1,21 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "tandem/runtime/tensor.h"
+
+namespace tandem {
+
+struct TensorFile {
+  std::map<std::string, Tensor> tensors;
+  std::map<std::string, std::string> metadata = {};
+};
+
+TensorFile load_safetensors(const std::filesystem::path& path);
+
+/// Writes whole or not at all.
+void save_safetensors(const std::filesystem::path& path, const TensorFile& contents);
+
+}  // namespace tandem

@@ -1,0 +1,65 @@
+#include "tandem/models/io/weights.h"
+
+#include <fmt/ranges.h>
+
+#include "tandem/models/io/safetensors.h"
+#include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem {
+namespace {
+
+std::string summary(const char* problem, const std::vector<std::string>& cases) {
+  if (cases.empty()) return "";
+  const size_t shown = std::min<size_t>(cases.size(), 3);
+  return fmt::format("\n  {} {}: {}{}", cases.size(), problem,
+                     fmt::join(std::span(cases).first(shown), ", "),
+                     shown < cases.size() ? ", ..." : "");
+}
+
+}  // namespace
+
+void load_weights(const std::vector<nn::NamedVariable>& state, const std::filesystem::path& path) {
+  std::map<std::string, Tensor> stored = load_safetensors(path).tensors;
+  std::vector<Tensor> values;
+  std::vector<std::string> missing;
+  std::vector<std::string> misfits;
+  for (const auto& [name, variable] : state) {
+    const auto entry = stored.extract(name);
+    if (entry.empty()) {
+      missing.push_back(name);
+    } else if (const Tensor& value = entry.mapped();
+               value.shape() != variable.shape() ||
+               is_float(value.dtype()) != is_float(variable.dtype())) {
+      misfits.push_back(fmt::format("{} (file {}, model {})", name, value.spec(), variable.spec()));
+    } else {
+      values.push_back(
+          with_memory_order(cast(value, variable.dtype()), variable.spec().memory_order()));
+    }
+  }
+  std::vector<std::string> unexpected;
+  for (const auto& [name, value] : stored) {
+    if (!name.ends_with("num_batches_tracked")) unexpected.push_back(name);
+  }
+  if (values.size() != state.size() || !unexpected.empty()) {
+    fail(
+        "{}: the weights do not fit the model; check that it is the model they were saved from, "
+        "with the same sizes{}{}{}",
+        path.string(), summary("of another shape or dtype", misfits),
+        summary("missing from the file", missing), summary("unknown to the model", unexpected));
+  }
+  for (size_t i = 0; i < state.size(); ++i) state[i].variable.assign(values[i]);
+}
+
+void save_weights(const std::vector<nn::NamedVariable>& state, const std::filesystem::path& path) {
+  const NoGrad no_grad;
+  TensorFile contents;
+  for (const auto& [name, variable] : state) {
+    if (!contents.tensors.emplace(name, variable.value()).second) {
+      fail("{}: two Variables are named '{}'; give each member its own name", path.string(), name);
+    }
+  }
+  save_safetensors(path, contents);
+}
+
+}  // namespace tandem

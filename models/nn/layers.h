@@ -1,0 +1,101 @@
+// Layers, with PyTorch's names and weight shapes. Images are NCHW by shape.
+#pragma once
+
+#include <optional>
+
+#include "tandem/models/nn/init.h"
+#include "tandem/models/nn/module.h"
+#include "tandem/ops/conv.h"
+#include "tandem/ops/pool.h"
+
+namespace tandem::nn {
+
+struct LinearOptions {
+  bool bias = true;
+  init::Initializer init = init::fan_in_uniform;
+  DType dtype = f32;
+};
+
+struct Linear : Module<Linear> {
+  Linear(int64_t in_features, int64_t out_features, const LinearOptions& options = {});
+  void members(Members& m);
+  Tensor forward(const Tensor& x) const;
+
+  Variable weight;  ///< [out,in]
+  std::optional<Variable> bias;
+};
+
+struct Conv2dOptions {
+  Size2d stride = 1;
+  Padding2d padding = 0;
+  Size2d dilation = 1;
+  int64_t groups = 1;
+  bool bias = true;
+  init::Initializer init = init::fan_in_uniform;
+  DType dtype = f32;
+};
+
+struct Conv2d : Module<Conv2d> {
+  Conv2d(int64_t in_channels, int64_t out_channels, Size2d kernel_size,
+         const Conv2dOptions& options = {});
+  void members(Members& m);
+  Tensor forward(const Tensor& x) const;
+
+  Variable weight;  ///< [out,in/groups,height,width]
+  std::optional<Variable> bias;
+  ConvOptions options;
+};
+
+struct BatchNormOptions {
+  double eps = 1e-5;
+  double momentum = 0.1;  ///< The weight of the new batch in the running statistics.
+  DType dtype = f32;
+};
+
+/// Normalises axis 1 of an input of any rank from 2 up. The running variance is unbiased, so
+/// training needs more than one value per channel.
+struct BatchNorm : Module<BatchNorm> {
+  explicit BatchNorm(int64_t channels, const BatchNormOptions& options = {});
+  void members(Members& m);
+  Tensor forward(const Tensor& x) const;
+
+  Variable weight, bias, running_mean, running_var;
+  BatchNormOptions options;
+};
+using BatchNorm1d = BatchNorm;
+using BatchNorm2d = BatchNorm;
+
+template <Tensor (*Pool)(const Tensor&, Size2d, const PoolOptions&)>
+struct Pool2d : Module<Pool2d<Pool>> {
+  explicit Pool2d(Size2d size, const PoolOptions& options = {}) : size(size), options(options) {}
+  Tensor forward(const Tensor& x) const { return Pool(x, size, options); }
+
+  Size2d size;
+  PoolOptions options;
+};
+using MaxPool2d = Pool2d<max_pool2d>;
+using AvgPool2d = Pool2d<avg_pool2d>;
+
+/// [N,C,H,W] to [N,C].
+struct GlobalAvgPool2d : Module<GlobalAvgPool2d> {
+  static Tensor forward(const Tensor& x);
+};
+
+/// The identity in evaluation mode.
+struct Dropout : Module<Dropout> {
+  explicit Dropout(double p = 0.5) : p(p) {}
+  Tensor forward(const Tensor& x) const;
+
+  double p;
+};
+
+/// Keeps the batch axis.
+struct Flatten : Module<Flatten> {
+  static Tensor forward(const Tensor& x);
+};
+
+struct ReLU : Module<ReLU> {
+  static Tensor forward(const Tensor& x);
+};
+
+}  // namespace tandem::nn

@@ -1,0 +1,136 @@
+// A module is a struct with a `forward` and a `members` function:
+//
+//   struct Mlp : td::nn::Module<Mlp> {
+//     td::nn::Linear hidden{784, 128}, output{128, 10};
+//     void members(td::nn::Members& m) { m("hidden", hidden); m("output", output); }
+//     td::Tensor forward(const td::Tensor& x) const { return output(td::relu(hidden(x))); }
+//   };
+//
+// A copy shares its Variables and its mode with the original; `clone()` shares neither.
+#pragma once
+
+#include <concepts>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tandem/runtime/dispatch.h"
+#include "tandem/runtime/variable.h"
+
+namespace tandem::nn {
+
+struct NamedVariable {
+  std::string name;  ///< Such as `layer1.0.conv1.weight`.
+  Variable variable;
+};
+
+class ModuleBase {
+ public:
+  /// Modules start in training mode.
+  bool is_training() const { return training_.get(); }
+
+ private:
+  friend class Members;
+  Switch training_{true};
+};
+
+/// Collects a module's Variables and submodules, to any depth.
+class Members {
+ public:
+  /// A parameter.
+  void operator()(std::string_view name, Variable& parameter) { add(name, parameter, true); }
+  /// State that is saved but not trained, such as a running mean.
+  void buffer(std::string_view name, Variable& variable) { add(name, variable, false); }
+
+  template <std::derived_from<ModuleBase> Child>
+  void operator()(std::string_view name, Child& child) {
+    const std::string outer = enter(name, child);
+    child.members(*this);
+    prefix_ = outer;
+  }
+  template <class T>
+  void operator()(std::string_view name, std::optional<T>& member) {
+    if (member) (*this)(name, *member);
+  }
+  template <class T>
+  void operator()(std::string_view name, std::vector<T>& list) {
+    for (size_t i = 0; i < list.size(); ++i) (*this)(joined(name, std::to_string(i)), list[i]);
+  }
+
+  std::vector<NamedVariable> state() const;
+  std::vector<Variable> parameters() const;
+  void set_training(bool training) const;
+  /// Replaces every Variable and mode with one of its own. Tied weights stay tied.
+  void detach() const;
+  /// A module's name within its parent, or null if it was not listed.
+  const std::string* name_of(const ModuleBase& module) const;
+
+ private:
+  struct Field {
+    std::string name;
+    Variable* variable;
+    bool is_parameter;
+  };
+
+  static std::string joined(std::string_view outer, std::string_view inner);
+  void add(std::string_view name, Variable& variable, bool is_parameter);
+  std::string enter(std::string_view name, ModuleBase& module);
+
+  std::string prefix_;
+  std::vector<Field> fields_;
+  std::vector<std::pair<ModuleBase*, std::string>> modules_;
+};
+
+/// Names the nodes that a module's call traces. The outermost module lists the names of the rest.
+class ModuleScope {
+ public:
+  ModuleScope(const ModuleBase& module, Members (*list)(const ModuleBase&));
+  ~ModuleScope();
+  ModuleScope(const ModuleScope&) = delete;
+  ModuleScope& operator=(const ModuleScope&) = delete;
+
+ private:
+  const Members* outer_;
+  Members own_;
+  std::optional<NameScope> name_;
+};
+
+template <class Derived>
+class Module : public ModuleBase {  // NOLINT(bugprone-crtp-constructor-accessibility): aggregates
+ public:
+  template <class... Args>
+  auto operator()(Args&&... args) const {
+    std::optional<ModuleScope> scope;
+    if (is_tracing()) scope.emplace(*this, list);
+    return static_cast<const Derived&>(*this).forward(std::forward<Args>(args)...);
+  }
+
+  /// Parameters and buffers, under PyTorch's names.
+  std::vector<NamedVariable> state() const { return list(*this).state(); }
+  /// The parameters that are trainable now, each once.
+  std::vector<Variable> parameters() const { return list(*this).parameters(); }
+
+  void train(bool training = true) const { list(*this).set_training(training); }
+  void eval() const { train(false); }
+
+  /// An independent module with these values and modes. No data is copied.
+  Derived clone() const {
+    Derived copy = static_cast<const Derived&>(*this);
+    list(copy).detach();
+    return copy;
+  }
+
+  /// Hidden by modules that have any.
+  void members(Members& /*members*/) {}
+
+ private:
+  static Members list(const ModuleBase& module) {
+    Members members;
+    members("", const_cast<Derived&>(static_cast<const Derived&>(module)));
+    return members;
+  }
+};
+
+}  // namespace tandem::nn

@@ -1,0 +1,47 @@
+#include "tandem/ops/activation.h"
+
+#include <numbers>
+
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/compare.h"
+#include "tandem/ops/internal/elementwise_calls.h"
+#include "tandem/ops/math.h"
+
+namespace tandem {
+
+using detail::apply_to_floats;
+using detail::from_output;
+
+constinit const Op ops::relu = from_output(
+    "relu", [](const Tensor& g, const Tensor& y) { return apply(relu_gradient, {g, y}); });
+
+// where(y <= 0, 0, g) in one pass, because every convolution's backward pass runs it.
+constinit const Op ops::relu_gradient = detail::builtin_elementwise(
+    "relu_gradient", float_elementwise_shape, {reads_input(1)}, [](GradientCall& call) {
+      call.give(0, [&] { return apply(relu_gradient, {call.upstream(), call.input(1)}); });
+    });
+
+constinit const Op ops::sigmoid =
+    from_output("sigmoid", [](const Tensor& g, const Tensor& y) { return g * (y * (1 - y)); });
+
+constinit const Op ops::tanh = from_output(
+    "tanh", [](const Tensor& g, const Tensor& y) { return g * (1 - tandem::square(y)); });
+
+Tensor relu(const Tensor& x) { return apply_to_floats(ops::relu, x); }
+Tensor sigmoid(const Tensor& x) { return apply_to_floats(ops::sigmoid, x); }
+Tensor tanh(const Tensor& x) { return apply_to_floats(ops::tanh, x); }
+
+Tensor leaky_relu(const Tensor& x, double slope) { return where(x > 0, x, x * slope); }
+
+Tensor silu(const Tensor& x) { return x * sigmoid(x); }
+
+Tensor gelu(const Tensor& x) {
+  return x * multiply_add(erf(x * (std::numbers::sqrt2 / 2)), 0.5, 0.5);
+}
+
+// This form cannot overflow. At 0, maximum's shared gradient gives the true slope of one half.
+Tensor softplus(const Tensor& x) {
+  return maximum(x, 0.0) + log1p(exp(-abs(is_float(x.dtype()) ? x : cast(x, f32))));
+}
+
+}  // namespace tandem

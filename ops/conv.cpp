@@ -1,0 +1,122 @@
+#include "tandem/ops/conv.h"
+
+#include "tandem/ops/internal/rules.h"
+#include "tandem/ops/reduce.h"
+
+namespace tandem {
+namespace {
+
+using detail::as_kernel_image;
+
+constexpr const char* attribute_names =
+    "then:epilogue kernel:2 stride:2 padding:4 dilation:2 groups image:2";
+
+std::vector<Spec> conv_shape(const Signature& call) {
+  const Spec& x = call.inputs[0];
+  const Spec& weight = call.inputs[1];
+  const auto attrs = call.attrs.as<ConvAttrs>();
+  const int64_t channels = weight.shape()[0];
+  if (attrs.groups < 1 || channels % attrs.groups != 0 || x.shape()[1] % attrs.groups != 0) {
+    fail(
+        "conv2d: {} groups do not suit input {} and weight {}; groups must divide the input and "
+        "the output channels",
+        attrs.groups, x, weight);
+  }
+  if (x.shape()[1] / attrs.groups != weight.shape()[1]) {
+    fail(
+        "conv2d: input {} has {} channels, but weight {} with {} group(s) takes {}; inputs are "
+        "NCHW, so transpose an NHWC one, or fix the layer width",
+        x, x.shape()[1], weight, attrs.groups, weight.shape()[1] * attrs.groups);
+  }
+  const Size2d size = attrs.window.positions("conv2d", x);
+  const Spec output =
+      detail::channels_last_spec(x, {x.shape()[0], channels, size.height, size.width});
+  detail::check_epilogue(call, output, channels);
+  return {output};
+}
+
+std::vector<Spec> input_gradient_shape(const Signature& call) {
+  const auto attrs = call.attrs.as<ConvAttrs>();
+  const int64_t channels = call.inputs[1].shape()[1] * attrs.groups;
+  const Spec output = detail::channels_last_spec(
+      call.inputs[0], {call.inputs[0].shape()[0], channels, attrs.image.height, attrs.image.width});
+  detail::check_epilogue(call, output, channels);
+  return {output};
+}
+
+std::vector<Spec> weight_gradient_shape(const Signature& call) {
+  const Spec& x = call.inputs[0];
+  const auto attrs = call.attrs.as<ConvAttrs>();
+  const Shape shape{call.inputs[1].shape()[1], x.shape()[1] / attrs.groups,
+                    attrs.window.size.height, attrs.window.size.width};
+  return {Spec(x.dtype(), shape, x.device())};
+}
+
+// Applies one of the three ops with the geometry of a recorded call, and no epilogue.
+Tensor sibling(const Op& op, const GradientCall& call, const Tensor& a, const Tensor& b) {
+  Attrs attrs = call.attrs();
+  attrs[0] = 0;
+  return apply(op, {a, b}, attrs);
+}
+
+void conv_gradient(GradientCall& call) {
+  const Tensor g = as_kernel_image(call.upstream());
+  call.give(0, [&] { return sibling(ops::conv2d_input_gradient, call, g, call.input(1)); });
+  call.give(1, [&] { return sibling(ops::conv2d_weight_gradient, call, call.input(0), g); });
+  if (call.input_count() > 2) call.give(2, [&] { return sum(g, {0, 2, 3}); });
+}
+
+void input_gradient_gradient(GradientCall& call) {
+  const Tensor g = as_kernel_image(call.upstream());
+  call.give(0, [&] { return sibling(ops::conv2d, call, g, call.input(1)); });
+  call.give(1, [&] { return sibling(ops::conv2d_weight_gradient, call, g, call.input(0)); });
+}
+
+void weight_gradient_gradient(GradientCall& call) {
+  const Tensor& g = call.upstream();
+  call.give(0, [&] { return sibling(ops::conv2d_input_gradient, call, call.input(1), g); });
+  call.give(1, [&] { return sibling(ops::conv2d, call, call.input(0), g); });
+}
+
+constexpr Op convolution(const char* name, ShapeRule shape, GradientRule gradient,
+                         std::optional<Contraction> contraction) {
+  return {.name = name,
+          .attribute_names = attribute_names,
+          .shape = shape,
+          .contraction = contraction,
+          .gradient = gradient,
+          .reads = {reads_input(1), reads_input(0)}};
+}
+
+}  // namespace
+
+constinit const Op ops::conv2d =
+    convolution("conv2d", conv_shape, conv_gradient, Contraction{1, 0});
+constinit const Op ops::conv2d_input_gradient = convolution(
+    "conv2d_input_gradient", input_gradient_shape, input_gradient_gradient, Contraction{1, 1});
+constinit const Op ops::conv2d_weight_gradient = convolution(
+    "conv2d_weight_gradient", weight_gradient_shape, weight_gradient_gradient, std::nullopt);
+
+Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+              const ConvOptions& options) {
+  detail::require_image("conv2d", x.spec());
+  detail::require_same_dtype("conv2d", x.spec(), weight.spec());
+  if (weight.rank() != 4) {
+    fail("conv2d: the weight is {}; reshape it to [out,in/groups,height,width]", weight.spec());
+  }
+  const Attrs attrs = Attrs::of(ConvAttrs{.epilogue = bias.defined() ? Epilogue::bias : 0,
+                                          .window = {{weight.shape()[2], weight.shape()[3]},
+                                                     options.stride,
+                                                     options.padding,
+                                                     options.dilation},
+                                          .groups = options.groups,
+                                          .image = {x.shape()[2], x.shape()[3]}});
+  const Tensor image = as_kernel_image(x);
+  const Tensor filters = detail::widened(weight);
+  if (!bias.defined()) return cast(apply(ops::conv2d, {image, filters}, attrs), x.dtype());
+  detail::require_same_dtype("conv2d", x.spec(), bias.spec());
+  return cast(apply(ops::conv2d, {image, filters, contiguous(detail::widened(bias))}, attrs),
+              x.dtype());
+}
+
+}  // namespace tandem

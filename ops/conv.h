@@ -1,0 +1,33 @@
+#pragma once
+
+#include "tandem/ops/window.h"
+#include "tandem/runtime/dispatch.h"
+
+namespace tandem {
+
+struct ConvOptions {
+  Size2d stride = 1;
+  Padding2d padding = 0;
+  Size2d dilation = 1;
+  int64_t groups = 1;
+};
+
+/// Cross-correlates `x` [N,C,H,W] with `weight` [out,C/groups,kh,kw], and adds `bias` [out] if it
+/// is defined. The result is NCHW by shape and channels-last in memory.
+Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+              const ConvOptions& options = {});
+
+/// Shared by the convolution and its two gradients, which are each other's gradients too.
+struct ConvAttrs {
+  int64_t epilogue = 0;
+  Window window;
+  int64_t groups = 1;
+  Size2d image;
+};
+
+namespace ops {
+/// Inputs: (x, weight), (upstream, weight) and (x, upstream).
+extern const Op conv2d, conv2d_input_gradient, conv2d_weight_gradient;
+}  // namespace ops
+
+}  // namespace tandem

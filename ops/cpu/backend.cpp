@@ -1,0 +1,71 @@
+// The list of the CPU's kernels, and the choice between our GEMM core and oneDNN.
+#include "tandem/ops/conv.h"
+#include "tandem/ops/cpu/gemm.h"
+#include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/fused.h"
+#include "tandem/ops/index.h"
+#include "tandem/ops/matmul.h"
+#include "tandem/ops/norm.h"
+#include "tandem/ops/pool.h"
+#include "tandem/ops/random.h"
+#include "tandem/ops/reduce.h"
+#include "tandem/ops/softmax.h"
+#include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/prepare.h"
+
+namespace tandem {
+namespace cpu_backend {
+namespace {
+
+// A grouped convolution is many products too narrow for the GEMM core's register tile.
+bool prefers_onednn(const KernelRequest& request) {
+  if (request.library != KernelLibrary::automatic) return request.library == KernelLibrary::onednn;
+  return &request.op != &ops::matmul && request.attrs.as<ConvAttrs>().groups > 1;
+}
+
+template <PrepareKernel Builtin>
+KernelPtr onednn_or(const KernelRequest& request) {
+  if constexpr (TANDEM_ONEDNN != 0) {
+    if (prefers_onednn(request)) {
+      if (KernelPtr kernel = prepare_with_onednn(request)) return kernel;
+    }
+  }
+  return Builtin(request);
+}
+
+void install(PrepareKernel prepare, std::initializer_list<const Op*> ops) {
+  for (const Op* op : ops) op->kernels[static_cast<size_t>(DeviceKind::cpu)] = prepare;
+}
+
+}  // namespace
+}  // namespace cpu_backend
+
+const char* vector_instructions() { return cpu_backend::instruction_set(); }
+
+PrepareKernel detail::load_cpu_backend() {
+  using namespace cpu_backend;
+  install_routines();
+  install(prepare_fused, {&ops::fused});
+  install(prepare_sum, {&ops::sum});
+  install(prepare_extreme, {&ops::max, &ops::min});
+  install(prepare_index_of_extreme, {&ops::argmax, &ops::argmin});
+  install(prepare_channel_sums, {&ops::channel_moments, &ops::channel_sums});
+  install(prepare_softmax, {&ops::softmax, &ops::log_softmax});
+  install(prepare_concat, {&ops::concat});
+  install(prepare_slice_offset, {&ops::slice_offset});
+  install(prepare_slice_at, {&ops::slice_at});
+  install(prepare_assign_slice, {&ops::assign_slice});
+  install(prepare_sum_slices, {&ops::sum_slices});
+  install(prepare_gather, {&ops::gather});
+  install(prepare_scatter_add, {&ops::scatter_add});
+  install(prepare_check_labels, {&ops::check_labels});
+  install(onednn_or<prepare_matmul>, {&ops::matmul});
+  install(onednn_or<prepare_conv>, {&ops::conv2d, &ops::conv2d_input_gradient});
+  install(onednn_or<prepare_conv_weight_gradient>, {&ops::conv2d_weight_gradient});
+  install(prepare_pool, {&ops::max_pool2d, &ops::max_pool2d_gradient, &ops::max_pool2d_select,
+                         &ops::avg_pool2d, &ops::avg_pool2d_gradient});
+  install(prepare_random, {&ops::random_uniform, &ops::random_normal});
+  return prepare_elementwise;
+}
+
+}  // namespace tandem

@@ -1,0 +1,43 @@
+#include "tandem/ops/cpu/gemm.h"
+
+namespace tandem::cpu_backend {
+
+Tiling::Tiling(int64_t products, int64_t rows, int64_t columns, int64_t depth, int threads)
+    : products_(products),
+      rows_(rows),
+      columns_(columns),
+      depth_(depth),
+      width_(panel_width()),
+      // Few rows still stream all of B, so they count as a whole tile.
+      parts_(parts_for_product(threads,
+                               static_cast<double>(products * std::max(rows, tile_rows) * columns) *
+                                   static_cast<double>(depth))),
+      shares_out_columns_(columns > rows),
+      row_blocks_(ceil_div(rows, max_block_rows)),
+      column_blocks_(ceil_div(columns, max_block_columns)),
+      depth_blocks_(std::max<int64_t>(ceil_div(depth, max_block_depth), 1)) {
+  // Threads divide the larger operand and each read all of the smaller one.
+  if (products % parts_ == 0) return;
+  if (shares_out_columns_) {
+    column_blocks_ = std::min(round_up(column_blocks_, parts_), panels());
+  } else {
+    row_blocks_ = std::min(round_up(row_blocks_, parts_), ceil_div(rows, tile_rows));
+  }
+}
+
+int64_t Tiling::staging_elements() const {
+  const int64_t rows = std::min(rows_, max_block_rows);
+  const int64_t depth = std::min(depth_, max_block_depth);
+  return std::max(rows * staging_pitch(depth), depth * staging_pitch(rows));
+}
+
+Tiling::Task Tiling::task(int64_t index) const {
+  const int64_t blocks = row_blocks_ * column_blocks_;
+  const int64_t block = index % blocks;
+  const int64_t row_block = shares_out_columns_ ? block % row_blocks_ : block / column_blocks_;
+  const int64_t column_block = shares_out_columns_ ? block / row_blocks_ : block % column_blocks_;
+  return {index / blocks, piece_of(rows_, row_blocks_, row_block, tile_rows),
+          piece_of(columns_, column_blocks_, column_block, width_)};
+}
+
+}  // namespace tandem::cpu_backend

@@ -1,0 +1,76 @@
+// The CPU back end's entry points: one `prepare` for each kind of kernel.
+#pragma once
+
+#include "tandem/runtime/op.h"
+
+namespace tandem::cpu_backend {
+
+/// Fills Op::routine of the built-in elementwise ops.
+void install_routines();
+
+/// The op's routine for these dtypes: a vector one where it exists, otherwise Op::routine's.
+Routine find_routine(const Op& op, DType input, DType output);
+
+/// The f32 routine for this CPU's widest vectors, or null if `op` has none.
+Routine vector_routine(const Op& op);
+
+KernelPtr prepare_elementwise(const KernelRequest& request);
+KernelPtr prepare_fused(const KernelRequest& request);
+
+KernelPtr prepare_sum(const KernelRequest& request);
+KernelPtr prepare_extreme(const KernelRequest& request);
+KernelPtr prepare_index_of_extreme(const KernelRequest& request);
+KernelPtr prepare_channel_sums(const KernelRequest& request);
+KernelPtr prepare_softmax(const KernelRequest& request);
+
+KernelPtr prepare_concat(const KernelRequest& request);
+KernelPtr prepare_slice_offset(const KernelRequest& request);
+KernelPtr prepare_slice_at(const KernelRequest& request);
+KernelPtr prepare_assign_slice(const KernelRequest& request);
+KernelPtr prepare_sum_slices(const KernelRequest& request);
+KernelPtr prepare_gather(const KernelRequest& request);
+KernelPtr prepare_scatter_add(const KernelRequest& request);
+KernelPtr prepare_check_labels(const KernelRequest& request);
+
+KernelPtr prepare_matmul(const KernelRequest& request);
+/// The convolution, and the gradient of its input.
+KernelPtr prepare_conv(const KernelRequest& request);
+KernelPtr prepare_conv_weight_gradient(const KernelRequest& request);
+KernelPtr prepare_pool(const KernelRequest& request);
+KernelPtr prepare_random(const KernelRequest& request);
+
+/// A matmul or any of the three convolution ops through oneDNN; null where it has no tuned kernel.
+KernelPtr prepare_with_onednn(const KernelRequest& request);
+
+/// Calls `visitor.template operator()<T>()` for f32 or f64.
+template <class Visitor>
+KernelPtr visit_float(DType dtype, const Visitor& visitor) {
+  return dtype == f64 ? visitor.template operator()<double>()
+                      : visitor.template operator()<float>();
+}
+
+/// The same for any dtype. The 16-bit floats never reach these kernels; their ops widen them.
+template <class Visitor>
+KernelPtr visit_computable(DType dtype, const Visitor& visitor) {
+  if (is_float(dtype)) return visit_float(dtype, visitor);
+  if (dtype == i64) return visitor.template operator()<int64_t>();
+  if (dtype == i32) return visitor.template operator()<int32_t>();
+  return dtype == u8 ? visitor.template operator()<uint8_t>() : visitor.template operator()<bool>();
+}
+
+/// Calls it with an unsigned type of the element's size, for kernels that only move values.
+template <class Visitor>
+decltype(auto) visit_bits(int64_t element_bytes, const Visitor& visitor) {
+  if (element_bytes == 4) return visitor.template operator()<uint32_t>();
+  if (element_bytes == 8) return visitor.template operator()<uint64_t>();
+  if (element_bytes == 2) return visitor.template operator()<uint16_t>();
+  return visitor.template operator()<uint8_t>();
+}
+
+/// Whether `candidate` replaces `best` in a search for the largest, in which the first NaN wins.
+template <class T>
+bool beats(T candidate, T best) {
+  return !(candidate <= best) && best == best;  // NOLINT(misc-redundant-expression): NaN test
+}
+
+}  // namespace tandem::cpu_backend

@@ -1,0 +1,56 @@
+#include "tandem/ops/cpu/loops.h"
+
+#include <cstring>
+
+#include "tandem/ops/cpu/kernels.h"
+#include "tandem/runtime/parallel.h"
+
+namespace tandem::cpu_backend {
+
+Loops::Loops(const Shape& shape, const Dims& order, const std::vector<Strides>& operands)
+    : strides_(operands.size()) {
+  for (int position = order.size() - 1; position >= 0; --position) {
+    const int64_t axis = order[position];
+    count_ *= shape[axis];
+    if (shape[axis] == 1) continue;
+    bool merges = !sizes_.empty();
+    for (size_t i = 0; i < operands.size() && merges; ++i) {
+      merges = operands[i][axis] == strides_[i].back() * sizes_.back();
+    }
+    if (merges) {
+      sizes_[sizes_.size() - 1] *= shape[axis];
+      continue;
+    }
+    sizes_.push_back(shape[axis]);
+    for (size_t i = 0; i < operands.size(); ++i) strides_[i].push_back(operands[i][axis]);
+  }
+  while (sizes_.size() < 2) {
+    sizes_.push_back(1);
+    for (Strides& strides : strides_) strides.push_back(0);
+  }
+}
+
+StridedCopy::StridedCopy(const Shape& shape, const Spec& source, const Spec& target, int threads)
+    : loops_(shape, target.memory_order(), {source.strides(), target.strides()}),
+      element_bytes_(size_of(source.dtype())),
+      parts_(useful_parts(threads, loops_.count())) {}
+
+void StridedCopy::operator()(const void* source, void* target) const {
+  visit_bits(element_bytes_, [&]<class T>() {
+    const int64_t source_step = loops_.stride(0);
+    const int64_t target_step = loops_.stride(1);
+    parallel_for(parts_, loops_.count(), [&](int64_t begin, int64_t end, int) {
+      loops_.for_each_run<2>(begin, end, [&](const auto& offsets, int64_t length) {
+        const T* from = static_cast<const T*>(source) + offsets[0];
+        T* to = static_cast<T*>(target) + offsets[1];
+        if (source_step == 1 && target_step == 1) {
+          std::memcpy(to, from, length * sizeof(T));
+        } else {
+          for (int64_t i = 0; i < length; ++i) to[i * target_step] = from[i * source_step];
+        }
+      });
+    });
+  });
+}
+
+}  // namespace tandem::cpu_backend

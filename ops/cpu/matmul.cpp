@@ -1,0 +1,106 @@
+#include <array>
+
+#include "tandem/ops/cpu/gemm.h"
+#include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/cpu/loops.h"
+#include "tandem/runtime/hash.h"
+
+namespace tandem::cpu_backend {
+namespace {
+
+// The last two axes of an operand.
+struct MatrixLayout {
+  explicit MatrixLayout(const Spec& spec)
+      : rows(spec.shape()[spec.rank() - 2]),
+        columns(spec.shape().back()),
+        row_stride(spec.strides()[spec.rank() - 2]),
+        column_stride(spec.strides().back()) {}
+
+  int64_t rows, columns, row_stride, column_stride;
+};
+
+template <class T>
+Packing pack_rhs(const Spec& b, const Tiling& tiling, int threads) {
+  const Loops batch(b.shape(), all_axes(b.rank() - 2), {b.strides()});
+  const MatrixLayout matrix(b);
+  const int64_t panels = batch.count() * tiling.panels();
+  const int parts = useful_parts(threads, b.numel(), panels);
+  const auto body = [=, width = panel_width()](const Buffers& buffers) {
+    parallel_for(parts, panels, [&](int64_t begin, int64_t end, int) {
+      for (int64_t panel = begin; panel < end; ++panel) {
+        const int64_t column = panel % tiling.panels() * width;
+        const T* source = buffers.in<T>(0) + batch.offset(0, panel / tiling.panels()) +
+                          (column * matrix.column_stride);
+        pack_panel<T>({source, matrix.row_stride, matrix.column_stride}, matrix.rows,
+                      matrix.columns - column, width,
+                      buffers.out<T>() + (panel * tiling.panel_stride()));
+      }
+    });
+  };
+  return {1, panels * tiling.panel_stride() * int64_t{sizeof(T)}, detail::hash_mix(b.hash(), 'm'),
+          make_kernel(body)};
+}
+
+// For each product of the batch, the offset of A and the number of B's packed matrix.
+Loops batch_loops(const KernelRequest& request) {
+  const Spec& output = request.outputs[0];
+  Shape rhs_matrices = request.inputs[1].shape();
+  rhs_matrices[rhs_matrices.size() - 1] = rhs_matrices[rhs_matrices.size() - 2] = 1;
+  return {output.shape(),
+          all_axes(output.rank() - 2),
+          {broadcast_strides(request.inputs[0], output.rank()),
+           broadcast_strides(Spec(u8, rhs_matrices), output.rank())}};
+}
+
+template <class T>
+KernelPtr matmul(const KernelRequest& request) {
+  const Loops batch = batch_loops(request);
+  const MatrixLayout a(request.inputs[0]);
+  const int64_t columns = request.outputs[0].shape().back();
+  const Tiling tiling(batch.count(), a.rows, columns, a.columns, request.threads);
+  // Stepping far through a transposed A would keep hitting the same few cache sets.
+  const bool stages_a = a.row_stride == 1 && a.column_stride > max_block_rows;
+  const int64_t staging = stages_a ? tiling.staging_elements() : 0;
+
+  const auto body = [=, flags = request.attrs[0]](const Buffers& buffers) {
+    tiling.for_each_task([&](const Tiling::Task& task, int part) {
+      const T* rows =
+          buffers.in<T>(0) + batch.offset(0, task.product) + (task.rows.begin * a.row_stride);
+      const auto load_a = [&](Range depths) -> MatrixView<T> {
+        const T* block = rows + (depths.begin * a.column_stride);
+        if (!stages_a) return {block, a.row_stride, a.column_stride};
+        T* staged = reinterpret_cast<T*>(buffers.workspace) + (part * staging);
+        const int64_t pitch = staging_pitch(task.rows.size);
+        for (int64_t k = 0; k < depths.size; ++k) {
+          std::copy_n(block + (k * a.column_stride), task.rows.size, staged + (k * pitch));
+        }
+        return {staged, 1, pitch};
+      };
+      std::array<int64_t, max_block_rows> row_offsets;
+      for (int64_t row = 0; row < task.rows.size; ++row) {
+        row_offsets[row] = ((task.product * a.rows) + task.rows.begin + row) * columns;
+      }
+      const T* b = buffers.in<T>(1) +
+                   (batch.offset(1, task.product) * tiling.panels() * tiling.panel_stride());
+      tiling.run(task, load_a, b, buffers.out<T>(), row_offsets.data(),
+                 Finish<T>::of(flags, buffers));
+    });
+  };
+  KernelPtr kernel = make_kernel(body, tiling.parts() * staging * int64_t{sizeof(T)});
+  kernel->packing = pack_rhs<T>(request.inputs[1], tiling, request.threads);
+  allow_overwriting_residual(*kernel, request);
+  return kernel;
+}
+
+}  // namespace
+
+KernelPtr prepare_matmul(const KernelRequest& request) {
+  switch (request.outputs[0].dtype()) {
+    case f32: return matmul<float>(request);
+    case f64: return matmul<double>(request);
+    case i32: return matmul<int32_t>(request);
+    default: return matmul<int64_t>(request);
+  }
+}
+
+}  // namespace tandem::cpu_backend

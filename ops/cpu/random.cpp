@@ -1,0 +1,73 @@
+#include "tandem/ops/random.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "tandem/ops/cpu/kernels.h"
+#include "tandem/runtime/parallel.h"
+
+namespace tandem::cpu_backend {
+namespace {
+
+// As many random bits as T's significand holds, so that no value rounds up to 1.
+template <class T>
+constexpr int significand_bits = std::numeric_limits<T>::digits;
+template <>
+constexpr int significand_bits<Half> = 11;
+template <>
+constexpr int significand_bits<BFloat16> = 8;
+
+// One Philox block gives two doubles or four floats.
+template <class T, bool Normal>
+auto block_values(const std::array<uint32_t, 4>& words) {
+  constexpr bool wide = std::is_same_v<T, double>;
+  using Real = std::conditional_t<wide, double, float>;
+  constexpr int bits = Normal ? significand_bits<Real> : significand_bits<T>;
+  std::array<Real, wide ? 2 : 4> values;
+  for (size_t i = 0; i < values.size(); ++i) {
+    uint64_t word = uint64_t{words[i]} << 32U;
+    if constexpr (wide) word |= words[i + 2];
+    values[i] = static_cast<Real>(static_cast<int64_t>(word >> (64 - bits))) /
+                static_cast<Real>(int64_t{1} << bits);
+  }
+  for (size_t i = 0; Normal && i < values.size(); i += 2) {  // Box-Muller
+    const Real radius = std::sqrt(-2 * std::log(1 - values[i]));
+    const Real angle = 2 * std::numbers::pi_v<Real> * values[i + 1];
+    values[i] = radius * std::cos(angle);
+    values[i + 1] = radius * std::sin(angle);
+  }
+  return values;
+}
+
+template <class T, bool Normal>
+KernelPtr random_kernel(const KernelRequest& request) {
+  const int64_t count = request.outputs[0].numel();
+  return make_kernel(
+      [count, parts = useful_parts(request.threads, 8 * count)](const Buffers& buffers) {
+        constexpr int64_t per_block = std::is_same_v<T, double> ? 2 : 4;
+        const uint64_t seed = buffers.in<uint64_t>(0)[0];
+        const uint64_t draw = buffers.in<uint64_t>(0)[1];
+        parallel_for(parts, ceil_div(count, per_block), [&](int64_t begin, int64_t end, int) {
+          for (int64_t block = begin; block < end; ++block) {
+            const auto values = block_values<T, Normal>(philox(seed, draw, block));
+            const int64_t first = block * per_block;
+            for (int64_t i = 0; i < std::min(per_block, count - first); ++i)
+              buffers.out<T>()[first + i] = T(values[i]);
+          }
+        });
+      });
+}
+
+}  // namespace
+
+KernelPtr prepare_random(const KernelRequest& request) {
+  const auto make = [&]<class T>() {
+    return &request.op == &ops::random_normal ? random_kernel<T, true>(request)
+                                              : random_kernel<T, false>(request);
+  };
+  const DType dtype = request.outputs[0].dtype();
+  if (dtype == f16) return make.operator()<Half>();
+  return dtype == bf16 ? make.operator()<BFloat16>() : visit_float(dtype, make);
+}
+
+}  // namespace tandem::cpu_backend

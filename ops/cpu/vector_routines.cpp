@@ -1,0 +1,162 @@
+// The f32 elementwise routines. Highway compiles this file once per instruction set, and picks one
+// at run time. An element's result never depends on its place in a run, so tiling changes no bit.
+#include <array>
+#include <limits>
+#include <numbers>
+#include <utility>
+
+#include "tandem/ops/activation.h"
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/math.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "tandem/ops/cpu/vector_routines.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+#include <hwy/contrib/math/math-inl.h>
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace tandem::cpu_backend::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+constexpr float infinity = std::numeric_limits<float>::infinity();
+
+template <class Function, size_t... Index>
+void map(const void* const* inputs, void* output, int64_t count) {
+  const std::array<const float*, sizeof...(Index)> in{static_cast<const float*>(inputs[Index])...};
+  auto* out = static_cast<float*>(output);
+  const hn::ScalableTag<float> wide;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(wide));
+  int64_t i = 0;
+#pragma GCC unroll 4
+  for (; i + lanes <= count; i += lanes) {
+    hn::StoreU(Function{}(wide, hn::LoadU(wide, in[Index] + i)...), wide, out + i);
+  }
+  const hn::CappedTag<float, 1> one;
+  for (; i < count; ++i)
+    hn::StoreU(Function{}(one, hn::LoadU(one, in[Index] + i)...), one, out + i);
+}
+
+// Highway's math functions cover finite ranges; these add the special values.
+
+struct Exp {
+  HWY_INLINE auto operator()(auto d, auto x) const {
+    const auto clamped = hn::Max(hn::Min(x, hn::Set(d, 89.0F)), hn::Set(d, -105.0F));
+    return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(d, clamped));
+  }
+};
+
+struct Log {
+  HWY_INLINE auto operator()(auto d, auto x) const {
+    auto y = hn::IfThenElse(hn::Lt(x, hn::Set(d, infinity)), hn::Log(d, x), x);
+    y = hn::IfThenElse(hn::Eq(x, hn::Zero(d)), hn::Set(d, -infinity), y);
+    return hn::IfThenElse(hn::Lt(x, hn::Zero(d)),
+                          hn::Set(d, std::numeric_limits<float>::quiet_NaN()), y);
+  }
+};
+
+struct Tanh {
+  HWY_INLINE auto operator()(auto d, auto x) const {
+    return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, x));
+  }
+};
+
+struct Sigmoid {
+  HWY_INLINE auto operator()(auto d, auto x) const {
+    return hn::Div(hn::Set(d, 1.0F), hn::Add(hn::Set(d, 1.0F), Exp{}(d, hn::Neg(x))));
+  }
+};
+
+// The Maclaurin series near 0, and Abramowitz and Stegun's formula 7.1.26 beyond.
+struct Erf {
+  template <size_t N>
+  static HWY_INLINE auto polynomial(auto d, auto x, const std::array<float, N>& highest_first) {
+    auto sum = hn::Set(d, highest_first[0]);
+    for (size_t i = 1; i < N; ++i) sum = hn::MulAdd(sum, x, hn::Set(d, highest_first[i]));
+    return sum;
+  }
+
+  HWY_INLINE auto operator()(auto d, auto x) const {
+    constexpr std::array series{-1.0F / 75600, 1.0F / 9360, -1.0F / 1320, 1.0F / 216,
+                                -1.0F / 42,    1.0F / 10,   -1.0F / 3,    1.0F};
+    constexpr std::array tail{1.061405429F,  -1.453152027F, 1.421413741F,
+                              -0.284496736F, 0.254829592F,  0.0F};
+    const auto one = hn::Set(d, 1.0F);
+    const auto squared = hn::Mul(x, x);
+    const auto near = hn::Mul(hn::Mul(x, hn::Set(d, 2 * std::numbers::inv_sqrtpi_v<float>)),
+                              polynomial(d, squared, series));
+    const auto t = hn::Div(one, hn::MulAdd(hn::Abs(x), hn::Set(d, 0.3275911F), one));
+    const auto far = hn::NegMulAdd(polynomial(d, t, tail), Exp{}(d, hn::Neg(squared)), one);
+    return hn::IfThenElse(hn::Lt(squared, hn::Set(d, 0.64F)), near, hn::CopySign(far, x));
+  }
+};
+
+// Structs, because compilers do not give a lambda its namespace's instruction set.
+#define TANDEM_VECTOR_FUNCTION(Name, result, ...)                                             \
+  struct Name {                                                                               \
+    HWY_INLINE auto operator()([[maybe_unused]] auto d, __VA_ARGS__) const { return result; } \
+  }
+
+TANDEM_VECTOR_FUNCTION(Add, hn::Add(a, b), auto a, auto b);
+TANDEM_VECTOR_FUNCTION(Subtract, hn::Sub(a, b), auto a, auto b);
+TANDEM_VECTOR_FUNCTION(Multiply, hn::Mul(a, b), auto a, auto b);
+TANDEM_VECTOR_FUNCTION(Divide, hn::Div(a, b), auto a, auto b);
+TANDEM_VECTOR_FUNCTION(MultiplyAdd, hn::Add(hn::Mul(a, b), c), auto a, auto b, auto c);
+TANDEM_VECTOR_FUNCTION(Maximum, hn::IfThenElse(hn::Or(hn::Ge(a, b), hn::IsNaN(a)), a, b), auto a,
+                       auto b);
+TANDEM_VECTOR_FUNCTION(Minimum, hn::IfThenElse(hn::Or(hn::Le(a, b), hn::IsNaN(a)), a, b), auto a,
+                       auto b);
+TANDEM_VECTOR_FUNCTION(Negative, hn::Neg(x), auto x);
+TANDEM_VECTOR_FUNCTION(Abs, hn::Abs(x), auto x);
+TANDEM_VECTOR_FUNCTION(Square, hn::Mul(x, x), auto x);
+TANDEM_VECTOR_FUNCTION(Sqrt, hn::Sqrt(x), auto x);
+TANDEM_VECTOR_FUNCTION(Rsqrt, hn::Div(hn::Set(d, 1.0F), hn::Sqrt(x)), auto x);
+TANDEM_VECTOR_FUNCTION(Relu, hn::IfThenZeroElse(hn::Le(x, hn::Zero(d)), x), auto x);
+TANDEM_VECTOR_FUNCTION(ReluGradient, hn::IfThenZeroElse(hn::Le(y, hn::Zero(d)), g), auto g, auto y);
+#undef TANDEM_VECTOR_FUNCTION
+
+Routine find(const Op& op) {
+  static constexpr auto routines = std::to_array<std::pair<const Op*, Routine>>({
+      {&ops::add, map<Add, 0, 1>},
+      {&ops::subtract, map<Subtract, 0, 1>},
+      {&ops::multiply, map<Multiply, 0, 1>},
+      {&ops::divide, map<Divide, 0, 1>},
+      {&ops::multiply_add, map<MultiplyAdd, 0, 1, 2>},
+      {&ops::maximum, map<Maximum, 0, 1>},
+      {&ops::minimum, map<Minimum, 0, 1>},
+      {&ops::negative, map<Negative, 0>},
+      {&ops::abs, map<Abs, 0>},
+      {&ops::square, map<Square, 0>},
+      {&ops::sqrt, map<Sqrt, 0>},
+      {&ops::rsqrt, map<Rsqrt, 0>},
+      {&ops::exp, map<Exp, 0>},
+      {&ops::log, map<Log, 0>},
+      {&ops::erf, map<Erf, 0>},
+      {&ops::tanh, map<Tanh, 0>},
+      {&ops::sigmoid, map<Sigmoid, 0>},
+      {&ops::relu, map<Relu, 0>},
+      {&ops::relu_gradient, map<ReluGradient, 0, 1>},
+  });
+  for (const auto& [owner, routine] : routines) {
+    if (owner == &op) return routine;
+  }
+  return nullptr;
+}
+
+}  // namespace
+}  // namespace tandem::cpu_backend::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tandem::cpu_backend {
+
+HWY_EXPORT(find);
+
+Routine vector_routine(const Op& op) { return HWY_DYNAMIC_DISPATCH(find)(op); }
+
+}  // namespace tandem::cpu_backend
+#endif

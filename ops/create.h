@@ -1,0 +1,17 @@
+#pragma once
+
+#include "tandem/runtime/scalar.h"
+
+namespace tandem {
+
+/// Row-major.
+Tensor full(const Shape& shape, Scalar value, DType dtype = f32);
+Tensor zeros(const Shape& shape, DType dtype = f32);
+Tensor ones(const Shape& shape, DType dtype = f32);
+
+/// With the shape, dtype and memory order of `like`.
+Tensor full_like(const Spec& like, Scalar value);
+Tensor zeros_like(const Tensor& like);
+Tensor ones_like(const Tensor& like);
+
+}  // namespace tandem

@@ -1,0 +1,28 @@
+#include "tandem/ops/fused.h"
+
+#include "tandem/ops/internal/rules.h"
+
+namespace tandem {
+namespace {
+
+std::vector<Spec> fused_shape(const Signature& call) {
+  const Program& program = *call.attrs.as<FusedAttrs>().program;
+  const Spec& layout = program.layout;
+  for (const Spec& input : call.inputs) {
+    if (broadcast_shapes(input.shape(), layout.shape()) != layout.shape()) {
+      fail("fused: input {} does not broadcast to {}", input, layout.shape());
+    }
+  }
+  std::vector<Spec> outputs;
+  outputs.reserve(program.outputs.size());
+  for (const int value : program.outputs) {
+    outputs.push_back(layout.dense(program.steps[value - program.inputs].dtype, layout.shape()));
+  }
+  return outputs;
+}
+
+}  // namespace
+
+constinit const Op ops::fused{.name = "fused", .shape = fused_shape};
+
+}  // namespace tandem

@@ -1,0 +1,139 @@
+#include "tandem/ops/index.h"
+
+#include "tandem/ops/create.h"
+#include "tandem/ops/internal/rules.h"
+#include "tandem/ops/view.h"
+
+namespace tandem {
+namespace {
+
+// i64 indices with the sizes of `x` on every axis but `axis`.
+Tensor full_indices(const char* op, const Tensor& x, const Tensor& indices, int axis) {
+  if (!is_integer(indices.dtype())) {
+    fail("{}: the indices are {}, but must be integers; cast them to i64", op, indices.spec());
+  }
+  Shape shape = x.shape();
+  if (indices.rank() == x.rank()) shape[axis] = indices.shape()[axis];
+  if (indices.rank() != x.rank() || broadcast_shapes(indices.shape(), shape) != shape) {
+    fail(
+        "{}: indices {} do not suit {} along axis {}; they need its rank, and its size or 1 on "
+        "the other axes",
+        op, indices.spec(), x.spec(), axis);
+  }
+  return broadcast_to(cast(indices, i64), shape);
+}
+
+std::vector<Spec> gather_shape(const Signature& call) {
+  return {Spec(call.inputs[0].dtype(), call.inputs[1].shape(), call.inputs[0].device())};
+}
+
+void gather_gradient(GradientCall& call) {
+  const Spec x = call.input_spec(0);
+  call.set(0, scatter_add(broadcast_to(zeros({}, x.dtype()), x.shape()), call.input(1),
+                          call.upstream(), static_cast<int>(call.attrs()[0])));
+}
+
+void scatter_add_gradient(GradientCall& call) {
+  call.set(0, call.upstream());
+  call.give(
+      2, [&] { return gather(call.upstream(), call.input(1), static_cast<int>(call.attrs()[0])); });
+}
+
+// Both ops give their last input's spec, with `length` items along the axis.
+Spec with_length(const Spec& x, const Attrs& attrs) {
+  Shape shape = x.shape();
+  shape[attrs.as<SliceAtAttrs>().axis] = attrs.as<SliceAtAttrs>().length;
+  return x.dense(x.dtype(), shape);
+}
+
+void slice_at_gradient(GradientCall& call) {
+  const auto attrs = call.attrs().as<SliceAtAttrs>();
+  call.set_region(1, {static_cast<int>(attrs.axis), attrs.step, call.input(0)}, call.upstream());
+}
+
+void sum_slices_gradient(GradientCall& call) {
+  const auto attrs = call.attrs().as<SliceAtAttrs>();
+  for (int i = 1; i < call.input_count(); ++i) {
+    call.give(i, [&] {
+      const SliceAtAttrs piece{attrs.axis, attrs.step, call.input_spec(i).shape()[attrs.axis]};
+      const Tensor begin = reshape(slice(call.input(0), 0, i - 1, i), {});
+      return apply(ops::slice_at, {begin, call.upstream()}, Attrs::of(piece));
+    });
+  }
+}
+
+constexpr Op at_offsets(const char* name, GradientRule gradient) {
+  return {.name = name,
+          .attribute_names = "axis step length",
+          .shape =
+              [](const Signature& call) {
+                return std::vector{with_length(call.inputs.back(), call.attrs)};
+              },
+          .gradient = gradient,
+          .reads = {0, reads_input(0), reads_input(0)}};
+}
+
+}  // namespace
+
+constinit const Op ops::gather{.name = "gather",
+                               .attribute_names = "axis",
+                               .shape = gather_shape,
+                               .may_fail = true,
+                               .gradient = gather_gradient,
+                               .reads = {reads_input(1)}};
+
+constinit const Op ops::scatter_add{
+    .name = "scatter_add",
+    .attribute_names = "axis",
+    .shape = [](const Signature& call) { return std::vector{call.inputs[0].dense()}; },
+    .may_fail = true,
+    .gradient = scatter_add_gradient,
+    .reads = {0, 0, reads_input(1)}};
+
+// Neither can fail, because their offsets have been checked.
+constinit const Op ops::slice_at = at_offsets("slice_at", slice_at_gradient);
+constinit const Op ops::sum_slices = at_offsets("sum_slices", sum_slices_gradient);
+
+Tensor gather(const Tensor& x, const Tensor& indices, int axis) {
+  axis = resolve_axis("gather", axis, x.spec());
+  return apply(ops::gather, {x, full_indices("gather", x, indices, axis)}, {axis});
+}
+
+Tensor take(const Tensor& x, const Tensor& indices, int axis) {
+  axis = resolve_axis("take", axis, x.spec());
+  Shape along_axis = Shape::filled(x.rank(), 1);
+  along_axis[axis] = indices.numel();
+  Shape shape = x.shape();
+  shape.erase(axis);
+  for (int i = 0; i < indices.rank(); ++i) shape.insert(axis + i, indices.shape()[i]);
+  return reshape(gather(x, reshape(indices, along_axis), axis), shape);
+}
+
+Tensor scatter_add(const Tensor& x, const Tensor& indices, const Tensor& values, int axis) {
+  axis = resolve_axis("scatter_add", axis, x.spec());
+  detail::require_same_dtype("scatter_add", x.spec(), values.spec());
+  const Tensor positions = full_indices("scatter_add", x, indices, axis);
+  if (broadcast_shapes(values.shape(), positions.shape()) != positions.shape()) {
+    fail("scatter_add: values {} do not suit indices {}; they must broadcast to {}", values.spec(),
+         indices.spec(), positions.shape());
+  }
+  const Tensor addends = broadcast_to(detail::widened(values), positions.shape());
+  return cast(apply(ops::scatter_add, {detail::widened(x), positions, addends}, {axis}), x.dtype());
+}
+
+Tensor slice_at(const Tensor& x, int axis, const Tensor& begin, int64_t length) {
+  axis = resolve_axis("slice_at", axis, x.spec());
+  return apply(ops::slice_at, {checked_slice_offset(begin, length, x.shape()[axis]), x},
+               Attrs::of(SliceAtAttrs{axis, 1, length}));
+}
+
+Tensor detail::sum_slices(TensorSpan begins, TensorSpan pieces, int axis, int64_t step,
+                          int64_t size) {
+  TensorList operands{stack(begins)};
+  for (const Tensor& piece : pieces) operands.push_back(widened(piece));
+  const PoolVector<TensorRef> inputs(operands.begin(), operands.end());
+  return cast(apply(ops::sum_slices, inputs, Attrs::of(SliceAtAttrs{axis, step, size})),
+              pieces[0].dtype());
+}
+
+}  // namespace tandem

@@ -1,0 +1,62 @@
+// Checks and adapters that several families of ops share.
+#pragma once
+
+#include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem::detail {
+
+inline void require_float(const char* op, const Spec& x) {
+  if (!is_float(x.dtype())) fail("{}: got {}, but needs floats; cast it to f32", op, x);
+}
+
+inline void require_same_dtype(const char* op, const Spec& a, const Spec& b) {
+  if (a.dtype() != b.dtype()) {
+    fail("{}: dtypes differ: {} and {}; cast one to the other's dtype", op, a, b);
+  }
+}
+
+inline void require_image(const char* op, const Spec& x) {
+  if (x.rank() != 4) {
+    fail("{}: got {}, but needs [batch,channels,height,width]; add or merge axes", op, x);
+  }
+  require_float(op, x);
+}
+
+/// Only elementwise ops and copies have 16-bit kernels; the rest compute on this and round once.
+inline Tensor widened(const Tensor& x) { return cast(x, compute_dtype(x.dtype())); }
+
+/// The memory order with axis 1 innermost, which the image kernels work in.
+inline Dims channels_last_order(int rank) {
+  Dims order = all_axes(rank);
+  order.erase(1);
+  order.push_back(1);
+  return order;
+}
+
+inline Spec channels_last_spec(const Spec& like, const Shape& shape) {
+  return Spec::in_order(like.dtype(), shape, channels_last_order(shape.size()), like.device());
+}
+
+/// `x` as the image kernels take it: in its compute dtype, with channels innermost.
+inline Tensor as_kernel_image(const Tensor& x) {
+  return with_memory_order(widened(x), channels_last_order(x.rank()));
+}
+
+/// Checks the operands that a contraction's epilogue flags announce.
+inline void check_epilogue(const Signature& call, const Spec& output, int64_t channels) {
+  size_t next = 2;
+  if ((call.attrs[0] & Epilogue::bias) != 0) {
+    const Spec& bias = call.inputs[next++];
+    if (bias != Spec(output.dtype(), {channels}, output.device())) {
+      fail("{}: the bias is {}, but the output is {}; pass {}[{}], one value per output channel",
+           call.op.name, bias, output, output.dtype(), channels);
+    }
+  }
+  if ((call.attrs[0] & Epilogue::residual) != 0 && call.inputs[next] != output) {
+    fail("{}: the residual {} is not laid out like the output {}", call.op.name, call.inputs[next],
+         output);
+  }
+}
+
+}  // namespace tandem::detail

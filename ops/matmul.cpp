@@ -1,0 +1,86 @@
+#include "tandem/ops/matmul.h"
+
+#include "tandem/ops/internal/rules.h"
+#include "tandem/ops/view.h"
+
+namespace tandem {
+namespace {
+
+Shape batch_shape(const Spec& matrix) {
+  return Shape(std::span(matrix.shape().begin(), matrix.rank() - 2));
+}
+
+std::vector<Spec> matmul_shape(const Signature& call) {
+  const Spec& a = call.inputs[0];
+  const Spec& b = call.inputs[1];
+  if (a.dtype() < i32) fail("matmul: got {}; cast it to i32 or f32", a);
+  if (a.shape().back() != b.shape()[b.rank() - 2]) {
+    fail("matmul: inner sizes differ: lhs {}, rhs {}; transpose one operand or fix the layer width",
+         a, b);
+  }
+  std::optional<Shape> shape = broadcast_shapes(batch_shape(a), batch_shape(b));
+  if (!shape) fail("matmul: batch sizes differ: lhs {}, rhs {}; each must match or be 1", a, b);
+  shape->push_back(a.shape()[a.rank() - 2]);
+  shape->push_back(b.shape().back());
+  const Spec output(a.dtype(), *shape, a.device());
+  detail::check_epilogue(call, output, shape->back());
+  return {output};
+}
+
+// The gradient of `b`, laid out like `b` so that an update reads both in one order.
+Tensor rhs_gradient(const Spec& b, Tensor a, Tensor upstream) {
+  if (b.rank() == 2 && a.rank() > 2 && a.numel() != 0 && upstream.numel() != 0) {
+    a = reshape(a, {-1, a.shape().back()});  // One product in place of a batch and a sum.
+    upstream = reshape(upstream, {-1, upstream.shape().back()});
+  }
+  if (b.strides()[b.rank() - 2] == 1)
+    return swapaxes(matmul(swapaxes(upstream, -1, -2), a), -1, -2);
+  return matmul(swapaxes(a, -1, -2), upstream);
+}
+
+void matmul_gradient(GradientCall& call) {
+  call.give(0, [&] { return matmul(call.upstream(), swapaxes(call.input(1), -1, -2)); });
+  call.give(1, [&] { return rhs_gradient(call.input_spec(1), call.input(0), call.upstream()); });
+  if (call.input_count() > 2) call.set(2, call.upstream());
+}
+
+Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias) {
+  if (a.rank() == 0 || b.rank() == 0) {
+    fail("matmul: got {} and {}, but needs an axis in each; use * for a scalar", a.spec(),
+         b.spec());
+  }
+  if (b.rank() == 1) return squeeze(product(a, expand_dims(b, 1), bias), -1);
+  if (a.rank() == 1) return squeeze(product(expand_dims(a, 0), b, bias), -2);
+  detail::require_same_dtype("matmul", a.spec(), b.spec());
+  using detail::widened;
+  if (!bias.defined()) return cast(apply(ops::matmul, {widened(a), widened(b)}, {0}), a.dtype());
+  detail::require_same_dtype("linear", a.spec(), bias.spec());
+  return cast(
+      apply(ops::matmul, {widened(a), widened(b), contiguous(widened(bias))}, {Epilogue::bias}),
+      a.dtype());
+}
+
+}  // namespace
+
+constinit const Op ops::matmul{
+    .name = "matmul",
+    .attribute_names = "then:epilogue",
+    .shape = matmul_shape,
+    .contraction = Contraction{.output_channel_axis = -1, .weight_channel_axis = -1},
+    .gradient = matmul_gradient,
+    .reads = {reads_input(1), reads_input(0)}};
+
+Tensor matmul(const Tensor& a, const Tensor& b) { return product(a, b, {}); }
+
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (weight.rank() != 2 || x.rank() == 0 || x.shape().back() != weight.shape()[1]) {
+    fail(
+        "linear: input {} does not suit weight {}, which must be [out,in] with `in` the input's "
+        "last size; flatten the input or fix the layer width",
+        x.spec(), weight.spec());
+  }
+  detail::require_same_dtype("linear", x.spec(), weight.spec());
+  return product(x, transpose(weight), bias);
+}
+
+}  // namespace tandem

@@ -1,0 +1,31 @@
+// Batch normalisation over every axis but 1. Weights and statistics have one value per channel.
+// For a 16-bit input the arithmetic and the statistics are f32.
+#pragma once
+
+#include "tandem/runtime/dispatch.h"
+
+namespace tandem {
+
+/// `(x - mean) / sqrt(variance + eps) * weight + bias`, with given statistics.
+Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance, const Tensor& weight,
+                  const Tensor& bias, double eps = 1e-5);
+
+struct BatchNormResult {
+  Tensor output;
+  Tensor mean;
+  Tensor variance;  ///< Biased: the one that was used to normalise.
+};
+
+/// The same with the batch's own statistics, which the gradient accounts for.
+BatchNormResult batch_norm_training(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                                    double eps = 1e-5);
+
+namespace ops {
+extern const Op batch_norm_training;
+/// x -> the mean and the biased variance of each channel.
+extern const Op channel_moments;
+/// (g, x, centre) -> the sums of g and of g * (x - centre) in each channel.
+extern const Op channel_sums;
+}  // namespace ops
+
+}  // namespace tandem

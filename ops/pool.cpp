@@ -1,0 +1,82 @@
+#include "tandem/ops/pool.h"
+
+#include "tandem/ops/internal/rules.h"
+
+namespace tandem {
+namespace {
+
+using detail::as_kernel_image;
+
+std::vector<Spec> pooled_shape(const Signature& call) {
+  const Spec& x = call.inputs[0];
+  const Window window = call.attrs.as<PoolAttrs>().window;
+  const Size2d size = window.positions(call.op.name, x);
+  const Padding2d& pad = window.padding;
+  if (std::max(pad.top, pad.bottom) >= window.size.height ||
+      std::max(pad.left, pad.right) >= window.size.width || x.shape()[2] * x.shape()[3] == 0) {
+    fail(
+        "{}: with padding {}, a {}x{} window would hold nothing of {}; pad by less than the window",
+        call.op.name, Dims{pad.top, pad.bottom, pad.left, pad.right}, window.size.height,
+        window.size.width, x);
+  }
+  return {detail::channels_last_spec(x, {x.shape()[0], x.shape()[1], size.height, size.width})};
+}
+
+std::vector<Spec> unpooled_shape(const Signature& call) {
+  const Spec& x = call.inputs[0];
+  const Size2d image = call.attrs.as<PoolAttrs>().image;
+  return {detail::channels_last_spec(x, {x.shape()[0], x.shape()[1], image.height, image.width})};
+}
+
+template <const Op& Adjoint>
+void linear_gradient(GradientCall& call) {
+  call.set(0, apply(Adjoint, {as_kernel_image(call.upstream())}, call.attrs()));
+}
+
+// The last input only says where the maxima are, so nothing flows to it this way.
+template <const Op& Adjoint>
+void routed_gradient(GradientCall& call) {
+  call.give(0, [&] {
+    const Tensor& x = call.input(call.input_count() - 1);
+    return apply(Adjoint, {as_kernel_image(call.upstream()), x}, call.attrs());
+  });
+}
+
+constexpr Op pooling(const char* name, ShapeRule shape, GradientRule gradient, Reads reads) {
+  return {.name = name,
+          .attribute_names = "size:2 stride:2 padding:4 dilation:2 count_include_pad image:2",
+          .shape = shape,
+          .gradient = gradient,
+          .reads = {reads}};
+}
+
+Tensor pool(const Op& op, const Tensor& x, Size2d size, const PoolOptions& options) {
+  detail::require_image(op.name, x.spec());
+  const PoolAttrs attrs{{size, options.stride.value_or(size), options.padding, 1},
+                        options.count_include_pad ? 1 : 0,
+                        {x.shape()[2], x.shape()[3]}};
+  return cast(apply(op, {as_kernel_image(x)}, Attrs::of(attrs)), x.dtype());
+}
+
+}  // namespace
+
+constinit const Op ops::max_pool2d =
+    pooling("max_pool2d", pooled_shape, routed_gradient<max_pool2d_gradient>, reads_input(0));
+constinit const Op ops::max_pool2d_gradient = pooling(
+    "max_pool2d_gradient", unpooled_shape, routed_gradient<max_pool2d_select>, reads_input(1));
+constinit const Op ops::max_pool2d_select = pooling(
+    "max_pool2d_select", pooled_shape, routed_gradient<max_pool2d_gradient>, reads_input(1));
+constinit const Op ops::avg_pool2d =
+    pooling("avg_pool2d", pooled_shape, linear_gradient<avg_pool2d_gradient>, 0);
+constinit const Op ops::avg_pool2d_gradient =
+    pooling("avg_pool2d_gradient", unpooled_shape, linear_gradient<avg_pool2d>, 0);
+
+Tensor max_pool2d(const Tensor& x, Size2d size, const PoolOptions& options) {
+  return pool(ops::max_pool2d, x, size, options);
+}
+
+Tensor avg_pool2d(const Tensor& x, Size2d size, const PoolOptions& options) {
+  return pool(ops::avg_pool2d, x, size, options);
+}
+
+}  // namespace tandem

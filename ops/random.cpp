@@ -1,0 +1,58 @@
+#include "tandem/ops/random.h"
+
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/compare.h"
+#include "tandem/ops/internal/rules.h"
+
+namespace tandem {
+namespace {
+
+constexpr Op random_op(const char* name) {
+  return {
+      .name = name, .attribute_names = "as:dtype shape:list", .shape = [](const Signature& call) {
+        const Shape shape(call.attrs.words().subspan(1));
+        return std::vector{Spec(static_cast<DType>(call.attrs[0]), shape, call.inputs[0].device())};
+      }};
+}
+
+Tensor draw(const char* name, const Op& op, const Shape& shape, DType dtype,
+            const Generator& generator) {
+  if (!is_float(dtype)) fail("{}: cannot draw {}; ask for floats, or use randint", name, dtype);
+  std::array<int64_t, 1 + max_rank> words{static_cast<int64_t>(dtype)};
+  std::ranges::copy(shape, words.begin() + 1);
+  const Tensor state = generator.state().value();
+  Tensor values = apply(op, {state}, Attrs(std::span(words).first(1 + shape.size())));
+  generator.state().assign(state + tensor<int64_t>({0, 1}));
+  return values;
+}
+
+}  // namespace
+
+constinit const Op ops::random_uniform = random_op("random_uniform");
+constinit const Op ops::random_normal = random_op("random_normal");
+
+Tensor rand(const Shape& shape, DType dtype, const Generator& generator) {
+  return draw("rand", ops::random_uniform, shape, dtype, generator);
+}
+
+Tensor randn(const Shape& shape, DType dtype, const Generator& generator) {
+  return draw("randn", ops::random_normal, shape, dtype, generator);
+}
+
+Tensor randint(int64_t low, int64_t high, const Shape& shape, const Generator& generator) {
+  const uint64_t count = static_cast<uint64_t>(high) - static_cast<uint64_t>(low);
+  if (low >= high || count > (uint64_t{1} << 32U)) {
+    fail("randint: the range is [{}, {}); it must hold 1 to 2^32 numbers", low, high);
+  }
+  return cast(rand(shape, f64, generator) * count, i64) + low;
+}
+
+Tensor dropout(const Tensor& x, double p, const Generator& generator) {
+  detail::require_float("dropout", x.spec());
+  if (!(p >= 0) || p > 1) fail("dropout: the probability is {}; use 0 to 1", p);
+  if (p == 0) return x;
+  const Tensor kept = cast(rand(x.shape(), f32, generator) >= p, x.dtype());
+  return x * (kept * (p == 1 ? 0 : 1 / (1 - p)));
+}
+
+}  // namespace tandem

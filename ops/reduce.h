@@ -1,0 +1,59 @@
+// Reductions. With `keepdims`, reduced axes stay with size 1.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+
+#include "tandem/runtime/dispatch.h"
+
+namespace tandem {
+
+/// One axis, a list of them, or by default all. A negative axis counts from the end.
+class Axes {
+ public:
+  Axes() = default;
+  Axes(int axis) : listed_(Dims{axis}) {}
+  Axes(std::initializer_list<int64_t> axes) : listed_(axes) {}
+  Axes(const Dims& axes) : listed_(axes) {}
+
+  /// Bit i is set for axis i of `x`.
+  int64_t mask(const char* op, const Spec& x) const;
+
+ private:
+  std::optional<Dims> listed_;
+};
+
+/// Integers and bools sum to i64. Floats accumulate with more precision than they have.
+Tensor sum(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
+/// Integers and bools give f32.
+Tensor mean(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
+/// The biased variance, as in NumPy.
+Tensor var(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
+Tensor logsumexp(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
+
+/// NaN wins. Ties share the gradient evenly. Reducing an empty axis throws.
+Tensor max(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
+Tensor min(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
+
+Tensor any(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
+Tensor all(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
+
+/// The i64 index of the first extreme, or of the first NaN. With no axis, in the flattened tensor.
+Tensor argmax(const Tensor& x, std::optional<int> axis = {}, bool keepdims = false);
+Tensor argmin(const Tensor& x, std::optional<int> axis = {}, bool keepdims = false);
+
+/// Undoes broadcasting: sums `x` down to `shape`.
+Tensor sum_to_shape(const Tensor& x, const Shape& shape);
+
+struct ReduceAttrs {
+  int64_t mask;
+  int64_t keepdims;
+
+  bool reduces(int64_t axis) const { return ((mask >> axis) & 1) != 0; }
+};
+
+namespace ops {
+extern const Op sum, max, min, argmax, argmin;
+}  // namespace ops
+
+}  // namespace tandem

@@ -1,0 +1,65 @@
+#include "tandem/ops/softmax.h"
+
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/index.h"
+#include "tandem/ops/internal/rules.h"
+#include "tandem/ops/math.h"
+#include "tandem/ops/reduce.h"
+#include "tandem/ops/view.h"
+
+namespace tandem {
+namespace {
+
+std::vector<Spec> same_spec(const Signature& call) { return {call.inputs[0]}; }
+
+void softmax_gradient(GradientCall& call) {
+  const Tensor& y = call.output();
+  call.set(0, y * (call.upstream() - sum(call.upstream() * y, -1, true)));
+}
+
+void log_softmax_gradient(GradientCall& call) {
+  call.set(0, call.upstream() - exp(call.output()) * sum(call.upstream(), -1, true));
+}
+
+Tensor along_axis(const Op& op, const Tensor& x, int axis) {
+  detail::require_float(op.name, x.spec());
+  if (resolve_axis(op.name, axis, x.spec()) != x.rank() - 1) {
+    return swapaxes(along_axis(op, swapaxes(x, axis, -1), -1), axis, -1);
+  }
+  return cast(apply(op, {contiguous(detail::widened(x))}), x.dtype());
+}
+
+}  // namespace
+
+constinit const Op ops::softmax{
+    .name = "softmax", .shape = same_spec, .gradient = softmax_gradient, .reads = {reads_output()}};
+
+constinit const Op ops::log_softmax{.name = "log_softmax",
+                                    .shape = same_spec,
+                                    .gradient = log_softmax_gradient,
+                                    .reads = {reads_output()}};
+
+constinit const Op ops::check_labels{
+    .name = "check_labels", .attribute_names = "classes", .shape = same_spec, .may_fail = true};
+
+Tensor softmax(const Tensor& x, int axis) { return along_axis(ops::softmax, x, axis); }
+
+Tensor log_softmax(const Tensor& x, int axis) { return along_axis(ops::log_softmax, x, axis); }
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& labels, Reduction reduction) {
+  detail::require_float("cross_entropy", logits.spec());
+  Shape expected = logits.shape();
+  const int class_axis = resolve_axis("cross_entropy", -1, logits.spec());
+  expected.erase(class_axis);
+  if (!is_integer(labels.dtype()) || labels.shape() != expected) {
+    fail("cross_entropy: labels {} do not suit logits {}; pass integer classes of shape {}",
+         labels.spec(), logits.spec(), expected);
+  }
+  const Tensor classes =
+      apply(ops::check_labels, {contiguous(cast(labels, i64))}, {logits.shape().back()});
+  const Tensor picked = gather(log_softmax(detail::widened(logits)), expand_dims(classes, -1), -1);
+  if (reduction == Reduction::none) return -squeeze(picked, -1);
+  return -(reduction == Reduction::sum ? sum(picked) : mean(picked));
+}
+
+}  // namespace tandem

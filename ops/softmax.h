@@ -1,0 +1,24 @@
+#pragma once
+
+#include "tandem/runtime/dispatch.h"
+
+namespace tandem {
+
+Tensor softmax(const Tensor& x, int axis = -1);
+Tensor log_softmax(const Tensor& x, int axis = -1);
+
+enum class Reduction : uint8_t { mean, sum, none };
+
+/// The negative log-likelihood of integer `labels` [...] under `logits` [...,classes]. A label
+/// outside 0 to classes - 1 throws. For 16-bit logits the loss is f32.
+Tensor cross_entropy(const Tensor& logits, const Tensor& labels,
+                     Reduction reduction = Reduction::mean);
+
+namespace ops {
+/// Along the last axis of a row-major input.
+extern const Op softmax, log_softmax;
+/// i64 labels, unchanged once each is known to be a class.
+extern const Op check_labels;
+}  // namespace ops
+
+}  // namespace tandem

@@ -1,0 +1,225 @@
+#include "tandem/ops/view.h"
+
+#include "tandem/ops/internal/rules.h"
+
+namespace tandem {
+namespace {
+
+// The strides that show `x`'s elements, in row-major order, as `shape`; or nothing. Working from
+// the innermost axis, each new axis must divide a run of old axes that is evenly spaced in memory.
+std::optional<Strides> reshaped_strides(const Spec& x, const Shape& shape) {
+  Strides strides = Strides::filled(shape.size(), 0);
+  if (x.numel() == 0) return strides;
+  int old_axis = x.rank() - 1;
+  int64_t run_size = 1;
+  int64_t run_stride = 0;
+  for (int axis = shape.size() - 1; axis >= 0; --axis) {
+    for (; run_size % shape[axis] != 0; --old_axis) {
+      if (x.shape()[old_axis] == 1) continue;
+      if (run_size == 1) run_stride = x.strides()[old_axis];
+      if (x.strides()[old_axis] != run_stride * run_size) return std::nullopt;
+      run_size *= x.shape()[old_axis];
+    }
+    strides[axis] = run_stride;
+    run_stride *= shape[axis];
+    run_size /= shape[axis];
+  }
+  return strides;
+}
+
+View reshape_view(const Spec& x, const Attrs& attrs) {
+  const std::optional<Strides> strides = reshaped_strides(x, attrs.dims());
+  if (!strides) fail("reshape: {} is no view of {}; call td::reshape", attrs.dims(), x);
+  return {Spec(x.dtype(), attrs.dims(), *strides, x.device())};
+}
+
+View transpose_view(const Spec& x, const Attrs& attrs) {
+  Shape shape;
+  Strides strides;
+  for (const int64_t axis : attrs.words()) {
+    shape.push_back(x.shape()[axis]);
+    strides.push_back(x.strides()[axis]);
+  }
+  return {Spec(x.dtype(), shape, strides, x.device())};
+}
+
+View broadcast_view(const Spec& x, const Attrs& attrs) {
+  const Shape shape = attrs.dims();
+  if (broadcast_shapes(x.shape(), shape) != shape) {
+    fail("broadcast_to: cannot broadcast {} to {}; from the right, each size must match or be 1", x,
+         shape);
+  }
+  return {Spec(x.dtype(), shape, broadcast_strides(x, shape.size()), x.device())};
+}
+
+struct SliceAttrs {
+  int64_t axis, begin, length, step;
+};
+
+View slice_view(const Spec& x, const Attrs& attrs) {
+  const auto [axis, begin, length, step] = attrs.as<SliceAttrs>();
+  Shape shape = x.shape();
+  Strides strides = x.strides();
+  shape[axis] = length;
+  strides[axis] *= step;
+  return {Spec(x.dtype(), shape, strides, x.device()), begin * x.strides()[axis]};
+}
+
+void transpose_gradient(GradientCall& call) {
+  const Dims axes = call.attrs().dims();
+  Dims inverse = axes;
+  for (int i = 0; i < axes.size(); ++i) inverse[axes[i]] = i;
+  call.set(0, transpose(call.upstream(), inverse));
+}
+
+void slice_gradient(GradientCall& call) {
+  const auto attrs = call.attrs().as<SliceAttrs>();
+  call.set_region(0, {static_cast<int>(attrs.axis), attrs.step, tensor({attrs.begin}, {})},
+                  call.upstream());
+}
+
+}  // namespace
+
+namespace ops {
+
+constinit const Op reshape{
+    .name = "reshape",
+    .attribute_names = "shape:list",
+    .view = reshape_view,
+    .gradient =
+        [](GradientCall& call) {
+          call.set(0, tandem::reshape(call.upstream(), call.input_spec(0).shape()));
+        },
+    .reads = reads_nothing};
+
+constinit const Op transpose{.name = "transpose",
+                             .attribute_names = "axes:list",
+                             .view = transpose_view,
+                             .gradient = transpose_gradient,
+                             .reads = reads_nothing};
+
+constinit const Op broadcast_to{
+    .name = "broadcast_to",
+    .attribute_names = "shape:list",
+    .view = broadcast_view,
+    .gradient = [](GradientCall& call) { call.set(0, call.upstream()); },
+    .reads = reads_nothing};
+
+constinit const Op slice{.name = "slice",
+                         .attribute_names = "axis begin length step",
+                         .view = slice_view,
+                         .gradient = slice_gradient,
+                         .reads = reads_nothing};
+
+}  // namespace ops
+
+Tensor reshape(const Tensor& x, const Shape& shape) {
+  Shape resolved = shape;
+  if (auto* open = std::ranges::find(resolved, -1); open != resolved.end()) {
+    *open = 1;
+    if (std::ranges::count(resolved, -1) != 0) {
+      fail("reshape: {} has more than one -1; give all sizes but one", shape);
+    }
+    const int64_t known = Spec(x.dtype(), resolved).numel();
+    if (known == 0) fail("reshape: the -1 in {} could be any size; give it a number", shape);
+    *open = x.numel() / known;
+  }
+  if (resolved == x.shape()) return x;
+  if (Spec(x.dtype(), resolved).numel() != x.numel()) {
+    fail("reshape: cannot fit the {} elements of {} in {}; the sizes must have that product",
+         x.numel(), x.spec(), shape);
+  }
+  return apply(ops::reshape, {reshaped_strides(x.spec(), resolved) ? x : contiguous(x)}, resolved);
+}
+
+Tensor flatten(const Tensor& x, int first_axis) {
+  if (x.rank() == 0) return reshape(x, {1});
+  first_axis = resolve_axis("flatten", first_axis, x.spec());
+  Shape shape = x.shape();
+  while (shape.size() > first_axis + 1) {
+    shape[first_axis] *= shape.back();
+    shape.erase(shape.size() - 1);
+  }
+  return reshape(x, shape);
+}
+
+Tensor expand_dims(const Tensor& x, int axis) {
+  Shape shape = x.shape();
+  shape.insert(resolve_axis("expand_dims", axis, x.spec(), 1), 1);
+  return reshape(x, shape);
+}
+
+Tensor squeeze(const Tensor& x, int axis) {
+  axis = resolve_axis("squeeze", axis, x.spec());
+  if (x.shape()[axis] != 1) {
+    fail("squeeze: axis {} of {} is not of size 1; slice or reduce it first", axis, x.spec());
+  }
+  Shape shape = x.shape();
+  shape.erase(axis);
+  return reshape(x, shape);
+}
+
+Tensor transpose(const Tensor& x, const Dims& axes) {
+  Dims resolved;
+  for (const int64_t axis : axes) resolved.push_back(resolve_axis("transpose", axis, x.spec()));
+  if (!std::ranges::is_permutation(resolved, all_axes(x.rank()))) {
+    fail("transpose: {} is no order for {}; list each axis once", axes, x.spec());
+  }
+  return apply(ops::transpose, {x}, resolved);
+}
+
+Tensor transpose(const Tensor& x) {
+  Dims axes = all_axes(x.rank());
+  std::ranges::reverse(axes);
+  return apply(ops::transpose, {x}, axes);
+}
+
+Tensor swapaxes(const Tensor& x, int a, int b) {
+  Dims axes = all_axes(x.rank());
+  std::swap(axes[resolve_axis("swapaxes", a, x.spec())],
+            axes[resolve_axis("swapaxes", b, x.spec())]);
+  return apply(ops::transpose, {x}, axes);
+}
+
+Tensor broadcast_to(const Tensor& x, const Shape& shape) {
+  return x.shape() == shape ? x : apply(ops::broadcast_to, {x}, shape);
+}
+
+Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end, int64_t step) {
+  axis = resolve_axis("slice", axis, x.spec());
+  if (step < 1) fail("slice: the step is {}; use 1 or more, or td::take to reverse", step);
+  const int64_t size = x.shape()[axis];
+  begin = std::clamp<int64_t>(begin < 0 ? begin + size : begin, 0, size);
+  end = std::clamp<int64_t>(end < 0 ? end + size : end, begin, size);
+  const int64_t length = end == begin ? 0 : ((end - begin - 1) / step) + 1;
+  return apply(ops::slice, {x}, Attrs::of(SliceAttrs{axis, begin, length, length > 1 ? step : 1}));
+}
+
+std::vector<Tensor> split(const Tensor& x, int64_t parts, int axis) {
+  const int64_t size = x.shape()[resolve_axis("split", axis, x.spec())];
+  if (parts < 1 || size % parts != 0) {
+    fail("split: axis {} of {} does not divide into {} equal parts; use split_sizes", axis,
+         x.spec(), parts);
+  }
+  return split_sizes(x, std::vector<int64_t>(parts, size / parts), axis);
+}
+
+std::vector<Tensor> split_sizes(const Tensor& x, const std::vector<int64_t>& sizes, int axis) {
+  const int64_t size = x.shape()[resolve_axis("split_sizes", axis, x.spec())];
+  std::vector<Tensor> pieces;
+  int64_t begin = 0;
+  for (const int64_t length : sizes) {
+    if (length < 0 || length > size - begin) break;
+    pieces.push_back(slice(x, axis, begin, begin + length));
+    begin += length;
+  }
+  if (pieces.size() != sizes.size() || begin != size) {
+    fail(
+        "split_sizes: the sizes do not cover axis {} of {}; they must be 0 or more and add up to "
+        "{}",
+        axis, x.spec(), size);
+  }
+  return pieces;
+}
+
+}  // namespace tandem

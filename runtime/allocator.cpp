@@ -1,0 +1,149 @@
+#include "tandem/runtime/allocator.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <utility>
+
+#include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/pool.h"
+
+namespace tandem {
+namespace detail {
+
+constinit thread_local LocalLists local_lists{};
+
+namespace {
+
+constexpr size_t huge_page_bytes = size_t{2} << 20U;
+constexpr size_t local_bytes_per_class = size_t{128} << 10U;
+
+void* system_allocate(size_t bytes) {
+  const bool huge = bytes >= huge_page_bytes;
+  void* block = nullptr;
+  if (posix_memalign(&block, huge ? huge_page_bytes : 64, bytes) != 0) return nullptr;
+#ifdef MADV_HUGEPAGE
+  if (huge) madvise(block, bytes, MADV_HUGEPAGE);
+#endif
+  return block;
+}
+
+struct SharedPool {
+  std::mutex mutex;
+  std::array<FreeBlock*, size_class(size_t{1} << 62U)> heads{};
+  MemoryStats stats;
+  size_t cache_limit = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) / 4;
+
+  // Largest blocks go first: they give back the most for the fewest future misses.
+  void shrink_to(size_t bytes) {
+    for (size_t index = heads.size(); index-- > 0 && stats.cached_bytes > bytes;) {
+      while (heads[index] != nullptr && stats.cached_bytes > bytes) {
+        std::free(std::exchange(heads[index], heads[index]->next));
+        stats.cached_bytes -= class_bytes(index);
+      }
+    }
+  }
+
+  void give(void* block, size_t index) {
+    const std::scoped_lock lock(mutex);
+    stats.in_use_bytes -= class_bytes(index);
+    stats.cached_bytes += class_bytes(index);
+    heads[index] = new (block) FreeBlock{heads[index]};
+    if (stats.cached_bytes > cache_limit) shrink_to(cache_limit);
+  }
+};
+
+// Never destroyed, because static tensors may be freed after it would be.
+SharedPool& shared_pool() {
+  static auto* const pool = new SharedPool;
+  return *pool;
+}
+
+void flush_local_lists() {
+  for (size_t index = 0; index < local_classes; ++index) {
+    for (FreeBlock*& head = local_lists.heads[index]; head != nullptr; ++local_lists.room[index]) {
+      shared_pool().give(std::exchange(head, head->next), index);
+    }
+  }
+}
+
+// Opens this thread's lists, and closes them when it exits.
+struct LocalListsOwner {
+  LocalListsOwner() {
+    for (size_t index = 0; index < local_classes; ++index) {
+      local_lists.room[index] = static_cast<uint16_t>(local_bytes_per_class / class_bytes(index));
+    }
+  }
+  ~LocalListsOwner() {
+    flush_local_lists();
+    local_lists.room = {};
+  }
+  LocalListsOwner(const LocalListsOwner&) = delete;
+  LocalListsOwner& operator=(const LocalListsOwner&) = delete;
+};
+
+}  // namespace
+
+void* allocate_shared(size_t index) {
+  static thread_local const LocalListsOwner owner;
+  SharedPool& pool = shared_pool();
+  const size_t bytes = class_bytes(index);
+  const std::scoped_lock lock(pool.mutex);
+  void* block = pool.heads.at(index);
+  if (block != nullptr) {
+    pool.heads[index] = pool.heads[index]->next;
+    pool.stats.cached_bytes -= bytes;
+  } else {
+    block = system_allocate(bytes);
+    if (block == nullptr) {
+      pool.shrink_to(0);
+      block = system_allocate(bytes);
+    }
+    if (block == nullptr) {
+      fail("out of memory: asked for {} bytes with {} in use; use a smaller batch or shape", bytes,
+           pool.stats.in_use_bytes);
+    }
+    ++pool.stats.system_allocations;
+  }
+  pool.stats.in_use_bytes += bytes;
+  pool.stats.peak_bytes = std::max(pool.stats.peak_bytes, pool.stats.in_use_bytes);
+  return block;
+}
+
+void deallocate_shared(void* block, size_t index) noexcept { shared_pool().give(block, index); }
+
+void* allocate(size_t bytes) { return pool_allocate(bytes); }
+
+void deallocate(void* block, size_t bytes) noexcept { pool_deallocate(block, bytes); }
+
+}  // namespace detail
+
+MemoryStats memory_stats() {
+  auto& pool = detail::shared_pool();
+  const std::scoped_lock lock(pool.mutex);
+  return pool.stats;
+}
+
+void reset_peak_memory() {
+  auto& pool = detail::shared_pool();
+  const std::scoped_lock lock(pool.mutex);
+  pool.stats.peak_bytes = pool.stats.in_use_bytes;
+}
+
+size_t set_memory_cache_limit(size_t bytes) {
+  auto& pool = detail::shared_pool();
+  const std::scoped_lock lock(pool.mutex);
+  pool.shrink_to(bytes);
+  return std::exchange(pool.cache_limit, bytes);
+}
+
+void trim_memory_cache() {
+  detail::flush_local_lists();
+  auto& pool = detail::shared_pool();
+  const std::scoped_lock lock(pool.mutex);
+  pool.shrink_to(0);
+}
+
+}  // namespace tandem

@@ -1,0 +1,56 @@
+#include "tandem/runtime/internal/context.h"
+
+#include <atomic>
+
+namespace tandem {
+namespace detail {
+
+constinit thread_local Context context;
+
+void reserve_ids() {
+  constexpr uint64_t ids_per_block = uint64_t{1} << 20U;
+  static std::atomic<uint64_t> next_block{1};
+  context.next_id = next_block.fetch_add(ids_per_block, std::memory_order_relaxed);
+  context.id_limit = context.next_id + ids_per_block;
+}
+
+Recorder::Recorder() : serial_(fresh_id()) { start_listening(); }
+
+// The list stays sorted by serial, so a pause is one comparison.
+void Recorder::start_listening() {
+  Recorder** link = &context.newest_recorder;
+  while (*link != nullptr && (*link)->serial_ > serial_) link = &(*link)->older_;
+  older_ = std::exchange(*link, this);
+}
+
+void Recorder::stop_listening() {
+  Recorder** link = &context.newest_recorder;
+  while (*link != nullptr && *link != this) link = &(*link)->older_;
+  if (*link == this) *link = older_;
+}
+
+}  // namespace detail
+
+using detail::context;
+
+NoGrad::NoGrad() : paused_before_(std::exchange(context.paused_through, detail::fresh_id())) {}
+
+NoGrad::~NoGrad() { context.paused_through = paused_before_; }
+
+NameScope::NameScope(std::string_view name) {
+  if (context.tracer == nullptr) return;
+  std::string& scope = context.tracer->scope;
+  length_before_ = scope.size();
+  if (!scope.empty() && !name.empty()) scope += '/';
+  scope += name;
+}
+
+NameScope::~NameScope() {
+  if (context.tracer != nullptr) context.tracer->scope.resize(length_before_);
+}
+
+bool is_tracing() { return context.tracer != nullptr; }
+
+DispatchCounts dispatch_counts() { return context.counts; }
+
+}  // namespace tandem

@@ -1,0 +1,102 @@
+#include "tandem/runtime/core_ops.h"
+
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem {
+namespace {
+
+std::vector<Spec> cast_shape(const Signature& call) {
+  return {call.inputs[0].dense(static_cast<DType>(call.attrs[0]), call.inputs[0].shape())};
+}
+
+std::vector<Spec> copy_shape(const Signature& call) {
+  const Spec& x = call.inputs[0];
+  return {Spec::in_order(x.dtype(), x.shape(), call.attrs.dims(), x.device())};
+}
+
+std::vector<Spec> slice_offset_shape(const Signature& call) {
+  const Spec& begin = call.inputs[0];
+  if (call.attrs[0] < 0 || call.attrs[0] > call.attrs[1]) {
+    fail("slice_offset: a slice of length {} cannot lie in an axis of size {}; use 0 to {}",
+         call.attrs[0], call.attrs[1], call.attrs[1]);
+  }
+  return {Spec(i64, {}, begin.device())};
+}
+
+std::vector<Spec> assign_slice_shape(const Signature& call) {
+  const Spec& target = call.inputs[0];
+  const Spec& values = call.inputs[2];
+  const int64_t axis = call.attrs[0];
+  Shape widened = values.shape();
+  if (values.rank() == target.rank()) widened[axis] = target.shape()[axis];
+  if (widened != target.shape() || values.dtype() != target.dtype()) {
+    fail(
+        "assign_slice: values {} do not fit {} along axis {}; the dtype, the rank and every other "
+        "size must match",
+        values, target, axis);
+  }
+  return {target.dense()};
+}
+
+}  // namespace
+
+namespace ops {
+
+constinit const Op cast{.name = "cast",
+                        .attribute_names = "to:dtype",
+                        .shape = cast_shape,
+                        .elementwise = true,
+                        .gradient =
+                            [](GradientCall& call) {
+                              call.set(0,
+                                       tandem::cast(call.upstream(), call.input_spec(0).dtype()));
+                            },
+                        .reads = reads_nothing};
+
+constinit const Op copy{.name = "copy",
+                        .attribute_names = "order:list",
+                        .shape = copy_shape,
+                        .elementwise = true,
+                        .gradient = [](GradientCall& call) { call.set(0, call.upstream()); },
+                        .reads = reads_nothing};
+
+constinit const Op stop_gradient{.name = "stop_gradient",
+                                 .view = [](const Spec& x, const Attrs&) { return View{x}; },
+                                 .stops_gradient = true};
+
+constinit const Op slice_offset{.name = "slice_offset",
+                                .attribute_names = "length size",
+                                .shape = slice_offset_shape,
+                                .may_fail = true};
+
+constinit const Op assign_slice{.name = "assign_slice",
+                                .attribute_names = "axis",
+                                .shape = assign_slice_shape,
+                                .stops_gradient = true};
+
+}  // namespace ops
+
+Tensor cast(const Tensor& x, DType dtype) {
+  return x.dtype() == dtype ? x : apply(ops::cast, {x}, {static_cast<int64_t>(dtype)});
+}
+
+Tensor contiguous(const Tensor& x) { return with_memory_order(x, all_axes(x.rank())); }
+
+Tensor with_memory_order(const Tensor& x, const Dims& order) {
+  if (!std::ranges::is_permutation(order, all_axes(x.rank()))) {
+    fail("with_memory_order: {} is no order for {}; list each axis once", order, x.spec());
+  }
+  if (x.spec() == Spec::in_order(x.dtype(), x.shape(), order, x.device())) return x;
+  return apply(ops::copy, {x}, order);
+}
+
+Tensor stop_gradient(const Tensor& x) { return apply(ops::stop_gradient, {x}); }
+
+Tensor checked_slice_offset(const Tensor& begin, int64_t length, int64_t size) {
+  if (!is_integer(begin.dtype()) || begin.numel() != 1) {
+    fail("slice_offset: the offset is {}; pass one integer", begin.spec());
+  }
+  return apply(ops::slice_offset, {cast(begin, i64)}, {length, size});
+}
+
+}  // namespace tandem

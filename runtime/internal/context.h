@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+
+#include "tandem/runtime/dispatch.h"
+#include "tandem/runtime/listener.h"
+#include "tandem/runtime/settings.h"
+
+namespace tandem::detail {
+
+class KernelCache;
+
+/// All of a thread's dispatch state.
+struct Context {
+  Recorder* newest_recorder = nullptr;
+  Tracer* tracer = nullptr;
+  uint64_t paused_through = 0;  ///< Recorders with a serial up to this one hear nothing.
+  Settings settings;
+  KernelCache* kernels = nullptr;
+  uint64_t next_id = 0;
+  uint64_t id_limit = 0;
+  DispatchCounts counts;
+};
+
+[[gnu::tls_model("initial-exec")]] extern constinit thread_local Context context;
+
+void reserve_ids();
+
+/// Unique in the process, never 0, and rising on each thread.
+inline uint64_t fresh_id() {
+  if (context.next_id == context.id_limit) reserve_ids();
+  return context.next_id++;
+}
+
+/// Calls `visit(recorder)` for each recorder that is not paused, newest first.
+template <class Visit>
+void for_each_recorder(const Visit& visit) {
+  for (Recorder* recorder = context.newest_recorder;
+       recorder != nullptr && recorder->serial() > context.paused_through;
+       recorder = recorder->older()) {
+    visit(*recorder);
+  }
+}
+
+inline bool is_recording() {
+  return context.newest_recorder != nullptr &&
+         context.newest_recorder->serial() > context.paused_through;
+}
+
+/// Puts `tracer` at the door while it lives, with the tapes outside paused. Null suspends a trace.
+class TracerScope {
+ public:
+  explicit TracerScope(Tracer* tracer) : before_(std::exchange(context.tracer, tracer)) {}
+  ~TracerScope() { context.tracer = before_; }
+  TracerScope(const TracerScope&) = delete;
+  TracerScope& operator=(const TracerScope&) = delete;
+
+ private:
+  NoGrad pause_outer_tapes_;
+  Tracer* before_;
+};
+
+}  // namespace tandem::detail

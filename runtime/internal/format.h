@@ -1,0 +1,32 @@
+// Formatting of runtime types with fmt, and `fail`, the one way the library throws.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <string>
+
+#include "tandem/runtime/error.h"
+#include "tandem/runtime/spec.h"
+
+namespace tandem {
+
+template <class... Args>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(fmt::format_string<const Args&...> format,
+                                                 const Args&... arguments) {
+  throw Error(fmt::format(format, arguments...));
+}
+
+struct FormatWithToString : fmt::formatter<std::string> {
+  auto format(const auto& value, fmt::format_context& context) const {
+    return fmt::formatter<std::string>::format(to_string(value), context);
+  }
+};
+
+}  // namespace tandem
+
+template <>
+struct fmt::formatter<tandem::DType> : tandem::FormatWithToString {};
+template <>
+struct fmt::formatter<tandem::Dims> : tandem::FormatWithToString {};
+template <>
+struct fmt::formatter<tandem::Spec> : tandem::FormatWithToString {};

@@ -1,0 +1,64 @@
+// Each thread's memory of the calls that it has seen. A hit replaces the shape rule, the choice of
+// algorithm and the kernel's set-up with one look-up.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/context.h"
+#include "tandem/runtime/op.h"
+
+namespace tandem::detail {
+
+struct PreparedCall {
+  uint64_t hash;
+  const Op* op;
+  Settings settings;
+  KernelPtr kernel;
+  std::vector<Spec> inputs;
+  std::vector<Spec> outputs;
+  Attrs attrs;
+};
+
+class KernelCache {
+ public:
+  /// A full cache starts over. Kernels follow from shapes alone, so that changes no result.
+  static constexpr size_t max_entries = 4096;
+
+  /// The result is valid until this thread's next look-up.
+  static const PreparedCall& find(const Op& op, Inputs inputs, const Attrs& attrs) {
+    auto hash = reinterpret_cast<uint64_t>(&op);
+    for (const TensorRef input : inputs) hash = hash_mix(hash, input->spec().hash());
+    for (const int64_t word : attrs.words()) hash = hash_mix(hash, word);
+    if (const KernelCache* cache = context.kernels; cache != nullptr) {
+      for (size_t slot = hash % slot_count; cache->slots_[slot]; slot = (slot + 1) % slot_count) {
+        const PreparedCall& entry = *cache->slots_[slot];
+        if (entry.hash == hash && matches(entry, op, inputs, attrs)) return entry;
+      }
+    }
+    return insert(hash, op, inputs, attrs);
+  }
+
+ private:
+  static constexpr size_t slot_count = 2 * max_entries;
+
+  static bool matches(const PreparedCall& entry, const Op& op, Inputs inputs, const Attrs& attrs) {
+    if (entry.op != &op || entry.settings != context.settings || entry.attrs != attrs ||
+        entry.inputs.size() != inputs.size()) {
+      return false;
+    }
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (entry.inputs[i] != inputs[i]->spec()) return false;
+    }
+    return true;
+  }
+
+  static const PreparedCall& insert(uint64_t hash, const Op& op, Inputs inputs, const Attrs& attrs);
+
+  size_t entries_ = 0;
+  std::array<std::unique_ptr<PreparedCall>, slot_count> slots_;
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,78 @@
+// The allocator's lock-free front: each thread's lists of small blocks, inline for the eager path.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+namespace tandem::detail {
+
+/// Classes are 64 bytes apart up to 512, then four to each doubling.
+constexpr size_t size_class(size_t bytes) {
+  if (bytes <= 512) return bytes == 0 ? 0 : (bytes - 1) / 64;
+  const size_t shift = std::bit_width(bytes - 1) - 3;
+  return 8 + ((shift - 7) * 4) + (((bytes - 1) >> shift) - 4);
+}
+
+constexpr size_t class_bytes(size_t index) {
+  return index < 8 ? (index + 1) * 64 : (5 + ((index - 8) % 4)) << (7 + ((index - 8) / 4));
+}
+
+inline constexpr size_t local_classes = size_class(16384) + 1;
+
+struct FreeBlock {
+  FreeBlock* next;
+};
+
+struct LocalLists {
+  std::array<FreeBlock*, local_classes> heads;
+  /// Blocks that each list may still take. Zero before a thread's first use and after its exit.
+  std::array<uint16_t, local_classes> room;
+};
+
+[[gnu::tls_model("initial-exec")]] extern constinit thread_local LocalLists local_lists;
+
+void* allocate_shared(size_t index);
+void deallocate_shared(void* block, size_t index) noexcept;
+
+inline void* pool_allocate(size_t bytes) {
+  const size_t index = size_class(bytes);
+  if (index >= local_classes || local_lists.heads[index] == nullptr) return allocate_shared(index);
+  FreeBlock* block = local_lists.heads[index];
+  local_lists.heads[index] = block->next;
+  ++local_lists.room[index];
+  return block;
+}
+
+inline void pool_deallocate(void* block, size_t bytes) noexcept {
+  const size_t index = size_class(bytes);
+  if (index >= local_classes || local_lists.room[index] == 0) {
+    deallocate_shared(block, index);
+    return;
+  }
+  auto* freed = static_cast<FreeBlock*>(block);
+  freed->next = local_lists.heads[index];
+  local_lists.heads[index] = freed;
+  --local_lists.room[index];
+}
+
+/// A block that lasts as long as its scope. Size 0 takes nothing.
+class ScopedBlock {
+ public:
+  explicit ScopedBlock(size_t bytes)
+      : bytes_(bytes), data_(bytes == 0 ? nullptr : pool_allocate(bytes)) {}
+  ~ScopedBlock() {
+    if (data_ != nullptr) pool_deallocate(data_, bytes_);
+  }
+  ScopedBlock(const ScopedBlock&) = delete;
+  ScopedBlock& operator=(const ScopedBlock&) = delete;
+
+  std::byte* data() const { return static_cast<std::byte*>(data_); }
+
+ private:
+  size_t bytes_;
+  void* data_;
+};
+
+}  // namespace tandem::detail

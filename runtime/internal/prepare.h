@@ -1,0 +1,27 @@
+// From a call's specs to its output specs and its kernel. Both executors come through here.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "tandem/runtime/op.h"
+
+namespace tandem::detail {
+
+/// Runs the shape rule or view rule, and checks what it gives.
+std::vector<Spec> output_specs(const Signature& call);
+
+[[noreturn]] void throw_output_count(const Op& op, size_t given, size_t wanted);
+
+inline void require_output_count(const Op& op, size_t given, size_t wanted) {
+  if (given != wanted) throw_output_count(op, given, wanted);
+}
+
+/// Prepares the kernel under this thread's settings.
+KernelPtr prepare_kernel(const Signature& call, std::span<const Spec> outputs);
+
+/// Defined by the CPU back end: fills the slots of the built-in ops once, and returns the function
+/// that prepares any elementwise op from its routine.
+PrepareKernel load_cpu_backend();
+
+}  // namespace tandem::detail

@@ -1,0 +1,59 @@
+// Making tensors, and the rules for writing to their memory.
+#pragma once
+
+#include <new>
+
+#include "tandem/runtime/internal/context.h"
+#include "tandem/runtime/internal/pool.h"
+#include "tandem/runtime/kernel.h"
+#include "tandem/runtime/tensor.h"
+
+namespace tandem::detail {
+
+inline constexpr size_t header_bytes = (sizeof(TensorImpl) + 63) / 64 * 64;
+inline constexpr size_t max_inline_bytes = 4096;
+
+inline Tensor make_header(void* block, Storage storage, const Spec& spec, std::byte* data) {
+  return Tensor(new (block) TensorImpl{{1}, storage, {}, fresh_id(), data, nullptr, nullptr, spec});
+}
+
+Tensor allocate_large_tensor(const Spec& spec);
+
+/// Uninitialised. `spec` is dense.
+inline Tensor allocate_tensor(const Spec& spec) {
+  const auto bytes = static_cast<size_t>(spec.bytes());
+  if (bytes > max_inline_bytes) return allocate_large_tensor(spec);
+  auto* block = static_cast<std::byte*>(pool_allocate(header_bytes + bytes));
+  return make_header(block, Storage::owned, spec, block + header_bytes);
+}
+
+/// A tensor with no values: `storage` is traced or shapes_only.
+Tensor make_placeholder(Storage storage, const Spec& spec);
+
+/// `source`'s memory under another spec, from `byte_offset` on. It has an identity of its own.
+Tensor make_view(const Tensor& source, const Spec& spec, int64_t byte_offset);
+
+inline TensorImpl& buffer_of(const Tensor& tensor) {
+  TensorImpl& impl = tensor.impl();
+  return impl.storage == Storage::view ? *impl.owner : impl;
+}
+
+/// Explains to the user why `reader` found no values in `tensor`.
+[[noreturn]] void throw_no_values(const char* reader, const Tensor& tensor);
+
+inline std::byte* values_of(const char* reader, const Tensor& tensor) {
+  std::byte* data = tensor.impl().data;
+  if (data == nullptr) throw_no_values(reader, tensor);
+  return data;
+}
+
+/// Whether nothing but this handle can see the tensor's memory, so it may be overwritten.
+bool is_sole_owner(const Tensor& tensor);
+
+/// Makes an overwritten tensor a new value: a new identity, and no packed forms.
+void mark_overwritten(const Tensor& tensor);
+
+/// `source` rearranged by `packing`, kept on its buffer until that is overwritten or freed.
+Tensor packed_form(const Tensor& source, const Packing& packing);
+
+}  // namespace tandem::detail

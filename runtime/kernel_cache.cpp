@@ -1,0 +1,38 @@
+#include "tandem/runtime/internal/kernel_cache.h"
+
+#include "tandem/runtime/internal/prepare.h"
+
+namespace tandem::detail {
+namespace {
+
+struct FreeCacheAtThreadExit {
+  FreeCacheAtThreadExit() = default;
+  ~FreeCacheAtThreadExit() { delete std::exchange(context.kernels, nullptr); }
+  FreeCacheAtThreadExit(const FreeCacheAtThreadExit&) = delete;
+  FreeCacheAtThreadExit& operator=(const FreeCacheAtThreadExit&) = delete;
+};
+
+}  // namespace
+
+const PreparedCall& KernelCache::insert(uint64_t hash, const Op& op, Inputs inputs,
+                                        const Attrs& attrs) {
+  std::vector<Spec> specs;
+  for (const TensorRef input : inputs) specs.push_back(input->spec());
+  const Signature call{op, specs, attrs};
+  std::vector<Spec> outputs = output_specs(call);
+  KernelPtr kernel = prepare_kernel(call, outputs);
+
+  static thread_local const FreeCacheAtThreadExit cleanup;
+  if (context.kernels == nullptr || context.kernels->entries_ == max_entries) {
+    delete std::exchange(context.kernels, new KernelCache);
+  }
+  KernelCache& cache = *context.kernels;
+  size_t slot = hash % slot_count;
+  while (cache.slots_[slot]) slot = (slot + 1) % slot_count;
+  cache.slots_[slot] = std::make_unique<PreparedCall>(PreparedCall{
+      hash, &op, context.settings, std::move(kernel), std::move(specs), std::move(outputs), attrs});
+  ++cache.entries_;
+  return *cache.slots_[slot];
+}
+
+}  // namespace tandem::detail

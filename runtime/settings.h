@@ -1,0 +1,38 @@
+// What a calling thread may choose about how its kernels run. Each setting is part of every
+// kernel's and every trace's key.
+#pragma once
+
+#include <cstdint>
+
+namespace tandem {
+
+/// Which code computes f32 matmuls and convolutions on the CPU.
+enum class KernelLibrary : uint8_t {
+  automatic,  ///< Chosen from the shapes; see docs/architecture.md.
+  builtin,    ///< Tandem's GEMM core, which never calls malloc.
+  onednn,
+};
+
+struct Settings {
+  int threads = 0;  ///< 0 stands for every allowed core.
+  KernelLibrary library = KernelLibrary::automatic;
+
+  friend bool operator==(Settings, Settings) = default;
+};
+
+inline constexpr int max_threads = 1024;
+
+/// Sets how many threads this thread's kernels use. 1 starts none; 0 restores the default, which
+/// is OpenMP's: every allowed core, or OMP_NUM_THREADS.
+void set_num_threads(int threads);
+int num_threads();
+
+/// Applies to this thread. Asking for oneDNN in a build without it throws.
+void set_kernel_library(KernelLibrary library);
+KernelLibrary kernel_library();
+bool has_onednn();
+
+/// The instruction set that the CPU kernels use here, such as "AVX2".
+const char* vector_instructions();
+
+}  // namespace tandem

@@ -1,0 +1,147 @@
+#include "tandem/runtime/spec.h"
+
+#include <ostream>
+
+#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem {
+namespace {
+
+constexpr int64_t max_elements = int64_t{1} << 56;
+
+// Empty axes count as 1 for the limit, so no stride of any accepted shape overflows.
+int64_t checked_numel(const Shape& shape) {
+  int64_t extent = 1;
+  bool empty = false;
+  for (const int64_t size : shape) {
+    if (size < 0) fail("shape {} has a negative size; sizes must be 0 or more", shape);
+    empty = empty || size == 0;
+    if (__builtin_mul_overflow(extent, std::max<int64_t>(size, 1), &extent) ||
+        extent > max_elements) {
+      fail("shape {} is too large: a tensor holds at most 2^56 elements", shape);
+    }
+  }
+  return empty ? 0 : extent;
+}
+
+Strides dense_strides(const Shape& shape, const Dims& order) {
+  Strides strides = Strides::filled(shape.size(), 0);
+  if (checked_numel(shape) == 0) return strides;
+  int64_t stride = 1;
+  for (int i = order.size() - 1; i >= 0; --i) {
+    if (shape[order[i]] != 1) strides[order[i]] = stride;
+    stride *= shape[order[i]];
+  }
+  return strides;
+}
+
+}  // namespace
+
+void Dims::throw_too_many_axes() {
+  fail("a tensor has at most {} axes; merge some with reshape", max_rank);
+}
+
+Spec::Spec(DType dtype, const Shape& shape, Device device)
+    : Spec(dtype, shape, dense_strides(shape, all_axes(shape.size())), device) {}
+
+Spec::Spec(DType dtype, const Shape& shape, const Strides& strides, Device device)
+    : numel_(checked_numel(shape)),
+      dtype_(dtype),
+      device_(device),
+      shape_(shape),
+      strides_(strides) {
+  if (strides.size() != shape.size() ||
+      std::ranges::any_of(strides, [](auto s) { return s < 0; })) {
+    fail("strides {} do not suit shape {}: give one stride of 0 or more per axis", strides, shape);
+  }
+  hash_ = detail::hash_mix(static_cast<uint64_t>(dtype) + 1, uint64_t{device.index} << 8U);
+  for (int axis = 0; axis < rank(); ++axis) {
+    if (shape_[axis] == 1 || numel_ == 0) strides_[axis] = 0;
+    hash_ = detail::hash_mix(detail::hash_mix(hash_, shape_[axis]), strides_[axis]);
+  }
+}
+
+Spec Spec::in_order(DType dtype, const Shape& shape, const Dims& order, Device device) {
+  return {dtype, shape, dense_strides(shape, order), device};
+}
+
+Dims Spec::memory_order() const {
+  Dims order = all_axes(rank());
+  for (int i = 0; i < rank(); ++i) {
+    for (int j = i + 1; j < rank() && strides_[order[i]] != 0; ++j) {
+      if (strides_[order[j]] > strides_[order[i]]) std::swap(order[i], order[j]);
+    }
+  }
+  return order;
+}
+
+bool Spec::is_dense() const { return strides_ == dense_strides(shape_, memory_order()); }
+
+bool Spec::is_row_major() const { return strides_ == dense_strides(shape_, all_axes(rank())); }
+
+bool Spec::is_broadcast() const {
+  for (int axis = 0; axis < rank() && numel_ != 0; ++axis) {
+    if (shape_[axis] > 1 && strides_[axis] == 0) return true;
+  }
+  return false;
+}
+
+Spec Spec::dense(DType dtype, const Shape& shape) const {
+  return in_order(dtype, shape, memory_order(), device_);
+}
+
+Dims all_axes(int rank) {
+  Dims axes;
+  for (int axis = 0; axis < rank; ++axis) axes.push_back(axis);
+  return axes;
+}
+
+int resolve_axis(const char* op, int64_t axis, const Spec& spec, int extra_axes) {
+  const int rank = spec.rank() + extra_axes;
+  if (rank == 0) fail("{}: {} has no axis {}; reshape it to one axis or more", op, spec, axis);
+  if (axis < -rank || axis >= rank) {
+    fail("{}: axis {} is out of range for {}; use {} to {}", op, axis, spec, -rank, rank - 1);
+  }
+  return static_cast<int>(axis < 0 ? axis + rank : axis);
+}
+
+std::optional<Shape> broadcast_shapes(const Shape& a, const Shape& b) {
+  Shape result = a.size() >= b.size() ? a : b;
+  const Shape& shorter = a.size() >= b.size() ? b : a;
+  for (int axis = 0; axis < shorter.size(); ++axis) {
+    int64_t& size = result[axis + result.size() - shorter.size()];
+    if (size == 1) size = shorter[axis];
+    if (shorter[axis] != 1 && shorter[axis] != size) return std::nullopt;
+  }
+  return result;
+}
+
+Strides broadcast_strides(const Spec& spec, int rank) {
+  Strides strides = Strides::filled(rank - spec.rank(), 0);
+  for (const int64_t stride : spec.strides()) strides.push_back(stride);
+  return strides;
+}
+
+std::string to_string(DType dtype) {
+  constexpr std::array names{"bool", "u8", "i32", "i64", "f16", "bf16", "f32", "f64"};
+  return names[static_cast<size_t>(dtype)];
+}
+
+std::string to_string(const Dims& dims) {
+  std::string text = "[";
+  for (int axis = 0; axis < dims.size(); ++axis) {
+    text += (axis == 0 ? "" : ",") + std::to_string(dims[axis]);
+  }
+  return text + "]";
+}
+
+std::string to_string(const Spec& spec) {
+  return to_string(spec.dtype()) + to_string(spec.shape());
+}
+
+std::ostream& operator<<(std::ostream& stream, const Dims& dims) {
+  return stream << to_string(dims);
+}
+
+}  // namespace tandem

@@ -1,0 +1,147 @@
+#include "tandem/runtime/internal/storage.h"
+
+#include <mutex>
+#include <thread>
+
+#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem::detail {
+
+/// The few most recent forms: a weight needs one for the forward pass and one for the backward.
+struct PackedForms {
+  std::array<uint64_t, 4> keys{};
+  std::array<Tensor, 4> forms;
+  size_t added = 0;
+};
+
+namespace {
+
+class PackedLock {
+ public:
+  explicit PackedLock(TensorImpl& buffer) : flag_(&buffer.packed_lock) {
+    while (flag_->test_and_set(std::memory_order_acquire)) std::this_thread::yield();
+  }
+  ~PackedLock() { flag_->clear(std::memory_order_release); }
+  PackedLock(const PackedLock&) = delete;
+  PackedLock& operator=(const PackedLock&) = delete;
+
+ private:
+  std::atomic_flag* flag_;
+};
+
+void drop_packed_forms(TensorImpl& buffer) noexcept {
+  if (buffer.packed == nullptr) return;
+  buffer.packed->~PackedForms();
+  pool_deallocate(std::exchange(buffer.packed, nullptr), sizeof(PackedForms));
+}
+
+Tensor find_packed_form(TensorImpl& buffer, uint64_t key) {
+  const PackedLock lock(buffer);
+  if (buffer.packed == nullptr) return {};
+  for (size_t i = 0; i < buffer.packed->keys.size(); ++i) {
+    if (buffer.packed->keys[i] == key) return buffer.packed->forms[i];
+  }
+  return {};
+}
+
+void keep_packed_form(TensorImpl& buffer, uint64_t key, const Tensor& form) {
+  const PackedLock lock(buffer);
+  if (buffer.packed == nullptr)
+    buffer.packed = new (pool_allocate(sizeof(PackedForms))) PackedForms;
+  const size_t slot = buffer.packed->added++ % buffer.packed->keys.size();
+  buffer.packed->keys[slot] = key;
+  buffer.packed->forms[slot] = form;
+}
+
+}  // namespace
+
+void release(TensorImpl* impl) noexcept {
+  // A sole owner races with nobody, so it skips the locked decrement.
+  if (impl->references.load(std::memory_order_acquire) != 1 &&
+      impl->references.fetch_sub(1, std::memory_order_acq_rel) != 1) {
+    return;
+  }
+  size_t block_bytes = header_bytes;
+  if (impl->storage == Storage::owned) {
+    drop_packed_forms(*impl);
+    const auto bytes = static_cast<size_t>(impl->spec.bytes());
+    if (bytes > max_inline_bytes) {
+      pool_deallocate(impl->data, bytes);
+    } else {
+      block_bytes += bytes;
+    }
+  } else if (impl->storage == Storage::view) {
+    release(impl->owner);
+  }
+  pool_deallocate(impl, block_bytes);
+}
+
+Tensor make_placeholder(Storage storage, const Spec& spec) {
+  return make_header(pool_allocate(header_bytes), storage, spec, nullptr);
+}
+
+Tensor allocate_large_tensor(const Spec& spec) {
+  // Owns nothing until the data exists, so running out of memory leaks no header.
+  Tensor result = make_placeholder(Storage::shapes_only, spec);
+  result.impl().data = static_cast<std::byte*>(pool_allocate(spec.bytes()));
+  result.impl().storage = Storage::owned;
+  return result;
+}
+
+Tensor make_view(const Tensor& source, const Spec& spec, int64_t byte_offset) {
+  std::byte* data = source.impl().data;
+  if (data == nullptr) return make_placeholder(source.impl().storage, spec);
+  Tensor view = make_header(pool_allocate(header_bytes), Storage::view, spec,
+                            spec.numel() == 0 ? data : data + byte_offset);
+  view.impl().owner = &buffer_of(source);
+  view.impl().owner->references.fetch_add(1, std::memory_order_relaxed);
+  return view;
+}
+
+void throw_no_values(const char* reader, const Tensor& tensor) {
+  if (tensor.impl().storage == Storage::shapes_only) {
+    fail("{}: {} has no values, because it was made in a ShapesOnly scope; load the weights first",
+         reader, tensor.spec());
+  }
+  if (context.tracer != nullptr) {
+    fail(
+        "{}: a traced {} has no values to read on the host; choose with td::where, or return it "
+        "and read it after the call",
+        reader, tensor.spec());
+  }
+  fail(
+      "{}: {} belongs to a trace that has ended; return it from the traced function, or assign "
+      "it to a Variable",
+      reader, tensor.spec());
+}
+
+bool is_sole_owner(const Tensor& tensor) {
+  const TensorImpl& buffer = buffer_of(tensor);
+  return buffer.storage == Storage::owned &&
+         buffer.references.load(std::memory_order_acquire) == 1 &&
+         tensor.impl().references.load(std::memory_order_acquire) == 1;
+}
+
+void mark_overwritten(const Tensor& tensor) {
+  drop_packed_forms(buffer_of(tensor));
+  tensor.impl().id = fresh_id();
+}
+
+Tensor packed_form(const Tensor& source, const Packing& packing) {
+  TensorImpl& buffer = buffer_of(source);
+  const void* input = source.impl().data;
+  const uint64_t key = hash_mix(packing.layout, source.impl().data - buffer.data);
+  Tensor form = find_packed_form(buffer, key);
+  if (form.defined()) return form;
+
+  form = allocate_tensor(Spec(u8, {packing.bytes}, source.device()));
+  void* output = form.impl().data;
+  const ScopedBlock workspace(packing.kernel->workspace_bytes);
+  packing.kernel->run({&input, &output, workspace.data()});
+  ++context.counts.kernels;
+  if (buffer.storage == Storage::owned) keep_packed_form(buffer, key, form);
+  return form;
+}
+
+}  // namespace tandem::detail

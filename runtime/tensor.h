@@ -1,0 +1,161 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <initializer_list>
+#include <iosfwd>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tandem/runtime/allocator.h"
+#include "tandem/runtime/error.h"
+#include "tandem/runtime/spec.h"
+
+namespace tandem {
+namespace detail {
+
+struct PackedForms;
+
+enum class Storage : uint8_t {
+  owned,        ///< From the caching allocator; small data follows the header in one block.
+  view,         ///< Part of `owner`'s memory.
+  borrowed,     ///< The user's memory: never written, reused or cached from.
+  traced,       ///< No values: stands for a value of a graph being traced.
+  shapes_only,  ///< No values: a weight that is still to be loaded.
+};
+
+struct TensorImpl {
+  std::atomic<uint32_t> references;
+  Storage storage;
+  std::atomic_flag packed_lock;
+  uint64_t id;  ///< Never reused. Tapes and tracers know a tensor by it.
+  std::byte* data;
+  TensorImpl* owner;    ///< Set on views; never itself a view.
+  PackedForms* packed;  ///< What kernels derived from this buffer.
+  Spec spec;
+};
+
+void release(TensorImpl* impl) noexcept;
+
+}  // namespace detail
+
+/// An immutable n-dimensional value. Copies share memory, and any thread may read or drop one.
+/// A default-constructed Tensor is undefined, and using it throws.
+class Tensor {
+ public:
+  Tensor() = default;
+  /// Adopts one reference.
+  explicit Tensor(detail::TensorImpl* impl) : impl_(impl) {}
+  Tensor(const Tensor& other) : impl_(other.impl_) {
+    if (impl_ != nullptr) impl_->references.fetch_add(1, std::memory_order_relaxed);
+  }
+  Tensor(Tensor&& other) noexcept : impl_(std::exchange(other.impl_, nullptr)) {}
+  /// Only a named Tensor can be assigned: `w.value() = x` would change nothing.
+  Tensor& operator=(Tensor other) & noexcept {
+    std::swap(impl_, other.impl_);
+    return *this;
+  }
+  ~Tensor() {
+    if (impl_ != nullptr) detail::release(impl_);
+  }
+
+  bool defined() const { return impl_ != nullptr; }
+  const Spec& spec() const { return impl().spec; }
+  DType dtype() const { return spec().dtype(); }
+  Device device() const { return spec().device(); }
+  const Shape& shape() const { return spec().shape(); }
+  const Strides& strides() const { return spec().strides(); }
+  int rank() const { return spec().rank(); }
+  int64_t numel() const { return spec().numel(); }
+  /// A negative axis counts from the end.
+  int64_t size(int axis) const { return shape()[resolve_axis("size", axis, spec())]; }
+
+  /// The value of a one-element tensor of any shape, converted to T.
+  template <class T>
+  T item() const {
+    return *static_cast<const T*>(host_copy("item", dtype_of<T>(), true).data());
+  }
+
+  /// The elements in row-major order, converted to T.
+  template <class T>
+  std::vector<T> to_vector() const {
+    const Tensor copy = host_copy("to_vector", dtype_of<T>(), false);
+    const auto* first = static_cast<const T*>(copy.data());
+    return std::vector<T>(first, first + copy.numel());
+  }
+
+  /// The elements without a copy, valid while any handle to this tensor lives. Throws unless the
+  /// tensor is row-major and T is its element type.
+  template <class T>
+  std::span<const T> span() const {
+    require_span(dtype_of<T>());
+    return {static_cast<const T*>(data()), static_cast<size_t>(numel())};
+  }
+
+  /// The first element; the rest follow strides(). Throws for a tensor with no values.
+  const void* data() const;
+
+  detail::TensorImpl& impl() const {
+    if (impl_ == nullptr) throw_undefined();
+    return *impl_;
+  }
+
+ private:
+  [[noreturn]] static void throw_undefined();
+  Tensor host_copy(const char* reader, DType dtype, bool one_element) const;
+  void require_span(DType dtype) const;
+
+  detail::TensorImpl* impl_ = nullptr;
+};
+
+using TensorList = PoolVector<Tensor>;
+
+/// Copies `count` row-major elements of `dtype`.
+Tensor tensor(const void* values, size_t count, DType dtype, const Shape& shape);
+
+/// Copies host values in row-major order. The dtype is T's. With no shape, there is one axis.
+template <class T, size_t N>
+Tensor tensor(std::span<T, N> values, const Shape& shape) {
+  return tensor(values.data(), values.size(), dtype_of<std::remove_const_t<T>>(), shape);
+}
+template <class T>
+Tensor tensor(std::initializer_list<T> values, const Shape& shape) {
+  return tensor(std::span(values.begin(), values.size()), shape);
+}
+template <class T>
+Tensor tensor(const std::vector<T>& values, const Shape& shape) {
+  if constexpr (std::is_same_v<T, bool>) {
+    const std::vector<uint8_t> bytes(values.begin(), values.end());
+    return tensor(bytes.data(), bytes.size(), boolean, shape);
+  } else {
+    return tensor(std::span(values), shape);
+  }
+}
+template <class T, size_t N>
+Tensor tensor(std::span<T, N> values) {
+  return tensor(values, {std::ssize(values)});
+}
+template <class T>
+Tensor tensor(std::initializer_list<T> values) {
+  return tensor(values, {std::ssize(values)});
+}
+template <class T>
+Tensor tensor(const std::vector<T>& values) {
+  return tensor(values, {std::ssize(values)});
+}
+
+/// Borrows host memory, which must outlive the tensor and its views, and stay unchanged while an
+/// op or a tape uses them. It may change between calls: nothing is cached from it.
+Tensor from_buffer(const void* values, const Spec& spec);
+template <class T>
+Tensor from_buffer(const T* values, const Shape& shape) {
+  return from_buffer(values, Spec(dtype_of<T>(), shape));
+}
+
+/// The spec and the values, nested by axis. Long axes are abbreviated.
+std::string to_string(const Tensor& tensor);
+std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
+
+}  // namespace tandem

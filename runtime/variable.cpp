@@ -1,0 +1,105 @@
+#include "tandem/runtime/variable.h"
+
+#include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/eager.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/storage.h"
+
+namespace tandem {
+namespace {
+
+using detail::context;
+using detail::Storage;
+
+// `value` laid out as `spec`, in memory that a Variable may keep: not the user's, and not a small
+// part of something larger.
+Tensor storable(const Tensor& value, const Spec& spec) {
+  const detail::TensorImpl& buffer = detail::buffer_of(value);
+  if (buffer.storage == Storage::shapes_only) {
+    return detail::make_placeholder(Storage::shapes_only, spec);
+  }
+  if (buffer.storage == Storage::traced && !is_tracing()) detail::throw_no_values("assign", value);
+  if (value.spec() == spec && buffer.storage != Storage::borrowed &&
+      buffer.spec.bytes() == spec.bytes()) {
+    return value;
+  }
+  const NoGrad no_grad;
+  return apply(ops::copy, {value}, spec.memory_order());
+}
+
+}  // namespace
+
+bool Switch::get() const { return is_tracing() ? context.tracer->read(*this) : peek(); }
+
+void Switch::set(bool value) const {
+  if (is_tracing()) {
+    context.tracer->write(*this, value);
+  } else {
+    state_->store(value, std::memory_order_relaxed);
+  }
+}
+
+Variable::Variable(const Tensor& initial, bool trainable) {
+  if (is_tracing()) {
+    fail(
+        "Variable: cannot create one ({}) inside a trace, whose body runs only once; create it "
+        "outside and capture it",
+        initial.spec());
+  }
+  state_ = std::make_shared<detail::VariableState>(
+      detail::VariableState{storable(initial, initial.spec().dense()), detail::fresh_id(), 0,
+                            Switch(trainable && is_float(initial.dtype()))});
+}
+
+Tensor Variable::value() const {
+  Tensor value = is_tracing() ? context.tracer->read(*this) : state_->value;
+  if (!detail::is_recording() || !trainable()) return value;
+  // Other Variables and constants may share this tensor, so the tapes get a new identity for it.
+  value = stop_gradient(value);
+  detail::for_each_recorder([&](detail::Recorder& recorder) { recorder.on_read(*this, value); });
+  return value;
+}
+
+void Variable::assign(const Tensor& value) const {
+  if (value.shape() != shape() || value.dtype() != dtype()) {
+    fail("assign: the Variable is {}, but the value is {}; reshape or cast the value", spec(),
+         value.spec());
+  }
+  Tensor stored = storable(value, spec());
+  if (is_tracing()) {
+    context.tracer->write(*this, stored);
+    return;
+  }
+  state_->value = std::move(stored);
+  ++state_->version;
+}
+
+void Variable::assign_slice(int axis, const Tensor& begin, const Tensor& values) const {
+  const NoGrad no_grad;
+  axis = resolve_axis("assign_slice", axis, spec());
+  const int64_t length = values.rank() == spec().rank() ? values.shape()[axis] : 0;
+  const Tensor offset = checked_slice_offset(begin, length, shape()[axis]);
+  if (!is_tracing() && detail::is_sole_owner(state_->value) &&
+      &values.impl() != &state_->value.impl()) {
+    const std::array<TensorRef, 3> inputs{state_->value, offset, values};
+    detail::execute_in_place(ops::assign_slice, inputs, {axis});
+    ++state_->version;
+  } else {
+    assign(apply(ops::assign_slice, {value(), offset, values}, {axis}));
+  }
+}
+
+void Variable::assign_slice(int axis, int64_t begin, const Tensor& values) const {
+  assign_slice(axis, tensor({begin}, {}), values);
+}
+
+Variable Variable::clone() const { return Variable(state_->value, trainable()); }
+
+void Variable::set_trainable(bool trainable) const {
+  if (trainable && !is_float(dtype())) {
+    fail("set_trainable: {} has no gradient; only float Variables can be trained", spec());
+  }
+  state_->trainable.set(trainable);
+}
+
+}  // namespace tandem

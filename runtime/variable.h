@@ -1,0 +1,81 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "tandem/runtime/tensor.h"
+
+namespace tandem {
+
+/// A shared flag that steers host code, such as training against evaluation. A trace notes each
+/// Switch that it read, and is reused only while they have those values.
+class Switch {
+ public:
+  explicit Switch(bool value) : state_(std::make_shared<std::atomic<bool>>(value)) {}
+
+  bool get() const;
+  void set(bool value) const;
+  /// The value outside any trace, unnoticed by the tracer.
+  bool peek() const { return state_->load(std::memory_order_relaxed); }
+
+  friend bool operator==(const Switch&, const Switch&) = default;
+
+ private:
+  std::shared_ptr<std::atomic<bool>> state_;
+};
+
+namespace detail {
+
+struct VariableState {
+  Tensor value;
+  uint64_t id;
+  uint64_t version;
+  Switch trainable;
+};
+
+}  // namespace detail
+
+/// The only mutable thing: a shared handle to a dense tensor whose spec never changes. Copies name
+/// the same Variable, which is why the writers are const. It has one writer or many readers.
+class Variable {
+ public:
+  /// Only a float Variable can be trainable. Creating one inside a trace throws.
+  explicit Variable(const Tensor& initial, bool trainable = true);
+  // No move: a handle is never empty.
+  Variable(const Variable&) = default;
+  Variable& operator=(const Variable&) = default;
+
+  /// A snapshot, which later writes never change.
+  Tensor value() const;
+  operator Tensor() const { return value(); }
+
+  /// `value` has this shape and dtype. The memory order stays.
+  void assign(const Tensor& value) const;
+
+  /// Writes `values` from index `begin` of `axis` on. When no snapshot shares the buffer, it costs
+  /// the size of `values`. With `begin` as a one-element integer tensor, one trace serves all.
+  void assign_slice(int axis, const Tensor& begin, const Tensor& values) const;
+  void assign_slice(int axis, int64_t begin, const Tensor& values) const;
+
+  /// An independent Variable with this value. No data is copied.
+  Variable clone() const;
+
+  bool trainable() const { return state_->trainable.get(); }
+  void set_trainable(bool trainable) const;
+
+  const Spec& spec() const { return state_->value.spec(); }
+  const Shape& shape() const { return spec().shape(); }
+  DType dtype() const { return spec().dtype(); }
+  /// Never reused.
+  uint64_t id() const { return state_->id; }
+  /// Rises with every write.
+  uint64_t version() const { return state_->version; }
+
+  detail::VariableState& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<detail::VariableState> state_;
+};
+
+}  // namespace tandem
