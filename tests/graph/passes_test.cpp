@@ -1,0 +1,182 @@
+// Each rewrite has a case where it fires, and one where it must not.
+#include "tandem/tests/support/checks.h"
+
+namespace {
+
+// The kernels of `function`'s graph, after checking its results against eager's.
+template <class Function, class... Args>
+std::string compiled(const Function& function, const Args&... args) {
+  td::Graph graph;
+  CHECK(relative_error(td::trace(function, keeping(graph))(args...), function(args...)) <= 1e-6);
+  return kernels_in(graph);
+}
+
+Tensor image() { return td::transpose(td::randn({2, 5, 5, 4}), {0, 3, 1, 2}); }
+
+}  // namespace
+
+TEST_CASE("dead code goes, unless it may fail") {
+  CHECK(compiled([](const Tensor& x) { return td::exp(x), td::sum(x); }, image()) == "sum");
+  const auto unused_gather =
+      td::trace([](const Tensor& x, const Tensor& index) { return td::take(x, index), x; });
+  check_error([&] { unused_gather(td::ones({3}), td::tensor({9})); }, {"gather", "index 9"});
+}
+
+TEST_CASE("equal nodes merge, and nodes that differ in an attribute or a number do not") {
+  CHECK(compiled([](const Tensor& x) { return td::sum(x * 2, 1) + td::sum(x * 2, 1); }, image()) ==
+        "multiply sum add");
+  CHECK(compiled([](const Tensor& x) { return td::sum(x, 2) + td::sum(x, 3); }, image()) ==
+        "sum sum add");
+  CHECK(same(td::trace([](const Tensor& x) { return td::concat({1 / (x * 0.0), 1 / (x * -0.0)}); })(
+                 td::ones({1})),
+             {inf, -inf}));
+}
+
+TEST_CASE("what depends only on unwritten Variables runs once per version") {
+  const Variable w{td::ones({3})};
+  const Variable other{td::ones({3})};
+  const auto function =
+      td::trace([&](const Tensor& x) { return x + td::sum(td::square(w)) + td::sum(other); });
+  const auto kernels_for = [&](double expected) {
+    const Tensor x = td::zeros({});
+    const int64_t before = td::dispatch_counts().kernels;
+    const Tensor result = function(x);
+    const int64_t kernels = td::dispatch_counts().kernels - before;
+    CHECK(same(result, {expected}));
+    return kernels;
+  };
+  CHECK(kernels_for(6) == 4);
+  CHECK(kernels_for(6) == 1);
+  w.assign(w * 2);
+  CHECK(kernels_for(15) == 3);
+}
+
+TEST_CASE("batch norm folds into a convolution or a dense layer that only it reads") {
+  const td::nn::Conv2d conv(4, 6, 3, {.groups = 2});
+  const td::nn::Linear dense(100, 6);
+  const td::nn::BatchNorm norm(6);
+  for (const auto& [name, variable] : norm.state()) variable.assign(td::rand({6}) + 0.5);
+  norm.eval();
+  CHECK(compiled([&](const Tensor& x) { return td::relu(norm(conv(x))); }, image()) == "conv2d");
+  CHECK(compiled([&](const Tensor& x) { return norm(dense(x)); }, td::randn({3, 100})) == "matmul");
+  CHECK(compiled([&](const Tensor& x) { return norm(conv(x)) * conv(x); }, image()) ==
+        "conv2d fused");
+  CHECK(compiled([&](const Tensor& x) { return norm(td::relu(conv(x))); }, image()) ==
+        "conv2d multiply_add");
+  const Tensor by_column = td::randn({3});
+  CHECK(compiled([&](const Tensor& x) { return td::multiply_add(conv(x), by_column, by_column); },
+                 image()) == "conv2d multiply_add");
+  CHECK(compiled([&](const Tensor& x,
+                     const Tensor& scale) { return td::multiply_add(conv(x), scale, scale); },
+                 image(), td::randn({6, 1, 1})) == "conv2d multiply_add");
+}
+
+TEST_CASE("a bias, a residual and a ReLU join the product before them, in that order only") {
+  const Tensor w = td::randn({4, 4, 3, 3});
+  const Tensor bias = td::randn({4, 1, 1});
+  const auto conv = [&](const Tensor& x) { return td::conv2d(x, w, {}, {.padding = 1}); };
+  for (const td::KernelLibrary library :
+       {td::has_onednn() ? td::KernelLibrary::onednn : td::KernelLibrary::builtin,
+        td::KernelLibrary::automatic}) {
+    td::set_kernel_library(library);
+    CHECK(compiled([&](const Tensor& x) { return td::relu(conv(x) + bias + x); }, image()) ==
+          "conv2d");
+    CHECK(compiled([&](const Tensor& x) { return conv(td::exp(x)) + td::exp(x) - 1; }, image()) ==
+          "exp conv2d subtract");
+    CHECK(compiled([&](const Tensor& x) { return conv(x) + td::exp(x) - 1; }, image()) ==
+          "exp conv2d subtract");
+    CHECK(compiled([&](const Tensor& x) { return td::relu(conv(x)) + x; }, image()) ==
+          "conv2d add");
+    CHECK(compiled([&](const Tensor& x) { return conv(x) + td::transpose(x, {0, 1, 3, 2}); },
+                   image()) == "conv2d add");
+    CHECK(compiled([](const Tensor& a, const Tensor& b) { return td::relu(b + td::matmul(a, a)); },
+                   td::randn({300, 300}), td::randn({300})) == "matmul");
+  }
+}
+
+TEST_CASE("elementwise ops fuse across broadcasts and dtypes, but not across a reader") {
+  const Tensor row = td::randn({5});
+  CHECK(compiled(
+            [&](const Tensor& x) {
+              return td::where(x > row, td::cast(td::tanh(x), td::f16), 2) * 3;
+            },
+            image()) == "fused");
+  CHECK(compiled([](const Tensor& x) { return td::exp(x * 2) / td::sum(td::exp(x * 2)) + 1; },
+                 image()) == "fused sum fused");
+  const auto long_chain = [](Tensor x) {
+    for (int i = 0; i < 30; ++i) x = x * 0.9 + i;
+    return x;
+  };
+  CHECK(compiled(long_chain, image()).starts_with("fused fused fused"));
+}
+
+TEST_CASE("an optimizer's update is one pass over each parameter, in its own memory") {
+  const Variable w{td::randn({50})};
+  const td::nn::Adam adam({w});
+  td::Graph graph;
+  const auto step =
+      td::trace([&](const Tensor& gradient) { adam.step({gradient}); }, keeping(graph));
+  const void* buffer = w.value().data();
+  for (int i = 0; i < 3; ++i) step(td::randn({50}));
+  CHECK(std::ranges::count_if(graph.nodes, [&](const td::Node& node) {
+          return graph.values[node.outputs[0]].numel() == 50;
+        }) == 1);
+  CHECK(w.value().data() == buffer);
+}
+
+TEST_CASE("in-place reuse shrinks the arena") {
+  const auto function = [](const Tensor& x) { return td::sum(td::exp(x + 1) * 2); };
+  const auto arena = [&](bool reuse) {
+    const auto traced = td::trace(function, {.fuse_elementwise = false, .reuse_in_place = reuse});
+    CHECK(traced(td::full({1024}, -1)).item<float>() == 2048);
+    return traced.stats().plan.arena_bytes;
+  };
+  CHECK(arena(true) == 4096);
+  CHECK(arena(false) == 8192);
+}
+
+TEST_CASE("a graph prints as text and Graphviz, with its scopes, after each pass") {
+  const td::nn::Sequential model{td::nn::Sequential{td::nn::Linear(3, 2)}, td::nn::ReLU()};
+  std::vector<std::string> passes;
+  td::Graph last;
+  const auto function = [&](const Tensor& x) {
+    const td::NameScope scope("a \"net\"");
+    return td::exp(model(x) * 2);
+  };
+  td::trace(function, {.on_pass = [&](const std::string& pass, const td::Graph& graph) {
+              passes.push_back(pass);
+              last = graph;
+            }})(td::ones({1, 3}));
+  CHECK(passes.front() == "traced");
+  CHECK(passes.back() == "fuse_elementwise");
+  CHECK(td::to_text(last) == R"(%0: f32[1,3] = argument 0
+%1: f32[2] = variable 0
+%2: f32[2,3] = variable 1
+%3: f32[] = constant 2
+prelude %4: f32[3,2] = transpose(%2) axes=[1,0]  # a "net"/0/0
+%5: f32[1,2] = matmul(%0, %4, %1) then=bias+relu  # a "net"/0/0
+%6: f32[1,2] = fused(%5, %3)  # a "net"
+    t0 = multiply(in0, in1)
+    t1 = exp(t0)
+    yield t1
+return(%6)
+)");
+  CHECK(td::to_dot(last).find(R"(n5 [label="a \"net\"/0/0\lmatmul then=bias+relu\l"];)") !=
+        std::string::npos);
+}
+
+TEST_CASE("the verifier rejects broken graphs") {
+  td::Graph good;
+  td::trace([](const Tensor& x) { return td::sum(td::exp(x)); }, keeping(good))(td::ones({3}));
+  const auto broken = [&](const std::function<void(td::Graph&)>& damage, const std::string& error) {
+    td::Graph graph = good;
+    damage(graph);
+    check_error([&] { td::verify(graph); }, {error});
+  };
+  broken([](td::Graph& graph) { std::swap(graph.nodes[0], graph.nodes[1]); },
+         "before it is defined");
+  broken([](td::Graph& graph) { graph.nodes.push_back(graph.nodes[0]); }, "defined twice");
+  broken([](td::Graph& graph) { graph.values[graph.results[0]] = td::Spec(td::f32, {2}); },
+         "sum gives f32[]");
+  broken([](td::Graph& graph) { graph.nodes[0].in_prelude = true; }, "in the prelude");
+}

@@ -1,0 +1,51 @@
+#include <random>
+
+#include "tandem/tests/support/checks.h"
+
+TEST_CASE("planned buffers never overlap while they are live") {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 100; ++trial) {
+    std::vector<td::Lifetime> buffers(random() % 60);
+    for (td::Lifetime& buffer : buffers) {
+      const auto first = static_cast<int>(random() % 40);
+      buffer = {static_cast<int64_t>(random() % 100), first,
+                first + static_cast<int>(random() % 12)};
+    }
+    const td::MemoryPlan plan = td::plan_memory(buffers);
+    CHECK(plan.bytes >= td::memory_bound(buffers));
+    int faults = 0;
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      faults += static_cast<int>(plan.offsets[i] + buffers[i].bytes > plan.bytes);
+      for (size_t j = 0; j < i; ++j) {
+        const bool live_together =
+            buffers[i].first <= buffers[j].last && buffers[j].first <= buffers[i].last;
+        const int64_t shared =
+            std::min(plan.offsets[i] + buffers[i].bytes, plan.offsets[j] + buffers[j].bytes) -
+            std::max(plan.offsets[i], plan.offsets[j]);
+        faults += static_cast<int>(live_together && shared > 0);
+      }
+    }
+    CHECK(faults == 0);
+  }
+  CHECK(td::memory_bound(std::vector<td::Lifetime>{{4, 0, 1}, {2, 1, 2}, {5, 2, 3}}) == 7);
+}
+
+TEST_CASE("the zoo's arenas are within a tenth of their bound") {
+  for (const td::zoo::ModelInfo& info : td::zoo::models()) {
+    const td::nn::AnyModule model = info.make(info.classes, info.image);
+    const td::nn::SGD sgd(model.parameters(), 0.01);
+    const auto step = td::trace([&](const Tensor& x) {
+      if (!model.is_training()) return model(x);
+      td::Tape tape;
+      Tensor loss = td::cross_entropy(model(x), td::tensor({0, 1}));
+      sgd.minimize(tape, loss);
+      return loss;
+    });
+    for (const bool training : {false, true}) {
+      INFO(info.name, " training: ", training);
+      model.train(training);
+      step(td::randn({2, info.channels, info.image.height, info.image.width}));
+      CHECK(step.stats().plan.arena_bytes * 10 <= step.stats().plan.arena_bound_bytes * 11);
+    }
+  }
+}

@@ -1,0 +1,69 @@
+// A program of its own, because it replaces the C library's allocator with one that counts.
+#include <atomic>
+#include <cerrno>
+
+#include "tandem/tests/support/checks.h"
+
+namespace {
+std::atomic<int64_t> allocations = 0;
+}  // namespace
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-*): glibc's own names
+extern "C" {
+void* __libc_malloc(size_t);
+void* __libc_calloc(size_t, size_t);
+void* __libc_realloc(void*, size_t);
+void* __libc_memalign(size_t, size_t);
+
+void* malloc(size_t bytes) noexcept { return ++allocations, __libc_malloc(bytes); }
+void* calloc(size_t count, size_t bytes) noexcept {
+  return ++allocations, __libc_calloc(count, bytes);
+}
+void* realloc(void* block, size_t bytes) noexcept {
+  return ++allocations, __libc_realloc(block, bytes);
+}
+void* aligned_alloc(size_t alignment, size_t bytes) noexcept {
+  return ++allocations, __libc_memalign(alignment, bytes);
+}
+int posix_memalign(void** block, size_t alignment, size_t bytes) noexcept {
+  *block = aligned_alloc(alignment, bytes);
+  return *block == nullptr ? ENOMEM : 0;
+}
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-*)
+
+namespace {
+
+int64_t steady_allocations(const std::function<void()>& call) {
+  for (int i = 0; i < 3; ++i) call();
+  const int64_t before = allocations;
+  call();
+  return allocations - before;
+}
+
+}  // namespace
+
+TEST_CASE("a steady one-thread call makes no malloc") {
+  td::set_num_threads(1);
+  REQUIRE(steady_allocations([] { td::ones({99}).to_vector<float>(); }) == 1);
+  for (const td::zoo::ModelInfo& info : td::zoo::models()) {
+    const td::nn::AnyModule model = info.make(info.classes, 32);
+    const td::nn::Adam adam(model.parameters());
+    const Tensor x = td::randn({2, info.channels, 32, 32});
+    const Tensor labels = td::tensor({0, 1});
+    for (const td::Mode mode : modes) {
+      INFO(info.name, " ", to_string(mode));
+      const auto infer = td::trace(model, mode);
+      const auto train = td::trace(
+          [&](const Tensor& images, const Tensor& classes) {
+            td::Tape tape;
+            adam.minimize(tape, td::cross_entropy(model(images), classes));
+          },
+          mode);
+      model.eval();
+      CHECK(steady_allocations([&] { infer(x); }) == 0);
+      model.train();
+      CHECK(steady_allocations([&] { train(x, labels); }) == 0);
+    }
+  }
+}

@@ -1,0 +1,151 @@
+#include <cmath>
+
+#include "tandem/tests/ops/op_table.h"
+
+namespace {
+
+using td::Operand;
+
+OpCase unary(const char* name, Tensor (*call)(const Tensor&), double (*meaning)(double),
+             double low = -2) {
+  return {name,
+          {{{varied, 5}, low}},
+          [=](const Tensors& x) { return call(x[0]); },
+          [=](const Arrays& x) {
+            return generate(x[0].shape, [&](const Index& i) { return meaning(x[0](i)); });
+          }};
+}
+
+OpCase binary(const char* name, Tensor (*call)(const Operand&, const Operand&),
+              double (*meaning)(double, double), double low = -2) {
+  return {name,
+          {{{varied, 1, 5}, low}, {{2, 5}, low}},
+          [=](const Tensors& x) { return call(x[0], x[1]); },
+          [=](const Arrays& x) {
+            return generate({x[0].shape[0], 2, 5},
+                            [&](const Index& i) { return meaning(x[0](i), x[1](i)); });
+          }};
+}
+
+OpCase on_integers(OpCase entry) {
+  entry.takes_integers = true;
+  return entry;
+}
+
+OpCase comparison(const char* name, Tensor (*call)(const Operand&, const Operand&),
+                  double (*meaning)(double, double)) {
+  return piecewise_constant(on_integers(binary(name, call, meaning)));
+}
+
+double truth(bool value) { return value ? 1 : 0; }
+
+void add_arithmetic(std::vector<OpCase>& cases) {
+  cases.insert(
+      cases.end(),
+      {
+          on_integers(binary("add", td::add, [](double a, double b) { return a + b; })),
+          on_integers(binary("subtract", td::subtract, [](double a, double b) { return a - b; })),
+          on_integers(binary("multiply", td::multiply, [](double a, double b) { return a * b; })),
+          binary(
+              "divide", td::divide, [](double a, double b) { return a / b; }, 0.5),
+          binary(
+              "pow", td::pow, [](double a, double b) { return std::pow(a, b); }, 0.5),
+          on_integers(
+              binary("maximum", td::maximum, [](double a, double b) { return std::max(a, b); })),
+          on_integers(
+              binary("minimum", td::minimum, [](double a, double b) { return std::min(a, b); })),
+          on_integers(binary(
+              "multiply_add",
+              [](const Operand& a, const Operand& b) { return td::multiply_add(a, b, a); },
+              [](double a, double b) { return (a * b) + a; })),
+          on_integers(unary("negative", td::negative, [](double x) { return -x; })),
+          on_integers(unary("abs", td::abs, [](double x) { return std::abs(x); })),
+          on_integers(unary("square", td::square, [](double x) { return x * x; })),
+          on_integers(
+              unary("sign", td::sign, [](double x) { return truth(x > 0) - truth(x < 0); })),
+          on_integers(unary(
+              "clip", [](const Tensor& x) { return td::clip(x, -1, 1); },
+              [](double x) { return std::clamp(x, -1.0, 1.0); })),
+          on_integers(unary(
+              "numbers on both sides", [](const Tensor& x) { return 3 - x * 2; },
+              [](double x) { return 3 - (x * 2); })),
+          unary(
+              "cast", [](const Tensor& x) { return td::cast(x, td::f64); },
+              [](double x) { return x; }),
+          piecewise_constant(unary(
+              "cast to i32", [](const Tensor& x) { return td::cast(x, td::i32); },
+              [](double x) { return std::trunc(x); })),
+          piecewise_constant(unary("stop_gradient", td::stop_gradient, [](double x) { return x; })),
+      });
+}
+
+void add_functions(std::vector<OpCase>& cases) {
+  cases.insert(
+      cases.end(),
+      {
+          unary(
+              "sqrt", td::sqrt, [](double x) { return std::sqrt(x); }, 0.1),
+          unary(
+              "rsqrt", td::rsqrt, [](double x) { return 1 / std::sqrt(x); }, 0.1),
+          unary("exp", td::exp, [](double x) { return std::exp(x); }),
+          unary(
+              "log", td::log, [](double x) { return std::log(x); }, 0.1),
+          unary(
+              "log1p", td::log1p, [](double x) { return std::log1p(x); }, -0.9),
+          unary("sin", td::sin, [](double x) { return std::sin(x); }),
+          unary("cos", td::cos, [](double x) { return std::cos(x); }),
+          unary("erf", td::erf, [](double x) { return std::erf(x); }),
+          unary("floor", td::floor, [](double x) { return std::floor(x); }),
+          unary("relu", td::relu, [](double x) { return std::max(x, 0.0); }),
+          unary(
+              "leaky_relu", [](const Tensor& x) { return td::leaky_relu(x, 0.25); },
+              [](double x) { return std::max(x, x / 4); }),
+          unary("sigmoid", td::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }),
+          unary("tanh", td::tanh, [](double x) { return std::tanh(x); }),
+          unary("silu", td::silu, [](double x) { return x / (1 + std::exp(-x)); }),
+          unary("gelu", td::gelu, [](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; }),
+          unary("softplus", td::softplus, [](double x) { return std::log(1 + std::exp(x)); }),
+      });
+}
+
+void add_logic(std::vector<OpCase>& cases) {
+  cases.insert(
+      cases.end(),
+      {
+          comparison("equal", td::equal, [](double a, double b) { return truth(a == b); }),
+          comparison("not_equal", td::not_equal, [](double a, double b) { return truth(a != b); }),
+          comparison("less", td::less, [](double a, double b) { return truth(a < b); }),
+          comparison("less_equal", td::less_equal,
+                     [](double a, double b) { return truth(a <= b); }),
+          comparison("greater", td::greater, [](double a, double b) { return truth(a > b); }),
+          comparison("greater_equal", td::greater_equal,
+                     [](double a, double b) { return truth(a >= b); }),
+          comparison(
+              "logical ops",
+              [](const Operand& a, const Operand& b) {
+                return td::logical_or(td::logical_and(a > 0, b > 0), td::logical_not(a > b));
+              },
+              [](double a, double b) { return truth((a > 0 && b > 0) || a <= b); }),
+          on_integers(binary(
+              "where", [](const Operand& a, const Operand& b) { return td::where(a > 0, a, b); },
+              [](double a, double b) { return a > 0 ? a : b; })),
+      });
+}
+
+}  // namespace
+
+void add_elementwise_ops(OpTable& table) {
+  add_arithmetic(table.cases);
+  add_functions(table.cases);
+  add_logic(table.cases);
+  const Tensor x = td::ones({2, 3});
+  table.bad_calls.insert(
+      table.bad_calls.end(),
+      {
+          {[=] { x + td::ones({4}); }, {"add:", "f32[2,3]", "f32[4]", "must match or be 1"}},
+          {[=] { (x > 0) - (x > 0); }, {"subtract:", "bool[2,3]", "cast it"}},
+          {[=] { td::where(x, x, x); }, {"where:", "f32[2,3]", "compare it"}},
+          {[=] { td::cast(x, td::u8) + 300; }, {"add:", "300", "u8", "wider dtype"}},
+          {[=] { x* Tensor(); }, {"undefined", "assign it a value"}},
+      });
+}

@@ -1,0 +1,119 @@
+// What the op table's small, ordinary values cannot reach.
+#include <cmath>
+#include <random>
+
+#include "tandem/tests/ops/op_table.h"
+
+TEST_CASE("vector math matches the C library across its range and at special values") {
+  std::vector<float> points{0.F,   -0.F,  inf,   -inf,   not_a_number, 1e-42F,
+                            88.7F, 88.8F, -87.F, -110.F, 3e38F,        -3e38F};
+  for (int i = -300; i <= 300; ++i) {
+    points.push_back(static_cast<float>(i) / 37);
+    points.push_back(std::pow(1.3F, static_cast<float>(i)));
+  }
+  const std::vector<std::pair<Tensor (*)(const Tensor&), double (*)(double)>> functions{
+      {td::exp, [](double x) { return std::exp(x); }},
+      {td::log, [](double x) { return std::log(x); }},
+      {td::tanh, [](double x) { return std::tanh(x); }},
+      {td::erf, [](double x) { return std::erf(x); }},
+      {td::sqrt, [](double x) { return std::sqrt(x); }},
+      {td::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }}};
+  for (const auto& [function, meaning] : functions) {
+    const Values actual = values(function(td::tensor(points)));
+    for (size_t i = 0; i < points.size(); ++i) {
+      INFO("at ", points[i]);
+      CHECK(relative_error({actual[i]}, {static_cast<float>(meaning(points[i]))}) <=
+            6e-7);  // Five ulps.
+      CHECK(
+          same(function(td::tensor({points[i]})), {actual[i]}));  // The tail rounds like the body.
+    }
+  }
+}
+
+TEST_CASE("convolutions that span several blocks of the GEMM core match sums of shifted products") {
+  td::set_num_threads(2);
+  for (const auto& [channels, filters, stride] :
+       {std::tuple{70, 37, 1}, {33, 530, 2}, {300, 16, 2}}) {
+    const Variable x{td::randn({2, channels, 13, 11})};
+    const Variable w{td::randn({filters, channels, 3, 3})};
+    td::Tape tape{td::persistent};
+    const Tensor actual = td::conv2d(x, w, {}, {.stride = stride, .padding = 1});
+    const Tensor padded = td::pad(td::cast(x, td::f64), {{0, 0}, {0, 0}, {1, 1}, {1, 1}});
+    Tensor expected = td::zeros({}, td::f64);
+    for_each_index({3, 3}, [&, step = stride](const Index& tap) {
+      const Tensor pixels =
+          td::slice(td::slice(padded, 2, tap[0], tap[0] + 13, step), 3, tap[1], tap[1] + 11, step);
+      const Tensor weights = td::slice(td::slice(w, 2, tap[0], tap[0] + 1), 3, tap[1], tap[1] + 1);
+      expected += td::sum(td::expand_dims(pixels, 1) * weights, 2);
+    });
+    CHECK(relative_error(actual, expected) <= 2e-6);
+    const Tensors found = tape.gradient(td::sum(td::square(actual)), {x, w});
+    const Tensors wanted = tape.gradient(td::sum(td::square(expected)), {x, w});
+    CHECK(relative_error(found[0], wanted[0]) <= 2e-6);
+    CHECK(relative_error(found[1], wanted[1]) <= 2e-6);
+  }
+}
+
+TEST_CASE("matmul is right for random sizes and transposes on any thread count") {
+  std::mt19937 random(7);
+  const auto size = [&] {
+    return static_cast<int64_t>(1 + (random() % (random() % 2 == 0 ? 9 : 600)));
+  };
+  const auto matrix = [&](int64_t rows, int64_t columns) {
+    return random() % 2 == 0 ? td::randn({rows, columns})
+                             : td::transpose(td::randn({columns, rows}));
+  };
+  for (int trial = 0; trial < 30; ++trial) {
+    td::set_num_threads(1 + (trial % 3));
+    const int64_t depth = size();
+    const Tensor a = matrix(size(), depth);
+    const Tensor b = matrix(depth, size());
+    INFO(a.shape(), b.shape());
+    const Tensor terms = td::expand_dims(td::cast(a, td::f64), 2) * b;
+    CHECK(td::max(td::abs(td::matmul(a, b) - td::sum(terms, 1))).item<double>() <=
+          2e-7 * td::max(td::sum(td::abs(terms), 1)).item<double>());
+  }
+}
+
+TEST_CASE("long sums and far-off variances stay accurate") {
+  CHECK(td::sum(td::full({1 << 24}, 0.1)).item<double>() ==
+        doctest::Approx(0.1 * (1 << 24)).epsilon(1e-7));
+  CHECK(td::mean(td::full({100'000}, 3, td::f16)).item<double>() == 3);
+  const Tensor x = td::randn({5000, 3}) + 1e4;
+  const Tensor variance = td::batch_norm_training(x, td::ones({3}), td::zeros({3})).variance;
+  CHECK(relative_error(variance, td::var(td::cast(x, td::f64), 0)) <= 1e-5);
+}
+
+TEST_CASE("softmax and the extremes handle large values and NaN") {
+  CHECK(same(td::softmax(td::tensor({1000.F, 1000.F, -inf})), {0.5, 0.5, 0}));
+  CHECK(same(td::log_softmax(td::tensor({0.F, -1000.F})), {0, -1000}));
+  CHECK(same(td::softmax(td::tensor({1.F, not_a_number})), {not_a_number, not_a_number}));
+  CHECK(same(td::logsumexp(td::tensor({-inf, -inf})), {-inf}));
+  const Tensor x =
+      td::concat({td::ones({50}), td::tensor({not_a_number, 9.F, not_a_number}), td::ones({50})});
+  CHECK(same(td::stack({td::max(x), td::min(x)}), {not_a_number, not_a_number}));
+  CHECK(same(td::stack({td::argmax(x), td::argmin(x)}), {50, 50}));
+  CHECK(same(td::isfinite(td::tensor({1.F, inf, not_a_number})), {1, 0, 0}));
+}
+
+TEST_CASE("random draws have the right distribution and ignore the thread count") {
+  // The known-answer vectors published with Philox.
+  CHECK(td::philox(0, 0, 0) ==
+        std::array<uint32_t, 4>{0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8});
+  CHECK(td::philox(~0ULL, ~0ULL, ~0ULL) ==
+        std::array<uint32_t, 4>{0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd});
+  for (const td::DType dtype : {td::f32, td::f64, td::f16, td::bf16}) {
+    const Tensor uniform = td::cast(td::rand({200'001}, dtype), td::f64);
+    CHECK(td::all(td::logical_and(uniform >= 0, uniform < 1)).item<bool>());
+    CHECK(std::abs(td::mean(uniform).item<double>() - 0.5) < 0.005);
+    const Tensor normal = td::cast(td::randn({200'001}, dtype), td::f64);
+    CHECK(std::abs(td::mean(normal).item<double>()) < 0.01);
+    CHECK(std::abs(td::mean(td::abs(normal) < 1).item<double>() - 0.6827) < 0.006);
+  }
+  const Tensor dice = td::randint(1, 7, {1000});
+  CHECK(same(td::stack({td::min(dice), td::max(dice)}), {1, 6}));
+  td::set_num_threads(1);
+  const Tensor alone = td::randn({100'000}, td::f32, td::Generator(3));
+  td::set_num_threads(3);
+  CHECK(relative_error(td::randn({100'000}, td::f32, td::Generator(3)), alone) == 0);
+}

@@ -1,0 +1,254 @@
+#include "tandem/tests/ops/op_table.h"
+
+#include <cmath>
+#include <random>
+#include <regex>
+#include <set>
+
+#include "tandem/runtime/listener.h"
+
+void for_each_index(const Shape& shape, const std::function<void(const Index&)>& visit) {
+  if (std::ranges::count(shape, 0) != 0) return;
+  Index index = Index::filled(shape.size(), 0);
+  for (int axis = 0; axis >= 0;) {
+    visit(index);
+    for (axis = shape.size() - 1; axis >= 0 && ++index[axis] == shape[axis]; --axis)
+      index[axis] = 0;
+  }
+}
+
+Array generate(const Shape& shape, const std::function<double(const Index&)>& element) {
+  Array array{shape, {}};
+  for_each_index(shape, [&](const Index& index) { array.data.push_back(element(index)); });
+  return array;
+}
+
+namespace {
+
+const OpTable& table() {
+  static const OpTable entries = [] {
+    OpTable built;
+    add_elementwise_ops(built);
+    add_shape_ops(built);
+    add_network_ops(built);
+    return built;
+  }();
+  return entries;
+}
+
+// About eight roundings: what the longest composition or sum in the table can gather.
+double tolerance(td::DType dtype) {
+  if (dtype == td::f64) return 1e-13;
+  if (dtype == td::f16) return 4e-3;
+  return dtype == td::bf16 ? 3e-2 : 2e-6;
+}
+
+Tensors sample(const OpCase& entry, td::DType dtype, int64_t size, unsigned seed = 1) {
+  std::mt19937 random(seed);
+  Tensors inputs;
+  for (const Input& input : entry.inputs) {
+    Shape shape = input.shape;
+    std::ranges::replace(shape, varied, size);
+    std::uniform_real_distribution<double> draw(input.low, input.high);
+    const bool is_whole = input.is_index || !td::is_float(dtype);
+    const Array array = generate(
+        shape, [&](const Index&) { return is_whole ? std::floor(draw(random)) : draw(random); });
+    inputs.push_back(td::cast(td::tensor(array.data, shape), input.is_index ? td::i32 : dtype));
+  }
+  return inputs;
+}
+
+// Enough work for two threads and several tiles.
+int64_t large_size(const OpCase& entry) {
+  return (40'000 / sample(entry, td::f32, 1)[0].numel()) + 1;
+}
+
+Tensor reversed_in_memory(const Tensor& x) {
+  return td::transpose(td::contiguous(td::transpose(x)));
+}
+
+Tensor with_gaps(const Tensor& x) {
+  return td::squeeze(
+      td::slice(td::contiguous(td::stack({td::full_like(x.spec(), 99), x}, -1)), -1, 1, 2), -1);
+}
+
+Tensors each(Tensors inputs, Tensor (*layout)(const Tensor&)) {
+  for (Tensor& input : inputs) input = layout(input);
+  return inputs;
+}
+
+Array expected_for(const OpCase& entry, const Tensors& inputs) {
+  Arrays arrays;
+  for (const Tensor& input : inputs) arrays.push_back({input.shape(), values(input)});
+  return entry.reference(arrays);
+}
+
+void check_against(const Array& expected, const Tensor& actual, double allowed) {
+  CHECK(actual.shape() == expected.shape);
+  CHECK(relative_error(values(actual), expected.data) <= allowed);
+}
+
+// The gradient of a fixed nonlinear function of the result, flattened and joined.
+Tensor gradients(const OpCase& entry, const Tensors& inputs) {
+  td::Tape tape;
+  Tensors sources;
+  for (const Tensor& input : inputs) {
+    if (td::is_float(input.dtype())) tape.watch(sources.emplace_back(input));
+  }
+  const Tensor result = entry.call(inputs);
+  Tensors found = tape.gradient(td::sum(td::square(result + 1)), sources);
+  for (Tensor& gradient : found) gradient = td::flatten(gradient);
+  return td::concat(found);
+}
+
+void for_each_case(const std::function<void(const OpCase&)>& check) {
+  td::set_num_threads(2);
+  for (const OpCase& entry : table().cases) {
+    INFO(entry.name);
+    check(entry);
+  }
+}
+
+std::vector<td::KernelLibrary> libraries() {
+  std::vector all{td::KernelLibrary::builtin};
+  if (td::has_onednn()) all.push_back(td::KernelLibrary::onednn);
+  return all;
+}
+
+}  // namespace
+
+TEST_CASE("every op gives its reference values in every dtype") {
+  for_each_case([](const OpCase& entry) {
+    for (const td::DType dtype : {td::f32, td::f64, td::f16, td::bf16, td::i32, td::i64}) {
+      if (!td::is_float(dtype) && !entry.takes_integers) continue;
+      INFO(to_string(dtype));
+      const Tensors inputs = sample(entry, dtype, 3);
+      check_against(expected_for(entry, inputs), entry.call(inputs), tolerance(dtype));
+    }
+  });
+}
+
+TEST_CASE("every op takes empty, single, large and strided inputs with each kernel library") {
+  for_each_case([](const OpCase& entry) {
+    for (const int64_t size : {int64_t{0}, int64_t{1}, int64_t{3}, large_size(entry)}) {
+      const Tensors inputs = sample(entry, td::f32, size);
+      const Array expected = expected_for(entry, inputs);
+      for (const td::KernelLibrary library : libraries()) {
+        INFO("size ", size, ", library ", static_cast<int>(library));
+        td::set_kernel_library(library);
+        // Rounding errors in a long f32 product grow as the root of its length.
+        const double allowed = tolerance(td::f32) * (size > 1000 ? 5 : 1);
+        check_against(expected, entry.call(inputs), allowed);
+        check_against(expected, entry.call(each(inputs, reversed_in_memory)), allowed);
+        check_against(expected, entry.call(each(inputs, with_gaps)), allowed);
+      }
+    }
+  });
+}
+
+TEST_CASE("every op takes broadcast inputs") {
+  for_each_case([](const OpCase& entry) {
+    const Tensors inputs = each(sample(entry, td::f32, 3), [](const Tensor& x) {
+      return x.rank() < 2 ? x : td::broadcast_to(td::slice(x, 0, 0, 1), x.shape());
+    });
+    check_against(expected_for(entry, inputs), entry.call(inputs), tolerance(td::f32));
+  });
+}
+
+TEST_CASE("every op's first and second derivatives match finite differences") {
+  for_each_case([](const OpCase& entry) {
+    if (!entry.is_differentiable) return;
+    const Tensors inputs = sample(entry, td::f64, 2);
+    CHECK_NOTHROW(td::check_gradients(entry.call, inputs));
+    CHECK_NOTHROW(td::check_gradients([&](const Tensors& x) { return gradients(entry, x); }, inputs,
+                                      {.step = 1e-5}));
+  });
+}
+
+TEST_CASE("every op's f32 gradient matches its f64 one at any size and layout") {
+  for_each_case([](const OpCase& entry) {
+    if (!entry.is_differentiable) return;
+    for (const int64_t size : {int64_t{0}, int64_t{3}, large_size(entry)}) {
+      const Tensors inputs = sample(entry, td::f32, size);
+      td::set_num_threads(1);
+      const Tensor expected = gradients(entry, each(inputs, [](const Tensor& x) {
+                                          return x.dtype() == td::f32 ? td::cast(x, td::f64) : x;
+                                        }));
+      td::set_num_threads(2);
+      for (const td::KernelLibrary library : libraries()) {
+        INFO("size ", size, ", library ", static_cast<int>(library));
+        td::set_kernel_library(library);
+        // A forward and a backward pass, each with long sums.
+        CHECK(relative_error(gradients(entry, inputs), expected) <= 2e-5);
+        CHECK(relative_error(gradients(entry, each(inputs, reversed_in_memory)), expected) <= 2e-5);
+      }
+    }
+  });
+}
+
+TEST_CASE("every op gives eager's bits in a graph, on each of several calls") {
+  for_each_case([](const OpCase& entry) {
+    const auto both = [&](const Tensors& x) {
+      return Tensors{entry.call(x), entry.is_differentiable ? gradients(entry, x) : x[0]};
+    };
+    const auto traced = td::trace(both, {.poison_dead_memory = true});
+    for (const td::DType dtype : {td::f32, td::bf16}) {
+      for (unsigned call = 0; call < 6; ++call) {
+        const Tensors inputs = each(sample(entry, dtype, call == 5 ? 0 : 3, call),
+                                    call == 4 ? with_gaps : td::contiguous);
+        const Tensors expected = both(inputs);
+        const Tensors actual = traced(inputs);
+        CHECK(relative_error(actual[0], expected[0]) == 0);
+        CHECK(relative_error(actual[1], expected[1]) == 0);
+      }
+    }
+    CHECK(traced.stats().hits >= 6);
+  });
+}
+
+TEST_CASE("a bad call names the op, the values and the remedy") {
+  for (const BadCall& bad : table().bad_calls) check_error(bad.call, bad.error);
+}
+
+TEST_CASE("every declared op is reached by the table") {
+  // The random ops have no reference, and assign_slice is a Variable's; each has tests of its own.
+  std::set<std::string> reached{"random_uniform", "random_normal", "assign_slice"};
+  struct Witness final : td::detail::Recorder {
+    explicit Witness(std::set<std::string>& names) : names(&names) {}
+    void record(const td::Op& op, td::Inputs, const td::Attrs&, std::span<const Tensor>) override {
+      names->insert(op.name);
+    }
+    void on_read(const Variable&, const Tensor&) override {}
+    std::set<std::string>* names;
+  };
+  const auto note_nodes = [&](const std::string&, const td::Graph& graph) {
+    for (const td::Node& node : graph.nodes) reached.insert(node.op->name);
+  };
+  for_each_case([&](const OpCase& entry) {
+    const OpCase derivative{"", {}, [&](const Tensors& x) { return gradients(entry, x); }, {}};
+    const auto run = [&](const Tensors& x) {
+      const Witness witness(reached);
+      return entry.is_differentiable ? gradients(derivative, x) : entry.call(x);
+    };
+    td::trace(run, {.on_pass = note_nodes})(sample(entry, td::f32, 2));
+  });
+
+  int declared = 0;
+  const std::regex declaration(R"(extern const Op ([^;]+);)");
+  const std::regex identifier(R"(\w+)");
+  for (const char* layer : {"/runtime", "/ops"}) {
+    for (const auto& file :
+         std::filesystem::directory_iterator(std::string(TANDEM_SOURCE_DIR) + layer)) {
+      if (file.path().extension() != ".h") continue;
+      const std::string text = read_file(file);
+      for (std::sregex_iterator list(text.begin(), text.end(), declaration), end; list != end;
+           ++list) {
+        for (std::sregex_iterator name((*list)[1].first, (*list)[1].second, identifier);
+             name != end; ++name, ++declared) {
+          CHECK_MESSAGE(reached.contains(name->str()), name->str(), " has no case in the op table");
+        }
+      }
+    }
+  }
+  CHECK(std::cmp_equal(declared, reached.size()));
+}
