@@ -30,7 +30,7 @@ Tape::~Tape() {
 
 void Tape::watch(const Tensor& tensor) { recording_->watch(tensor); }
 
-TensorList Tape::gradient_of_scalar(const Tensor& target, std::span<const Source> sources) {
+TensorList Tape::gradient(const Tensor& target, const PoolVector<Source>& sources) {
   if (target.numel() != 1 || !is_float(target.dtype())) {
     fail("gradient: the target is {}, but must be one float; reduce it with sum or mean",
          target.spec());
@@ -45,19 +45,19 @@ TensorList Tape::gradient_of_scalar(const Tensor& target, std::span<const Source
 }
 
 Tensor Tape::gradient(const Tensor& target, Source source) {
-  return std::move(gradient_of_scalar(target, {&source, 1})[0]);
+  return std::move(gradient(target, PoolVector<Source>{source})[0]);
 }
 
 std::vector<Tensor> Tape::gradient(const Tensor& target, std::initializer_list<Source> sources) {
-  return to_vector(gradient_of_scalar(target, sources));
+  return to_vector(gradient(target, PoolVector<Source>(sources)));
 }
 
 std::vector<Tensor> Tape::gradient(const Tensor& target, const std::vector<Tensor>& sources) {
-  return to_vector(gradient_of_scalar(target, PoolVector<Source>(sources.begin(), sources.end())));
+  return to_vector(gradient(target, PoolVector<Source>(sources.begin(), sources.end())));
 }
 
 std::vector<Tensor> Tape::gradient(const Tensor& target, const std::vector<Variable>& sources) {
-  return to_vector(gradient_of_scalar(target, PoolVector<Source>(sources.begin(), sources.end())));
+  return to_vector(gradient(target, PoolVector<Source>(sources.begin(), sources.end())));
 }
 
 std::vector<Tensor> Tape::vjp(std::span<const Tensor> targets, std::span<const Tensor> upstreams,

@@ -45,6 +45,8 @@ class Tape {
   std::vector<Tensor> gradient(const Tensor& target, std::initializer_list<Source> sources);
   std::vector<Tensor> gradient(const Tensor& target, const std::vector<Tensor>& sources);
   std::vector<Tensor> gradient(const Tensor& target, const std::vector<Variable>& sources);
+  /// The form that calls no malloc.
+  TensorList gradient(const Tensor& target, const PoolVector<Source>& sources);
 
   /// The vector-Jacobian product: the gradient of the sum of all `targets[i] * upstreams[i]`.
   std::vector<Tensor> vjp(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
@@ -56,8 +58,6 @@ class Tape {
   std::vector<Variable> watched_variables() const;
 
  private:
-  TensorList gradient_of_scalar(const Tensor& target, std::span<const Source> sources);
-
   detail::Recording* recording_;
 };
 

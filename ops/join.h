@@ -9,14 +9,6 @@
 
 namespace tandem {
 
-/// A braced list of tensors, or any vector of them. Use it only as a parameter.
-class TensorSpan : public std::span<const Tensor> {
- public:
-  TensorSpan(std::initializer_list<Tensor> tensors) : span(tensors.begin(), tensors.size()) {}
-  template <class Allocator>
-  TensorSpan(const std::vector<Tensor, Allocator>& tensors) : span(tensors) {}
-};
-
 /// Joins along an existing axis. Dtypes are promoted.
 Tensor concat(TensorSpan tensors, int axis = 0);
 /// Joins tensors of one shape along a new axis.

@@ -112,6 +112,14 @@ class Tensor {
 
 using TensorList = PoolVector<Tensor>;
 
+/// A braced list of tensors, or any vector of them. Use it only as a parameter.
+class TensorSpan : public std::span<const Tensor> {
+ public:
+  TensorSpan(std::initializer_list<Tensor> tensors) : span(tensors.begin(), tensors.size()) {}
+  template <class Allocator>
+  TensorSpan(const std::vector<Tensor, Allocator>& tensors) : span(tensors) {}
+};
+
 /// Copies `count` row-major elements of `dtype`.
 Tensor tensor(const void* values, size_t count, DType dtype, const Shape& shape);
 

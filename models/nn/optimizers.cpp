@@ -53,7 +53,7 @@ std::vector<Variable> Optimizer::zero_state() const {
   return state;
 }
 
-void Optimizer::step(const std::vector<Tensor>& gradients) const {
+void Optimizer::step(TensorSpan gradients) const {
   if (gradients.size() != parameters_.size()) {
     fail("optimizer: got {} gradient(s) for {} parameter(s); pass one for each, in order",
          gradients.size(), parameters_.size());
@@ -73,12 +73,11 @@ void Optimizer::step(const std::vector<Tensor>& gradients) const {
 
 void Optimizer::minimize(Tape& tape, const Tensor& loss) const {
   PoolVector<size_t> positions;
-  std::vector<Variable> sources;
-  sources.reserve(parameters_.size());
+  PoolVector<Source> sources;
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (!tape.has_read(parameters_[i])) continue;
     positions.push_back(i);
-    sources.push_back(parameters_[i]);
+    sources.emplace_back(parameters_[i]);
   }
   if (sources.empty()) {
     fail(
@@ -86,8 +85,8 @@ void Optimizer::minimize(Tape& tape, const Tensor& loss) const {
         "tape, and give the optimizer that model's parameters",
         parameters_.size());
   }
-  std::vector<Tensor> found = tape.gradient(loss, sources);
-  std::vector<Tensor> gradients(parameters_.size());
+  TensorList found = tape.gradient(loss, sources);
+  TensorList gradients(parameters_.size());
   for (size_t i = 0; i < found.size(); ++i) gradients[positions[i]] = std::move(found[i]);
   step(gradients);
 }
@@ -99,7 +98,7 @@ SGD::SGD(std::vector<Variable> parameters, double learning_rate, const SGDOption
   if (options.momentum != 0) velocities_ = zero_state();
 }
 
-void SGD::update(const std::vector<Tensor>& gradients) const {
+void SGD::update(TensorSpan gradients) const {
   const Tensor size = -learning_rate().value();
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (!gradients[i].defined()) continue;
@@ -124,7 +123,7 @@ Adam::Adam(std::vector<Variable> parameters, double learning_rate, const AdamOpt
   require_within("weight_decay", options.weight_decay);
 }
 
-void Adam::update(const std::vector<Tensor>& gradients) const {
+void Adam::update(TensorSpan gradients) const {
   const auto [beta1, beta2, eps, weight_decay] = options_;
   steps_.assign(steps_ + 1);
   // In f64, because 1 - beta^t cancels in the first steps.

@@ -15,7 +15,7 @@ class Optimizer {
   virtual ~Optimizer() = default;
 
   /// Takes one gradient for each parameter. An undefined one leaves its parameter alone.
-  void step(const std::vector<Tensor>& gradients) const;
+  void step(TensorSpan gradients) const;
   /// One step on the gradient of `loss`, for the trainable parameters that the tape saw read.
   void minimize(Tape& tape, const Tensor& loss) const;
 
@@ -29,7 +29,7 @@ class Optimizer {
   Optimizer(const Optimizer&) = default;
   Optimizer& operator=(const Optimizer&) = default;
 
-  virtual void update(const std::vector<Tensor>& gradients) const = 0;
+  virtual void update(TensorSpan gradients) const = 0;
   /// Zeros for each parameter, in its compute dtype.
   std::vector<Variable> zero_state() const;
 
@@ -48,7 +48,7 @@ class SGD : public Optimizer {
   SGD(std::vector<Variable> parameters, double learning_rate, const SGDOptions& options = {});
 
  private:
-  void update(const std::vector<Tensor>& gradients) const override;
+  void update(TensorSpan gradients) const override;
 
   SGDOptions options_;
   std::vector<Variable> velocities_;
@@ -68,7 +68,7 @@ class Adam : public Optimizer {
                 const AdamOptions& options = {});
 
  private:
-  void update(const std::vector<Tensor>& gradients) const override;
+  void update(TensorSpan gradients) const override;
 
   AdamOptions options_;
   Variable steps_;

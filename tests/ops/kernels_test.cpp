@@ -60,8 +60,11 @@ TEST_CASE("matmul is right for random sizes and transposes on any thread count")
     return static_cast<int64_t>(1 + (random() % (random() % 2 == 0 ? 9 : 600)));
   };
   const auto matrix = [&](int64_t rows, int64_t columns) {
-    return random() % 2 == 0 ? td::randn({rows, columns})
-                             : td::transpose(td::randn({columns, rows}));
+    // Small whole numbers, so that no sum rounds and the results must be equal.
+    const bool is_transposed = random() % 2 == 0;
+    const Tensor entries =
+        td::randint(-50, 50, is_transposed ? Shape{columns, rows} : Shape{rows, columns});
+    return td::cast(is_transposed ? td::transpose(entries) : entries, td::f32);
   };
   for (int trial = 0; trial < 30; ++trial) {
     td::set_num_threads(1 + (trial % 3));
@@ -70,8 +73,7 @@ TEST_CASE("matmul is right for random sizes and transposes on any thread count")
     const Tensor b = matrix(depth, size());
     INFO(a.shape(), b.shape());
     const Tensor terms = td::expand_dims(td::cast(a, td::f64), 2) * b;
-    CHECK(td::max(td::abs(td::matmul(a, b) - td::sum(terms, 1))).item<double>() <=
-          2e-7 * td::max(td::sum(td::abs(terms), 1)).item<double>());
+    CHECK(relative_error(td::matmul(a, b), td::sum(terms, 1)) == 0);
   }
 }
 
