@@ -40,6 +40,12 @@ tandem_sources(data_sources models/data)
 tandem_library(tandem_data data ${data_sources})
 target_link_libraries(tandem_data PUBLIC tandem PRIVATE fmt::fmt JPEG::JPEG PNG::PNG)
 
+tandem_sources(study_sources bench/study)
+tandem_library(tandem_study study ${study_sources})
+target_link_libraries(tandem_study PUBLIC tandem
+  PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+target_compile_definitions(tandem_study PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
+
 if(TANDEM_BENCH)
   add_subdirectory(bench)
 endif()

@@ -1,9 +1,11 @@
-// Everything but pictures, which are in tandem/models/data/image.h.
+// Everything but pictures, which are in tandem/models/data/image.h. To call td::study, link
+// tandem::study.
 #pragma once
 
 #include "tandem/autodiff/check_gradients.h"
 #include "tandem/autodiff/custom_gradient.h"
 #include "tandem/autodiff/tape.h"
+#include "tandem/bench/study/study.h"
 #include "tandem/graph/graph.h"
 #include "tandem/graph/options.h"
 #include "tandem/graph/planner.h"
@@ -35,10 +37,12 @@
 #include "tandem/ops/pool.h"
 #include "tandem/ops/random.h"
 #include "tandem/ops/reduce.h"
+#include "tandem/ops/registry.h"
 #include "tandem/ops/softmax.h"
 #include "tandem/ops/view.h"
 #include "tandem/ops/window.h"
 #include "tandem/runtime/allocator.h"
+#include "tandem/runtime/async.h"
 #include "tandem/runtime/attrs.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/device.h"
@@ -51,6 +55,7 @@
 #include "tandem/runtime/kernel.h"
 #include "tandem/runtime/op.h"
 #include "tandem/runtime/parallel.h"
+#include "tandem/runtime/profiler.h"
 #include "tandem/runtime/scalar.h"
 #include "tandem/runtime/settings.h"
 #include "tandem/runtime/spec.h"

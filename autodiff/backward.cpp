@@ -190,6 +190,9 @@ TensorList run_backward(Recording& recording, std::span<const Slot> targets,
   for (auto entry = recording.entries.rbegin(); entry != recording.entries.rend(); ++entry) {
     const auto operands = operands_of(recording, *entry);
     if (reads_needed(operands.first(entry->inputs), adjoints)) {
+      const auto index = static_cast<size_t>(recording.entries.rend() - entry) - 1;
+      std::optional<NameScope> scope;
+      if (index < recording.scopes.size()) scope.emplace(recording.scopes[index]);
       for (const auto& output : operands.last(entry->outputs)) {
         received.push_back(output.slot == untracked ? Tensor() : adjoints.take(output.slot));
       }

@@ -9,7 +9,7 @@ namespace tandem::detail {
 
 size_t SlotTable::cell_of(uint64_t id) const {
   const size_t mask = cells_.size() - 1;
-  size_t cell = hash_mix(0, id) & mask;
+  size_t cell = quick_mix(0, id) & mask;
   while (cells_[cell].id != id && cells_[cell].id != 0) cell = (cell + 1) & mask;
   return cell;
 }
@@ -66,6 +66,10 @@ void Recording::record(const Op& op, Inputs inputs, const Attrs& attrs,
     operands.push_back({slot, 0, (reads & reads_output(i)) != 0 ? outputs[i] : Tensor()});
   }
   entries.push_back(entry);
+  if (context.scope != nullptr) {
+    scopes.resize(entries.size());
+    scopes.back() = *context.scope;
+  }
 }
 
 void Recording::record_custom(const Op& op, Inputs inputs, std::span<const Tensor> outputs,

@@ -60,8 +60,8 @@ std::vector<Tensor> Tape::gradient(const Tensor& target, const std::vector<Varia
   return to_vector(gradient(target, PoolVector<Source>(sources.begin(), sources.end())));
 }
 
-std::vector<Tensor> Tape::vjp(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
-                              std::span<const Source> sources) {
+TensorList Tape::vjp(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
+                     std::span<const Source> sources) {
   if (targets.size() != upstreams.size()) {
     fail("vjp: got {} upstream gradient(s) for {} target(s); pass one for each", upstreams.size(),
          targets.size());
@@ -73,7 +73,7 @@ std::vector<Tensor> Tape::vjp(std::span<const Tensor> targets, std::span<const T
           i, targets[i].spec(), upstreams[i].spec());
     }
   }
-  return to_vector(recording_->gradients(targets, upstreams, sources));
+  return recording_->gradients(targets, upstreams, sources);
 }
 
 bool Tape::has_read(const Variable& variable) const {

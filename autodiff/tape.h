@@ -49,8 +49,8 @@ class Tape {
   TensorList gradient(const Tensor& target, const PoolVector<Source>& sources);
 
   /// The vector-Jacobian product: the gradient of the sum of all `targets[i] * upstreams[i]`.
-  std::vector<Tensor> vjp(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
-                          std::span<const Source> sources);
+  TensorList vjp(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
+                 std::span<const Source> sources);
 
   /// Whether `variable` was read, while trainable, under this tape.
   bool has_read(const Variable& variable) const;

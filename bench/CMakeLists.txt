@@ -1,15 +1,18 @@
 find_package(CLI11 2 REQUIRED)
+find_package(benchmark REQUIRED)
 
-tandem_sources(study_sources study)
-add_library(tandem_study STATIC ${study_sources})
-tandem_warnings(tandem_study)
-target_link_libraries(tandem_study PUBLIC tandem PRIVATE fmt::fmt)
-
-file(GLOB bench_sources CONFIGURE_DEPENDS *.cpp)
-add_executable(bench ${bench_sources})
+tandem_sources(bench_sources micro report workloads)
+file(GLOB commands CONFIGURE_DEPENDS *.cpp)
+add_executable(bench ${commands} ${bench_sources})
 tandem_warnings(bench)
 target_link_libraries(bench PRIVATE tandem_study tandem_data fmt::fmt CLI11::CLI11
-  nlohmann_json::nlohmann_json)
-target_compile_definitions(bench PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
+  nlohmann_json::nlohmann_json benchmark::benchmark)
+target_compile_definitions(bench PRIVATE TANDEM_VERSION="${PROJECT_VERSION}"
+  TANDEM_PEERS_PYTHON="${PROJECT_SOURCE_DIR}/.deps/peers/bin/python")
 set_target_properties(bench PROPERTIES INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS bench)
+
+# `bench compare` looks for the peers' programs beside its own folder, built or installed.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/tandem)
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/peers ${PROJECT_BINARY_DIR}/share/tandem/peers SYMBOLIC)
+install(DIRECTORY peers DESTINATION share/tandem PATTERN __pycache__ EXCLUDE)

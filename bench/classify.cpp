@@ -2,9 +2,9 @@
 #include <sstream>
 
 #include "tandem/bench/commands.h"
-#include "tandem/bench/json_report.h"
-#include "tandem/bench/table.h"
-#include "tandem/bench/workloads.h"
+#include "tandem/bench/rows.h"
+#include "tandem/bench/study/internal/table.h"
+#include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/data/image.h"
 #include "tandem/models/io/internal/file.h"
 #include "tandem/tandem.h"
@@ -60,7 +60,7 @@ void print_row(const Json& row) {
                fmt::format("{:.1f}%", 100 * prediction["score"].get<double>()),
                prediction["label"]});
   }
-  table.print();
+  fmt::print("{}", table.text());
 }
 
 }  // namespace
@@ -69,17 +69,16 @@ void classify(const Flags& flags) {
   const zoo::ModelInfo& info = require_model(flags.workload.empty() ? "resnet18" : flags.workload);
   const std::vector<std::string> names = class_names(flags.labels, info);
   const Size2d size = flags.image_size.value_or(info.image);
-  const nn::AnyModule model = make_model(info, size, flags);
+  const nn::AnyModule model = make_model([&] { return info.make(info.classes, size); }, flags);
   model.eval();
   const auto predict = [&](const Tensor& images) {
     return softmax(call_model(model, images, flags.is_nhwc()));
   };
   std::vector<Traced<std::decay_t<decltype(predict)>>> predictors;
-  for (const Mode mode : flags.modes.empty() ? std::vector{Mode::eager} : flags.modes)
-    predictors.push_back(trace(predict, mode));
+  for (const Mode mode : flags.modes_or({Mode::eager})) predictors.push_back(trace(predict, mode));
 
   Json rows = Json::array();
-  for (const std::string& path : flags.images) {
+  for (const std::string& path : flags.files) {
     const Tensor image =
         preprocess_image(load_image(path), info.channels, size, info.preprocessing);
     for (const auto& predictor : predictors) {
@@ -88,7 +87,7 @@ void classify(const Flags& flags) {
       if (!all(isfinite(probabilities)).item<bool>())
         fail("{}: the scores for {} are not finite; check the weights", flags.weights, path);
       Json row = settings_row(std::string(info.name), predictor.mode(), flags);
-      row.update({{"image_size", {size.height, size.width}},
+      row.update({{"image_size", fmt::format("{}x{}", size.height, size.width)},
                   {"image", path},
                   {"predictions", best_classes(probabilities, names)}});
       if (!flags.json) {

@@ -7,6 +7,12 @@ namespace tandem::bench {
 void tour(const Flags& flags);
 void list(const Flags& flags);
 void run(const Flags& flags);
+void profile_command(const Flags& flags);
+void dispatch_command(const Flags& flags);
 void classify(const Flags& flags);
+void dqn(const Flags& flags);
+void compare_command(const Flags& flags);
+void report(const Flags& flags);
+void diff(const Flags& flags);
 
 }  // namespace tandem::bench

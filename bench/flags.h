@@ -33,15 +33,34 @@ struct Flags {
   std::optional<int> iters;
   uint64_t seed = 0;
   std::string weights;
+  std::string trace_scope = "step";
+  double dispatch_delay = 0;
   bool json = false;
 
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   std::string dump_graph;
+  std::string save_case;
+  std::string trace;
 
-  std::vector<std::string> images;
+  std::vector<std::string> files;  ///< Pictures or results.
   std::string labels;
+  std::string output;
+  double tolerance = 0.05;
 
+  std::vector<std::string> ops;
+  std::vector<int64_t> elements{1, 16, 256, 4096, 65536, 1048576};
+
+  std::string environment = "gridworld";
+  std::optional<int> episodes;
+  bool is_sliced = false;
+
+  std::string python;
+  std::vector<std::string> passed_on;
+
+  std::vector<Mode> modes_or(const std::vector<Mode>& usual) const {
+    return modes.empty() ? usual : modes;
+  }
   bool trains() const { return task == "train"; }
   bool is_nhwc() const { return data_format == "nhwc"; }
 };

@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 
 #include "tandem/bench/commands.h"
-#include "tandem/bench/json_report.h"
-#include "tandem/bench/table.h"
-#include "tandem/bench/workloads.h"
+#include "tandem/bench/rows.h"
+#include "tandem/bench/study/internal/table.h"
+#include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/nn/init.h"
 
 namespace tandem::bench {
@@ -20,8 +20,11 @@ void list(const Flags& flags) {
                     {"description", description}});
     table.add({std::string(name), count_text(parameters), input, std::string(description)});
   };
-  add(chain_name, 0, "N", chain_description);
   const nn::ShapesOnly shapes_only;
+  for (const WorkloadInfo& info : other_workloads()) {
+    add(info.name, info.make({.batch = 1}).options.parameters.value_or(0), std::string(info.input),
+        info.description);
+  }
   for (const zoo::ModelInfo& info : zoo::models()) {
     add(info.name, count_parameters(info.make(info.classes, info.image)),
         fmt::format("Nx{}x{}x{}", info.channels, info.image.height, info.image.width),
@@ -30,7 +33,7 @@ void list(const Flags& flags) {
   if (flags.json) {
     print_json(rows);
   } else {
-    table.print();
+    fmt::print("{}", table.text());
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "tandem/bench/commands.h"
 #include "tandem/runtime/error.h"
+#include "tandem/runtime/profiler.h"
 #include "tandem/runtime/settings.h"
 
 namespace tandem::bench {
@@ -42,14 +43,14 @@ void add_execution_flags(CLI::App& command, Flags& flags) {
   add_output_flags(command, flags);
   const auto set_modes = [&flags](const std::vector<std::string>& names) {
     for (const std::string& name : names)
-      flags.modes.push_back(name == "eager" ? Mode::eager : Mode::graph);
+      flags.modes.push_back(parse_mode(name).value_or(Mode::eager));
   };
   command
       .add_option_function<std::vector<std::string>>("--mode", set_modes,
                                                      "One or several, with commas")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->transform(one_of({"eager", "graph"}));
+      ->transform(one_of({"eager", "async", "replay", "graph"}));
   command.add_option("--dtype", flags.dtype, "The type that the model computes in")
       ->transform(one_of({"f32"}));
   command.add_option("--data-format", flags.data_format, "The axis order of image inputs")
@@ -84,24 +85,105 @@ CLI::Option* add_model_flags(CLI::App& command, Flags& flags) {
   return command.add_option("--weights", flags.weights, "A safetensors file");
 }
 
-void define_run(CLI::App& command, Flags& flags) {
+void add_step_flags(CLI::App& command, Flags& flags) {
+  command.add_option("--batch", flags.batch, "Items in each iteration")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
+  command
+      .add_option(
+          "--trace-scope", flags.trace_scope,
+          "In training, trace the model's call, that and the update apart, or the whole step")
+      ->transform(one_of({"forward", "split", "step"}));
+  const std::map<std::string, double> units{{"ns", 1e-9}, {"us", 1e-6}, {"ms", 1e-3}, {"s", 1}};
+  command.add_option_function<std::string>(
+      "--dispatch-delay",
+      [&flags, units](const std::string& text) {
+        double value = 0;
+        const auto result = std::from_chars(text.data(), text.data() + text.size(), value);
+        const auto unit = units.find(CLI::detail::trim_copy(result.ptr));
+        flags.dispatch_delay = unit == units.end() ? value : value * unit->second;
+        if (result.ec != std::errc() || (unit == units.end() && text != "0") ||
+            !(flags.dispatch_delay >= 0) || flags.dispatch_delay > 1) {
+          throw CLI::ValidationError(
+              "--dispatch-delay", text + " is not a time of up to 1s, such as 500ns, 20us or 1ms");
+        }
+      },
+      "Spin this long in each eager op, as in 20us");
+}
+
+void add_workload_flags(CLI::App& command, Flags& flags) {
   command.add_option("workload", flags.workload, "A name from `bench list`")->required();
   command.add_option("--task", flags.task, "Inference, or a whole step of plain SGD")
       ->transform(one_of({"infer", "train"}));
-  command.add_option("--batch", flags.batch, "Items in each iteration")
-      ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
+  add_step_flags(command, flags);
   add_model_flags(command, flags);
   add_timing_flags(command, flags);
   command.add_option("--input", flags.inputs, "An .npy file, once for each input, in order")
       ->allow_extra_args(false);
+}
+
+void define_run(CLI::App& command, Flags& flags) {
+  add_workload_flags(command, flags);
+  command.add_option("--save-case", flags.save_case,
+                     "A safetensors file for the weights, the inputs and the output");
   command.add_option("--output", flags.outputs, "An .npy file, once for each output wanted")
       ->allow_extra_args(false);
   command.add_option("--dump-graph", flags.dump_graph,
                      "A folder for the graph after each pass, as text and Graphviz");
 }
 
+void define_profile(CLI::App& command, Flags& flags) {
+  add_workload_flags(command, flags);
+  command.remove_option(command.get_option("--mode"));
+  command.add_option("--trace", flags.trace, "A JSON file of one iteration's events, for Perfetto");
+}
+
+void define_dispatch(CLI::App& command, Flags& flags) {
+  command
+      .add_option("ops,--op,--ops", flags.ops,
+                  "Names with commas, or all; by default, a few of each kind")
+      ->delimiter(',');
+  command.add_option("--elements", flags.elements, "Sizes, with commas")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(CLI::Range(1, 1 << 24));
+  command.add_option("--iters", flags.iters, "Repetitions of each timing")
+      ->check(CLI::Range(1, 1000));
+  add_execution_flags(command, flags);
+}
+
+void define_dqn(CLI::App& command, Flags& flags) {
+  command.add_option("--env", flags.environment, "Where to learn")
+      ->transform(one_of({"gridworld", "cartpole"}));
+  command.add_option("--episodes", flags.episodes, "By default 5000, or 300 for cartpole")
+      ->check(CLI::Range(1, max_iterations));
+  command.add_flag("--sliced", flags.is_sliced, "Pick Q-values row by row, as dqn-sliced does");
+  add_step_flags(command, flags);
+  add_execution_flags(command, flags);
+}
+
+void define_compare(CLI::App& command, Flags& flags) {
+  command.add_option("--python", flags.python, "The interpreter that has the peers");
+  command.set_help_flag();
+  command.allow_extras()->parse_complete_callback([&] { flags.passed_on = command.remaining(); });
+}
+
+void define_report(CLI::App& command, Flags& flags) {
+  command.add_option("results", flags.files, "Files written with --json")->required();
+  command.add_option("--output", flags.output, "The HTML file to write")->required();
+}
+
+void define_diff(CLI::App& command, Flags& flags) {
+  command.add_option("results", flags.files, "The old file and the new one, written with --json")
+      ->required()
+      ->expected(2);
+  command.add_option("--tolerance", flags.tolerance, "The slowdown allowed, as a fraction")
+      ->capture_default_str()
+      ->check(CLI::NonNegativeNumber);
+  add_output_flags(command, flags);
+}
+
 void define_classify(CLI::App& command, Flags& flags) {
-  command.add_option("image", flags.images, "JPEG or PNG files")->required();
+  command.add_option("image", flags.files, "JPEG or PNG files")->required();
   command.add_option("--model", flags.workload, "A model from `bench list`; by default, resnet18");
   add_model_flags(command, flags)->required();
   command.add_option("--labels", flags.labels, "A text file with one class name on each line");
@@ -113,6 +195,7 @@ void apply_settings(const Flags& flags) {
                                                        {"builtin", KernelLibrary::builtin},
                                                        {"onednn", KernelLibrary::onednn}};
   set_num_threads(flags.threads);
+  set_dispatch_delay(flags.dispatch_delay);
   set_kernel_library(libraries.at(flags.kernel_library));
   set_warning_handler([](const std::string& message) {
     std::fprintf(stderr, "bench: warning: %s\n", message.c_str());
@@ -133,8 +216,20 @@ int run_command(int argc, char** argv) {
   };
   add_command("list", "List the workloads and models", list, add_output_flags);
   add_command("run", "Time one workload in each mode", run, define_run);
+  add_command("profile", "Show where the time goes, and what tracing buys", profile_command,
+              define_profile);
+  add_command("dispatch", "Time each op by size and mode, and each stage of a call",
+              dispatch_command, define_dispatch);
+  add_command("dqn", "Train a deep Q-network in each mode", dqn, define_dqn);
+  add_command("compare", "Time the installed frameworks beside this one", compare_command,
+              define_compare);
+  add_command("report", "Turn result files into a page of charts", report, define_report);
+  add_command("diff", "Fail if a result got slower or larger", diff, define_diff);
   add_command("classify", "Print the five best classes of each picture", classify, define_classify);
   try {
+    // Often an unset shell variable, which would pass for a flag that was left out.
+    if (std::any_of(argv, argv + argc, [](const char* word) { return *word == 0; }))
+      throw CLI::ValidationError("an argument is empty");
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;

@@ -3,10 +3,11 @@
 #include <filesystem>
 
 #include "tandem/bench/commands.h"
-#include "tandem/bench/timing.h"
+#include "tandem/bench/workloads/workloads.h"
 #include "tandem/graph/graph.h"
 #include "tandem/models/io/internal/file.h"
 #include "tandem/models/io/npy.h"
+#include "tandem/models/io/safetensors.h"
 
 namespace tandem::bench {
 namespace {
@@ -25,6 +26,14 @@ TraceOptions dumping_to(const std::filesystem::path& folder) {
   }};
 }
 
+void save_case(const std::string& path, const Workload& workload, const Tensor& output) {
+  TensorFile contents{{{"output", output}}};
+  for (const auto& [name, variable] : workload.state) contents.tensors["state." + name] = variable;
+  for (size_t i = 0; i < workload.subject.inputs.size(); ++i)
+    contents.tensors[fmt::format("input.{}", i)] = workload.subject.inputs[i];
+  save_safetensors(path, contents);
+}
+
 }  // namespace
 
 void run(const Flags& flags) {
@@ -37,11 +46,13 @@ void run(const Flags& flags) {
   }
   for (const std::string& path : flags.outputs) const detail::OutputFile can_be_written(path);
 
-  const Timing timing = time_workload(
-      flags, flags.dump_graph.empty() ? TraceOptions() : dumping_to(flags.dump_graph));
-  for (size_t i = 0; i < flags.outputs.size(); ++i)
-    save_npy(flags.outputs[i], timing.measurements.back().outputs[i]);
-  print_timings({&timing, 1}, flags.json);
+  Workload workload = make_workload(flags);
+  if (!flags.dump_graph.empty()) workload.options.trace = dumping_to(flags.dump_graph);
+  const Study result = study(workload.options, workload.subject);
+  const TensorList& outputs = result.runs.back().outputs;
+  for (size_t i = 0; i < flags.outputs.size(); ++i) save_npy(flags.outputs[i], outputs[i]);
+  if (!flags.save_case.empty()) save_case(flags.save_case, workload, outputs[0]);
+  fmt::print("{}", flags.json ? result.json() : result.text());
 }
 
 }  // namespace tandem::bench

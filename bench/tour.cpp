@@ -1,7 +1,9 @@
 #include <fmt/format.h>
 
 #include "tandem/bench/commands.h"
-#include "tandem/bench/timing.h"
+#include "tandem/bench/rows.h"
+#include "tandem/bench/study/internal/machine.h"
+#include "tandem/bench/workloads/workloads.h"
 
 namespace tandem::bench {
 namespace {
@@ -15,7 +17,8 @@ struct Stop {
 // From work that is all dispatch, through work that is all memory traffic, to arithmetic.
 constexpr auto stops = std::to_array<Stop>({{"chain", "infer", 16},
                                             {"chain", "infer", 1 << 22},
-                                            {"mlp", "infer", 1},
+                                            {"lstm", "infer", 1},
+                                            {"dqn-sliced", "train", 200},
                                             {"mlp", "train", 32},
                                             {"cnn", "infer", 1},
                                             {"cnn", "train", 128},
@@ -26,18 +29,24 @@ constexpr auto stops = std::to_array<Stop>({{"chain", "infer", 16},
 }  // namespace
 
 void tour(const Flags& flags) {
-  std::vector<Timing> timings;
+  std::vector<Study> studies;
+  Json rows = Json::array();
   for (const Stop& stop : stops) {
-    fmt::print(stderr, "[{}/{}] {}, {}, batch {}\n", timings.size() + 1, stops.size(),
+    fmt::print(stderr, "[{}/{}] {}, {}, batch {}\n", studies.size() + 1, stops.size(),
                stop.workload, stop.task, stop.batch);
     Flags settings = flags;
     settings.workload = stop.workload;
     settings.task = stop.task;
     settings.batch = stop.batch;
-    timings.push_back(time_workload(settings));
+    const Workload workload = make_workload(settings);
+    for (Json& row : rows_of(studies.emplace_back(study(workload.options, workload.subject))))
+      rows.push_back(std::move(row));
   }
-  print_timings(timings, flags.json);
-  if (flags.json) return;
+  if (flags.json) {
+    print_json(rows);
+    return;
+  }
+  fmt::print("{}\n\n{}", Machine::current().summary(), timing_table(studies));
   fmt::print(
       "\nBoth modes run the same kernels. A graph saves dispatch on small work, and passes over\n"
       "memory on large work; it cannot save arithmetic. The error is its largest difference from\n"

@@ -6,6 +6,9 @@ install(DIRECTORY runtime ops autodiff graph models DESTINATION ${tandem_header_
   FILES_MATCHING PATTERN "*.h"
   PATTERN internal EXCLUDE PATTERN cpu EXCLUDE PATTERN passes EXCLUDE)
 
+install(DIRECTORY bench/study DESTINATION ${tandem_header_dir}/bench
+  FILES_MATCHING PATTERN "*.h" PATTERN internal EXCLUDE)
+
 set(tandem_package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tandem)
 install(EXPORT tandem_targets NAMESPACE tandem:: FILE tandem-targets.cmake
   DESTINATION ${tandem_package_dir})

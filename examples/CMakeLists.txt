@@ -6,11 +6,13 @@ project(tandem_examples LANGUAGES CXX)
 find_package(tandem REQUIRED)
 enable_testing()
 
-foreach(example IN ITEMS linear_regression train_mlp custom_op print_graph)
+foreach(example IN ITEMS linear_regression train_mlp custom_op print_graph study)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE tandem::tandem)
   add_test(NAME ${example} COMMAND ${example})
 endforeach()
+
+target_link_libraries(study PRIVATE tandem::study)
 
 add_executable(classify classify.cpp)
 target_link_libraries(classify PRIVATE tandem::data)

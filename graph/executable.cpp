@@ -1,9 +1,8 @@
 #include "tandem/graph/internal/executable.h"
 
 #include "tandem/graph/passes/passes.h"
-#include "tandem/graph/planner.h"
 #include "tandem/runtime/internal/storage.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/stream.h"
 
 namespace tandem::detail {
 namespace {
@@ -17,129 +16,167 @@ Schedule compile(Graph graph, const TraceOptions& options) {
   return schedule;
 }
 
-MemoryPlan side_by_side(std::span<const Lifetime> buffers) {
-  MemoryPlan plan;
-  for (const Lifetime& buffer : buffers)
-    plan.offsets.push_back(std::exchange(plan.bytes, plan.bytes + buffer.bytes));
-  return plan;
-}
-
 }  // namespace
 
-Executable::Executable(Graph graph, const TraceOptions& options,
-                       std::shared_ptr<PreludeStore> store)
-    : schedule_(compile(std::move(graph), options)), prelude_(schedule_, std::move(store)) {
-  assign_addresses(options);
-  for (const Schedule::Step& step : schedule_.steps) add_launch(step);
-  stats_.kernels = std::ssize(launches_);
-}
-
-void Executable::assign_addresses(const TraceOptions& options) {
-  const std::vector<int> last = last_uses(schedule_, schedule_.steps);
-  addresses_.assign(schedule_.buffers.size(), {0, 0});
-  outside_ = prelude_.outputs();
-  for (BufferId id = 0; id < std::ssize(last); ++id) {
-    const Home home = schedule_.buffers[id].home;
-    if (last[id] >= 0 && home != Home::arena && home != Home::prelude) outside_.push_back(id);
+// One call's tensors, by slot. It holds the prelude's values and those that it makes; it only
+// points at arguments, Variables and constants.
+class Executable::Frame {
+ public:
+  Frame(const Executable& owner, std::span<const Tensor> arguments)
+      : owner_(&owner),
+        arguments_(arguments),
+        block_(owner.tensors_.size() * (sizeof(Tensor) + sizeof(void*))),
+        held(reinterpret_cast<Tensor*>(block_.data()), owner.tensors_.size()),
+        pointers(reinterpret_cast<void**>(held.data() + held.size())) {
+    std::uninitialized_default_construct(held.begin(), held.end());
   }
-  for (int i = 0; i < std::ssize(outside_); ++i) addresses_[outside_[i]].base = i + 1;
+  ~Frame() { std::destroy(held.begin(), held.end()); }
+  Frame(const Frame&) = delete;
+  Frame& operator=(const Frame&) = delete;
 
-  std::vector<BufferId> planned;
-  std::vector<Lifetime> lifetimes;
-  std::vector<bool> is_seen(last.size());
-  for (int index = 0; index < std::ssize(schedule_.steps); ++index) {
-    const auto note = [&](BufferId id) {
-      if (id == no_buffer || schedule_.buffers[id].home != Home::arena || is_seen[id]) return;
-      is_seen[id] = true;
-      planned.push_back(id);
-      lifetimes.push_back({round_up(schedule_.buffers[id].spec.bytes(), 64), index, last[id]});
-    };
-    std::ranges::for_each(schedule_.steps[index].outputs, note);
-    note(schedule_.steps[index].workspace);
-  }
-  const MemoryPlan plan = options.plan_memory ? plan_memory(lifetimes) : side_by_side(lifetimes);
-  stats_.arena_bytes = plan.bytes;
-  stats_.arena_bound_bytes = memory_bound(lifetimes);
-  for (size_t i = 0; i < planned.size(); ++i) {
-    addresses_[planned[i]].offset = plan.offsets[i];
-    if (options.poison_dead_memory)
-      poison_.push_back({lifetimes[i].last, plan.offsets[i], lifetimes[i].bytes});
-  }
-  if (!poison_.empty()) poison_.push_back({-1, 0, plan.bytes});
-  std::ranges::sort(poison_, {}, &DeadBytes::after_step);
-}
-
-void Executable::add_launch(const Schedule::Step& step) {
-  launches_.push_back(
-      {step.kernel.get(), operands_.size(), step.inputs.size(), step.outputs.size()});
-  for (const auto [buffer, offset] : step.inputs)
-    operands_.push_back({addresses_[buffer].base, addresses_[buffer].offset + offset});
-  for (const BufferId output : step.outputs) operands_.push_back(addresses_[output]);
-  operands_.push_back(step.workspace == no_buffer ? Address{0, 0} : addresses_[step.workspace]);
-  most_operands_ = std::max(most_operands_, step.inputs.size() + step.outputs.size() + 1);
-}
-
-const Tensor& Executable::tensor_of(BufferId id, std::span<const Tensor> arguments,
-                                    const TensorList& held) const {
-  const Schedule::Buffer& buffer = schedule_.buffers[id];
-  switch (buffer.home) {
-    case Home::argument: return arguments[buffer.index];
-    case Home::variable: return schedule_.variables[buffer.index].state().value;
-    case Home::constant: return schedule_.constants[buffer.index];
-    default: return held[addresses_[id].base - 1];
-  }
-}
-
-void Executable::launch_all(std::span<std::byte* const> bases) const {
-  const ScopedBlock scratch(most_operands_ * sizeof(void*));
-  auto* pointers = reinterpret_cast<void**>(scratch.data());
-  auto dead = poison_.begin();
-  for (int index = 0; index < std::ssize(launches_); ++index) {
-    for (; dead != poison_.end() && dead->after_step < index; ++dead) {
-      std::fill_n(bases[0] + dead->offset, dead->bytes, std::byte{0xff});
+  const Tensor& tensor(BufferId id) const {
+    const Schedule& schedule = owner_->schedule_;
+    const Schedule::Buffer& buffer = schedule.buffers[id];
+    switch (buffer.home) {
+      case Home::argument: return arguments_[buffer.index];
+      case Home::variable: return schedule.variables[buffer.index].state().value;
+      case Home::constant: return schedule.constants[buffer.index];
+      default: return held[owner_->slots_[id]];
     }
-    const Launch& launch = launches_[index];
-    const size_t tensors = launch.inputs + launch.outputs;
-    for (size_t i = 0; i <= tensors; ++i) {
-      const Address address = operands_[launch.first_operand + i];
-      pointers[i] = bases[address.base] + address.offset;
-    }
-    launch.kernel->run(
-        {pointers, pointers + launch.inputs, static_cast<std::byte*>(pointers[tensors])});
-  }
-  context.counts.kernels += std::ssize(launches_);
-}
-
-void Executable::run(std::span<const Tensor> arguments, TensorList& results) const {
-  TensorList held(outside_.size());  // The prelude's values, and the buffers that outlive the call.
-  prelude_.fetch(held);
-  for (const Schedule::Write& write : schedule_.writes) {
-    const Tensor& current = schedule_.variables[write.variable].state().value;
-    if (write.may_overwrite && is_sole_owner(current))
-      held[addresses_[write.final.place.buffer].base - 1] = current;
-  }
-  const ScopedBlock arena(stats_.arena_bytes);
-  PoolVector<std::byte*> bases(outside_.size() + 1);
-  bases[0] = arena.data();
-  for (size_t i = 0; i < outside_.size(); ++i) {
-    const Schedule::Buffer& buffer = schedule_.buffers[outside_[i]];
-    if (buffer.home == Home::result && !held[i].defined()) held[i] = allocate_tensor(buffer.spec);
-    bases[i + 1] = values_of("trace", tensor_of(outside_[i], arguments, held));
   }
 
-  launch_all(bases);
+  /// Gives an output its memory, unless it is to overwrite some.
+  void* allocate(BufferId id) {
+    const int slot = owner_->slots_[id];
+    if (!held[slot].defined()) held[slot] = allocate_tensor(owner_->schedule_.buffers[id].spec);
+    return pointers[slot] = held[slot].impl().data;
+  }
 
-  const auto value_of = [&](const Schedule::Exit& exit) {
-    const Tensor& whole = tensor_of(exit.place.buffer, arguments, held);
+  Tensor value_of(const Schedule::Exit& exit) const {
+    const Tensor& whole = tensor(exit.place.buffer);
     return exit.place.offset == 0 && exit.spec == whole.spec()
                ? whole
                : make_view(whole, exit.spec, exit.place.offset);
+  }
+
+ private:
+  const Executable* owner_;
+  std::span<const Tensor> arguments_;
+  ScopedBlock block_;
+
+ public:
+  const std::span<Tensor> held;
+  void** const pointers;
+};
+
+Executable::Executable(Graph graph, const TraceOptions& options,
+                       std::shared_ptr<PreludeStore> store)
+    : schedule_(compile(std::move(graph), options)),
+      prelude_(schedule_, std::move(store)),
+      tensors_(prelude_.outputs()),
+      slots_(schedule_.buffers.size()),
+      last_uses_(last_uses(schedule_, schedule_.steps)) {
+  const auto add_tensors = [&](Home home) {
+    for (BufferId id = 0; id < std::ssize(slots_); ++id) {
+      if (last_uses_[id] >= 0 && schedule_.buffers[id].home == home) tensors_.push_back(id);
+    }
   };
-  for (const Schedule::Exit& result : schedule_.results) results.push_back(value_of(result));
+  for (const Home home : {Home::argument, Home::variable, Home::constant}) add_tensors(home);
+  input_count_ = tensors_.size();
+  add_tensors(Home::result);
+  if (options.plan_memory) {
+    arena_kernel_.emplace(schedule_, tensors_, input_count_, options.poison_dead_memory);
+    // Variables get their new values before a queued call has run, so it must not be able to fail.
+    can_be_queued_ =
+        !writes_variables() || std::ranges::none_of(schedule_.steps, &Schedule::Step::may_fail);
+  } else {
+    add_tensors(Home::arena);
+  }
+  for (int slot = 0; slot < std::ssize(tensors_); ++slot) slots_[tensors_[slot]] = slot;
+}
+
+PlanStats Executable::stats() const {
+  return {.kernels = std::ssize(schedule_.steps),
+          .arena_bytes = arena_kernel_ ? arena_kernel_->workspace_bytes : 0,
+          .arena_bound_bytes = arena_kernel_ ? arena_kernel_->bound_bytes() : 0};
+}
+
+void Executable::run(std::span<const Tensor> arguments, TensorList& results) const {
+  Frame frame(*this, arguments);
+  prelude_.fetch(frame.held);
+  const bool is_queued = context.stream != nullptr && can_be_queued_;
+  if (!is_queued) {
+    for (size_t slot = 0; slot < input_count_; ++slot)
+      frame.pointers[slot] = values_of("trace", frame.tensor(tensors_[slot]));
+    for (const Schedule::Write& write : schedule_.writes) {
+      const Tensor& current = schedule_.variables[write.variable].state().value;
+      if (write.may_overwrite && is_sole_owner(current)) {
+        frame.held[slots_[write.final.place.buffer]] = current;
+      }
+    }
+  }
+  if (arena_kernel_) {
+    run_planned(frame, is_queued);
+  } else {
+    run_unplanned(frame);
+  }
+  for (const Schedule::Exit& result : schedule_.results) results.push_back(frame.value_of(result));
+  if (writes_variables()) assign_variables(frame);
+}
+
+void Executable::run_planned(Frame& frame, bool is_queued) const {
+  const ArenaKernel& kernel = *arena_kernel_;  // NOLINT(bugprone-unchecked-optional-access)
+  for (size_t slot = input_count_; slot < tensors_.size(); ++slot) frame.allocate(tensors_[slot]);
+  if (is_queued) {
+    PoolVector<TensorRef> inputs;
+    for (size_t slot = 0; slot < input_count_; ++slot)
+      inputs.emplace_back(frame.tensor(tensors_[slot]));
+    context.stream->enqueue("trace", kernel, inputs, frame.held.subspan(input_count_),
+                            shared_from_this());
+    return;
+  }
+  const ScopedBlock arena(kernel.workspace_bytes);
+  ++context.counts.kernels;
+  kernel.run({frame.pointers, frame.pointers + input_count_, arena.data()});
+}
+
+// Memory comes and goes kernel by kernel, as in eager mode.
+void Executable::run_unplanned(Frame& frame) const {
+  PoolVector<void*> operands;
+  for (int index = 0; index < std::ssize(schedule_.steps); ++index) {
+    const Schedule::Step& step = schedule_.steps[index];
+    operands.clear();
+    for (const auto [buffer, offset] : step.inputs)
+      operands.push_back(static_cast<std::byte*>(frame.pointers[slots_[buffer]]) + offset);
+    for (const BufferId output : step.outputs) operands.push_back(frame.allocate(output));
+    run_profiled(step, [&] {
+      Tensor packed;
+      if (const std::optional<Packing>& packing = step.kernel->packing) {
+        const Schedule::Place source = step.inputs[packing->input];
+        packed = packed_form(frame.tensor(source.buffer), source.offset, *packing);
+        operands[packing->input] = packed.impl().data;
+      }
+      const ScopedBlock workspace(step.kernel->workspace_bytes);
+      step.kernel->run({operands.data(), operands.data() + step.inputs.size(), workspace.data()});
+    });
+    const auto free_if_dead = [&](BufferId id) {
+      if (last_uses_[id] == index) frame.held[slots_[id]] = {};
+    };
+    for (const BufferId output : step.outputs) {
+      drop_packed_forms(buffer_of(frame.held[slots_[output]]));  // It may have been reused.
+      free_if_dead(output);
+    }
+    for (const Schedule::Place input : step.inputs) free_if_dead(input.buffer);
+  }
+  context.counts.kernels += std::ssize(schedule_.steps);
+}
+
+void Executable::assign_variables(const Frame& frame) const {
   // All are read before any is assigned, because one's new value may be another's old one.
   TensorList finals;
   finals.reserve(schedule_.writes.size());
-  for (const Schedule::Write& write : schedule_.writes) finals.push_back(value_of(write.final));
+  for (const Schedule::Write& write : schedule_.writes)
+    finals.push_back(frame.value_of(write.final));
   for (size_t i = 0; i < finals.size(); ++i) {
     const Schedule::Write& write = schedule_.writes[i];
     const Variable& variable = schedule_.variables[write.variable];

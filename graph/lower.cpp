@@ -22,7 +22,7 @@ uint64_t constant_key(const Tensor& constant) {
 class Lowering {
  public:
   Lowering(const Graph& graph, const TraceOptions& options)
-      : graph_(&graph), places_(graph.values.size()) {
+      : graph_(&graph), is_planned_(options.plan_memory), places_(graph.values.size()) {
     for (size_t i = 0; i < graph.arguments.size(); ++i)
       add_input(graph.arguments[i], Home::argument, i, 0);
     const auto key_if_folding = [&](uint64_t key) { return options.fold_constants ? key : 0; };
@@ -80,15 +80,19 @@ class Lowering {
     return (key != 0 ? schedule_.prelude : schedule_.steps).emplace_back(std::move(step));
   }
 
-  Place packed(Place source, const Packing& packing) {
+  Place packed(Place source, const Packing& packing, const std::string& scope) {
     const auto [found, is_new] =
         packed_.try_emplace(hash_mix(hash_mix(packing.layout, source.buffer), source.offset));
     if (is_new) {
       const Spec spec(u8, {packing.bytes});
       const bool is_invariant = schedule_.buffers[source.buffer].key != 0;
-      found->second = add_step({packing.kernel, {source}, {}}, {&spec, 1},
-                               is_invariant ? hash_mix(key_of(source), packing.layout) : 0)
-                          .outputs[0];
+      found->second =
+          add_step({.kernel = packing.kernel,
+                    .inputs = {source},
+                    .scope = scope,
+                    .work = {2 * packing.bytes, 0}},
+                   {&spec, 1}, is_invariant ? hash_mix(key_of(source), packing.layout) : 0)
+              .outputs[0];
     }
     return {found->second};
   }
@@ -113,8 +117,12 @@ class Lowering {
     outputs.reserve(node.outputs.size());
     for (const ValueId output : node.outputs) outputs.push_back(graph_->values[output]);
     step.kernel = prepare_kernel({*node.op, inputs, node.attrs}, outputs);
-    if (const std::optional<Packing>& packing = step.kernel->packing) {
-      step.inputs[packing->input] = packed(step.inputs[packing->input], *packing);
+    step.name = node.op->name;
+    step.scope = node.scope;
+    step.work = work_of({*node.op, inputs, node.attrs}, outputs);
+    if (const std::optional<Packing>& packing = step.kernel->packing;
+        packing && (is_planned_ || node.in_prelude)) {
+      step.inputs[packing->input] = packed(step.inputs[packing->input], *packing, node.scope);
     }
     for (const Kernel::Overwrite pair : step.kernel->may_overwrite) {
       if (can_overwrite(step, pair, inputs, outputs[pair.output])) step.overwrites.push_back(pair);
@@ -140,6 +148,7 @@ class Lowering {
   }
 
   const Graph* graph_;
+  bool is_planned_;
   Schedule schedule_;
   std::vector<Place> places_;  // By value.
   std::unordered_map<uint64_t, BufferId> packed_;

@@ -1,20 +1,31 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
+#include <string_view>
 
 namespace tandem {
 
 struct Graph;
 
 enum class Mode : uint8_t {
-  eager,  ///< Calls the function, op by op.
-  graph,  ///< Traces it once per signature, then runs the optimised and planned graph.
+  eager,   ///< Calls the function, op by op.
+  async,   ///< The same, in an AsyncScope.
+  replay,  ///< Traces it, then runs the ops as they were traced: only dispatch is gone.
+  graph,   ///< Traces it, then runs the optimised and planned graph.
 };
 
+inline constexpr std::array all_modes{Mode::eager, Mode::async, Mode::replay, Mode::graph};
+
+constexpr bool is_traced(Mode mode) { return mode >= Mode::replay; }
+
 std::string to_string(Mode mode);
+/// Letter case does not matter.
+std::optional<Mode> parse_mode(std::string_view name);
 
 /// How a traced function is compiled. Each step can be switched off; docs/tracing.md has them all.
 struct TraceOptions {
@@ -29,10 +40,15 @@ struct TraceOptions {
 
   /// For tests: fills arena bytes with NaN as soon as their value is dead.
   bool poison_dead_memory = false;
-  /// The least recently used trace goes when there are more.
+  /// Makes a call an error unless `prepare` has compiled its signature.
+  bool only_prepared = false;
+  /// The least recently used trace goes when there are more. Prepared ones do not count.
   size_t max_traces = 128;
   /// Sees each new graph as "traced", and again after each pass, under the pass's name.
   std::function<void(const std::string& pass, const Graph&)> on_pass = nullptr;
+
+  /// These options with every pass and the planner off, as `replay` has them.
+  TraceOptions without_passes() const;
 };
 
 }  // namespace tandem

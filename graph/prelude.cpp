@@ -22,7 +22,9 @@ void run_step(const Schedule& schedule, const Step& step, std::vector<Tensor>& t
     pointers.push_back(tensors[output].impl().data);
   }
   const ScopedBlock workspace(step.kernel->workspace_bytes);
-  step.kernel->run({pointers.data(), pointers.data() + step.inputs.size(), workspace.data()});
+  run_profiled(step, [&] {
+    step.kernel->run({pointers.data(), pointers.data() + step.inputs.size(), workspace.data()});
+  });
   ++context.counts.kernels;
 }
 

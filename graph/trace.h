@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "tandem/graph/flatten.h"
+#include "tandem/graph/graph.h"
 #include "tandem/graph/options.h"
 #include "tandem/graph/trace_stats.h"
 
@@ -21,10 +22,51 @@ struct FlatFunction {
   Flat operator()(Flat arguments) const { return call(function, std::move(arguments)); }
 };
 
+template <class Function, class Result, class... Args>
+Flat call_flat(void* function, Flat flat) {
+  [[maybe_unused]] Unflattener reader(flat);
+  std::tuple<Args...> arguments{reader.next<Args>()...};
+  Flat results;
+  if constexpr (std::is_void_v<Result>) {
+    std::apply(*static_cast<Function*>(function), arguments);
+  } else {
+    flatten_into<Result>(results, 0, std::apply(*static_cast<Function*>(function), arguments));
+  }
+  return results;
+}
+
+template <class Function, class... Args>
+using ResultOf = std::decay_t<std::invoke_result_t<Function&, Args&...>>;
+
+template <class... Args, class Function>
+FlatFunction flat_function(Function& function) {
+  return {&function, call_flat<Function, ResultOf<Function, Args...>, Args...>};
+}
+
+template <class... Args>
+Flat flatten_all(const Args&... args) {
+  Flat flat;
+  [[maybe_unused]] int position = 0;
+  (flatten_into(flat, position++, args), ...);
+  return flat;
+}
+
+/// A tensor with no values for a Spec, or for a Shape as row-major f32. Anything else is itself.
+Tensor stand_in(const Spec& spec);
+inline Tensor stand_in(const Shape& shape) { return stand_in(Spec(f32, shape)); }
+std::vector<Tensor> stand_in(const std::vector<Spec>& specs);
+template <class T>
+const T& stand_in(const T& value) {
+  return value;  // NOLINT(bugprone-return-const-ref-from-parameter)
+}
+
 class TraceCache;
-std::shared_ptr<TraceCache> make_trace_cache(TraceOptions options);
-Flat call_traced(TraceCache& cache, FlatFunction function, Flat arguments);
+std::shared_ptr<TraceCache> make_trace_cache(Mode mode, TraceOptions options);
+Flat call_traced(TraceCache& cache, FlatFunction function, Flat&& arguments);
+void prepare_trace(TraceCache& cache, FlatFunction function, const Flat& arguments);
+Mode mode_of(const TraceCache& cache);
 TraceStats stats_of(TraceCache& cache);
+Graph trace_graph(FlatFunction function, const Flat& arguments);
 
 }  // namespace detail
 
@@ -35,46 +77,41 @@ class Traced {
  public:
   Traced(Function function, Mode mode, TraceOptions options)
       : function_(std::make_shared<Function>(std::move(function))),
-        mode_(mode),
-        cache_(detail::make_trace_cache(std::move(options))) {}
+        cache_(detail::make_trace_cache(mode, std::move(options))) {}
 
   template <class... Args>
   auto operator()(const Args&... args) const {
-    using Result = std::decay_t<std::invoke_result_t<Function&, Args&...>>;
-    detail::Flat arguments;
-    arguments.items.reserve(sizeof...(Args));
-    arguments.tensors.reserve(sizeof...(Args));
-    [[maybe_unused]] int position = 0;
-    (detail::flatten_into(arguments, position++, args), ...);
-    const detail::FlatFunction function{function_.get(), call_flat<Result, Args...>};
-    [[maybe_unused]] detail::Flat results =
-        mode_ == Mode::eager ? function(std::move(arguments))
-                             : detail::call_traced(*cache_, function, std::move(arguments));
+    using Result = detail::ResultOf<Function, Args...>;
+    [[maybe_unused]] detail::Flat results = detail::call_traced(
+        *cache_, detail::flat_function<Args...>(*function_), detail::flatten_all(args...));
     if constexpr (!std::is_void_v<Result>) return detail::Unflattener(results).next<Result>();
   }
 
-  Mode mode() const { return mode_; }
+  /// Compiles a signature without running it, and keeps it for good. A Shape (row-major f32) or a
+  /// Spec may stand for a tensor. In the untraced modes it does nothing.
+  template <class... Args>
+  void prepare(const Args&... args) const {
+    detail::prepare_trace(
+        *cache_,
+        detail::flat_function<std::decay_t<decltype(detail::stand_in(args))>...>(*function_),
+        detail::flatten_all(detail::stand_in(args)...));
+  }
+
+  /// The one asked for, unless the environment variable TANDEM_MODE names another.
+  Mode mode() const { return detail::mode_of(*cache_); }
   TraceStats stats() const { return detail::stats_of(*cache_); }
 
  private:
-  template <class Result, class... Args>
-  static detail::Flat call_flat(void* function, detail::Flat flat) {
-    [[maybe_unused]] detail::Unflattener reader(flat);
-    std::tuple<Args...> arguments{reader.next<Args>()...};
-    detail::Flat results;
-    if constexpr (std::is_void_v<Result>) {
-      std::apply(*static_cast<Function*>(function), arguments);
-    } else {
-      detail::flatten_into<Result>(results, 0,
-                                   std::apply(*static_cast<Function*>(function), arguments));
-    }
-    return results;
-  }
-
   std::shared_ptr<Function> function_;
-  Mode mode_;
   std::shared_ptr<detail::TraceCache> cache_;
 };
+
+/// The graph that `function` traces to, before any pass. Nothing runs.
+template <class Function, class... Args>
+Graph graph_of(Function function, const Args&... args) {
+  return detail::trace_graph(detail::flat_function<Args...>(function),
+                             detail::flatten_all(args...));
+}
 
 /// Copies `function`, and takes its signature from each call: tensors, Variables, numbers, and
 /// vectors or tuples of them. The body runs once per signature. A new number retraces, and captures

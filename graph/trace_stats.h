@@ -7,9 +7,8 @@ namespace tandem {
 
 /// One compiled graph, and what it costs on each call.
 struct PlanStats {
-  int64_t traced_ops = 0;  ///< Dispatched while tracing: what one eager call dispatches.
   int64_t kernels = 0;
-  int64_t arena_bytes = 0;
+  int64_t arena_bytes = 0;        ///< 0 with no planner.
   int64_t arena_bound_bytes = 0;  ///< The most arena bytes live at once.
 };
 

@@ -10,13 +10,11 @@
 namespace tandem::detail {
 namespace {
 
-bool is_traced(const Tensor& tensor) { return tensor.impl().storage == Storage::traced; }
+bool stands_for_a_value(const Tensor& tensor) { return tensor.impl().storage == Storage::traced; }
 
 // A constant must not change, and borrowed memory may. The copy keeps the strides.
 Tensor owned_copy(const Tensor& borrowed) {
-  int64_t extent = borrowed.numel() == 0 ? 0 : 1;
-  for (int axis = 0; axis < borrowed.rank(); ++axis)
-    extent += (borrowed.shape()[axis] - 1) * borrowed.strides()[axis];
+  const int64_t extent = memory_extent(borrowed.spec());
   return make_view(tensor(borrowed.data(), extent, borrowed.dtype(), {extent}), borrowed.spec(), 0);
 }
 
@@ -36,7 +34,7 @@ Tensor GraphTracer::tensor_of(ValueId value) {
 ValueId GraphTracer::value_of(const Tensor& tensor) {
   if (const auto known = values_.find(tensor.impl().id); known != values_.end())
     return known->second;
-  if (is_traced(tensor)) {
+  if (stands_for_a_value(tensor)) {
     fail(
         "trace: {} belongs to a trace that has ended; return it from that function, or assign it "
         "to a Variable",
@@ -67,7 +65,7 @@ void GraphTracer::note_capture(const Tensor& tensor) {
 
 void GraphTracer::apply(const Op& op, Inputs inputs, const Attrs& attrs,
                         std::span<Tensor> outputs) {
-  if (std::ranges::none_of(inputs, [](TensorRef input) { return is_traced(*input); })) {
+  if (std::ranges::none_of(inputs, [](TensorRef input) { return stands_for_a_value(*input); })) {
     for (const TensorRef input : inputs) note_capture(*input);
     execute(op, inputs, attrs, outputs);
     return;

@@ -78,12 +78,21 @@ void weight_gradient_gradient(GradientCall& call) {
   call.give(1, [&] { return sibling(ops::conv2d, call, call.input(0), g); });
 }
 
+// Each of the three multiplies every weight once at every output pixel.
+int64_t conv_flops(const Signature& call, const Spec& output) {
+  const bool gives_weight = &call.op == &ops::conv2d_weight_gradient;
+  const Shape& pixels =
+      (&call.op == &ops::conv2d ? output : call.inputs[gives_weight ? 1 : 0]).shape();
+  return 2 * (gives_weight ? output : call.inputs[1]).numel() * pixels[0] * pixels[2] * pixels[3];
+}
+
 constexpr Op convolution(const char* name, ShapeRule shape, GradientRule gradient,
                          std::optional<Contraction> contraction) {
   return {.name = name,
           .attribute_names = attribute_names,
           .shape = shape,
           .contraction = contraction,
+          .flops = conv_flops,
           .gradient = gradient,
           .reads = {reads_input(1), reads_input(0)}};
 }

@@ -23,6 +23,9 @@ std::vector<Spec> fused_shape(const Signature& call) {
 
 }  // namespace
 
-constinit const Op ops::fused{.name = "fused", .shape = fused_shape};
+constinit const Op ops::fused{
+    .name = "fused", .shape = fused_shape, .flops = [](const Signature& call, const Spec& output) {
+      return output.numel() * std::ssize(call.attrs.as<FusedAttrs>().program->steps);
+    }};
 
 }  // namespace tandem

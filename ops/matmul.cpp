@@ -67,6 +67,8 @@ constinit const Op ops::matmul{
     .attribute_names = "then:epilogue",
     .shape = matmul_shape,
     .contraction = Contraction{.output_channel_axis = -1, .weight_channel_axis = -1},
+    .flops = [](const Signature& call,
+                const Spec& output) { return 2 * output.numel() * call.inputs[0].shape().back(); },
     .gradient = matmul_gradient,
     .reads = {reads_input(1), reads_input(0)}};
 

@@ -1,6 +1,7 @@
 // Reductions. With `keepdims`, reduced axes stay with size 1.
 #pragma once
 
+#include <concepts>
 #include <initializer_list>
 #include <optional>
 
@@ -12,7 +13,11 @@ namespace tandem {
 class Axes {
  public:
   Axes() = default;
-  Axes(int axis) : listed_(Dims{axis}) {}
+  /// Only integers, so that `max(x, 0.5)` and `sum(x, true)` do not compile.
+  template <std::integral T>
+    requires(!std::same_as<T, bool>)
+  Axes(T axis) : listed_(Dims{static_cast<int64_t>(axis)}) {}
+  Axes(const std::vector<int64_t>& axes) : listed_(axes) {}
   Axes(std::initializer_list<int64_t> axes) : listed_(axes) {}
   Axes(const Dims& axes) : listed_(axes) {}
 

@@ -37,19 +37,21 @@ NoGrad::NoGrad() : paused_before_(std::exchange(context.paused_through, detail::
 
 NoGrad::~NoGrad() { context.paused_through = paused_before_; }
 
-NameScope::NameScope(std::string_view name) {
-  if (context.tracer == nullptr) return;
-  std::string& scope = context.tracer->scope;
+NameScope::NameScope(std::string_view name) : path_(context.scope) {
+  if (path_ == nullptr) return;
+  std::string& scope = *path_;
   length_before_ = scope.size();
   if (!scope.empty() && !name.empty()) scope += '/';
   scope += name;
 }
 
 NameScope::~NameScope() {
-  if (context.tracer != nullptr) context.tracer->scope.resize(length_before_);
+  if (path_ != nullptr) path_->resize(length_before_);
 }
 
 bool is_tracing() { return context.tracer != nullptr; }
+
+bool wants_names() { return context.scope != nullptr; }
 
 DispatchCounts dispatch_counts() { return context.counts; }
 

@@ -5,6 +5,8 @@
 #include "tandem/runtime/internal/kernel_cache.h"
 #include "tandem/runtime/internal/prepare.h"
 #include "tandem/runtime/internal/storage.h"
+#include "tandem/runtime/internal/stream.h"
+#include "tandem/runtime/profiler.h"
 
 namespace tandem {
 namespace detail {
@@ -12,44 +14,65 @@ namespace {
 
 constexpr size_t inline_pointers = 8;
 
-[[gnu::noinline]] void run_with_extras(const Kernel& kernel, Inputs inputs, void** pointers) {
-  Tensor packed;
-  if (kernel.packing) {
-    packed = packed_form(*inputs[kernel.packing->input], *kernel.packing);
-    pointers[kernel.packing->input] = packed.impl().data;
-  }
-  const ScopedBlock workspace(kernel.workspace_bytes);
-  kernel.run({pointers, pointers + inputs.size(), workspace.data()});
-}
-
-// `pointers` has room for the inputs, then the outputs.
-[[gnu::always_inline]] inline void run(const Op& op, const Kernel& kernel, Inputs inputs,
-                                       std::span<const Tensor> outputs, void** pointers) {
-  void** next = pointers;
-  for (const TensorRef input : inputs) *next++ = values_of(op.name, *input);
-  for (const Tensor& output : outputs) *next++ = output.impl().data;
-  ++context.counts.kernels;
-  if (kernel.packing || kernel.workspace_bytes != 0) {
-    run_with_extras(kernel, inputs, pointers);
-  } else {
-    kernel.run({pointers, pointers + inputs.size(), nullptr});
-  }
-}
-
-[[gnu::noinline]] void run_with_many_operands(const Op& op, const Kernel& kernel, Inputs inputs,
-                                              std::span<const Tensor> outputs) {
-  PoolVector<void*> pointers(inputs.size() + outputs.size());
-  run(op, kernel, inputs, outputs, pointers.data());
-}
-
 [[gnu::noinline]] Tensor view(const Op& op, const Tensor& input, const Attrs& attrs) {
   if (input.impl().storage == Storage::traced) throw_no_values(op.name, input);
   const View result = op.view(input.spec(), attrs);
   return make_view(input, result.spec, result.offset * size_of(input.dtype()));
 }
 
+[[gnu::always_inline]] inline const Kernel& prepare_outputs(const Op& op, Inputs inputs,
+                                                            const Attrs& attrs,
+                                                            std::span<Tensor> outputs) {
+  const PreparedCall& call = KernelCache::find(op, inputs, attrs);
+  require_output_count(op, call.outputs.size(), outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = allocate_tensor(call.outputs[i]);
+  return *call.kernel;
+}
+
+[[gnu::always_inline]] inline void execute_now(const Op& op, Inputs inputs, const Attrs& attrs,
+                                               std::span<Tensor> outputs) {
+  ++context.counts.ops;
+  if (op.view != nullptr) {
+    outputs[0] = view(op, *inputs[0], attrs);
+    return;
+  }
+  const Kernel& kernel = prepare_outputs(op, inputs, attrs, outputs);
+  if (kernel.packing || kernel.workspace_bytes != 0 ||
+      inputs.size() + outputs.size() > inline_pointers) {
+    run_kernel(op.name, kernel, inputs, outputs);
+    return;
+  }
+  std::array<void*, inline_pointers> pointers;
+  void** next = pointers.data();
+  for (const TensorRef input : inputs) *next++ = values_of(op.name, *input);
+  for (const Tensor& output : outputs) *next++ = output.impl().data;
+  ++context.counts.kernels;
+  kernel.run({pointers.data(), pointers.data() + inputs.size(), nullptr});
+}
+
+void spin_for_delay() {
+  if (context.dispatch_delay.count() == 0 || context.tracer != nullptr) return;
+  const auto end = std::chrono::steady_clock::now() + context.dispatch_delay;
+  while (std::chrono::steady_clock::now() < end) {
+  }
+}
+
+void note_event(const Op& op, Inputs inputs, const Attrs& attrs, std::span<const Tensor> outputs,
+                double start) {
+  const double end = context.profiler->now();
+  std::vector<Spec> specs;
+  for (const TensorRef input : inputs) specs.push_back(input->spec());
+  for (const Tensor& output : outputs) specs.push_back(output.spec());
+  const Work work = work_of({op, std::span(specs).first(inputs.size()), attrs},
+                            std::span(specs).last(outputs.size()));
+  context.profiler->finish(op.name, *context.scope, start, end, work);
+}
+
 [[gnu::noinline]] void dispatch_to_listeners(const Op& op, Inputs inputs, const Attrs& attrs,
                                              std::span<Tensor> outputs) {
+  const bool is_profiled =
+      context.profiler != nullptr && context.tracer == nullptr && op.expand == nullptr;
+  const double start = is_profiled ? context.profiler->now() : 0;
   if (op.expand != nullptr) {
     const NoGrad recorded_as_one;
     op.expand(inputs, attrs, outputs);
@@ -59,40 +82,80 @@ constexpr size_t inline_pointers = 8;
     execute(op, inputs, attrs, outputs);
   }
   for_each_recorder([&](Recorder& recorder) { recorder.record(op, inputs, attrs, outputs); });
+  if (is_profiled) note_event(op, inputs, attrs, outputs, start);
 }
 
 }  // namespace
 
+void run_kernel(const char* name, const Kernel& kernel, Inputs inputs,
+                std::span<const Tensor> outputs) {
+  const ScopedBlock scratch((inputs.size() + outputs.size()) * sizeof(void*));
+  auto* const pointers = reinterpret_cast<void**>(scratch.data());
+  void** next = pointers;
+  for (const TensorRef input : inputs) *next++ = values_of(name, *input);
+  for (const Tensor& output : outputs) *next++ = output.impl().data;
+  Tensor packed;
+  if (kernel.packing) {
+    packed = packed_form(*inputs[kernel.packing->input], 0, *kernel.packing);
+    pointers[kernel.packing->input] = packed.impl().data;
+  }
+  const ScopedBlock workspace(kernel.workspace_bytes);
+  ++context.counts.kernels;
+  kernel.run({pointers, pointers + inputs.size(), workspace.data()});
+}
+
 void execute(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> outputs) {
+  spin_for_delay();
+  if (op.view != nullptr || context.tracer != nullptr ||
+      (context.stream == nullptr && context.profiler == nullptr)) {
+    execute_now(op, inputs, attrs, outputs);
+    return;
+  }
   ++context.counts.ops;
-  if (op.view != nullptr) {
-    outputs[0] = view(op, *inputs[0], attrs);
+  const Kernel& kernel = prepare_outputs(op, inputs, attrs, outputs);
+  if (context.stream != nullptr) {
+    context.stream->enqueue(op.name, kernel, inputs, outputs);
     return;
   }
-  const PreparedCall& call = KernelCache::find(op, inputs, attrs);
-  require_output_count(op, call.outputs.size(), outputs.size());
-  for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = allocate_tensor(call.outputs[i]);
-  if (inputs.size() + outputs.size() > inline_pointers) {
-    run_with_many_operands(op, *call.kernel, inputs, outputs);
-    return;
-  }
-  std::array<void*, inline_pointers> pointers;
-  run(op, *call.kernel, inputs, outputs, pointers.data());
+  const double start = context.profiler->now();
+  run_kernel(op.name, kernel, inputs, outputs);
+  context.profiler->add_kernel_time(start);
 }
 
 void execute_in_place(const Op& op, Inputs inputs, const Attrs& attrs) {
+  Profiler* profiler = context.profiler;
+  const double start = profiler != nullptr ? profiler->now() : 0;
+  spin_for_delay();
   ++context.counts.ops;
-  run_with_many_operands(op, *KernelCache::find(op, inputs, attrs).kernel, inputs,
-                         {&*inputs[0], 1});
+  const Kernel& kernel = *KernelCache::find(op, inputs, attrs).kernel;
+  const double kernel_start = profiler != nullptr ? profiler->now() : 0;
+  run_kernel(op.name, kernel, inputs, {&*inputs[0], 1});
   mark_overwritten(*inputs[0]);
+  if (profiler == nullptr) return;
+  profiler->add_kernel_time(kernel_start);
+  note_event(op, inputs, attrs, {&*inputs[0], 1}, start);
 }
 
 }  // namespace detail
 
+// Flattened for the usual sizes, so that their loops unroll: that is a third of a small op's cost.
+template <size_t Arity>
+[[gnu::flatten]] Tensor detail::apply_fixed(const Op& op, const TensorRef* inputs,
+                                            const Attrs& attrs) {
+  Tensor output;
+  if (context.has_no_listener() && op.expand == nullptr) {
+    execute_now(op, {inputs, Arity}, attrs, {&output, 1});
+  } else {
+    dispatch_to_listeners(op, {inputs, Arity}, attrs, {&output, 1});
+  }
+  return output;
+}
+template Tensor detail::apply_fixed<1>(const Op&, const TensorRef*, const Attrs&);
+template Tensor detail::apply_fixed<2>(const Op&, const TensorRef*, const Attrs&);
+
 void dispatch(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> outputs) {
-  using detail::context;
-  if (context.newest_recorder == nullptr && context.tracer == nullptr && op.expand == nullptr) {
-    detail::execute(op, inputs, attrs, outputs);
+  if (detail::context.has_no_listener() && op.expand == nullptr) {
+    detail::execute_now(op, inputs, attrs, outputs);
   } else {
     detail::dispatch_to_listeners(op, inputs, attrs, outputs);
   }

@@ -20,8 +20,16 @@ inline Tensor apply(const Op& op, Inputs inputs, const Attrs& attrs = no_attrs) 
   return output;
 }
 
+namespace detail {
+/// `dispatch` for one output, compiled for one input and for two.
+template <size_t Arity>
+Tensor apply_fixed(const Op& op, const TensorRef* inputs, const Attrs& attrs);
+}  // namespace detail
+
 inline Tensor apply(const Op& op, std::initializer_list<TensorRef> inputs,
                     const Attrs& attrs = no_attrs) {
+  if (inputs.size() == 1) return detail::apply_fixed<1>(op, inputs.begin(), attrs);
+  if (inputs.size() == 2) return detail::apply_fixed<2>(op, inputs.begin(), attrs);
   return apply(op, Inputs(inputs.begin(), inputs.size()), attrs);
 }
 
@@ -46,7 +54,7 @@ class NoGrad {
   uint64_t paused_before_;
 };
 
-/// Adds `name` to the path of the nodes traced while it lives, as in `layer1/0/conv1`.
+/// Adds `name` to the path of the ops traced or profiled while it lives, as in `layer1/0/conv1`.
 class NameScope {
  public:
   explicit NameScope(std::string_view name);
@@ -55,11 +63,14 @@ class NameScope {
   NameScope& operator=(const NameScope&) = delete;
 
  private:
+  std::string* path_;
   size_t length_before_ = 0;
 };
 
 /// Whether this thread is inside a trace.
 bool is_tracing();
+/// Whether a trace or a profiler wants this thread's NameScopes.
+bool wants_names();
 
 /// Running totals for this thread.
 struct DispatchCounts {

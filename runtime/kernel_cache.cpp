@@ -1,13 +1,20 @@
 #include "tandem/runtime/internal/kernel_cache.h"
 
 #include "tandem/runtime/internal/prepare.h"
+#include "tandem/runtime/internal/stream.h"
 
 namespace tandem::detail {
 namespace {
 
+// Queued tasks point into the cache.
+void replace_cache(KernelCache* fresh) {
+  if (Stream* stream = Stream::existing()) stream->drain();
+  delete std::exchange(context.kernels, fresh);
+}
+
 struct FreeCacheAtThreadExit {
   FreeCacheAtThreadExit() = default;
-  ~FreeCacheAtThreadExit() { delete std::exchange(context.kernels, nullptr); }
+  ~FreeCacheAtThreadExit() { replace_cache(nullptr); }
   FreeCacheAtThreadExit(const FreeCacheAtThreadExit&) = delete;
   FreeCacheAtThreadExit& operator=(const FreeCacheAtThreadExit&) = delete;
 };
@@ -24,7 +31,7 @@ const PreparedCall& KernelCache::insert(uint64_t hash, const Op& op, Inputs inpu
 
   static thread_local const FreeCacheAtThreadExit cleanup;
   if (context.kernels == nullptr || context.kernels->entries_ == max_entries) {
-    delete std::exchange(context.kernels, new KernelCache);
+    replace_cache(new KernelCache);
   }
   KernelCache& cache = *context.kernels;
   size_t slot = hash % slot_count;

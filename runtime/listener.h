@@ -50,7 +50,7 @@ class Tracer {
   virtual bool read(const Switch& flag) = 0;
   virtual void write(const Switch& flag, bool value) = 0;
 
-  std::string scope;  ///< The path of the open name scopes.
+  std::string scope;  ///< The path of the open NameScopes.
 };
 
 }  // namespace tandem::detail

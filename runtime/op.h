@@ -126,6 +126,8 @@ struct Op {
   bool may_fail = false;     ///< Its kernel throws on bad values, such as an index.
   bool stops_gradient = false;
   std::optional<Contraction> contraction = std::nullopt;
+  /// For the profiler. By default, one for each element of the largest operand.
+  int64_t (*flops)(const Signature&, const Spec& output) = nullptr;
 
   /// With no rule, asking for a gradient through the op throws.
   GradientRule gradient = nullptr;

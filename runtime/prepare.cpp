@@ -21,6 +21,22 @@ void throw_output_count(const Op& op, size_t given, size_t wanted) {
   fail("{}: the op gives {} outputs, not {}; call apply<{}>", op.name, given, wanted, given);
 }
 
+Work work_of(const Signature& call, std::span<const Spec> outputs) {
+  Work work;
+  if (call.op.view != nullptr) return work;
+  for (const std::span<const Spec> operands : {call.inputs, outputs}) {
+    for (const Spec& operand : operands) {
+      int64_t distinct = std::min<int64_t>(operand.numel(), 1);
+      for (int axis = 0; axis < operand.rank(); ++axis)
+        distinct *= operand.strides()[axis] == 0 ? 1 : operand.shape()[axis];
+      work.bytes += distinct * size_of(operand.dtype());
+      work.flops = std::max(work.flops, operand.numel());
+    }
+  }
+  if (call.op.flops != nullptr) work.flops = call.op.flops(call, outputs[0]);
+  return work;
+}
+
 KernelPtr prepare_kernel(const Signature& call, std::span<const Spec> outputs) {
   static const PrepareKernel prepare_elementwise = load_cpu_backend();
   const Op& op = call.op;

@@ -55,10 +55,10 @@ Spec::Spec(DType dtype, const Shape& shape, const Strides& strides, Device devic
       std::ranges::any_of(strides, [](auto s) { return s < 0; })) {
     fail("strides {} do not suit shape {}: give one stride of 0 or more per axis", strides, shape);
   }
-  hash_ = detail::hash_mix(static_cast<uint64_t>(dtype) + 1, uint64_t{device.index} << 8U);
+  hash_ = detail::quick_mix(static_cast<uint64_t>(dtype) + 1, uint64_t{device.index} << 8U);
   for (int axis = 0; axis < rank(); ++axis) {
     if (shape_[axis] == 1 || numel_ == 0) strides_[axis] = 0;
-    hash_ = detail::hash_mix(detail::hash_mix(hash_, shape_[axis]), strides_[axis]);
+    hash_ = detail::quick_mix(detail::quick_mix(hash_, shape_[axis]), strides_[axis]);
   }
 }
 
@@ -121,6 +121,13 @@ Strides broadcast_strides(const Spec& spec, int rank) {
   Strides strides = Strides::filled(rank - spec.rank(), 0);
   for (const int64_t stride : spec.strides()) strides.push_back(stride);
   return strides;
+}
+
+int64_t memory_extent(const Spec& spec) {
+  int64_t extent = spec.numel() == 0 ? 0 : 1;
+  for (int axis = 0; axis < spec.rank(); ++axis)
+    extent += (spec.shape()[axis] - 1) * spec.strides()[axis];
+  return extent;
 }
 
 std::string to_string(DType dtype) {

@@ -71,6 +71,9 @@ std::optional<Shape> broadcast_shapes(const Shape& a, const Shape& b);
 /// The strides under which `spec` reads as if broadcast to `rank` axes.
 Strides broadcast_strides(const Spec& spec, int rank);
 
+/// The elements of memory from the first that `spec` sees to the last.
+int64_t memory_extent(const Spec& spec);
+
 /// Formats as `f32[2,3]`.
 std::string to_string(const Spec& spec);
 

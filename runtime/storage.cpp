@@ -30,12 +30,6 @@ class PackedLock {
   std::atomic_flag* flag_;
 };
 
-void drop_packed_forms(TensorImpl& buffer) noexcept {
-  if (buffer.packed == nullptr) return;
-  buffer.packed->~PackedForms();
-  pool_deallocate(std::exchange(buffer.packed, nullptr), sizeof(PackedForms));
-}
-
 Tensor find_packed_form(TensorImpl& buffer, uint64_t key) {
   const PackedLock lock(buffer);
   if (buffer.packed == nullptr) return {};
@@ -56,6 +50,12 @@ void keep_packed_form(TensorImpl& buffer, uint64_t key, const Tensor& form) {
 
 }  // namespace
 
+void drop_packed_forms(TensorImpl& buffer) noexcept {
+  if (buffer.packed == nullptr) return;
+  buffer.packed->~PackedForms();
+  pool_deallocate(std::exchange(buffer.packed, nullptr), sizeof(PackedForms));
+}
+
 void release(TensorImpl* impl) noexcept {
   // A sole owner races with nobody, so it skips the locked decrement.
   if (impl->references.load(std::memory_order_acquire) != 1 &&
@@ -65,6 +65,7 @@ void release(TensorImpl* impl) noexcept {
   size_t block_bytes = header_bytes;
   if (impl->storage == Storage::owned) {
     drop_packed_forms(*impl);
+    delete impl->error;
     const auto bytes = static_cast<size_t>(impl->spec.bytes());
     if (bytes > max_inline_bytes) {
       pool_deallocate(impl->data, bytes);
@@ -96,6 +97,9 @@ Tensor make_view(const Tensor& source, const Spec& spec, int64_t byte_offset) {
                             spec.numel() == 0 ? data : data + byte_offset);
   view.impl().owner = &buffer_of(source);
   view.impl().owner->references.fetch_add(1, std::memory_order_relaxed);
+  if (view.impl().owner->status.load(std::memory_order_acquire) != Status::ready) {
+    view.impl().status.store(Status::as_owner, std::memory_order_relaxed);
+  }
   return view;
 }
 
@@ -116,9 +120,16 @@ void throw_no_values(const char* reader, const Tensor& tensor) {
       reader, tensor.spec());
 }
 
+void wait_for_values(const char* reader, const Tensor& tensor) {
+  if (tensor.impl().data == nullptr) throw_no_values(reader, tensor);
+  const TensorImpl& buffer = buffer_of(tensor);
+  buffer.status.wait(Status::pending);
+  if (buffer.status.load() == Status::failed) std::rethrow_exception(*buffer.error);
+}
+
 bool is_sole_owner(const Tensor& tensor) {
   const TensorImpl& buffer = buffer_of(tensor);
-  return buffer.storage == Storage::owned &&
+  return buffer.storage == Storage::owned && buffer.status.load() == Status::ready &&
          buffer.references.load(std::memory_order_acquire) == 1 &&
          tensor.impl().references.load(std::memory_order_acquire) == 1;
 }
@@ -128,10 +139,10 @@ void mark_overwritten(const Tensor& tensor) {
   tensor.impl().id = fresh_id();
 }
 
-Tensor packed_form(const Tensor& source, const Packing& packing) {
+Tensor packed_form(const Tensor& source, int64_t byte_offset, const Packing& packing) {
   TensorImpl& buffer = buffer_of(source);
-  const void* input = source.impl().data;
-  const uint64_t key = hash_mix(packing.layout, source.impl().data - buffer.data);
+  const void* input = source.impl().data + byte_offset;
+  const uint64_t key = hash_mix(packing.layout, source.impl().data + byte_offset - buffer.data);
   Tensor form = find_packed_form(buffer, key);
   if (form.defined()) return form;
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <initializer_list>
 #include <iosfwd>
 #include <span>
@@ -26,14 +27,24 @@ enum class Storage : uint8_t {
   shapes_only,  ///< No values: a weight that is still to be loaded.
 };
 
+/// Only a queued kernel's outputs, and their views, are ever anything but ready.
+enum class Status : int32_t {
+  ready,
+  pending,
+  failed,
+  as_owner
+};  // NOLINT(performance-enum-size): a futex
+
 struct TensorImpl {
   std::atomic<uint32_t> references;
+  std::atomic<Status> status;
   Storage storage;
   std::atomic_flag packed_lock;
   uint64_t id;  ///< Never reused. Tapes and tracers know a tensor by it.
   std::byte* data;
-  TensorImpl* owner;    ///< Set on views; never itself a view.
-  PackedForms* packed;  ///< What kernels derived from this buffer.
+  TensorImpl* owner;          ///< Set on views; never itself a view.
+  PackedForms* packed;        ///< What kernels derived from this buffer.
+  std::exception_ptr* error;  ///< Why it failed.
   Spec spec;
 };
 
@@ -152,6 +163,13 @@ Tensor tensor(std::initializer_list<T> values) {
 template <class T>
 Tensor tensor(const std::vector<T>& values) {
   return tensor(values, {std::ssize(values)});
+}
+
+/// 0-d.
+template <class T>
+  requires std::is_arithmetic_v<T>
+Tensor tensor(T value) {
+  return tensor({value}, {});
 }
 
 /// Borrows host memory, which must outlive the tensor and its views, and stay unchanged while an

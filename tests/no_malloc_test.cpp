@@ -51,7 +51,8 @@ TEST_CASE("a steady one-thread call makes no malloc") {
     const td::nn::Adam adam(model.parameters());
     const Tensor x = td::randn({2, info.channels, 32, 32});
     const Tensor labels = td::tensor({0, 1});
-    for (const td::Mode mode : modes) {
+    // Async uses a second thread, and its queue's depth varies.
+    for (const td::Mode mode : {td::Mode::eager, td::Mode::replay, td::Mode::graph}) {
       INFO(info.name, " ", to_string(mode));
       const auto infer = td::trace(model, mode);
       const auto train = td::trace(

@@ -76,6 +76,8 @@ class Recording final : public Recorder {
   PoolVector<Entry> entries;
   PoolVector<Operand> operands;
   PoolVector<Variable> variables;
+  /// By entry, but only while names are wanted, so that a gradient is named after its op.
+  std::vector<std::string> scopes;
   const bool is_persistent;
 
  private:

@@ -34,7 +34,7 @@ double median(std::vector<double> values) {
 void race(const char* name, const auto& ours, const auto& theirs, int calls, float expected) {
   std::vector<double> our_times;
   std::vector<double> their_times;
-  for (int round = 0; round < 101; ++round) {
+  for (int round = 0; round < 31; ++round) {
     our_times.push_back(seconds_per_call(ours, calls, expected));
     their_times.push_back(seconds_per_call(theirs, calls, expected));
   }
@@ -52,6 +52,11 @@ int main() {
     const at::Tensor torch_b = at::full({1}, 2.0F);
     race("add", [&] { return a + b; }, [&] { return torch_a + torch_b; }, 10000, 3);
   }
+
+  const auto traced = td::trace([](const td::Tensor& x, const td::Tensor& y) { return x + y; });
+  std::vector<double> times(101);
+  for (double& time : times) time = seconds_per_call([&] { return traced(a, b); }, 5000, 3);
+  std::printf("[\"traced add\", %g]\n", median(times));
 
   const td::Variable w{a};
   const at::Tensor torch_w = at::full({1}, 1.0F).requires_grad_();

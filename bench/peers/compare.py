@@ -1,27 +1,29 @@
-"""Checks Tandem against PyTorch and times both, in alternating rounds on equal threads."""
+"""Times Tandem and each installed framework on the same weights and inputs, in turns."""
 
 import argparse
+import importlib.util
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-import torchvision
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
-
 HERE = Path(__file__).parent
-MODELS = {"resnet18": "resnet18", "resnet50-v1.5": "resnet50"}
 TOLERANCE = 1e-4
-LEARNING_RATE = 1e-3  # That of `bench run --task train`.
+# Each framework's Python package, and its modes.
+FRAMEWORKS = {
+    "libtorch": ("torch", ["eager"]),
+    "pytorch": ("torch", ["eager", "compile"]),
+    "tensorflow": ("tensorflow", ["eager", "function"]),
+    "jax": ("jax", ["jit"]),
+    "onnxruntime": ("onnxruntime", ["graph"]),
+}
+USUAL_CASES = ["add", "chain", "mlp", "lstm", "dqn", "dqn-sliced", "resnet18"]
+CASES = [*USUAL_CASES, "cnn", "resnet50-v1.5", "dqn-run"]
 
 Row = dict[str, Any]
 
@@ -31,147 +33,180 @@ def output_of(*command: object) -> str:
     return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def weights_of(name: str) -> str:
-    return str(hf_hub_download(f"timm/{MODELS[name]}.a1_in1k", "model.safetensors"))
-
-
-def torch_model(name: str) -> Any:
-    model = torchvision.models.get_model(MODELS[name])
-    model.load_state_dict(load_file(weights_of(name)))
-    return model.to(memory_format=torch.channels_last).eval()
-
-
-def noise(batch: int) -> Any:
-    images = torch.randn(batch, 3, 224, 224, generator=torch.Generator().manual_seed(0))
-    return images.contiguous(memory_format=torch.channels_last)
-
-
-def report(name: str, ours: float, theirs: float) -> None:
-    print(f"{name:48}{ours:12.3g} s{theirs:12.3g} s{theirs / ours:9.2f}x", flush=True)
-
-
-def median_seconds(call: Callable[[], object], samples: int) -> float:
-    times = []
-    for _ in range(samples):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def compile_with_libtorch(name: str, prefix: Path, folder: Path) -> Path:
+    """`prefix` is Tandem's build folder, or where it is installed."""
+    program = folder / name
+    if not program.exists():
+        spec = importlib.util.find_spec("torch")
+        torch = Path(str(spec and spec.origin)).parent
+        paths = [f"-I{torch}/include", f"-I{torch}/include/torch/csrc/api/include"]
+        # Linking reads none of the libraries that Tandem itself needs; it finds them when run.
+        paths += [f"-I{prefix}/include", "-Wl,--allow-shlib-undefined"]
+        for libraries in (prefix / "lib", torch / "lib"):
+            paths += [f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
+        compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", HERE / f"{name}.cpp"]
+        output_of(*compiler, "-o", program, *paths, "-ltandem", "-ltorch_cpu", "-lc10")
+    return program
 
 
 class Comparison:
-    def __init__(self, build: Path, scratch: Path, rounds: int) -> None:
-        self.build = build.resolve()
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options = options
         self.scratch = scratch
-        self.rounds = rounds
+        self.case = scratch / "case.safetensors"
+        self.report: Row = {}
 
-    def bench(self, name: str, inputs: list[Any], *flags: object) -> list[Row]:
-        command: list[object] = [self.build / "bin/bench", "run", name, "--json", *flags]
-        command += ["--weights", weights_of(name), "--threads", torch.get_num_threads()]
-        command += ["--output", self.scratch / "output.npy"]
-        for index, values in enumerate(inputs):
-            np.save(self.scratch / f"input{index}.npy", values.contiguous().numpy())
-            command += ["--input", self.scratch / f"input{index}.npy"]
-        rows: list[Row] = json.loads(output_of(*command))["results"]
+    def bench(self, *words: object) -> list[Row]:
+        flags = ["--json", "--threads", self.options.threads, "--mode", self.options.mode]
+        self.report = json.loads(output_of(self.options.bench, *words, *flags))
+        ours = {"framework": "tandem", "version": self.report["machine"]["tandem"]}
+        return [row | ours for row in self.report["results"]]
+
+    def peers(self, workload: str, task: str) -> list[tuple[Row, list[str]]]:
+        """A row to fill and a command, for each framework and mode that can run the case."""
+        unable = {"infer": [], "train": ["onnxruntime"], "whole": ["onnxruntime", "libtorch"]}
+        found = []
+        for name, (_, modes) in FRAMEWORKS.items():
+            for mode in modes:
+                if name in unable[task] or not {name, f"{name}-{mode}"} & set(self.options.peers):
+                    continue
+                program: list[object] = [sys.executable, HERE / "worker.py"]
+                if name == "libtorch":
+                    prefix = self.options.bench.parents[1]
+                    program = [compile_with_libtorch("libtorch_worker", prefix, self.scratch)]
+                command = [*program, name, mode, workload, task, self.case, self.options.threads]
+                found.append(({"framework": name, "mode": mode}, [str(word) for word in command]))
+        return found
+
+    def timed(self, workload: str) -> list[Row]:
+        run = ["run", workload, "--data-format", "nhwc"]
+        run += [] if workload in ("add", "chain") else ["--task", self.options.task]
+        run += ["--batch", self.options.batch] if self.options.batch else []
+        ours = self.bench(*run, "--save-case", self.case, "--warmup", 0, "--iters", 1)
+        slowest = max(max(row["median_s"] for row in ours), 200e-6)
+        run += ["--iters", max(1, round(self.options.seconds / slowest))]
+        run += ["--warmup", min(100, round(0.1 / slowest))]
+        shared = {key: ours[0][key] for key in ("workload", "task", "batch", "dtype", "threads")}
+        samples: dict[tuple[str, str], list[float]] = {}
+        with ExitStack() as stack:
+            workers = []
+            for row, command in self.peers(workload, shared["task"]):
+                worker = stack.enter_context(start(command))
+                row = shared | row | read_reply(worker, row)
+                if not row["max_rel_error"] <= TOLERANCE:
+                    sys.exit(f"{name_of(row)} differs from Tandem by {row['max_rel_error']:.2g}")
+                workers.append((row, worker))
+            for _ in range(self.options.rounds):
+                for row in self.bench(*run):
+                    samples.setdefault(("tandem", row["mode"]), []).extend(row["samples_s"])
+                for row, worker in workers:
+                    print(self.options.seconds, file=worker.stdin, flush=True)
+                    key = (row["framework"], row["mode"])
+                    samples.setdefault(key, []).extend(read_reply(worker, row))
+        kept = ("framework", "mode", "version", "max_rel_error")
+        rows = [shared | {key: row[key] for key in kept if key in row} for row in ours]
+        rows += [row for row, _ in workers]
+        for row in rows:
+            row["samples_s"] = samples[row["framework"], row["mode"]]
+            row["median_s"] = statistics.median(row["samples_s"])
         return rows
 
-    def checked_error(self, expected: Any) -> float:
-        """The last run's largest difference from `expected`, over its largest magnitude."""
-        actual = torch.from_numpy(np.load(self.scratch / "output.npy"))
-        error = float((actual - expected).abs().max() / expected.abs().max())
-        if not error <= TOLERANCE:
-            sys.exit(f"the output differs from PyTorch's by {error:.2g}")
-        return error
+    def whole_runs(self) -> list[Row]:
+        self.bench("run", "dqn", "--save-case", self.case, "--warmup", 0, "--iters", 1)
+        rows = self.bench("dqn", "--episodes", self.options.episodes)
+        shared = {key: rows[0][key] for key in ("workload", "env", "task", "batch", "threads")}
+        for row, command in self.peers("dqn", "whole"):
+            with start([*command, str(self.options.episodes)]) as worker:
+                rows.append(shared | row | read_reply(worker, row))
+        return rows
 
-    def logits(self) -> None:
-        images = noise(4)
-        for name in MODELS:
-            with torch.inference_mode():
-                expected = torch_model(name)(images)
-            for data_format, x in [("nchw", images), ("nhwc", images.permute(0, 2, 3, 1))]:
-                for mode in ["eager", "graph"]:
-                    flags = ["--mode", mode, "--data-format", data_format]
-                    self.bench(name, [x], *flags, "--warmup", 0, "--iters", 1)
-                    error = self.checked_error(expected)
-                    print(f"{name} {data_format} {mode}: logits within {error:.1e}", flush=True)
 
-    def add(self) -> None:
-        torch_folder = Path(torch.__file__).parent
-        program = self.scratch / "add_cost"
-        libraries = [self.build / "lib", self.build.parent / ".deps/env/lib", torch_folder / "lib"]
-        output_of(
-            os.environ.get("CXX", "c++"),
-            *["-std=c++20", "-O2", HERE / "add_cost.cpp", "-o", program],
-            *[f"-I{self.build}/include", f"-I{torch_folder}/include"],
-            *[flag for path in libraries for flag in (f"-L{path}", f"-Wl,-rpath,{path}")],
-            *["-ltandem", "-ltorch_cpu", "-lc10"],
-        )
-        for line in output_of(program).splitlines():
-            name, ours, theirs = json.loads(line)
-            report(f"one-element {name}, against libtorch", ours, theirs)
+def start(command: list[str]) -> subprocess.Popen[str]:
+    quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu"}
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=quiet)
 
-    def race(self, title: str, step: Callable[[], Any], inputs: list[Any], task: str) -> None:
-        warmup, samples = (1, 3) if task == "train" else (10, 30)
-        flags = ["--task", task, "--data-format", "nhwc", "--warmup", warmup, "--iters", samples]
-        inputs = [inputs[0].permute(0, 2, 3, 1), *inputs[1:]]
-        expected = step()
-        theirs = []
-        ours: dict[str, list[float]] = {"eager": [], "graph": []}
-        for _ in range(self.rounds):
-            median_seconds(step, warmup)
-            theirs.append(median_seconds(step, samples))
-            for row in self.bench("resnet50-v1.5", inputs, *flags):
-                ours[row["mode"]].append(row["median_s"])
-            self.checked_error(expected)
-        for mode, times in ours.items():
-            report(f"{title}, {mode}", statistics.median(times), statistics.median(theirs))
 
-    def infer(self) -> None:
-        model, images = torch_model("resnet50-v1.5"), noise(1)
-        with torch.inference_mode():
-            self.race("resnet50-v1.5, batch 1", lambda: model(images), [images], "infer")
+def name_of(row: Row) -> str:
+    return f"{row['framework']} {row['mode']}"
 
-    def train(self) -> None:
-        model, images, labels = torch_model("resnet50-v1.5").train(), noise(16), torch.arange(16)
-        optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
 
-        def step() -> Any:
-            optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(model(images), labels)
-            loss.backward()
-            optimizer.step()
-            return loss.detach()
+def read_reply(worker: subprocess.Popen[str], row: Row) -> Any:
+    line = worker.stdout.readline() if worker.stdout else ""
+    if not line:
+        sys.exit(f"{name_of(row)} failed, with the error above; leave it out with --peers")
+    return json.loads(line)
 
-        self.race("resnet50-v1.5 training step, batch 16", step, [images, labels], "train")
 
-    def first_call(self) -> None:
-        model, images = torch_model("resnet50-v1.5"), noise(1)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.scratch / "cold_cache")
-        compiled = torch.compile(model)
-        with torch.inference_mode():
-            theirs = median_seconds(lambda: compiled(images), 1)
-            expected = compiled(images)
-        (row,) = self.bench("resnet50-v1.5", [images], "--mode", "graph", "--iters", 1)
-        self.checked_error(expected)
-        report("resnet50-v1.5 first call, against torch.compile", row["first_call_s"], theirs)
+def print_case(rows: list[Row]) -> None:
+    field = "wall_s" if "wall_s" in rows[0] else "median_s"
+    ours = [row for row in rows if row["framework"] == "tandem"]
+    title = f"{rows[0]['workload']}, {rows[0]['task']}, batch {rows[0]['batch']}"
+    print(f"\n{title:44}{'seconds':>10}" + "".join(f"{'/ ' + row['mode']:>10}" for row in ours))
+    for row in rows:
+        line = f"  {name_of(row):22}{row['version']:20}{row[field]:10.3g}"
+        line += "".join(f"{row[field] / own[field]:9.2f}x" for own in ours)
+        if field == "wall_s":
+            growth = (row["resident_bytes"][-1] - row["resident_bytes"][0]) / 1e6
+            line += f"  wins {row['win_rate']:.1%}, {row['cpu_utilization']:.1f} cores"
+            line += f", memory {growth:+.1f} MB"
+        print(line, flush=True)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    cores = sorted(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(prog="bench compare", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(CASES)}")
+    parser.add_argument("--peers", help="such as jax,pytorch-eager; by default, all installed")
+    parser.add_argument("--mode", default="eager,graph", help="Tandem's")
+    parser.add_argument("--task", choices=["infer", "train"], default="infer")
+    parser.add_argument("--batch", type=positive)
+    parser.add_argument("--threads", type=positive, default=len(cores))
+    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--seconds", type=float, default=0.3, help="of each side in each round")
+    parser.add_argument("--episodes", type=positive, default=5000, help="of dqn-run")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--bench", type=Path, required=True, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    installed = [
+        name for name, (package, _) in FRAMEWORKS.items() if importlib.util.find_spec(package)
+    ]
+    if not installed:
+        sys.exit("no other framework is installed; run ./run peers, or pass --python")
+    options.peers = options.peers.split(",") if options.peers else installed
+    known = installed + [f"{name}-{mode}" for name in installed for mode in FRAMEWORKS[name][1]]
+    for chosen, choices in [(options.workloads, CASES), (options.peers, known)]:
+        if unknown := set(chosen) - set(choices):
+            parser.error(f"{', '.join(unknown)}: choose from {', '.join(choices)}")
+    os.sched_setaffinity(0, cores[: options.threads])
+    return options
 
 
 def main() -> None:
-    parts = ["logits", "add", "infer", "train", "first_call"]
-    parser = argparse.ArgumentParser(prog="./run peers", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--build", type=Path, required=True, help="Tandem's build folder")
-    arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
-    print(f"PyTorch {torch.__version__}, {arguments.threads} threads")
-    print("Times are Tandem's, then PyTorch's, then how many times faster Tandem is.", flush=True)
+    options = parse_options()
+    results = []
     with tempfile.TemporaryDirectory() as scratch:
-        comparison = Comparison(arguments.build, Path(scratch), arguments.rounds)
-        for part in arguments.only:
-            getattr(comparison, part)()
+        comparison = Comparison(options, Path(scratch))
+        for workload in options.workloads or USUAL_CASES:
+            print(f"comparing {workload}", file=sys.stderr)
+            rows = comparison.whole_runs() if workload == "dqn-run" else comparison.timed(workload)
+            results += rows
+            if not options.json:
+                print_case(rows)
+    if options.json:
+        print(json.dumps(comparison.report | {"results": results}, indent=2))
+    else:
+        print(f"\nOn {options.threads} thread(s). A ratio above 1 means that Tandem is faster.")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except subprocess.CalledProcessError as failure:
+        sys.exit(failure.returncode)  # The program has said why.

@@ -4,14 +4,15 @@
 #include <cmath>
 #include <ctime>
 
+#include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/statistics.h"
-#include "tandem/graph/trace.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/reduce.h"
+#include "tandem/runtime/async.h"
 #include "tandem/runtime/internal/format.h"
 
-namespace tandem::study {
+namespace tandem::bench {
 namespace {
 
 constexpr double shortest_sample_s = 200e-6;  // Thousands of times the cost of reading the clock.
@@ -28,25 +29,28 @@ double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC
 
 class Runner {
  public:
-  Runner(Mode mode, Instance instance, const TensorList& inputs, const TraceOptions& options)
-      : instance_(std::move(instance)), inputs_(&inputs) {
-    result.mode = mode;
-    if (mode != Mode::eager) traced_.emplace(trace(instance_.step, mode, options));
+  Runner(const Subject& subject, const Variant& variant)
+      : step_(runnable(subject, variant)), inputs_(&subject.inputs) {
+    result.mode = variant.mode;
   }
 
-  void first_call() {
+  void first_call(const SavedState& state) {
+    state.restore();
+    trim_memory_cache();  // Every first call pays for its own fresh pages.
     const double start = now();
     result.outputs = iterate();
+    sync();
     result.first_call_s = now() - start;
     require_finite(result.outputs);
-    first_state.assign(instance_.state.begin(), instance_.state.end());
+    first_state = state.current();
+    result.ops = state.ops();
   }
 
   void warm_up(std::optional<int> iterations) {
     for (int i = 0; i < iterations.value_or(0); ++i) result.warmup_s.push_back(sample(0));
     const double start = now();
     while (!iterations && now() - start < longest_warmup_s &&
-           !(now() - start > shortest_warmup_s && has_settled(result.warmup_s))) {
+           (now() - start < shortest_warmup_s || !has_settled(result.warmup_s))) {
       result.warmup_s.push_back(sample(shortest_sample_s));
     }
   }
@@ -67,13 +71,12 @@ class Runner {
     const size_t bytes_before = memory_stats().in_use_bytes;
     const DispatchCounts before = dispatch_counts();
     const TensorList outputs = iterate();
+    sync();
     result.kernels = dispatch_counts().kernels - before.kernels;
-    result.ops = dispatch_counts().ops - before.ops;
+
     result.peak_bytes = static_cast<int64_t>(memory_stats().peak_bytes - bytes_before);
-    if (traced_) {
-      result.plan = traced_->stats().plan;
-      result.ops = result.plan->traced_ops;
-    }
+    if (step_.plan) result.plan = step_.plan();
+    result.median_s = summarise(result.samples_s).median;
     require_finite(outputs);
   }
 
@@ -81,13 +84,14 @@ class Runner {
   TensorList first_state;
 
  private:
-  TensorList iterate() const { return traced_ ? (*traced_)(*inputs_) : instance_.step(*inputs_); }
+  TensorList iterate() const { return step_.call(*inputs_); }
 
   // Seconds per iteration. Batches double, so that a quick step is not timed by the clock's cost.
   double sample(double at_least_s) const {
     const double start = now();
     for (int64_t done = 0, batch = 1;; batch = done) {
       for (int64_t i = 0; i < batch; ++i) iterate();
+      sync();
       done += batch;
       if (const double elapsed = now() - start; elapsed >= at_least_s)
         return elapsed / static_cast<double>(done);
@@ -103,9 +107,9 @@ class Runner {
     }
   }
 
-  Instance instance_;
+  TracedStep step_;
   const TensorList* inputs_;
-  std::optional<Traced<decltype(Instance::step)>> traced_;
+
   double cpu_s_ = 0, wall_s_ = 0;
 };
 
@@ -140,15 +144,12 @@ double max_rel_error(std::span<const Tensor> actual, std::span<const Tensor> exp
   return difference == 0 ? 0 : difference / magnitude;
 }
 
-std::vector<Measurement> measure(const std::function<Instance()>& instantiate,
-                                 const TensorList& inputs, const MeasureOptions& options) {
+std::vector<Measurement> measure(const Subject& subject, std::span<const Variant> variants,
+                                 const MeasureOptions& options) {
+  const SavedState state(subject);
   std::vector<Runner> runners;
-  runners.reserve(options.modes.size());
-  for (const Mode mode : options.modes) {
-    runners.emplace_back(mode, instantiate(), inputs, options.trace);
-    trim_memory_cache();  // Every first call pays for its own fresh pages.
-    runners.back().first_call();
-  }
+  runners.reserve(variants.size());
+  for (const Variant& variant : variants) runners.emplace_back(subject, variant).first_call(state);
   check_against_eager(runners, options.tolerance);
   for (Runner& runner : runners) {
     runner.first_state.clear();
@@ -161,7 +162,7 @@ std::vector<Measurement> measure(const std::function<Instance()>& instantiate,
                            : rounds < fewest_samples || (rounds < most_samples && now() < deadline);
   };
   for (int round = 0; wants_more(round); ++round) {
-    // The order alternates, so that no mode always inherits the same one's caches.
+    // The order alternates, so that no variant always inherits the same one's caches.
     for (size_t i = 0; i < runners.size(); ++i)
       runners[round % 2 == 0 ? i : runners.size() - 1 - i].take_sample();
   }
@@ -174,4 +175,4 @@ std::vector<Measurement> measure(const std::function<Instance()>& instantiate,
   return results;
 }
 
-}  // namespace tandem::study
+}  // namespace tandem::bench

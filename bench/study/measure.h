@@ -3,27 +3,41 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "tandem/graph/options.h"
 #include "tandem/graph/trace_stats.h"
-#include "tandem/runtime/variable.h"
+#include "tandem/runtime/tensor.h"
 
-namespace tandem::study {
+namespace tandem::bench {
 
-/// One independent copy of the work to time.
-struct Instance {
-  std::function<TensorList(const TensorList& inputs)> step;
-  std::vector<Variable> state = {};  ///< What a step changes.
+using Step = std::function<TensorList(const TensorList& inputs)>;
+
+/// One way to run a step.
+struct Variant {
+  Mode mode;
+  TraceOptions options = {};
+};
+
+struct TracedStep {
+  Step call;
+  std::function<PlanStats()> plan;
+};
+
+/// The work to time.
+struct Subject {
+  Step step;
+  TensorList inputs;
+  /// For the traced modes, if something other than the whole step is to be traced.
+  std::function<TracedStep(const Variant&)> trace_parts = nullptr;
 };
 
 struct MeasureOptions {
-  std::vector<Mode> modes{Mode::eager, Mode::graph};
   std::optional<int> warmup = std::nullopt;   ///< Iterations. By default, until times settle.
   std::optional<int> samples = std::nullopt;  ///< By default, as many as fit in `seconds`.
-  double seconds = 2;                         ///< For each mode.
+  double seconds = 2;                         ///< For each variant.
   double tolerance = 1e-4;                    ///< Of max_rel_error.
-  TraceOptions trace = {};
 };
 
 struct Measurement {
@@ -31,7 +45,8 @@ struct Measurement {
   TensorList outputs;  ///< Of the first call.
   double first_call_s = 0;
   std::vector<double> warmup_s;
-  std::vector<double> samples_s;  ///< Per iteration. Sample i of every mode is from round i.
+  std::vector<double> samples_s;  ///< Per iteration. Sample i of every variant is from round i.
+  double median_s = 0;
   double cpu_utilization = 0;
   int64_t ops = 0;
   int64_t kernels = 0;
@@ -40,12 +55,13 @@ struct Measurement {
   std::optional<PlanStats> plan;
 };
 
-/// Times each mode on its own instance, interleaved. `instantiate` gives equal state every time.
-/// Throws if an output is not finite, or if a mode is further from eager than the tolerance.
-std::vector<Measurement> measure(const std::function<Instance()>& instantiate,
-                                 const TensorList& inputs, const MeasureOptions& options);
+/// Times the variants, interleaved. Each one's first call starts from the same state, and the
+/// Variables that the step writes get their values back at the end. Throws if an output is not
+/// finite, or if a variant is further from eager than the tolerance.
+std::vector<Measurement> measure(const Subject& subject, std::span<const Variant> variants,
+                                 const MeasureOptions& options = {});
 
 /// The largest difference, over the largest magnitude in `expected`. NaN if either has one.
 double max_rel_error(std::span<const Tensor> actual, std::span<const Tensor> expected);
 
-}  // namespace tandem::study
+}  // namespace tandem::bench

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <vector>
 
-namespace tandem::study {
+namespace tandem::bench {
 namespace {
 
 // Where buffers happen to lie moves a time by about this much, and more samples do not average it.
@@ -46,6 +46,12 @@ Summary summarise(std::span<const double> samples) {
           values[static_cast<size_t>(std::ceil(0.99 * count)) - 1]};
 }
 
+std::pair<double, double> median_interval(std::span<const double> samples) {
+  const std::vector<double> values = sorted(samples);
+  const int outliers = std::max(outliers_allowed(static_cast<int>(values.size())), 0);
+  return {values[outliers], values[values.size() - 1 - outliers]};
+}
+
 bool Speedup::is_significant() const {
   return (low > 1 || high < 1) && std::abs(ratio - 1) > placement_noise;
 }
@@ -53,10 +59,17 @@ bool Speedup::is_significant() const {
 Speedup compare(std::span<const double> baseline, std::span<const double> other) {
   std::vector<double> ratios(baseline.size());
   std::ranges::transform(baseline, other, ratios.begin(), std::divides());
-  std::ranges::sort(ratios);
-  const int outliers = outliers_allowed(static_cast<int>(ratios.size()));
-  if (outliers < 0) return {median_of_sorted(ratios), 0, INFINITY};
-  return {median_of_sorted(ratios), ratios[outliers], ratios[ratios.size() - 1 - outliers]};
+  const double median = summarise(ratios).median;
+  if (outliers_allowed(static_cast<int>(ratios.size())) < 0) return {median, 0, INFINITY};
+  const auto [low, high] = median_interval(ratios);
+  return {median, low, high};
+}
+
+std::optional<Speedup> speedup_over_eager(std::span<const Measurement> runs,
+                                          const Measurement& run) {
+  const auto eager = std::ranges::find(runs, Mode::eager, &Measurement::mode);
+  if (eager == runs.end() || &*eager == &run) return std::nullopt;
+  return compare(eager->samples_s, run.samples_s);
 }
 
 bool has_settled(std::span<const double> times) {
@@ -66,4 +79,4 @@ bool has_settled(std::span<const double> times) {
   return median_of_sorted(sorted(times.last(window))) > 0.97 * before;
 }
 
-}  // namespace tandem::study
+}  // namespace tandem::bench

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <span>
+#include <utility>
 
-namespace tandem::study {
+#include "tandem/bench/study/measure.h"
+
+namespace tandem::bench {
 
 struct Summary {
   double median, mean, stddev, p99;
@@ -10,6 +14,9 @@ struct Summary {
 
 /// `samples` is not empty.
 Summary summarise(std::span<const double> samples);
+
+/// A 95% interval for the median. Under six samples it is their whole range.
+std::pair<double, double> median_interval(std::span<const double> samples);
 
 /// How many times faster one thing ran than another.
 struct Speedup {
@@ -24,7 +31,11 @@ struct Speedup {
 /// From samples that were taken in pairs, so that drift in the machine's speed cancels.
 Speedup compare(std::span<const double> baseline, std::span<const double> other);
 
+/// Nothing for eager itself, or if `runs` has no eager one.
+std::optional<Speedup> speedup_over_eager(std::span<const Measurement> runs,
+                                          const Measurement& run);
+
 /// Whether the latest warm-up times have stopped falling.
 bool has_settled(std::span<const double> times);
 
-}  // namespace tandem::study
+}  // namespace tandem::bench

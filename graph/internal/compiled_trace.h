@@ -5,10 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "tandem/autodiff/tape.h"
-#include "tandem/graph/internal/executable.h"
-#include "tandem/graph/internal/tracer.h"
-#include "tandem/graph/trace.h"
+#include "tandem/graph/internal/backward_graphs.h"
+#include "tandem/graph/internal/traced_call.h"
 
 namespace tandem::detail {
 
@@ -21,24 +19,27 @@ struct CallKey {
 
 class CompiledTrace {
  public:
-  CompiledTrace(const CallKey& key, FlatFunction function, const TraceOptions& options,
-                const std::shared_ptr<PreludeStore>& store);
+  /// Without `keeps_graphs`, those of `call()` are empty.
+  CompiledTrace(const CallKey& key, TracedCall call, const TraceOptions& options,
+                const std::shared_ptr<PreludeStore>& store, bool keeps_graphs);
 
   bool matches(const CallKey& key) const;
   /// Why a call that does not match cannot use this trace.
   std::string difference(const CallKey& key) const;
 
-  /// Whether a tape wants the gradient of a tensor that this trace froze as a constant.
-  bool hides_a_tracked_tensor() const;
+  /// Whether a tape wants a gradient that this trace cannot give, as of a tensor that it froze.
+  bool must_run_op_by_op() const;
 
   Flat run(const Flat& arguments) const;
 
+  const TracedCall& call() const { return call_; }
   bool writes_variables() const { return forward_->writes_variables(); }
-  PlanStats stats() const;
+  PlanStats stats() const { return forward_->stats(); }
+
+  bool is_prepared = false;
 
  private:
-  void trace_backward(Graph& graph, GraphTracer& tracer, Tape& tape, const Flat& placeholders,
-                      Graph& backward);
+  bool has_own_generator() const;
   void record_on_tape(const Flat& arguments, TensorList variables, Flat& results) const;
 
   PoolVector<Flat::Item> items_;
@@ -46,20 +47,10 @@ class CompiledTrace {
   const void* argument_types_;
   Settings settings_;
   bool is_taped_;
-  std::vector<bool> is_tracked_;  // By tensor argument, under a tape.
-  SwitchValues switches_read_;
-  SwitchValues switches_written_;
-  std::vector<uint64_t> captured_tensors_;
-
-  Flat result_structure_;
-  size_t result_count_ = 0;
-  int64_t traced_ops_ = 0;
-  std::unique_ptr<const Executable> forward_;
-
-  // Under a tape, the forward graph also returns what the backward graph reads. The backward
-  // graph takes those values, then the results' gradients.
-  std::shared_ptr<const Executable> backward_;
-  std::vector<Variable> trainable_;
+  uint64_t default_generator_ = 0;  // Its Variable's id, if the function drew from it.
+  TracedCall call_;
+  std::shared_ptr<const Executable> forward_;
+  std::shared_ptr<BackwardGraphs> backward_;
 };
 
 }  // namespace tandem::detail

@@ -1,17 +1,19 @@
-// The graph executor: a flat list of prepared kernels, with every operand at a fixed offset.
+// The graph executor. It finds a call's inputs, runs the schedule, and hands out results and new
+// values of Variables.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "tandem/graph/internal/arena_kernel.h"
 #include "tandem/graph/internal/prelude.h"
-#include "tandem/graph/internal/schedule.h"
 #include "tandem/graph/trace_stats.h"
 
 namespace tandem::detail {
 
-class Executable {
+class Executable : public std::enable_shared_from_this<Executable> {
  public:
   /// Optimises, lowers and plans `graph`.
   Executable(Graph graph, const TraceOptions& options, std::shared_ptr<PreludeStore> store);
@@ -20,39 +22,25 @@ class Executable {
   void run(std::span<const Tensor> arguments, TensorList& results) const;
 
   bool writes_variables() const { return !schedule_.writes.empty(); }
-  const PlanStats& stats() const { return stats_; }
+  PlanStats stats() const;
 
  private:
-  // Base 0 is the arena. Each buffer outside it has a base of its own, found anew on every call.
-  struct Address {
-    int base;
-    int64_t offset;
-  };
-  struct Launch {
-    const Kernel* kernel;
-    size_t first_operand;  // The inputs, the outputs, then the workspace.
-    size_t inputs, outputs;
-  };
-  struct DeadBytes {
-    int after_step;
-    int64_t offset, bytes;
-  };
+  class Frame;
 
-  void assign_addresses(const TraceOptions& options);
-  void add_launch(const Schedule::Step& step);
-  const Tensor& tensor_of(BufferId id, std::span<const Tensor> arguments,
-                          const TensorList& held) const;
-  void launch_all(std::span<std::byte* const> bases) const;
+  void run_planned(Frame& frame, bool is_queued) const;
+  void run_unplanned(Frame& frame) const;
+  void assign_variables(const Frame& frame) const;
 
   Schedule schedule_;
   Prelude prelude_;
-  std::vector<Address> addresses_;  // By buffer.
-  std::vector<BufferId> outside_;   // The buffer of each base from 1 on; the prelude's come first.
-  std::vector<Launch> launches_;
-  std::vector<Address> operands_;
-  size_t most_operands_ = 0;
-  std::vector<DeadBytes> poison_;
-  PlanStats stats_;
+  /// The buffers that are tensors during a call: the prelude's, the other inputs, the results, and
+  /// with no planner the intermediates too.
+  std::vector<BufferId> tensors_;
+  size_t input_count_ = 0;
+  std::vector<int> slots_;  // Each buffer's place in that list.
+  std::vector<int> last_uses_;
+  bool can_be_queued_ = false;
+  std::optional<ArenaKernel> arena_kernel_;
 };
 
 }  // namespace tandem::detail

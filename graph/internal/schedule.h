@@ -6,6 +6,8 @@
 
 #include "tandem/graph/graph.h"
 #include "tandem/graph/options.h"
+#include "tandem/runtime/internal/context.h"
+#include "tandem/runtime/profiler.h"
 
 namespace tandem::detail {
 
@@ -43,6 +45,11 @@ struct Schedule {
     /// The kernel's pairs in which the input is a whole buffer, laid out like the output, that the
     /// step reads in no other way.
     std::vector<Kernel::Overwrite> overwrites = {};
+
+    // For the profiler.
+    const char* name = "pack";
+    std::string scope = {};
+    Work work = {};
   };
 
   struct Exit {
@@ -66,7 +73,19 @@ struct Schedule {
   std::vector<Write> writes;
 };
 
-/// Prepares every kernel, and adds a step for each operand that a kernel wants packed.
+/// Calls `run()`, which runs the step's kernel, and tells this thread's profiler if it has one.
+template <class Run>
+void run_profiled(const Schedule::Step& step, const Run& run) {
+  Profiler* profiler = context.profiler;
+  const double start = profiler != nullptr ? profiler->now() : 0;
+  run();
+  if (profiler == nullptr) return;
+  profiler->add_kernel_time(start);
+  profiler->finish(step.name, step.scope, start, start, step.work);
+}
+
+/// Prepares every kernel. With the planner on, it adds a step for each operand that a kernel wants
+/// packed; otherwise packed forms hang on their buffers, as in eager mode.
 Schedule lower(const Graph& graph, const TraceOptions& options);
 
 /// For each buffer, the last of `steps` that touches it: -1 for none, and the number of steps for

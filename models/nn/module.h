@@ -83,7 +83,7 @@ class Members {
   std::vector<std::pair<ModuleBase*, std::string>> modules_;
 };
 
-/// Names the nodes that a module's call traces. The outermost module lists the names of the rest.
+/// Names the ops of a module's call. The outermost module lists the names of the rest.
 class ModuleScope {
  public:
   ModuleScope(const ModuleBase& module, Members (*list)(const ModuleBase&));
@@ -103,7 +103,7 @@ class Module : public ModuleBase {  // NOLINT(bugprone-crtp-constructor-accessib
   template <class... Args>
   auto operator()(Args&&... args) const {
     std::optional<ModuleScope> scope;
-    if (is_tracing()) scope.emplace(*this, list);
+    if (wants_names()) scope.emplace(*this, list);
     return static_cast<const Derived&>(*this).forward(std::forward<Args>(args)...);
   }
 

@@ -32,6 +32,8 @@ void move_along(const Variable& parameter, const Tensor& direction, const Tensor
 
 Optimizer::Optimizer(std::vector<Variable> parameters, double learning_rate)
     : parameters_(std::move(parameters)), learning_rate_(zeros({}, f64), false) {
+  if (parameters_.empty())
+    fail("optimizer: got no parameters; a module must list its layers in members()");
   for (const Variable& parameter : parameters_)
     detail::require_float("optimizer", parameter.spec());
   set_learning_rate(learning_rate);

@@ -1,25 +1,42 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 
 #include "tandem/runtime/dispatch.h"
 #include "tandem/runtime/listener.h"
 #include "tandem/runtime/settings.h"
 
+namespace tandem {
+class Profiler;
+}  // namespace tandem
+
 namespace tandem::detail {
 
 class KernelCache;
+class Stream;
 
 /// All of a thread's dispatch state.
 struct Context {
   Recorder* newest_recorder = nullptr;
   Tracer* tracer = nullptr;
-  uint64_t paused_through = 0;  ///< Recorders with a serial up to this one hear nothing.
+  Stream* stream = nullptr;
+  Profiler* profiler = nullptr;
+  std::chrono::nanoseconds dispatch_delay{};
+  std::string* scope = nullptr;  ///< The tracer's or the profiler's path of NameScopes.
+  uint64_t paused_through = 0;   ///< Recorders with a serial up to this one hear nothing.
   Settings settings;
   KernelCache* kernels = nullptr;
   uint64_t next_id = 0;
   uint64_t id_limit = 0;
   DispatchCounts counts;
+
+  /// Written so that it compiles to one branch.
+  bool has_no_listener() const {
+    const auto bits = [](const void* pointer) { return reinterpret_cast<intptr_t>(pointer); };
+    return (bits(newest_recorder) | bits(tracer) | bits(stream) | bits(profiler) |
+            dispatch_delay.count()) == 0;
+  }
 };
 
 [[gnu::tls_model("initial-exec")]] extern constinit thread_local Context context;
@@ -50,14 +67,21 @@ inline bool is_recording() {
 /// Puts `tracer` at the door while it lives, with the tapes outside paused. Null suspends a trace.
 class TracerScope {
  public:
-  explicit TracerScope(Tracer* tracer) : before_(std::exchange(context.tracer, tracer)) {}
-  ~TracerScope() { context.tracer = before_; }
+  explicit TracerScope(Tracer* tracer)
+      : before_(std::exchange(context.tracer, tracer)), scope_before_(context.scope) {
+    if (tracer != nullptr) context.scope = &tracer->scope;
+  }
+  ~TracerScope() {
+    context.tracer = before_;
+    context.scope = scope_before_;
+  }
   TracerScope(const TracerScope&) = delete;
   TracerScope& operator=(const TracerScope&) = delete;
 
  private:
   NoGrad pause_outer_tapes_;
   Tracer* before_;
+  std::string* scope_before_;
 };
 
 }  // namespace tandem::detail

@@ -6,11 +6,15 @@
 
 namespace tandem::detail {
 
-/// Runs a kernel or view op now, below every listener.
+/// Runs a kernel or view op below every listener: now, or on the async stream.
 void execute(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> outputs);
 
 /// Runs a one-output op whose kernel may overwrite input 0, into that input's memory. The caller
 /// is its sole owner.
 void execute_in_place(const Op& op, Inputs inputs, const Attrs& attrs);
+
+/// Waits for the inputs, packs one if asked, and runs the kernel with a workspace.
+void run_kernel(const char* name, const Kernel& kernel, Inputs inputs,
+                std::span<const Tensor> outputs);
 
 }  // namespace tandem::detail

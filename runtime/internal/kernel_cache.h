@@ -30,8 +30,8 @@ class KernelCache {
   /// The result is valid until this thread's next look-up.
   static const PreparedCall& find(const Op& op, Inputs inputs, const Attrs& attrs) {
     auto hash = reinterpret_cast<uint64_t>(&op);
-    for (const TensorRef input : inputs) hash = hash_mix(hash, input->spec().hash());
-    for (const int64_t word : attrs.words()) hash = hash_mix(hash, word);
+    for (const TensorRef input : inputs) hash = quick_mix(hash, input->spec().hash());
+    for (const int64_t word : attrs.words()) hash = quick_mix(hash, word);
     if (const KernelCache* cache = context.kernels; cache != nullptr) {
       for (size_t slot = hash % slot_count; cache->slots_[slot]; slot = (slot + 1) % slot_count) {
         const PreparedCall& entry = *cache->slots_[slot];
@@ -55,7 +55,8 @@ class KernelCache {
     return true;
   }
 
-  static const PreparedCall& insert(uint64_t hash, const Op& op, Inputs inputs, const Attrs& attrs);
+  [[gnu::noinline]] static const PreparedCall& insert(uint64_t hash, const Op& op, Inputs inputs,
+                                                      const Attrs& attrs);
 
   size_t entries_ = 0;
   std::array<std::unique_ptr<PreparedCall>, slot_count> slots_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "tandem/runtime/op.h"
+#include "tandem/runtime/profiler.h"
 
 namespace tandem::detail {
 
@@ -16,6 +17,8 @@ std::vector<Spec> output_specs(const Signature& call);
 inline void require_output_count(const Op& op, size_t given, size_t wanted) {
   if (given != wanted) throw_output_count(op, given, wanted);
 }
+
+Work work_of(const Signature& call, std::span<const Spec> outputs);
 
 /// Prepares the kernel under this thread's settings.
 KernelPtr prepare_kernel(const Signature& call, std::span<const Spec> outputs);

@@ -14,7 +14,8 @@ inline constexpr size_t header_bytes = (sizeof(TensorImpl) + 63) / 64 * 64;
 inline constexpr size_t max_inline_bytes = 4096;
 
 inline Tensor make_header(void* block, Storage storage, const Spec& spec, std::byte* data) {
-  return Tensor(new (block) TensorImpl{{1}, storage, {}, fresh_id(), data, nullptr, nullptr, spec});
+  return Tensor(new (block) TensorImpl{
+      {1}, {Status::ready}, storage, {}, fresh_id(), data, nullptr, nullptr, nullptr, spec});
 }
 
 Tensor allocate_large_tensor(const Spec& spec);
@@ -41,19 +42,27 @@ inline TensorImpl& buffer_of(const Tensor& tensor) {
 /// Explains to the user why `reader` found no values in `tensor`.
 [[noreturn]] void throw_no_values(const char* reader, const Tensor& tensor);
 
+void wait_for_values(const char* reader, const Tensor& tensor);
+
+/// Waits if a queued kernel is still to write them, and throws if it failed.
 inline std::byte* values_of(const char* reader, const Tensor& tensor) {
-  std::byte* data = tensor.impl().data;
-  if (data == nullptr) throw_no_values(reader, tensor);
-  return data;
+  const TensorImpl& impl = tensor.impl();
+  if (impl.data == nullptr || impl.status.load(std::memory_order_acquire) != Status::ready) {
+    wait_for_values(reader, tensor);
+  }
+  return impl.data;
 }
 
 /// Whether nothing but this handle can see the tensor's memory, so it may be overwritten.
 bool is_sole_owner(const Tensor& tensor);
 
+void drop_packed_forms(TensorImpl& buffer) noexcept;
+
 /// Makes an overwritten tensor a new value: a new identity, and no packed forms.
 void mark_overwritten(const Tensor& tensor);
 
-/// `source` rearranged by `packing`, kept on its buffer until that is overwritten or freed.
-Tensor packed_form(const Tensor& source, const Packing& packing);
+/// `source`, from `byte_offset` on, rearranged by `packing`. The result is kept on the buffer until
+/// that is overwritten or freed.
+Tensor packed_form(const Tensor& source, int64_t byte_offset, const Packing& packing);
 
 }  // namespace tandem::detail

@@ -33,8 +33,8 @@ json rows(const ScratchFolder& folder, const std::string& arguments) {
 
 TEST_CASE("list counts weights and batch norm statistics") {
   const json listed = rows(ScratchFolder(), "list");
-  CHECK(listed.at(4).at("workload") == "resnet50-v1.5");
-  CHECK(listed.at(4).at("parameters") == 25'557'032 + 53'120);
+  CHECK(listed.back().at("workload") == "resnet50-v1.5");
+  CHECK(listed.back().at("parameters") == 25'557'032 + 53'120);
 }
 
 TEST_CASE("run gives a row for each mode, in the order asked") {
@@ -114,11 +114,105 @@ TEST_CASE("bad input ends with status 1, and bad usage with 2") {
            {"run mlp --mode lazy", 2, "lazy"},
            {"run mlp --image-size 3x", 2, "HxW"},
            {"classify a.png", 2, "--weights"},
-           {"dance", 2, "dance"}}) {
+           {"dance", 2, "dance"},
+           {"classify a.png --weights ''", 2, "is empty"},
+           {"run mlp --dispatch-delay 20", 2, "such as"},
+           {"dispatch nothing", 2, "matmul"},
+           {"diff few few", 1, "few: is not a result file"},
+           {"report x.npy --output a.html", 1, "x.npy: is not a result file"}}) {
     const Outcome outcome = bench(folder, arguments);
     INFO(outcome.err);
     CHECK(outcome.status == status);
     CHECK(outcome.err.find(message) != std::string::npos);
     CHECK(outcome.out.empty());
   }
+}
+
+TEST_CASE("eager, async and replay agree bit for bit on every workload and trace scope") {
+  const ScratchFolder folder;
+  std::vector<std::string> runs{"chain --batch 100000", "lstm",
+                                "lstm --task train --trace-scope forward",
+                                "dqn-sliced --trace-scope split"};
+  for (const json& listed : rows(folder, "list")) {
+    const std::string name = listed.at("workload");
+    const std::string size = name.starts_with("resnet") ? " --image-size 32 --batch 2" : "";
+    if (name != "chain") runs.push_back(std::string(name).append(size).append(" --task train"));
+    if (name != "chain") runs.push_back(name + size);
+  }
+  for (const std::string& run : runs) {
+    INFO(run);
+    const json timed =
+        rows(folder, "run " + run + " --mode eager,async,replay --warmup 0 --iters 1");
+    for (const json& row : timed) CHECK(row.at("max_rel_error") == 0);
+    CHECK(timed.at(1).at("kernels") == timed.at(0).at("kernels"));
+  }
+}
+
+TEST_CASE("profile explains a workload, and writes a trace") {
+  const ScratchFolder folder;
+  const json row = rows(folder,
+                        "profile mlp --task train --batch 4 --iters 2 --warmup 0 --dispatch-delay "
+                        "1us --trace t.json")
+                       .at(0);
+  CHECK(row.at("dispatch_delay_s") == 1e-6);
+  CHECK(row.at("savings").size() == 5);
+  const auto named = [&](const char* table, const char* name) {
+    return *std::ranges::find(row.at(table), json(name),
+                              [](const json& entry) { return entry.at("name"); });
+  };
+  // The last layer has a forward product and two backward ones; the first needs no input gradient.
+  CHECK(named("eager_ops", "matmul").at("flops") == 2 * 4 * ((2 * 784 * 128) + (3 * 128 * 10)));
+  CHECK(named("eager_modules", "3").at("flops") >= 3 * 2 * 4 * 128 * 10);
+  CHECK(json::parse(read_file(folder / "t.json")).at("traceEvents").size() > 40);
+  CHECK(bench(folder, "run add --iters 1 --dispatch-delay 1us")
+            .out.find("artificial delay of 1.00 us") != std::string::npos);
+}
+
+TEST_CASE("dispatch has a sample of every registered op") {
+  const json timed = rows(ScratchFolder(), "dispatch all --elements 1,40 --mode eager --iters 1");
+  for (const td::Op* op : td::registered_ops()) {
+    CHECK_MESSAGE(std::ranges::count(timed, json(op->name),
+                                     [](const json& row) { return row.at("workload"); }) >= 2,
+                  op->name);
+  }
+  CHECK(std::ranges::count_if(timed, [](const json& row) { return row.contains("stages"); }) == 1);
+}
+
+TEST_CASE("dqn takes the same steps in the modes that share eager's bits") {
+  for (const std::string env : {"gridworld", "cartpole"}) {
+    const json runs = rows(ScratchFolder(),
+                           "dqn --episodes 12 --batch 16 --mode eager,async,replay --env " + env);
+    CHECK(runs[0].at("updates") > 10);
+    CHECK(runs[0].at("resident_bytes").size() == 12);
+    for (const json& run : runs) CHECK(run.at("last_loss") == runs[0].at("last_loss"));
+  }
+}
+
+TEST_CASE("diff fails on a slowdown beyond the tolerance and the noise, or on more kernels") {
+  const ScratchFolder folder;
+  const auto write = [&](const char* name, const Values& samples, int kernels,
+                         const char* workload = "mlp") {
+    const json row{{"workload", workload},
+                   {"mode", "graph"},
+                   {"median_s", samples[1]},
+                   {"samples_s", samples},
+                   {"kernels", kernels}};
+    folder.write(name, json{{"schema", 1}, {"results", {row}}}.dump());
+  };
+  write("old", {0.99, 1, 1.01}, 5);
+  const auto status = [&](const Values& samples, int kernels, const std::string& flags = "") {
+    write("new", samples, kernels);
+    return bench(folder, "diff old new" + flags).status;
+  };
+  CHECK(status({1.02, 1.03, 1.04}, 4) == 0);
+  CHECK(status({0.9, 1.2, 1.5}, 5) == 0);
+  CHECK(status({1.19, 1.2, 1.21}, 5) == 1);
+  CHECK(status({1.19, 1.2, 1.21}, 5, " --tolerance 0.25") == 0);
+  CHECK(status({0.5, 0.5, 0.5}, 6) == 1);
+  write("new", {1, 1, 1}, 5, "<b>cnn");
+  CHECK(bench(folder, "diff old new").err.find("no measurement in common") != std::string::npos);
+
+  REQUIRE(bench(folder, "report old new --output page.html").status == 0);
+  CHECK(read_file(folder / "page.html").find("&#60;b&#62;cnn") != std::string::npos);
+  CHECK(read_file(folder / "page.html").find("<b>") == std::string::npos);
 }

@@ -2,7 +2,7 @@
 #include "tandem/bench/study/statistics.h"
 #include "tandem/tests/support/checks.h"
 
-using namespace td::study;
+using namespace td::bench;
 
 TEST_CASE("a summary has the median, mean, spread and tail") {
   const Summary summary = summarise(Values{4, 1, 2, 9});
@@ -25,13 +25,26 @@ TEST_CASE("warm-up has settled once times stop falling") {
 }
 
 TEST_CASE("a measurement checks its outputs") {
-  int instances = 0;
-  const auto unequal = [&] {
-    return Instance{
-        [scale = ++instances](const td::TensorList& x) { return td::TensorList{x[0] * scale}; }};
-  };
-  check_error([&] { measure(unequal, {td::ones({2})}, {}); },
-              {"graph mode differs from eager by 1"});
-  check_error([&] { measure(unequal, {td::full({2}, inf)}, {.modes = {td::Mode::graph}}); },
+  const auto unequal = [](const Tensor& x) { return x * (td::is_tracing() ? 2 : 1); };
+  check_error([&] { td::study("unequal", unequal, td::ones({2})); },
+              {"replay mode differs from eager by 1"});
+  check_error([&] { td::study({.modes = {td::Mode::graph}}, unequal, td::full({2}, inf)); },
               {"NaN or infinity"});
+}
+
+TEST_CASE("a study times a training step in each mode from one state, and puts the state back") {
+  const Variable w{td::ones({3})};
+  const auto step = [&](const Tensor& x, float rate) { w.assign(w - rate * td::dropout(x, 0.5)); };
+  const td::Study result = td::study({.name = "a \"step\"", .measure = {.warmup = 1, .samples = 2}},
+                                     step, td::ones({3}), 0.5F);
+  CHECK(same(w, {1, 1, 1}));
+  REQUIRE(result.runs.size() == 4);
+  for (const Measurement& run : result.runs) CHECK(run.max_rel_error == 0);
+  const Profile profile = result.profile.value_or(Profile());
+  double saved = 0;
+  for (const auto& [cause, seconds] : profile.savings) saved += seconds;
+  CHECK(profile.savings.size() == 5);
+  CHECK(std::abs(saved - (profile.eager_s - profile.graph_s)) < 1e-12);
+  CHECK(result.json().find(R"("workload": "a \"step\"")") != std::string::npos);
+  CHECK(result.text().find("random_uniform") != std::string::npos);
 }

@@ -166,3 +166,48 @@ TEST_CASE("misuse of a trace is explained, and leaves the thread usable") {
   CHECK(same(td::trace([](const Tensor& y) { return y * td::sum(td::ones({3})).item<float>(); })(x),
              {3, 3}));
 }
+
+TEST_CASE("a prelude value follows its Variables, however it combines them") {
+  const Variable a{td::ones({2, 2})};
+  const Variable b{td::ones({2, 2})};
+  const auto function = [&](const Tensor& x) {
+    return x * (a / td::sum(a)) + td::matmul(x, td::matmul(a, b));
+  };
+  const auto traced = td::trace(function);
+  for (int version = 0; version < 4; ++version) {
+    CHECK(relative_error(traced(td::ones({2, 2})), function(td::ones({2, 2}))) == 0);
+    a.assign(td::rand({2, 2}));
+    b.assign(td::rand({2, 2}));
+  }
+}
+
+TEST_CASE("each thread's call draws from its own default generator") {
+  const auto noise = td::trace([] { return td::rand({2}); });
+  noise();
+  std::thread([&] {
+    td::manual_seed(7);
+    CHECK(relative_error(noise(), td::rand({2}, td::f32, td::Generator(7))) == 0);
+  }).join();
+}
+
+TEST_CASE("under a tape, a result that gets no gradient has no effect") {
+  static constinit const td::Op no_rule =
+      td::elementwise_op<1>("no_rule", [](auto x) { return x; });
+  const Variable w{td::zeros({2})};
+  const Variable backward_calls{td::zeros({})};
+  const auto counted = [&](const Tensor& x) {
+    return td::custom_gradient(
+        {x}, [&] { return x; },
+        [&](const Tensor& g) { return backward_calls.assign(backward_calls + 1), Tensors{g}; });
+  };
+  const auto traced = td::trace([&](int variant) {
+    const Tensor norm = td::sqrt(td::sum(td::square(w)));  // Its slope at 0 is infinite.
+    return std::pair(td::sum(variant == 2 ? counted(w) : w),
+                     variant == 1 ? td::apply(no_rule, {norm}) : norm);
+  });
+  for (const int variant : {0, 1, 2, 2}) {
+    td::Tape tape;
+    CHECK(same(tape.gradient(traced(variant).first, w), {1, 1}));
+  }
+  CHECK(same(backward_calls, {2}));
+}

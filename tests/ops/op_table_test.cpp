@@ -251,4 +251,6 @@ TEST_CASE("every declared op is reached by the table") {
     }
   }
   CHECK(std::cmp_equal(declared, reached.size()));
+  for (const td::Op* op : td::registered_ops()) reached.erase(op->name);
+  CHECK_MESSAGE(reached.empty(), "an op is missing from ops/registry.cpp");
 }

@@ -19,7 +19,7 @@ using Values = std::vector<double>;
 
 inline constexpr float inf = std::numeric_limits<float>::infinity();
 inline constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
-inline constexpr std::array modes{td::Mode::eager, td::Mode::graph};
+inline constexpr std::array modes = td::all_modes;
 
 inline Values values(const Tensor& tensor) { return tensor.to_vector<double>(); }
 

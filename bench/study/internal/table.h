@@ -13,7 +13,7 @@ class Table {
   explicit Table(std::vector<std::string> headings);
 
   void add(std::vector<std::string> row) { rows_.push_back(std::move(row)); }
-  void print() const;
+  std::string text() const;
 
  private:
   std::vector<bool> is_right_;

@@ -14,6 +14,7 @@ struct Machine {
   bool flushes_denormals;
 
   static Machine current();
+  /// Also says if a dispatch delay is set.
   std::string summary() const;
 };
 

@@ -1,4 +1,4 @@
-#include "tandem/bench/machine.h"
+#include "tandem/bench/study/internal/machine.h"
 
 #include <fmt/format.h>
 #include <sys/utsname.h>
@@ -7,6 +7,8 @@
 #include <limits>
 #include <thread>
 
+#include "tandem/bench/study/internal/table.h"
+#include "tandem/runtime/profiler.h"
 #include "tandem/runtime/settings.h"
 
 namespace tandem::bench {
@@ -36,7 +38,12 @@ Machine Machine::current() {
 }
 
 std::string Machine::summary() const {
-  return fmt::format("{}, {}, {} thread{}", cpu, vectors, threads, threads == 1 ? "" : "s");
+  const std::string delay =
+      dispatch_delay() == 0 ? ""
+                            : fmt::format("\nEach eager op was given an artificial delay of {}.",
+                                          seconds_text(dispatch_delay()));
+  return fmt::format("{}, {}, {} thread{}{}", cpu, vectors, threads, threads == 1 ? "" : "s",
+                     delay);
 }
 
 }  // namespace tandem::bench

@@ -1,8 +1,9 @@
-#include "tandem/bench/table.h"
+#include "tandem/bench/study/internal/table.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace tandem::bench {
 namespace {
@@ -24,7 +25,8 @@ Table::Table(std::vector<std::string> headings) {
   add(std::move(headings));
 }
 
-void Table::print() const {
+std::string Table::text() const {
+  std::string text;
   std::vector<size_t> widths(is_right_.size());
   for (const auto& row : rows_) {
     for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
@@ -35,11 +37,14 @@ void Table::print() const {
       line += is_right_[i] ? fmt::format("{:>{}}  ", row[i], widths[i])
                            : fmt::format("{:<{}}  ", row[i], widths[i]);
     }
-    fmt::print("{}\n", line.erase(line.find_last_not_of(' ') + 1));
+    text += line.erase(line.find_last_not_of(' ') + 1) + "\n";
   }
+  return text;
 }
 
-std::string seconds_text(double seconds) { return scaled(seconds * 1e9, {"ns", "us", "ms", "s"}); }
+std::string seconds_text(double seconds) {
+  return (seconds < 0 ? "-" : "") + scaled(std::abs(seconds) * 1e9, {"ns", "us", "ms", "s"});
+}
 
 std::string bytes_text(int64_t bytes) {
   return bytes < 1000 ? fmt::format("{} B", bytes)

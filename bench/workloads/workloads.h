@@ -1,26 +1,29 @@
-// The built-in workloads: `chain`, and each zoo model's inference or training step.
+// The built-in workloads: `chain`, the small-op ones, and each zoo model's inference or training.
 #pragma once
 
-#include <optional>
+#include <span>
 #include <string>
 
 #include "tandem/bench/flags.h"
-#include "tandem/bench/study/measure.h"
+#include "tandem/bench/study/study.h"
 #include "tandem/models/zoo/catalog.h"
 
 namespace tandem::bench {
 
-inline constexpr const char* chain_name = "chain";
-inline constexpr const char* chain_description = "eight cheap elementwise ops on --batch elements";
-
 struct Workload {
-  std::string name;
-  int64_t batch;
-  int64_t parameters;
-  std::optional<Size2d> image;
-  TensorList inputs;
-  std::function<study::Instance()> instantiate;
+  StudyOptions options;
+  Subject subject;
+  std::vector<nn::NamedVariable> state = {};
 };
+
+/// A workload that is not a zoo model.
+struct WorkloadInfo {
+  std::string_view name;
+  std::string_view input;
+  std::string_view description;
+  Workload (*make)(const Flags&);
+};
+std::span<const WorkloadInfo> other_workloads();
 
 Workload make_workload(const Flags& flags);
 
@@ -28,7 +31,7 @@ Workload make_workload(const Flags& flags);
 const zoo::ModelInfo& require_model(const std::string& name);
 
 /// With the weights of `--weights`, or else seeded random ones.
-nn::AnyModule make_model(const zoo::ModelInfo& info, Size2d image, const Flags& flags);
+nn::AnyModule make_model(const std::function<nn::AnyModule()>& make, const Flags& flags);
 
 /// The logits of images in the format of `--data-format`.
 Tensor call_model(const nn::AnyModule& model, const Tensor& images, bool is_nhwc);

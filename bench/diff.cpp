@@ -1,0 +1,111 @@
+#include "tandem/bench/commands.h"
+#include "tandem/bench/rows.h"
+#include "tandem/bench/study/internal/table.h"
+#include "tandem/bench/study/statistics.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem::bench {
+namespace {
+
+struct Change {
+  const char* field;
+  double before, after;
+  bool is_regression;
+};
+
+// With samples, their medians' intervals must be apart. Without, the spread or nothing is the
+// noise.
+bool is_slower_beyond_noise(const Json& before, const Json& after, const char* field) {
+  if (std::string_view(field) != "median_s") return true;
+  const auto interval = [](const Json& row) {
+    const auto samples = row.value("samples_s", std::vector<double>());
+    if (!samples.empty()) return median_interval(samples);
+    const double median = row.at("median_s");
+    const double spread = row.value("stddev_s", 0.0);
+    return std::pair(median - spread, median + spread);
+  };
+  return interval(after).first > interval(before).second;
+}
+
+std::vector<Change> changes_between(const Json& before, const Json& after, double tolerance) {
+  std::vector<Change> changes;
+  for (const char* field :
+       {"median_s", "eager_s", "graph_s", "wall_s", "kernels", "peak_bytes", "arena_bytes"}) {
+    if (!before.contains(field) || !after.contains(field)) continue;
+    Change change{field, before[field], after[field], false};
+    const bool is_time = std::string_view(field).ends_with("_s");
+    change.is_regression = is_time ? change.after > change.before * (1 + tolerance) &&
+                                         is_slower_beyond_noise(before, after, field)
+                                   : change.after > change.before;
+    // An async queue's depth, and so its memory, depends on timing.
+    if (std::string_view(field) == "peak_bytes" && after.value("mode", Json()) == "async") continue;
+    if (is_time || change.before != change.after) changes.push_back(change);
+  }
+  return changes;
+}
+
+std::string value_text(std::string_view field, double value) {
+  return field.ends_with("_s") ? seconds_text(value) : count_text(static_cast<int64_t>(value));
+}
+
+std::string label_of(const Json& row) {
+  std::string label;
+  for (const char* key : {"workload", "framework", "task", "batch", "elements", "mode"}) {
+    if (row.contains(key))
+      label += (label.empty() ? "" : " ") +
+               (row[key].is_string() ? row[key].get<std::string>() : row[key].dump());
+  }
+  return label;
+}
+
+}  // namespace
+
+void diff(const Flags& flags) {
+  const ResultFile before = read_results(flags.files.at(0));
+  const ResultFile after = read_results(flags.files.at(1));
+  if (before.machine.value("cpu", Json()) != after.machine.value("cpu", Json()))
+    warn("the files are from different CPUs");
+  Json rows = Json::array();
+  std::vector<bool> is_matched(before.rows.size());
+  Table table({"result", "field", ">old", ">new", ">change", ""});
+  for (const Json& row : after.rows) {
+    const Json identity = identity_of(row);
+    size_t old = 0;
+    while (old < is_matched.size() &&
+           (is_matched[old] || identity_of(before.rows[old]) != identity))
+      ++old;
+    if (old == is_matched.size()) {
+      warn(fmt::format("only {} has {}", flags.files[1], label_of(row)));
+      continue;
+    }
+    is_matched[old] = true;
+    try {
+      for (const Change& change : changes_between(before.rows[old], row, flags.tolerance)) {
+        rows.emplace_back(identity).update({{"field", change.field},
+                                            {"old", change.before},
+                                            {"new", change.after},
+                                            {"is_regression", change.is_regression}});
+        table.add({label_of(row), change.field, value_text(change.field, change.before),
+                   value_text(change.field, change.after),
+                   fmt::format("{:+.1f}%", 100 * ((change.after / change.before) - 1)),
+                   change.is_regression ? "WORSE" : ""});
+      }
+    } catch (const Json::exception& error) {
+      fail("{} or {}: a figure of {} is not a number ({}); write them with --json", flags.files[0],
+           flags.files[1], label_of(row), error.what());
+    }
+  }
+  for (size_t old = 0; old < is_matched.size(); ++old) {
+    if (!is_matched[old])
+      warn(fmt::format("only {} has {}", flags.files[0], label_of(before.rows[old])));
+  }
+  if (rows.empty())
+    fail("{} and {} have no measurement in common; make both with the same command", flags.files[0],
+         flags.files[1]);
+  fmt::print("{}", flags.json ? report_json(rows) : table.text());
+  const auto worse =
+      std::ranges::count_if(rows, [](const Json& row) { return row["is_regression"] == true; });
+  if (worse != 0) fail("{} figure(s) got worse", worse);
+}
+
+}  // namespace tandem::bench

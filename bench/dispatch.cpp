@@ -1,0 +1,175 @@
+// The cost of each op by size and mode, and of each stage of an eager call.
+#include <fmt/ranges.h>
+
+#include "tandem/bench/commands.h"
+#include "tandem/bench/micro/stages.h"
+#include "tandem/bench/rows.h"
+#include "tandem/bench/study/internal/machine.h"
+#include "tandem/bench/study/internal/runnable.h"
+#include "tandem/bench/study/internal/table.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/tandem.h"
+
+namespace tandem::bench {
+namespace {
+
+std::vector<std::string> chosen_ops(const Flags& flags) {
+  if (flags.ops.empty()) return {"add", "exp", "relu", "sum", "slice", "matmul", "conv2d"};
+  std::vector<std::string> all;
+  for (const Op* op : registered_ops()) all.emplace_back(op->name);
+  if (flags.ops == std::vector<std::string>{"all"}) return all;
+  for (const std::string& name : flags.ops) {
+    if (std::ranges::count(all, name) == 0)
+      throw UsageError(
+          fmt::format("there is no op '{}'; use all, or some of {}", name, fmt::join(all, ", ")));
+  }
+  return flags.ops;
+}
+
+// The op under a tape, and the gradients of its float inputs. The last input is the upstream one.
+auto with_backward(const decltype(OpSample::call)& call) {
+  return [call](const TensorList& inputs) {
+    Tape tape;
+    PoolVector<Source> sources;
+    for (const Tensor& input : std::span(inputs).first(inputs.size() - 1)) {
+      if (is_float(input.dtype())) tape.watch(*sources.emplace_back(input).tensor);
+    }
+    const Tensor output = call(TensorList(inputs.begin(), inputs.end() - 1));
+    return tape.vjp({&output, 1}, {&inputs.back(), 1}, sources);
+  };
+}
+
+MicroCase case_of(const auto& call, const TensorList& inputs, Mode mode) {
+  if (is_traced(mode)) {
+    return {[traced = trace(call, mode), inputs](int64_t count) {
+      for (int64_t i = 0; i < count; ++i) traced(inputs);
+    }};
+  }
+  return {[=](int64_t count) {
+    std::optional<AsyncScope> queued;
+    if (mode == Mode::async) queued.emplace();
+    for (int64_t i = 0; i < count; ++i) call(inputs);
+    sync();
+  }};
+}
+
+Json time_row(const std::string& name, Mode mode, const Flags& flags, int64_t elements,
+              const MicroTime& time) {
+  Json row = settings_row(name, mode, flags);
+  row.update({{"elements", elements}, {"median_s", time.median_s}, {"stddev_s", time.stddev_s}});
+  if (time.instructions) row["instructions"] = *time.instructions;
+  return row;
+}
+
+// The rows of one op at one size, and its line of the table.
+void time_op(const std::string& name, int64_t elements, const Flags& flags, Json& rows,
+             Table& table) {
+  const OpSample sample = sample_of(name, elements);
+  const std::vector<Mode> modes = flags.modes_or({all_modes.begin(), all_modes.end()});
+  std::vector<MicroCase> cases{kernels_of(sample)};
+  for (const Mode mode : modes) cases.push_back(case_of(sample.call, sample.inputs, mode));
+  if (sample.has_gradient) {
+    TensorList inputs = sample.inputs;
+    inputs.push_back(ones_like(sample.call(sample.inputs)));
+    for (const Mode mode : modes)
+      cases.push_back(case_of(with_backward(sample.call), inputs, mode));
+  }
+  const std::vector<MicroTime> times = time_cases(cases, flags.iters.value_or(5), 0.004);
+  std::vector<std::string> line{name, count_text(elements), seconds_text(times[0].median_s)};
+  for (size_t i = 1; i < times.size(); ++i) {
+    Json& row =
+        rows.emplace_back(time_row(name, modes[(i - 1) % modes.size()], flags, elements, times[i]));
+    row["task"] = i <= modes.size() ? "infer" : "train";
+    if (i <= modes.size()) row["kernel_s"] = times[0].median_s;
+    line.push_back(seconds_text(times[i].median_s));
+  }
+  table.add(line);
+}
+
+// Dispatch costs the same at every size, so it is eager less the kernel at the smallest. It is a
+// tenth of the op where the kernel takes nine times as long, which is found between two sizes.
+std::optional<int64_t> size_where_dispatch_is_a_tenth(const std::vector<const Json*>& eager) {
+  const auto of = [&](size_t i, const char* field) { return eager[i]->at(field).get<double>(); };
+  const double wanted = 9 * (of(0, "median_s") - of(0, "kernel_s"));
+  for (size_t i = 0; i < eager.size(); ++i) {
+    if (of(i, "kernel_s") < wanted) continue;
+    if (i == 0) return std::llround(of(0, "elements"));
+    const double part =
+        (wanted - of(i - 1, "kernel_s")) / (of(i, "kernel_s") - of(i - 1, "kernel_s"));
+    return std::llround(std::lerp(of(i - 1, "elements"), of(i, "elements"), part));
+  }
+  return std::nullopt;
+}
+
+std::string add_crossovers(const std::vector<std::string>& names, Json& rows) {
+  Table table({"op", ">eager dispatch", ">instructions", ">under 10% of the op from"});
+  for (const std::string& name : names) {
+    const auto is_eager = [&](const Json& row) {
+      return row["workload"] == name && row["mode"] == "eager" && row["task"] == "infer";
+    };
+    std::vector<const Json*> eager;
+    for (const Json& row : rows) {
+      if (is_eager(row)) eager.push_back(&row);
+    }
+    if (eager.empty()) return "";
+    const std::optional<int64_t> size = size_where_dispatch_is_a_tenth(eager);
+    const Json& first = *eager[0];
+    table.add(
+        {name, seconds_text(first["median_s"].get<double>() - first["kernel_s"].get<double>()),
+         first.contains("instructions") ? fmt::format("{:.0f}", first["instructions"].get<double>())
+                                        : "",
+         size ? count_text(*size) + " elements" : "no size measured"});
+    for (Json& row : rows) {
+      if (is_eager(row)) row["dispatch_under_10_percent_elements"] = size ? Json(*size) : Json();
+    }
+  }
+  return fmt::format("\n{}", table.text());
+}
+
+// The stages go on the row of a one-element eager add, if there is one.
+std::string add_stages(Json& rows) {
+  Table table({"a one-element eager add", ">time", ">instructions", ""});
+  Json stages = Json::object();
+  for (const auto& [name, time, note] : time_stages()) {
+    table.add({name, seconds_text(time.median_s),
+               time.instructions ? fmt::format("{:.0f}", *time.instructions) : "", note});
+    stages[name] = {{"median_s", time.median_s},
+                    {"instructions", time.instructions ? Json(*time.instructions) : Json()}};
+  }
+  for (Json& row : rows) {
+    if (row["workload"] == "add" && row["mode"] == "eager" && row["task"] == "infer" &&
+        row["elements"] == 1)
+      row["stages"] = stages;
+  }
+  return fmt::format("\n{}", table.text());
+}
+
+}  // namespace
+
+void dispatch_command(const Flags& flags) {
+  const std::vector<std::string> names = chosen_ops(flags);
+  std::vector<int64_t> sizes = flags.elements;
+  std::ranges::sort(sizes);
+  std::vector<std::string> headings{"op", ">elements", ">kernel alone"};
+  for (const char* task : {"", "+grad "}) {
+    for (const Mode mode : flags.modes_or({all_modes.begin(), all_modes.end()})) {
+      runnable({}, {mode});  // Refuses TANDEM_MODE.
+      headings.push_back(fmt::format(">{}{}", task, to_string(mode)));
+    }
+  }
+  Table table(headings);
+  Json rows = Json::array();
+  for (size_t i = 0; i < names.size(); ++i) {
+    fmt::print(stderr, "[{}/{}] {}\n", i + 1, names.size(), names[i]);
+    for (const int64_t elements : sizes) time_op(names[i], elements, flags, rows, table);
+  }
+  std::string text = Machine::current().summary() + "\n\n" + table.text();
+  text +=
+      "\n+grad adds the tape and the backward pass. In replay and graph mode each op is a "
+      "traced\nfunction of its own, so the time is that of a whole call.\n";
+  text += add_crossovers(names, rows);
+  text += add_stages(rows);
+  fmt::print("{}", flags.json ? report_json(rows) : text);
+}
+
+}  // namespace tandem::bench

@@ -1,0 +1,221 @@
+// Trains a deep Q-network from scratch, once in each mode.
+#include <unistd.h>
+
+#include <chrono>
+#include <ctime>
+#include <fstream>
+
+#include "tandem/bench/commands.h"
+#include "tandem/bench/rows.h"
+#include "tandem/bench/study/internal/machine.h"
+#include "tandem/bench/study/internal/runnable.h"
+#include "tandem/bench/study/internal/table.h"
+#include "tandem/bench/workloads/environments.h"
+#include "tandem/bench/workloads/q_learning.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/tandem.h"
+
+namespace tandem::bench {
+namespace {
+
+constexpr int64_t moves_between_target_updates = 500;
+constexpr int memory_readings = 50;
+
+int64_t resident_bytes() {
+  int64_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * sysconf(_SC_PAGESIZE);
+}
+
+// The latest transitions, one to a row: state, next state, action, reward, and whether it is final.
+class ReplayMemory {
+ public:
+  explicit ReplayMemory(const Environment::Recipe& recipe)
+      : features_(recipe.features),
+        width_((2 * features_) + 3),
+        capacity_(recipe.replay_size),
+        rows_(capacity_ * width_) {}
+
+  size_t size() const { return order_.size(); }
+
+  void add(std::span<const float> state, std::span<const float> next, int action,
+           const Environment::Outcome& outcome) {
+    if (size() < capacity_) order_.push_back(size());
+    auto row = rows_.begin() + static_cast<ptrdiff_t>(added_++ % capacity_ * width_);
+    row = std::ranges::copy(next, std::ranges::copy(state, row).out).out;
+    std::ranges::copy(
+        std::array{static_cast<float>(action), outcome.reward, outcome.is_final ? 1.F : 0.F}, row);
+  }
+
+  /// Without replacement, as the inputs of q_update.
+  TensorList sample(int64_t batch, Random& random) {
+    sampled_.clear();
+    for (size_t i = 0; std::cmp_less(i, batch); ++i) {
+      std::swap(order_[i], order_[i + below(random, size() - i)]);
+      const auto row = std::span(rows_).subspan(order_[i] * width_, width_);
+      sampled_.insert(sampled_.end(), row.begin(), row.end());
+    }
+    const Tensor rows = tensor(sampled_, {batch, width_});
+    const auto column = [&](int64_t index) {
+      return squeeze(slice(rows, 1, (2 * features_) + index, (2 * features_) + index + 1), 1);
+    };
+    return {slice(rows, 1, 0, features_), cast(column(0), i64), column(1),
+            slice(rows, 1, features_, 2 * features_), column(2)};
+  }
+
+ private:
+  int64_t features_, width_;
+  size_t capacity_;
+  size_t added_ = 0;
+  std::vector<float> rows_, sampled_;
+  std::vector<size_t> order_;
+};
+
+class Agent {
+ public:
+  Agent(Mode mode, const Flags& flags)
+      : world_(make_environment(flags.environment)),
+        recipe_(world_->recipe()),
+        batch_(flags.batch.value_or(default_dqn_batch)),
+        random_(flags.seed),
+        replay_(recipe_),
+        online_(make_model([&] { return q_network(recipe_.features, recipe_.actions); }, flags)),
+        target_(online_.clone()),
+        update_(runnable(q_update(online_, target_, recipe_.discount, flags.is_sliced,
+                                  flags.trace_scope),
+                         {mode})
+                    .call),
+        choose_(runnable(
+                    {[this](const TensorList& x) { return TensorList{argmax(online_(x[0]))}; }, {}},
+                    {mode})
+                    .call),
+        state_(recipe_.features),
+        next_(recipe_.features) {
+    if (std::cmp_greater_equal(batch_, recipe_.replay_size)) {
+      throw UsageError(fmt::format("--batch must be less than the replay memory's {} transitions",
+                                   recipe_.replay_size));
+    }
+  }
+  Agent(const Agent&) = delete;
+  Agent& operator=(const Agent&) = delete;
+
+  const Environment::Recipe& recipe() const { return recipe_; }
+
+  void train_one_episode() {
+    world_->reset(random_);
+    world_->observe(random_, state_);
+    for (int move = 0; move < recipe_.moves_in_training; ++move) {
+      const int action = uniform(random_) < recipe_.exploration
+                             ? static_cast<int>(below(random_, recipe_.actions))
+                             : best_action();
+      const Environment::Outcome outcome = world_->move(action);
+      world_->observe(random_, next_);
+      replay_.add(state_, next_, action, outcome);
+      std::swap(state_, next_);
+      if (std::cmp_greater(replay_.size(), batch_)) {
+        loss = update_(replay_.sample(batch_, random_))[0];
+        ++updates;
+      }
+      if (++moves_ % moves_between_target_updates == 0) copy_to_target();
+      if (outcome.ends) break;
+    }
+  }
+
+  double win_rate() {
+    int wins = 0;
+    for (int episode = 0; episode < recipe_.test_episodes; ++episode) {
+      world_->reset(random_);
+      Environment::Outcome outcome{};
+      int moves = 0;
+      for (; moves < recipe_.moves_in_test && !outcome.ends; ++moves) {
+        world_->observe(random_, state_);
+        outcome = world_->move(best_action());
+      }
+      wins += static_cast<int>(world_->is_won(outcome, moves));
+    }
+    return static_cast<double>(wins) / recipe_.test_episodes;
+  }
+
+  int64_t updates = 0;
+  Tensor loss = zeros({});
+
+ private:
+  int best_action() const {
+    return choose_({tensor(state_, {1, recipe_.features})})[0].item<int>();
+  }
+
+  void copy_to_target() const {
+    const std::vector<Variable> targets = target_.parameters();
+    const std::vector<Variable> sources = online_.parameters();
+    for (size_t i = 0; i < targets.size(); ++i) targets[i].assign(sources[i]);
+  }
+
+  std::unique_ptr<Environment> world_;
+  Environment::Recipe recipe_;
+  int64_t batch_;
+  int64_t moves_ = 0;
+  Random random_;
+  ReplayMemory replay_;
+  nn::AnyModule online_, target_;
+  Step update_, choose_;
+  std::vector<float> state_, next_;
+};
+
+Json train(Mode mode, const Flags& flags) {
+  Agent agent(mode, flags);
+  const int64_t episodes = flags.episodes.value_or(agent.recipe().episodes);
+  const auto start = std::chrono::steady_clock::now();
+  const auto elapsed = [&] {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  };
+  const std::clock_t cpu_start = std::clock();
+  const auto is_milestone = [&](int64_t episode, int count) {
+    return episode * count / episodes != (episode - 1) * count / episodes;
+  };
+  std::vector<int64_t> resident;
+  for (int64_t episode = 1; episode <= episodes; ++episode) {
+    agent.train_one_episode();
+    if (is_milestone(episode, memory_readings)) resident.push_back(resident_bytes());
+    if (!is_milestone(episode, 10)) continue;
+    const auto loss = agent.loss.item<double>();
+    if (!std::isfinite(loss))
+      fail("dqn: the loss is {} after {} updates; try another --seed", loss, agent.updates);
+    fmt::print(stderr, "{}: episode {} of {}, {} updates, last loss {:.3g}, {:.1f} s\n",
+               to_string(mode), episode, episodes, agent.updates, loss, elapsed());
+  }
+  sync();
+  const double wall_s = elapsed();
+  const double cpu_s = static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC;
+  Json row = settings_row(flags.is_sliced ? "dqn-sliced" : "dqn", mode, flags);
+  row.update({{"task", "train"},
+              {"env", flags.environment},
+              {"batch", flags.batch.value_or(default_dqn_batch)},
+              {"episodes", episodes},
+              {"updates", agent.updates},
+              {"wall_s", wall_s},
+              {"cpu_utilization", cpu_s / wall_s},
+              {"last_loss", agent.loss.item<double>()},
+              {"win_rate", agent.win_rate()},
+              {"resident_bytes", resident}});
+  return row;
+}
+
+}  // namespace
+
+void dqn(const Flags& flags) {
+  Json rows = Json::array();
+  Table table({"mode", ">episodes", ">updates", ">time", ">win rate", ">cores busy",
+               ">memory at first", ">at last"});
+  for (const Mode mode : flags.modes_or({Mode::eager, Mode::graph})) {
+    const Json& row = rows.emplace_back(train(mode, flags));
+    table.add(
+        {to_string(mode), count_text(row["episodes"]), count_text(row["updates"]),
+         seconds_text(row["wall_s"]), fmt::format("{:.1f}%", 100 * row["win_rate"].get<double>()),
+         fmt::format("{:.1f}", row["cpu_utilization"].get<double>()),
+         bytes_text(row["resident_bytes"].front()), bytes_text(row["resident_bytes"].back())});
+  }
+  fmt::print("{}",
+             flags.json ? report_json(rows) : Machine::current().summary() + "\n\n" + table.text());
+}
+
+}  // namespace tandem::bench

@@ -1,0 +1,88 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from peer import LEARNING_RATE, Array, Function, Peer, Weights
+
+
+def conv(x: Array, weight: Array, stride: int, padding: int) -> Array:
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x, weight, [stride] * 2, [(padding, padding)] * 2, dimension_numbers=layouts
+    )
+
+
+def batch_norm(x: Array, mean: Array, var: Array, scale: Array, shift: Array, train: bool) -> Array:
+    if train:
+        axes = tuple(range(x.ndim - 1))
+        mean, var = x.mean(axes), x.var(axes)
+    return (x - mean) * (scale * jax.lax.rsqrt(var + 1e-5)) + shift
+
+
+def max_pool(x: Array, size: int, stride: int, padding: int) -> Array:
+    pads = [(0, 0), (padding, padding), (padding, padding), (0, 0)]
+    window, strides = (1, size, size, 1), (1, stride, stride, 1)
+    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, strides, pads)
+
+
+def adam(weights: Weights, gradients: Weights, state: Array) -> tuple[Weights, Array]:
+    count, means, squares = state
+    count += 1
+    means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradients)
+    squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, gradients)
+    size, correction = LEARNING_RATE / (1 - 0.9**count), 1 / (1 - 0.999**count)
+    weights = jax.tree.map(
+        lambda w, m, v: w - size * m / (jnp.sqrt(v * correction) + 1e-8), weights, means, squares
+    )
+    return weights, (count, means, squares)
+
+
+def sgd(weights: Weights, gradients: Weights, state: Array) -> tuple[Weights, Array]:
+    return jax.tree.map(lambda w, g: w - LEARNING_RATE * g, weights, gradients), state
+
+
+class Jax(Peer):
+    """Its thread count follows the process's CPU affinity."""
+
+    def __init__(self, mode: str, threads: int) -> None:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        self.version = jax.__version__
+        self.compile = jax.jit
+        self.relu, self.abs, self.mean, self.stack = jax.nn.relu, jnp.abs, jnp.mean, jnp.stack
+        self.sigmoid, self.tanh = jax.nn.sigmoid, jnp.tanh
+        self.conv, self.batch_norm, self.max_pool = conv, batch_norm, max_pool
+        self.linear = lambda x, weight, bias: x @ weight if bias is None else x @ weight + bias
+        self.global_mean = lambda x: x.mean((1, 2))
+        self.flatten = lambda x: x.transpose(0, 3, 1, 2).reshape(x.shape[0], -1)
+        self.row_max = lambda x: x.max(1)
+        self.gather = lambda q, actions: jnp.take_along_axis(q, actions[:, None], 1)[:, 0]
+        self.cross_entropy = lambda x, labels: -self.gather(jax.nn.log_softmax(x), labels).mean()
+
+    def array(self, values: Array) -> Array:
+        return jnp.array(values)
+
+    def weight(self, values: Array) -> Array:
+        return jnp.array(values.transpose(2, 3, 1, 0) if values.ndim == 4 else values.T)
+
+    def inference(self, function: Function, weights: Weights) -> Function:
+        compiled = jax.jit(partial(function, weights))
+        return lambda *inputs: compiled(*inputs).block_until_ready()
+
+    def training(self, loss: Function, weights: Weights, optimizer: str) -> Function:
+        def update(weights: Weights, state: Array, *inputs: Array) -> Array:
+            value, gradients = jax.value_and_grad(loss)(weights, *inputs)
+            return value, *(adam if optimizer == "adam" else sgd)(weights, gradients, state)
+
+        compiled = jax.jit(update, donate_argnums=(0, 1))
+        moments = (jax.tree.map(jnp.zeros_like, weights) for _ in range(2))
+        self.state = (jnp.zeros(()), *moments) if optimizer == "adam" else ()
+        self.weights = jax.tree.map(jnp.copy, weights)
+
+        def step(*inputs: Array) -> Array:
+            value, self.weights, self.state = compiled(self.weights, self.state, *inputs)
+            return value.block_until_ready()
+
+        return step
+
+    def trained_weights(self, copy: bool) -> list[Array]:
+        return [jnp.copy(weight) if copy else weight for weight in self.weights.values()]

@@ -1,0 +1,56 @@
+"""What a framework must offer for the workloads to be written once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+Array = Any
+Weights = dict[str, Array]
+Function = Callable[..., Array]  # Of the weights, then the inputs.
+
+LEARNING_RATE = 1e-3
+
+
+def is_trainable(name: str) -> bool:
+    return "running_" not in name
+
+
+class Peer(ABC):
+    """Images come as NHWC and filters as OIHW; `array` and `weight` give them the best layout."""
+
+    version: str
+    compile: Callable[[Function], Function]  # As the mode does; it may be the identity.
+    relu: Function
+    abs: Function
+    sigmoid: Function
+    tanh: Function
+    linear: Function  # (x, weight, bias or None)
+    conv: Function  # (x, weight, stride, padding)
+    batch_norm: Function  # (x, mean, variance, weight, bias, is_training)
+    max_pool: Function  # (x, size, stride, padding)
+    global_mean: Function
+    flatten: Function  # In NCHW order.
+    # Only for training.
+    cross_entropy: Function
+    mean: Function
+    row_max: Function
+    gather: Function  # (q, actions): q[i, actions[i]]
+    stack: Function
+
+    @abstractmethod
+    def array(self, values: Array) -> Array: ...
+
+    def weight(self, values: Array) -> Array:
+        return self.array(values)
+
+    @abstractmethod
+    def inference(self, function: Function, weights: Weights) -> Function:
+        """A call on the inputs, which returns when its result is ready."""
+
+    def training(self, loss: Function, weights: Weights, optimizer: str) -> Function:
+        """A step of "sgd" or "adam" on the inputs, which returns the loss."""
+        raise TypeError("this framework does not train")
+
+    def trained_weights(self, copy: bool) -> list[Array]:
+        """The weights of the latest `training`; without `copy`, valid until its next step."""
+        raise TypeError("this framework does not train")

@@ -1,0 +1,56 @@
+import torch
+import torch._inductor.config
+import torch.nn.functional as F
+from peer import LEARNING_RATE, Array, Function, Peer, Weights, is_trainable
+
+
+class PyTorch(Peer):
+    def __init__(self, mode: str, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self.version = torch.__version__
+        self.compile = torch.compile if mode == "compile" else lambda function: function
+        self.relu, self.abs, self.mean = torch.relu, torch.abs, torch.mean
+        self.sigmoid, self.tanh, self.stack = torch.sigmoid, torch.tanh, torch.stack
+        self.linear, self.max_pool, self.cross_entropy = F.linear, F.max_pool2d, F.cross_entropy
+        self.batch_norm = F.batch_norm
+        self.conv = lambda x, weight, stride, padding: F.conv2d(x, weight, None, stride, padding)
+        self.global_mean = lambda x: F.adaptive_avg_pool2d(x, 1).flatten(1)
+        self.flatten = lambda x: x.flatten(1)
+        self.row_max = lambda x: x.amax(1)
+        self.gather = lambda q, actions: q.gather(1, actions[:, None]).squeeze(1)
+
+    def array(self, values: Array) -> Array:
+        tensor = torch.from_numpy(values)
+        return tensor.permute(0, 3, 1, 2) if values.ndim == 4 else tensor
+
+    def weight(self, values: Array) -> Array:
+        tensor = torch.tensor(values)
+        return tensor.to(memory_format=torch.channels_last) if values.ndim == 4 else tensor
+
+    def inference(self, function: Function, weights: Weights) -> Function:
+        torch.set_grad_enabled(False)
+        torch._inductor.config.freezing = True
+        module = torch.nn.Module()  # Freezing folds and packs only a module's parameters.
+        module.held = torch.nn.ParameterList(weights.values())
+        named = dict(zip(weights, module.held, strict=True))
+        module.forward = lambda *inputs: function(named, *inputs)
+        compiled: Function = self.compile(module.forward)
+        return compiled
+
+    def training(self, loss: Function, weights: Weights, optimizer: str) -> Function:
+        self.trained = [weights[name].requires_grad_() for name in weights if is_trainable(name)]
+        kind = torch.optim.Adam if optimizer == "adam" else torch.optim.SGD
+        updater = kind(self.trained, lr=LEARNING_RATE, fused=True)
+        forward = self.compile(loss)
+
+        def step(*inputs: Array) -> Array:
+            updater.zero_grad()
+            value = forward(weights, *inputs)
+            value.backward()
+            updater.step()
+            return value.detach()
+
+        return step
+
+    def trained_weights(self, copy: bool) -> list[Array]:
+        return [weight.detach().clone() if copy else weight.detach() for weight in self.trained]

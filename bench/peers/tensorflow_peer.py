@@ -1,0 +1,69 @@
+import tensorflow as tf
+from peer import LEARNING_RATE, Array, Function, Peer, Weights, is_trainable
+
+
+def padded(padding: int) -> list[list[int]]:
+    return [[0, 0], [padding, padding], [padding, padding], [0, 0]]
+
+
+def linear(x: Array, weight: Array, bias: Array) -> Array:
+    product = tf.matmul(x, weight)
+    return product if bias is None else tf.nn.bias_add(product, bias)
+
+
+def batch_norm(x: Array, mean: Array, var: Array, scale: Array, shift: Array, train: bool) -> Array:
+    image = x if len(x.shape) == 4 else x[:, None, None]
+    y = tf.raw_ops.FusedBatchNormV3(
+        x=image, scale=scale, offset=shift, mean=mean, variance=var, epsilon=1e-5, is_training=train
+    )[0]
+    return y if len(x.shape) == 4 else y[:, 0, 0]
+
+
+class TensorFlow(Peer):
+    def __init__(self, mode: str, threads: int) -> None:
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        self.version = tf.__version__
+        self.compile = tf.function if mode == "function" else lambda function: function
+        self.relu, self.abs, self.sigmoid, self.tanh = tf.nn.relu, tf.abs, tf.sigmoid, tf.tanh
+        self.mean, self.stack, self.linear = tf.reduce_mean, tf.stack, linear
+        self.batch_norm = batch_norm
+        self.conv = lambda x, weight, stride, pad: tf.nn.conv2d(x, weight, stride, padded(pad))
+        self.max_pool = lambda x, size, stride, pad: tf.nn.max_pool2d(x, size, stride, padded(pad))
+        self.global_mean = lambda x: tf.reduce_mean(x, [1, 2])
+        self.flatten = lambda x: tf.reshape(tf.transpose(x, [0, 3, 1, 2]), [x.shape[0], -1])
+        self.cross_entropy = lambda logits, labels: tf.reduce_mean(
+            tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        )
+        self.row_max = lambda x: tf.reduce_max(x, 1)
+        self.gather = lambda q, actions: tf.gather(q, actions, batch_dims=1)
+
+    def array(self, values: Array) -> Array:
+        return tf.constant(values)
+
+    def weight(self, values: Array) -> Array:
+        return tf.constant(values.transpose(2, 3, 1, 0) if values.ndim == 4 else values.T)
+
+    def inference(self, function: Function, weights: Weights) -> Function:
+        compiled: Function = self.compile(lambda *inputs: function(weights, *inputs))
+        return compiled
+
+    def training(self, loss: Function, weights: Weights, optimizer: str) -> Function:
+        state = {name: tf.Variable(value) for name, value in weights.items()}
+        self.trained = [state[name] for name in state if is_trainable(name)]
+        # These update with one fused op for each weight, where Keras's run many.
+        train = tf.compat.v1.train
+        kind = train.AdamOptimizer if optimizer == "adam" else train.GradientDescentOptimizer
+        updater = kind(LEARNING_RATE)
+
+        def step(*inputs: Array) -> Array:
+            with tf.GradientTape() as tape:
+                value = loss(state, *inputs)
+            gradients = tape.gradient(value, self.trained)
+            updater.apply_gradients(zip(gradients, self.trained, strict=True))
+            return value
+
+        compiled: Function = self.compile(step)
+        return compiled
+
+    def trained_weights(self, copy: bool) -> list[Array]:
+        return [tf.identity(weight) if copy else weight for weight in self.trained]

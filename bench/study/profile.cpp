@@ -1,0 +1,121 @@
+#include "tandem/bench/study/profile.h"
+
+#include <map>
+
+#include "tandem/bench/study/internal/runnable.h"
+
+namespace tandem::bench {
+namespace {
+
+// About where a core's arithmetic keeps pace with its memory, in operations per byte.
+constexpr int64_t balanced_intensity = 4;
+
+struct Stage {
+  const char* name;
+  std::array<bool TraceOptions::*, 2> options;
+};
+
+constexpr auto stages = std::to_array<Stage>({
+    {"simplification",
+     {&TraceOptions::remove_dead_code, &TraceOptions::merge_common_subexpressions}},
+    {"folding", {&TraceOptions::fold_batch_norm, &TraceOptions::fold_constants}},
+    {"fusion", {&TraceOptions::fuse_epilogues, &TraceOptions::fuse_elementwise}},
+    {"planning", {&TraceOptions::reuse_in_place, &TraceOptions::plan_memory}},
+});
+
+void measure_savings(const Subject& subject, const MeasureOptions& options, Profile& result) {
+  std::vector<Variant> ladder{{Mode::eager}, {Mode::replay}};
+  TraceOptions enabled = TraceOptions().without_passes();
+  for (const Stage& stage : stages) {
+    for (const auto option : stage.options) enabled.*option = true;
+    ladder.push_back({Mode::graph, enabled});
+  }
+  const std::vector<Measurement> times = measure(subject, ladder, options);
+  result.eager_s = times.front().median_s;
+  result.graph_s = times.back().median_s;
+  for (size_t i = 1; i < times.size(); ++i) {
+    result.savings.emplace_back(i == 1 ? "dispatch" : stages[i - 2].name,
+                                times[i - 1].median_s - times[i].median_s);
+  }
+}
+
+// Each iteration's events, for a quarter of a second.
+std::vector<std::vector<ProfileEvent>> record(const Subject& subject, Mode mode,
+                                              double iteration_s) {
+  const SavedState state(subject);
+  const Step step = runnable(subject, {mode}).call;
+  for (int i = 0; i < 2; ++i) step(subject.inputs);
+  std::vector<std::vector<ProfileEvent>> iterations(
+      static_cast<size_t>(std::clamp(0.25 / iteration_s, 1.0, 200.0)));
+  for (auto& events : iterations) {
+    const Profiler profiler;
+    step(subject.inputs);
+    events = profiler.events();
+  }
+  return iterations;
+}
+
+std::vector<ProfileRow> rows_by(const std::vector<std::vector<ProfileEvent>>& iterations,
+                                bool by_module) {
+  std::map<std::string, ProfileRow> totals;
+  for (const auto& events : iterations) {
+    for (const ProfileEvent& event : events) {
+      ProfileRow& row = totals[by_module ? event.scope : event.op];
+      row.calls += 1;
+      row.kernel_s += event.kernel;
+      row.overhead_s += event.total - event.kernel;
+      row.bytes += static_cast<double>(event.work.bytes);
+      row.flops += static_cast<double>(event.work.flops);
+    }
+  }
+  std::vector<ProfileRow> rows;
+  for (auto& [name, row] : totals) {
+    row.name = name.empty() ? "(top level)" : name;
+    for (double* total : {&row.calls, &row.kernel_s, &row.overhead_s, &row.bytes, &row.flops})
+      *total /= static_cast<double>(iterations.size());
+    rows.push_back(std::move(row));
+  }
+  std::ranges::stable_sort(rows, {},
+                           [](const ProfileRow& row) { return -(row.kernel_s + row.overhead_s); });
+  return rows;
+}
+
+// Dispatch is all the time that is not in kernels, and at least what replay saves. The rest is
+// shared out as the kernels' time is.
+std::string verdict_of(const Profile& result,
+                       const std::vector<std::vector<ProfileEvent>>& iterations) {
+  double arithmetic = 0;
+  double memory = 0;
+  double overhead = 0;
+  for (const auto& events : iterations) {
+    for (const ProfileEvent& event : events) {
+      (event.work.flops >= balanced_intensity * event.work.bytes ? arithmetic : memory) +=
+          event.kernel;
+      overhead += event.total - event.kernel;
+    }
+  }
+  const double kernels = arithmetic + memory;
+  const double dispatch_share =
+      std::max(result.savings[0].second / result.eager_s, overhead / (overhead + kernels));
+  if (dispatch_share * kernels >= (1 - dispatch_share) * std::max(arithmetic, memory))
+    return "dispatch";
+  return arithmetic > memory ? "arithmetic" : "memory";
+}
+
+}  // namespace
+
+Profile profile(const Subject& subject, const MeasureOptions& options) {
+  Profile result;
+  measure_savings(subject, options, result);
+  const auto eager = record(subject, Mode::eager, result.eager_s);
+  const auto graph = record(subject, Mode::graph, result.graph_s);
+  result.eager_ops = rows_by(eager, false);
+  result.eager_modules = rows_by(eager, true);
+  result.graph_ops = rows_by(graph, false);
+  result.eager_events = eager.back();
+  result.graph_events = graph.back();
+  result.verdict = verdict_of(result, eager);
+  return result;
+}
+
+}  // namespace tandem::bench

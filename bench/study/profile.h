@@ -1,0 +1,44 @@
+// Where a step's time goes, and what each stage of compiling it saves.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tandem/bench/study/measure.h"
+#include "tandem/runtime/profiler.h"
+
+namespace tandem::bench {
+
+/// The share of one op or one module, per iteration.
+struct ProfileRow {
+  std::string name;
+  double calls = 0;
+  double kernel_s = 0;
+  double overhead_s = 0;
+  double bytes = 0;
+  double flops = 0;
+};
+
+struct Profile {
+  double eager_s = 0;
+  double graph_s = 0;
+  /// Seconds saved by each stage as it is switched on after the ones before: "dispatch",
+  /// "simplification", "folding", "fusion" and "planning". One that is within the noise may be
+  /// negative.
+  std::vector<std::pair<std::string, double>> savings;
+  /// What most of eager's time goes on: "dispatch", "memory" or "arithmetic".
+  std::string verdict;
+
+  /// The largest first.
+  std::vector<ProfileRow> eager_ops, eager_modules, graph_ops;
+  /// One iteration of each.
+  std::vector<ProfileEvent> eager_events, graph_events;
+
+  /// The events in Chrome's trace format, which Perfetto opens.
+  std::string trace_json() const;
+};
+
+Profile profile(const Subject& subject, const MeasureOptions& options = {});
+
+}  // namespace tandem::bench

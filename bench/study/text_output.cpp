@@ -1,0 +1,92 @@
+#include <fmt/format.h>
+
+#include "tandem/bench/study/internal/machine.h"
+#include "tandem/bench/study/internal/output.h"
+#include "tandem/bench/study/internal/table.h"
+#include "tandem/bench/study/statistics.h"
+
+namespace tandem::bench {
+namespace {
+
+constexpr size_t shown_rows = 12;
+
+std::string comparison(const std::optional<Speedup>& speedup) {
+  if (!speedup) return "";
+  if (speedup->low == 0) return "too few samples";
+  if (!speedup->is_significant()) return "no difference";
+  return speedup->ratio > 1 ? fmt::format("{:.2f}x faster", speedup->ratio)
+                            : fmt::format("{:.2f}x slower", 1 / speedup->ratio);
+}
+
+std::string rows_table(const char* heading, std::vector<ProfileRow> rows) {
+  if (rows.size() > shown_rows + 1) {
+    ProfileRow rest{fmt::format("({} more)", rows.size() - shown_rows)};
+    for (const ProfileRow& row : std::span(rows).subspan(shown_rows)) {
+      for (const auto field : {&ProfileRow::calls, &ProfileRow::kernel_s, &ProfileRow::overhead_s,
+                               &ProfileRow::bytes, &ProfileRow::flops})
+        rest.*field += row.*field;
+    }
+    rows.resize(shown_rows);
+    rows.push_back(rest);
+  }
+  Table table({heading, ">calls", ">kernel time", ">overhead", ">bytes", ">GFLOP/s"});
+  for (const ProfileRow& row : rows) {
+    const auto time = [](double seconds) { return seconds == 0 ? "" : seconds_text(seconds); };
+    table.add({row.name, fmt::format("{:.0f}", row.calls), time(row.kernel_s), time(row.overhead_s),
+               bytes_text(static_cast<int64_t>(row.bytes)),
+               row.kernel_s == 0 || row.flops == 0
+                   ? ""
+                   : fmt::format("{:.1f}", row.flops / row.kernel_s / 1e9)});
+  }
+  return table.text();
+}
+
+std::string profile_text(const Study& study, const Profile& profile) {
+  Table savings(
+      {fmt::format("{}, {}, batch {}", study.options.name, study.options.task, study.options.batch),
+       ">time", ">of eager"});
+  const auto add = [&](const std::string& name, double seconds) {
+    savings.add(
+        {name, seconds_text(seconds), fmt::format("{:.0f}%", 100 * seconds / profile.eager_s)});
+  };
+  add("eager", profile.eager_s);
+  for (const auto& [cause, seconds] : profile.savings)
+    add("  saved by " + (cause == "dispatch" ? "removing dispatch" : cause), seconds);
+  add("graph", profile.graph_s);
+  return fmt::format(
+      "{}\n{}\n{}\n{}\nEager mode is bound by {}.\n", rows_table("eager, by op", profile.eager_ops),
+      rows_table("eager, by module", profile.eager_modules),
+      rows_table("graph, by kernel", profile.graph_ops), savings.text(), profile.verdict);
+}
+
+}  // namespace
+
+std::string timing_table(std::span<const Study> studies) {
+  Table table({"workload", "task", ">batch", "mode", ">median", ">stddev", ">first call",
+               ">kernels", ">peak memory", ">error", "against eager"});
+  for (const Study& study : studies) {
+    for (const Measurement& run : study.runs) {
+      const Summary summary = summarise(run.samples_s);
+      const bool is_first = &run == study.runs.data();
+      const bool shows_error = run.max_rel_error && run.mode != Mode::eager;
+      table.add({is_first ? study.options.name : "", is_first ? study.options.task : "",
+                 is_first ? count_text(study.options.batch) : "", to_string(run.mode),
+                 seconds_text(summary.median),
+                 fmt::format("{:.0f}%", 100 * summary.stddev / summary.mean),
+                 seconds_text(run.first_call_s), count_text(run.kernels),
+                 bytes_text(run.peak_bytes),
+                 shows_error ? fmt::format("{:.1g}", run.max_rel_error.value_or(0)) : "",
+                 comparison(speedup_over_eager(study.runs, run))});
+    }
+  }
+  return table.text();
+}
+
+}  // namespace tandem::bench
+
+std::string tandem::Study::text() const {
+  std::string text = bench::Machine::current().summary() + "\n";
+  if (!runs.empty()) text += "\n" + bench::timing_table({this, 1});
+  if (profile) text += "\n" + bench::profile_text(*this, *profile);
+  return text;
+}

@@ -1,0 +1,34 @@
+// What the workloads share.
+#pragma once
+
+#include "tandem/bench/workloads/workloads.h"
+#include "tandem/models/nn/optimizers.h"
+
+namespace tandem::bench {
+
+using Forward = std::function<Tensor(const Tensor&)>;
+/// From the model's output and all of the step's inputs.
+using Loss = std::function<Tensor(const Tensor&, const TensorList&)>;
+
+/// A step that calls `forward` on input 0, takes the loss and updates, traced as `scope` says:
+/// "forward", "split" or "step".
+Subject training_step(const Forward& forward, const Loss& loss,
+                      const std::shared_ptr<const nn::Optimizer>& optimizer,
+                      const std::string& scope, TensorList inputs);
+
+/// Inference, or training with plain SGD on labels that are random or the second `--input`.
+Workload classifier_workload(const nn::AnyModule& model, const Forward& forward,
+                             const Tensor& input, int64_t classes, const Flags& flags);
+
+Tensor load_float_input(const std::string& path);
+void require_at_most_inputs(const Flags& flags, size_t count);
+/// Throws if `--batch` contradicts the input file.
+void require_batch(const Flags& flags, int64_t batch);
+int64_t batch_of(const Flags& flags);
+
+Workload chain_workload(const Flags& flags);
+Workload add_workload(const Flags& flags);
+Workload lstm_workload(const Flags& flags);
+Workload dqn_workload(const Flags& flags);
+
+}  // namespace tandem::bench

@@ -1,0 +1,116 @@
+#include "tandem/bench/workloads/workloads.h"
+
+#include "tandem/bench/rows.h"
+#include "tandem/bench/workloads/steps.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/tandem.h"
+
+namespace tandem::bench {
+namespace {
+
+constexpr auto others = std::to_array<WorkloadInfo>({
+    {"add", "N", "one add; to train, with its backward pass", add_workload},
+    {"chain", "N", "eight cheap elementwise ops on --batch elements", chain_workload},
+    {"lstm", "Nx32x16", "an LSTM cell of width 32, unrolled over 32 steps", lstm_workload},
+    {"dqn", "Nx64", "one update of a deep Q-network, with a gather", dqn_workload},
+    {"dqn-sliced", "Nx64", "the same update, slicing row by row", dqn_workload},
+});
+
+Tensor model_images(const zoo::ModelInfo& info, const Flags& flags, const Generator& generator) {
+  const auto shape_for = [&](int64_t batch, Size2d image) {
+    return flags.is_nhwc() ? Shape{batch, image.height, image.width, info.channels}
+                           : Shape{batch, info.channels, image.height, image.width};
+  };
+  if (flags.inputs.empty()) {
+    const int64_t batch = batch_of(flags);
+    const Size2d image = flags.image_size.value_or(info.image);
+    // Drawn as NCHW, so that both formats get the same pictures from one seed.
+    const Tensor noise = randn({batch, info.channels, image.height, image.width}, f32, generator);
+    return flags.is_nhwc() ? contiguous(transpose(noise, {0, 2, 3, 1})) : noise;
+  }
+  Tensor images = load_float_input(flags.inputs[0]);
+  const Size2d usual = flags.image_size.value_or(info.image);
+  // Grey images are often stored with no channel axis, or flat.
+  if (info.channels == 1 && (images.rank() == 2 || images.rank() == 3) &&
+      images.numel() / images.size(0) == usual.height * usual.width) {
+    images = reshape(images, shape_for(images.size(0), usual));
+  }
+  const int height_axis = flags.is_nhwc() ? 1 : 2;
+  if (images.rank() != 4 ||
+      images.shape() !=
+          shape_for(images.size(0), flags.image_size.value_or(Size2d(
+                                        images.size(height_axis), images.size(height_axis + 1))))) {
+    fail(
+        "{}: holds {}, but {} takes {} input such as {}; reshape it, or change --data-format or "
+        "--image-size",
+        flags.inputs[0], images.spec(), info.name, flags.data_format, shape_for(1, usual));
+  }
+  require_batch(flags, images.size(0));
+  return images;
+}
+
+Workload model_workload(const zoo::ModelInfo& info, const Flags& flags) {
+  // Not the stream that the weights come from.
+  const Tensor images = model_images(info, flags, Generator(~flags.seed));
+  const Shape& shape = images.shape();
+  const Size2d image = flags.is_nhwc() ? Size2d(shape[1], shape[2]) : Size2d(shape[2], shape[3]);
+  const nn::AnyModule model = make_model([&] { return info.make(info.classes, image); }, flags);
+  const Forward forward = [model, is_nhwc = flags.is_nhwc()](const Tensor& x) {
+    return call_model(model, x, is_nhwc);
+  };
+  Workload workload = classifier_workload(model, forward, images, info.classes, flags);
+  workload.options.name = info.name;
+  workload.options.settings["image_size"] = fmt::format("{}x{}", image.height, image.width);
+  return workload;
+}
+
+}  // namespace
+
+std::span<const WorkloadInfo> other_workloads() { return others; }
+
+Workload make_workload(const Flags& flags) {
+  const auto* other = std::ranges::find(others, flags.workload, &WorkloadInfo::name);
+  if (other != others.end() && flags.image_size)
+    throw UsageError(fmt::format("{} takes no images; leave out --image-size", other->name));
+  Workload workload = other != others.end() ? other->make(flags)
+                                            : model_workload(require_model(flags.workload), flags);
+  StudyOptions& options = workload.options;
+  if (options.name.empty()) options.name = flags.workload;
+  if (flags.trains()) options.task = flags.task;
+  options.modes = flags.modes_or({Mode::eager, Mode::graph});
+  options.profiles = false;
+  options.measure = {.warmup = flags.warmup, .samples = flags.iters};
+  options.settings.merge(settings_of(flags));
+  return workload;
+}
+
+const zoo::ModelInfo& require_model(const std::string& name) {
+  if (const zoo::ModelInfo* info = zoo::find_model(name)) return *info;
+  std::string names;
+  for (const zoo::ModelInfo& info : zoo::models())
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", info.name);
+  throw UsageError(fmt::format(
+      "there is no model '{}'; the models are {}, and `bench list` shows every workload", name,
+      names));
+}
+
+nn::AnyModule make_model(const std::function<nn::AnyModule()>& make, const Flags& flags) {
+  manual_seed(flags.seed);
+  if (flags.weights.empty()) return make();
+  const nn::ShapesOnly shapes_only;
+  nn::AnyModule model = make();
+  load_weights(model, flags.weights);
+  return model;
+}
+
+Tensor call_model(const nn::AnyModule& model, const Tensor& images, bool is_nhwc) {
+  return is_nhwc ? model(transpose(images, {0, 3, 1, 2})) : model(images);
+}
+
+int64_t count_parameters(const nn::AnyModule& model) {
+  int64_t count = 0;
+  for (const auto& entry : model.state()) count += entry.variable.spec().numel();
+  return count;
+}
+
+}  // namespace tandem::bench

@@ -1,0 +1,82 @@
+#include "tandem/graph/internal/arena_kernel.h"
+
+#include "tandem/graph/planner.h"
+#include "tandem/runtime/internal/context.h"
+#include "tandem/runtime/internal/pool.h"
+#include "tandem/runtime/parallel.h"
+
+namespace tandem::detail {
+
+ArenaKernel::ArenaKernel(const Schedule& schedule, std::span<const BufferId> outside, size_t inputs,
+                         bool poisons_dead_memory)
+    : schedule_(&schedule) {
+  std::vector<Address> addresses(schedule.buffers.size());
+  for (size_t i = 0; i < outside.size(); ++i) {
+    addresses[outside[i]] = {i < inputs ? Base::input : Base::output,
+                             static_cast<int>(i < inputs ? i : i - inputs)};
+  }
+  plan(addresses, poisons_dead_memory);
+  for (const Schedule::Step& step : schedule.steps) {
+    launches_.push_back({step.kernel.get(), step.inputs.size(), step.outputs.size()});
+    for (const auto [buffer, offset] : step.inputs)
+      operands_.emplace_back(addresses[buffer]).offset += offset;
+    for (const BufferId output : step.outputs) operands_.push_back(addresses[output]);
+    operands_.push_back(step.workspace == no_buffer ? Address() : addresses[step.workspace]);
+    most_operands_ = std::max(most_operands_, step.inputs.size() + step.outputs.size() + 1);
+  }
+}
+
+void ArenaKernel::plan(std::vector<Address>& addresses, bool poisons_dead_memory) {
+  const std::vector<int> last = last_uses(*schedule_, schedule_->steps);
+  std::vector<BufferId> planned;
+  std::vector<Lifetime> lifetimes;
+  std::vector<bool> is_seen(last.size());
+  for (int index = 0; index < std::ssize(schedule_->steps); ++index) {
+    const auto note = [&](BufferId id) {
+      if (id == no_buffer || schedule_->buffers[id].home != Schedule::Home::arena || is_seen[id])
+        return;
+      is_seen[id] = true;
+      planned.push_back(id);
+      lifetimes.push_back({round_up(schedule_->buffers[id].spec.bytes(), 64), index, last[id]});
+    };
+    std::ranges::for_each(schedule_->steps[index].outputs, note);
+    note(schedule_->steps[index].workspace);
+  }
+  const MemoryPlan plan = plan_memory(lifetimes);
+  workspace_bytes = plan.bytes;
+  bound_bytes_ = memory_bound(lifetimes);
+  for (size_t i = 0; i < planned.size(); ++i) {
+    addresses[planned[i]].offset = plan.offsets[i];
+    if (poisons_dead_memory)
+      poison_.push_back({lifetimes[i].last, plan.offsets[i], lifetimes[i].bytes});
+  }
+  if (poisons_dead_memory) poison_.push_back({-1, 0, plan.bytes});
+  std::ranges::sort(poison_, {}, &DeadBytes::after_step);
+}
+
+void ArenaKernel::run(const Buffers& buffers) const {
+  const std::array<const void* const*, 3> bases{
+      reinterpret_cast<const void* const*>(&buffers.workspace), buffers.inputs, buffers.outputs};
+  const ScopedBlock scratch(most_operands_ * sizeof(void*));
+  auto* pointers = reinterpret_cast<void**>(scratch.data());
+  const Address* operand = operands_.data();
+  auto dead = poison_.begin();
+  for (int index = 0; index < std::ssize(launches_); ++index) {
+    for (; dead != poison_.end() && dead->after_step < index; ++dead) {
+      std::fill_n(buffers.workspace + dead->offset, dead->bytes, std::byte{0xff});
+    }
+    const Launch& launch = launches_[index];
+    const size_t tensors = launch.inputs + launch.outputs;
+    for (size_t i = 0; i <= tensors; ++i, ++operand) {
+      const void* base = bases[static_cast<size_t>(operand->base)][operand->index];
+      pointers[i] = static_cast<std::byte*>(const_cast<void*>(base)) + operand->offset;
+    }
+    run_profiled(schedule_->steps[index], [&] {
+      launch.kernel->run(
+          {pointers, pointers + launch.inputs, static_cast<std::byte*>(pointers[tensors])});
+    });
+  }
+  context.counts.kernels += std::ssize(launches_) - 1;  // Whoever runs this kernel counts one.
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,77 @@
+#include "tandem/graph/internal/backward_graphs.h"
+
+#include "tandem/autodiff/internal/recording.h"
+#include "tandem/ops/create.h"
+#include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/storage.h"
+
+namespace tandem::detail {
+namespace {
+
+// What a value is computed from. A node takes the last of its inputs' kinds.
+enum class Origin : uint8_t { no_gradient, absent_gradient, given_gradient };
+
+Tensor zeros_as(const Spec& spec) {
+  return make_view(zeros({memory_extent(spec)}, spec.dtype()), spec, 0);
+}
+
+// A backward pass is linear, so what comes from absent gradients alone is zero, and need not run.
+Graph without_absent_gradients(Graph graph, const std::vector<bool>& is_given) {
+  std::vector<Origin> origins(graph.values.size());
+  const size_t first = graph.arguments.size() - is_given.size();
+  for (size_t i = 0; i < is_given.size(); ++i) {
+    origins[graph.arguments[first + i]] =
+        is_given[i] ? Origin::given_gradient : Origin::absent_gradient;
+  }
+  const auto is_absent = [&](ValueId value) { return origins[value] == Origin::absent_gradient; };
+  const auto replace_if_absent = [&](ValueId& value) {
+    if (!is_absent(value)) return;
+    const Spec spec = graph.values[value];
+    value = graph.add_value(spec);
+    graph.constants.push_back({value, zeros_as(spec)});
+  };
+  for (Node& node : std::exchange(graph.nodes, {})) {
+    Origin origin = Origin::no_gradient;
+    for (const ValueId input : node.inputs) origin = std::max(origin, origins[input]);
+    for (const ValueId output : node.outputs) origins[output] = origin;
+    if (origin == Origin::absent_gradient) continue;
+    std::ranges::for_each(node.inputs, replace_if_absent);
+    graph.nodes.push_back(std::move(node));
+  }
+  std::ranges::for_each(graph.results, replace_if_absent);
+  std::erase_if(graph.arguments, is_absent);
+  return graph;
+}
+
+}  // namespace
+
+const Executable& BackwardGraphs::compiled_for(const std::vector<bool>& is_given) {
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<const Executable>& executable = compiled_[is_given];
+  if (!executable)
+    executable = std::make_shared<const Executable>(without_absent_gradients(graph_, is_given),
+                                                    options_, store_);
+  return *executable;
+}
+
+std::vector<Tensor> BackwardGraphs::run(TensorList saved, std::span<const Tensor> upstreams) {
+  const std::span<const ValueId> arguments = std::span(graph_.arguments).last(upstreams.size());
+  std::vector<bool> is_given;
+  for (size_t i = 0; i < upstreams.size(); ++i) {
+    is_given.push_back(upstreams[i].defined());
+    if (is_given[i])
+      saved.push_back(with_memory_order(upstreams[i], graph_.values[arguments[i]].memory_order()));
+  }
+  if (std::ranges::any_of(saved,
+                          [](const Tensor& operand) { return is_tracked(operand.impl().id); })) {
+    fail(
+        "gradient: a traced function that ran under one tape cannot be differentiated twice; open "
+        "both tapes before calling it");
+  }
+  TensorList gradients;
+  compiled_for(is_given).run(saved, gradients);
+  return {gradients.begin(), gradients.end()};
+}
+
+}  // namespace tandem::detail

@@ -1,0 +1,49 @@
+// A planned graph as one kernel: a flat list of prepared kernels, with every operand at a fixed
+// offset in the arena, which is its workspace, or in one of its inputs or outputs.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "tandem/graph/internal/schedule.h"
+
+namespace tandem::detail {
+
+class ArenaKernel final : public Kernel {
+ public:
+  /// `outside` lists the buffers that are not in the arena: `inputs` inputs, then the outputs.
+  /// `schedule` must outlive this.
+  ArenaKernel(const Schedule& schedule, std::span<const BufferId> outside, size_t inputs,
+              bool poisons_dead_memory);
+
+  void run(const Buffers& buffers) const override;
+
+  int64_t bound_bytes() const { return bound_bytes_; }
+
+ private:
+  enum class Base : uint8_t { arena, input, output };
+  struct Address {
+    Base base = Base::arena;
+    int index = 0;
+    int64_t offset = 0;
+  };
+  struct Launch {
+    const Kernel* kernel;
+    size_t inputs, outputs;  // Its operands are these, then the workspace.
+  };
+  struct DeadBytes {
+    int after_step;
+    int64_t offset, bytes;
+  };
+
+  void plan(std::vector<Address>& addresses, bool poisons_dead_memory);
+
+  const Schedule* schedule_;
+  std::vector<Launch> launches_;
+  std::vector<Address> operands_;
+  size_t most_operands_ = 0;
+  std::vector<DeadBytes> poison_;
+  int64_t bound_bytes_ = 0;
+};
+
+}  // namespace tandem::detail

@@ -1,0 +1,30 @@
+#include "tandem/graph/options.h"
+
+#include <algorithm>
+#include <cctype>
+
+namespace tandem {
+
+std::string to_string(Mode mode) {
+  constexpr std::array names{"eager", "async", "replay", "graph"};
+  return names[static_cast<size_t>(mode)];
+}
+
+std::optional<Mode> parse_mode(std::string_view name) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  for (const Mode mode : all_modes) {
+    if (std::ranges::equal(name, to_string(mode), {}, lower)) return mode;
+  }
+  return std::nullopt;
+}
+
+TraceOptions TraceOptions::without_passes() const {
+  TraceOptions options = *this;
+  options.remove_dead_code = options.merge_common_subexpressions = false;
+  options.fold_batch_norm = options.fold_constants = false;
+  options.fuse_epilogues = options.fuse_elementwise = false;
+  options.reuse_in_place = options.plan_memory = false;
+  return options;
+}
+
+}  // namespace tandem

@@ -1,0 +1,62 @@
+// Seeing, and slowing, what this thread dispatches. Unused, each costs an op one untaken branch.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace tandem {
+
+/// What an op must do, judged from its shapes.
+struct Work {
+  int64_t bytes = 0;  ///< Of its inputs and outputs, each element once.
+  int64_t flops =
+      0;  ///< Two for a multiply-add; otherwise one for each element of its largest operand.
+};
+
+/// One eager op, or one kernel of a graph. Times are in seconds.
+struct ProfileEvent {
+  const char* op;
+  std::string scope;  ///< Such as `layer1/0/conv1`.
+  double start;       ///< From when the profiler began.
+  double total;       ///< The whole dispatch, tape included.
+  double kernel;      ///< The part in kernels, packing included. Queued kernels are not seen.
+  Work work;
+};
+
+/// Records this thread's ops while it lives. The cost of reading the clock is taken out of each.
+class Profiler {
+ public:
+  Profiler();
+  ~Profiler();
+  Profiler(const Profiler&) = delete;
+  Profiler& operator=(const Profiler&) = delete;
+
+  const std::vector<ProfileEvent>& events() const { return events_; }
+
+  // For the executors.
+  double now() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - origin_).count();
+  }
+  void add_kernel_time(double start);
+  /// Ends an event that began at `start`, and takes the kernel time added since the last one.
+  void finish(const char* op, const std::string& scope, double start, double end, Work work);
+
+ private:
+  std::chrono::steady_clock::time_point origin_;
+  double clock_cost_ = 0;
+  double kernel_ = 0;
+  int clock_reads_ = 0;
+  std::string scope_;
+  std::vector<ProfileEvent> events_;
+  Profiler* profiler_before_;
+  std::string* scope_before_;
+};
+
+/// Spins for `seconds` in each op that this thread dispatches eagerly, to show what a heavier
+/// framework would pay. 0 turns it off.
+void set_dispatch_delay(double seconds);
+double dispatch_delay();
+
+}  // namespace tandem
