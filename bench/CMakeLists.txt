@@ -15,4 +15,6 @@ install(TARGETS bench)
 # `bench compare` looks for the peers' programs beside its own folder, built or installed.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/tandem)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/peers ${PROJECT_BINARY_DIR}/share/tandem/peers SYMBOLIC)
+file(WRITE ${PROJECT_BINARY_DIR}/share/tandem/dependency_dir "${tandem_dependency_dir}")
+install(FILES ${PROJECT_BINARY_DIR}/share/tandem/dependency_dir DESTINATION share/tandem)
 install(DIRECTORY peers DESTINATION share/tandem PATTERN __pycache__ EXCLUDE)

@@ -15,7 +15,9 @@ endfunction()
 
 function(tandem_warnings target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
-    $<$<BOOL:${TANDEM_WERROR}>:-Werror>)
+    $<$<BOOL:${TANDEM_WERROR}>:-Werror>
+    # GCC 12 raises this falsely inside std::string's operator+.
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 endfunction()
 
 # A library that users link as tandem::<export_name>.

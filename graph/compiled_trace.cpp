@@ -53,7 +53,7 @@ bool CompiledTrace::matches(const CallKey& key) const {
     return false;
   for (size_t i = 0; i < specs_.size(); ++i) {
     const Tensor& argument = key.arguments.tensors[i];
-    if (argument.spec() != specs_[i] ||
+    if (argument.spec().hash() != specs_[i].hash() ||
         (is_taped_ && is_tracked(argument.impl().id) != call_.is_tracked[i]))
       return false;
   }

@@ -46,6 +46,8 @@ FlatFunction flat_function(Function& function) {
 template <class... Args>
 Flat flatten_all(const Args&... args) {
   Flat flat;
+  flat.items.reserve(2 * sizeof...(Args));
+  flat.tensors.reserve(2 * sizeof...(Args));
   [[maybe_unused]] int position = 0;
   (flatten_into(flat, position++, args), ...);
   return flat;

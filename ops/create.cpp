@@ -7,7 +7,7 @@ namespace tandem {
 
 Tensor full_like(const Spec& like, Scalar value) {
   Tensor element = value.to_tensor(like.dtype(), "full");
-  if (like.rank() == 0) return element;
+  if (like.numel() == 1) return broadcast_to(element, like.shape());
   return with_memory_order(broadcast_to(element, like.shape()), like.memory_order());
 }
 

@@ -20,13 +20,15 @@ constexpr size_t inline_pointers = 8;
   return make_view(input, result.spec, result.offset * size_of(input.dtype()));
 }
 
-[[gnu::always_inline]] inline const Kernel& prepare_outputs(const Op& op, Inputs inputs,
-                                                            const Attrs& attrs,
-                                                            std::span<Tensor> outputs) {
-  const PreparedCall& call = KernelCache::find(op, inputs, attrs);
-  require_output_count(op, call.outputs.size(), outputs.size());
+const Kernel& allocate_outputs(const PreparedCall& call, std::span<Tensor> outputs) {
+  require_output_count(*call.op, call.outputs.size(), outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = allocate_tensor(call.outputs[i]);
   return *call.kernel;
+}
+
+[[gnu::noinline]] void run_any_call(const PreparedCall& call, Inputs inputs,
+                                    std::span<Tensor> outputs) {
+  run_kernel(call.op->name, allocate_outputs(call, outputs), inputs, outputs);
 }
 
 [[gnu::always_inline]] inline void execute_now(const Op& op, Inputs inputs, const Attrs& attrs,
@@ -36,18 +38,18 @@ constexpr size_t inline_pointers = 8;
     outputs[0] = view(op, *inputs[0], attrs);
     return;
   }
-  const Kernel& kernel = prepare_outputs(op, inputs, attrs, outputs);
-  if (kernel.packing || kernel.workspace_bytes != 0 ||
-      inputs.size() + outputs.size() > inline_pointers) {
-    run_kernel(op.name, kernel, inputs, outputs);
+  const PreparedCall& call = KernelCache::find(op, inputs, attrs);
+  if (!call.is_plain || outputs.size() != 1 || inputs.size() > inline_pointers) {
+    run_any_call(call, inputs, outputs);
     return;
   }
   std::array<void*, inline_pointers> pointers;
-  void** next = pointers.data();
-  for (const TensorRef input : inputs) *next++ = values_of(op.name, *input);
-  for (const Tensor& output : outputs) *next++ = output.impl().data;
+  for (size_t i = 0; i < inputs.size(); ++i) pointers[i] = values_of(op.name, *inputs[i]);
+  Tensor output = allocate_tensor(call.first_output, call.first_output_bytes);
+  void* const target = output.impl().data;
   ++context.counts.kernels;
-  kernel.run({pointers.data(), pointers.data() + inputs.size(), nullptr});
+  call.kernel->run({pointers.data(), &target, nullptr});
+  outputs[0] = std::move(output);
 }
 
 void spin_for_delay() {
@@ -112,7 +114,7 @@ void execute(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> 
     return;
   }
   ++context.counts.ops;
-  const Kernel& kernel = prepare_outputs(op, inputs, attrs, outputs);
+  const Kernel& kernel = allocate_outputs(KernelCache::find(op, inputs, attrs), outputs);
   if (context.stream != nullptr) {
     context.stream->enqueue(op.name, kernel, inputs, outputs);
     return;
@@ -138,10 +140,9 @@ void execute_in_place(const Op& op, Inputs inputs, const Attrs& attrs) {
 
 }  // namespace detail
 
-// Flattened for the usual sizes, so that their loops unroll: that is a third of a small op's cost.
+// With the count known, the loops over the inputs unroll.
 template <size_t Arity>
-[[gnu::flatten]] Tensor detail::apply_fixed(const Op& op, const TensorRef* inputs,
-                                            const Attrs& attrs) {
+Tensor detail::apply_fixed(const Op& op, const TensorRef* inputs, const Attrs& attrs) {
   Tensor output;
   if (context.has_no_listener() && op.expand == nullptr) {
     execute_now(op, {inputs, Arity}, attrs, {&output, 1});

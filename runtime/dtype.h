@@ -20,8 +20,8 @@ constexpr bool is_float(DType dtype) { return dtype >= f16; }
 constexpr bool is_integer(DType dtype) { return dtype != boolean && !is_float(dtype); }
 
 constexpr int64_t size_of(DType dtype) {
-  constexpr std::array<int64_t, 8> sizes{1, 1, 4, 8, 2, 2, 4, 8};
-  return sizes[static_cast<size_t>(dtype)];
+  constexpr uint64_t sizes = 0x0804'0202'0804'0101;  // A byte for each dtype, so no table is read.
+  return static_cast<int64_t>((sizes >> (8 * static_cast<unsigned>(dtype))) & 0xffU);
 }
 
 /// The dtype of a result from two tensors: the later one in DType's order. Neither 16-bit float

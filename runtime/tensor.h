@@ -36,15 +36,18 @@ enum class Status : int32_t {
 };  // NOLINT(performance-enum-size): a futex
 
 struct TensorImpl {
-  std::atomic<uint32_t> references;
-  std::atomic<Status> status;
+  TensorImpl(Storage storage, uint64_t id, std::byte* data, const Spec& spec)
+      : storage(storage), id(id), data(data), spec(spec) {}
+
+  std::atomic<uint32_t> references = 1;
+  std::atomic<Status> status = Status::ready;
   Storage storage;
   std::atomic_flag packed_lock;
   uint64_t id;  ///< Never reused. Tapes and tracers know a tensor by it.
   std::byte* data;
-  TensorImpl* owner;          ///< Set on views; never itself a view.
-  PackedForms* packed;        ///< What kernels derived from this buffer.
-  std::exception_ptr* error;  ///< Why it failed.
+  TensorImpl* owner = nullptr;          ///< Set on views; never itself a view.
+  PackedForms* packed = nullptr;        ///< What kernels derived from this buffer.
+  std::exception_ptr* error = nullptr;  ///< Why it failed.
   Spec spec;
 };
 

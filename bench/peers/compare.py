@@ -40,9 +40,9 @@ def compile_with_libtorch(name: str, prefix: Path, folder: Path) -> Path:
         spec = importlib.util.find_spec("torch")
         torch = Path(str(spec and spec.origin)).parent
         paths = [f"-I{torch}/include", f"-I{torch}/include/torch/csrc/api/include"]
-        # Linking reads none of the libraries that Tandem itself needs; it finds them when run.
-        paths += [f"-I{prefix}/include", "-Wl,--allow-shlib-undefined"]
-        for libraries in (prefix / "lib", torch / "lib"):
+        paths.append(f"-I{prefix}/include")
+        dependencies = (prefix / "share/tandem/dependency_dir").read_text()
+        for libraries in filter(None, (prefix / "lib", dependencies, torch / "lib")):
             paths += [f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
         compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", HERE / f"{name}.cpp"]
         output_of(*compiler, "-o", program, *paths, "-ltandem", "-ltorch_cpu", "-lc10")

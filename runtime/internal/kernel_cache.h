@@ -17,8 +17,11 @@ struct PreparedCall {
   const Op* op;
   Settings settings;
   KernelPtr kernel;
-  std::vector<Spec> inputs;
+  bool is_plain;  ///< One output, no packing and no workspace.
+  int64_t first_output_bytes;
+  Spec first_output;
   std::vector<Spec> outputs;
+  std::vector<uint64_t> input_hashes;  ///< Their 64 bits stand for the specs.
   Attrs attrs;
 };
 
@@ -29,8 +32,9 @@ class KernelCache {
 
   /// The result is valid until this thread's next look-up.
   static const PreparedCall& find(const Op& op, Inputs inputs, const Attrs& attrs) {
-    auto hash = reinterpret_cast<uint64_t>(&op);
-    for (const TensorRef input : inputs) hash = quick_mix(hash, input->spec().hash());
+    // Spec hashes are mixed already, and every cycle here delays the rest of the call.
+    uint64_t hash = reinterpret_cast<uint64_t>(&op) / alignof(Op);
+    for (const TensorRef input : inputs) hash = (3 * hash) + input->spec().hash();
     for (const int64_t word : attrs.words()) hash = quick_mix(hash, word);
     if (const KernelCache* cache = context.kernels; cache != nullptr) {
       for (size_t slot = hash % slot_count; cache->slots_[slot]; slot = (slot + 1) % slot_count) {
@@ -46,11 +50,11 @@ class KernelCache {
 
   static bool matches(const PreparedCall& entry, const Op& op, Inputs inputs, const Attrs& attrs) {
     if (entry.op != &op || entry.settings != context.settings || entry.attrs != attrs ||
-        entry.inputs.size() != inputs.size()) {
+        entry.input_hashes.size() != inputs.size()) {
       return false;
     }
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (entry.inputs[i] != inputs[i]->spec()) return false;
+      if (entry.input_hashes[i] != inputs[i]->spec().hash()) return false;
     }
     return true;
   }

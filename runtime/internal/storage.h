@@ -14,19 +14,19 @@ inline constexpr size_t header_bytes = (sizeof(TensorImpl) + 63) / 64 * 64;
 inline constexpr size_t max_inline_bytes = 4096;
 
 inline Tensor make_header(void* block, Storage storage, const Spec& spec, std::byte* data) {
-  return Tensor(new (block) TensorImpl{
-      {1}, {Status::ready}, storage, {}, fresh_id(), data, nullptr, nullptr, nullptr, spec});
+  return Tensor(new (block) TensorImpl(storage, fresh_id(), data, spec));
 }
 
 Tensor allocate_large_tensor(const Spec& spec);
 
-/// Uninitialised. `spec` is dense.
-inline Tensor allocate_tensor(const Spec& spec) {
-  const auto bytes = static_cast<size_t>(spec.bytes());
+/// Uninitialised. `spec` is dense, and has `bytes`.
+[[gnu::always_inline]] inline Tensor allocate_tensor(const Spec& spec, size_t bytes) {
   if (bytes > max_inline_bytes) return allocate_large_tensor(spec);
   auto* block = static_cast<std::byte*>(pool_allocate(header_bytes + bytes));
   return make_header(block, Storage::owned, spec, block + header_bytes);
 }
+
+inline Tensor allocate_tensor(const Spec& spec) { return allocate_tensor(spec, spec.bytes()); }
 
 /// A tensor with no values: `storage` is traced or shapes_only.
 Tensor make_placeholder(Storage storage, const Spec& spec);
