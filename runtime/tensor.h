@@ -28,12 +28,8 @@ enum class Storage : uint8_t {
 };
 
 /// Only a queued kernel's outputs, and their views, are ever anything but ready.
-enum class Status : int32_t {
-  ready,
-  pending,
-  failed,
-  as_owner
-};  // NOLINT(performance-enum-size): a futex
+// NOLINTNEXTLINE(performance-enum-size): waiting on a futex needs 32 bits
+enum class Status : int32_t { ready, pending, failed, as_owner };
 
 struct TensorImpl {
   TensorImpl(Storage storage, uint64_t id, std::byte* data, const Spec& spec)

@@ -12,7 +12,7 @@ namespace tandem::bench {
 namespace {
 
 template <class Body>
-std::function<void(int64_t)> repeating(Body body) {
+std::function<void(int64_t)> repeating(const Body& body) {
   return [body](int64_t count) {
     for (int64_t i = 0; i < count; ++i) body();
   };

@@ -86,7 +86,7 @@ class OnnxRuntime(Peer):
         return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
     def inference(self, function: Function, weights: Weights) -> Function:
-        sessions = []
+        sessions: list[Any] = []
 
         def call(*inputs: Array) -> Array:
             named = dict(zip(("first", "second"), inputs, strict=False))

@@ -1,7 +1,7 @@
 """One framework in one mode, on one case that `bench run --save-case` wrote.
 
-It prints a JSON line with its version and the error of its first result. Then, for each number of seconds on
-standard input, it prints the times of a round that long. libtorch_worker.cpp does the same.
+It prints a JSON line with its version and the error of its first result. Then, for each number of
+seconds on standard input, it prints the times of a round that long. So does libtorch_worker.cpp.
 """
 
 import importlib
