@@ -150,6 +150,7 @@ void Stream::run(Task& task) {
   }
   task.kernels_run = context.counts.kernels;
   for (const Tensor& output : outputs) {
+    // NOLINTNEXTLINE(bugprone-throw-keyword-missing): kept for whoever reads the tensor
     if (task.error) output.impl().error = new std::exception_ptr(task.error);
     output.impl().status.store(task.error ? Status::failed : Status::ready);
     output.impl().status.notify_all();
