@@ -2,6 +2,8 @@
 // several times, in every mode.
 #include <pthread.h>
 
+#include <cmath>
+
 #include "tandem/tests/support/checks.h"
 
 namespace {
@@ -145,7 +147,8 @@ TEST_CASE("no pass uses algebra that floats do not obey") {
                        infinite * 0, td::subtract(infinite, infinite),
                        td::log(td::pow(one * 0, 0))});
   };
-  check_in_every_mode(function, td::ones({1}), {inf, not_a_number, not_a_number, not_a_number, 0});
+  check_in_every_mode(function, td::ones({1}),
+                      {HUGE_VAL, not_a_number, not_a_number, not_a_number, 0});
 }
 
 TEST_CASE("fusion skips no rounding") {
@@ -174,12 +177,12 @@ TEST_CASE("no op swallows NaN") {
   const auto pool = [](const Tensor& x) { return td::max_pool2d(td::reshape(x, {1, 1, 2, 2}), 2); };
   check_in_every_mode(pool, td::tensor({not_a_number, 1.F, 2.F, 3.F}), {not_a_number});
   check_in_every_mode(pool, td::tensor({1.F, not_a_number, 2.F, 3.F}), {not_a_number});
-  check_in_every_mode(pool, td::full({4}, -inf), {-inf});
+  check_in_every_mode(pool, td::full({4}, -inf), {-HUGE_VAL});
 }
 
 TEST_CASE("convolution keeps the kind of its result") {
   check_in_every_mode([](const Tensor& x) { return td::conv2d(x, td::ones({1, 1, 1, 3})); },
-                      td::tensor({1.F, inf, 1.F, 1.F}, {1, 1, 1, 4}), {inf, inf});
+                      td::tensor({1.F, inf, 1.F, 1.F}, {1, 1, 1, 4}), {HUGE_VAL, HUGE_VAL});
   const Tensor w = td::pow(10, td::rand({4, 4, 3, 3}) * 16 - 8);
   check_in_every_mode([&](const Tensor& x) { return td::any(td::conv2d(x, w) < 0); },
                       td::relu(td::randn({1, 4, 9, 9})), {0});

@@ -85,7 +85,7 @@ class Comparison:
         ours = self.bench(*run, "--save-case", self.case, "--warmup", 0, "--iters", 1)
         slowest = max(max(row["median_s"] for row in ours), 200e-6)
         run += ["--iters", max(1, round(self.options.seconds / slowest))]
-        run += ["--warmup", min(100, round(0.1 / slowest))]
+        run += ["--warmup", min(100, 1 + round(0.1 / slowest))]
         shared = {key: ours[0][key] for key in ("workload", "task", "batch", "dtype", "threads")}
         samples: dict[tuple[str, str], list[float]] = {}
         with ExitStack() as stack:

@@ -116,7 +116,7 @@ std::string line_chart(const std::string& title, const Axis& x, const Axis& y,
   if (xs.empty()) return "";
   const Scale across(x, std::ranges::min(xs), std::ranges::max(xs));
   const Scale up(y, std::ranges::min(ys), std::ranges::max(ys));
-  constexpr double width = 480, left = 72, plot_width = 380, plot_height = 200;
+  constexpr double width = 480, left = 72, plot_width = 368, plot_height = 200;
   double top = 40;
   std::string body = legend_of(names, width, top);
   top += 20;

@@ -86,17 +86,17 @@ std::string verdict_of(const Profile& result,
                        const std::vector<std::vector<ProfileEvent>>& iterations) {
   double arithmetic = 0;
   double memory = 0;
-  
+
   for (const auto& events : iterations) {
     for (const ProfileEvent& event : events) {
       (event.work.flops >= balanced_intensity * event.work.bytes ? arithmetic : memory) +=
           event.kernel;
-      
     }
   }
   const double kernels = arithmetic + memory;
   const double dispatch_share =
-      std::max(result.savings[0].second / result.eager_s, 1 - (kernels / static_cast<double>(iterations.size()) / result.eager_s));
+      std::max(result.savings[0].second / result.eager_s,
+               1 - (kernels / static_cast<double>(iterations.size()) / result.eager_s));
   if (dispatch_share * kernels >= (1 - dispatch_share) * std::max(arithmetic, memory))
     return "dispatch";
   return arithmetic > memory ? "arithmetic" : "memory";

@@ -18,6 +18,7 @@ constexpr int max_registers = 256;
 constexpr int64_t scratch_bytes = 32 << 10;
 constexpr int64_t working_set_bytes = 16 << 10;
 constexpr int64_t tile_multiple = 64;
+constexpr int64_t elements_beyond_cache = 128 << 10;
 
 // A register holds one tile of a value. The inputs come first, then one for each instruction.
 struct Instruction {
@@ -133,6 +134,14 @@ class TileKernel final : public Kernel {
     }
     tile_columns_ = std::min(tile_, loops_.size(0));
     tile_rows_ = std::min(tile_ / tile_columns_, loops_.size(1));
+    if (code_.instructions.size() > 1 && loops_.count() >= elements_beyond_cache) {
+      streamed_ = code_.outputs;
+      for (int r = 0; r < inputs_; ++r) {
+        if (loops_.stride(r, 0) == 1 &&
+            (loops_.size(1) == 1 || loops_.stride(r, 1) == loops_.size(0)))
+          streamed_.push_back(r);
+      }
+    }
     tiles_per_row_ = ceil_div(loops_.size(0), tile_columns_);
     tiles_per_plane_ = tiles_per_row_ * ceil_div(loops_.size(1), tile_rows_);
     tiles_ = tiles_per_plane_ * (loops_.count() / loops_.size(0) / loops_.size(1));
@@ -204,6 +213,20 @@ class TileKernel final : public Kernel {
     return scratch;
   }
 
+  // The routines touch main memory in bursts, which the hardware does not see coming. So between
+  // them, each operand that is read or written in place has one share of its next tile fetched.
+  void prefetch_share(const void* const* registers, int64_t count, int64_t share) const {
+    const auto shares = std::ssize(code_.instructions);
+    for (const int r : streamed_) {
+      const int64_t bytes = count * code_.element_bytes[r];
+      const int64_t share_bytes = ceil_div(bytes, shares);
+      const auto* next =
+          static_cast<const std::byte*>(registers[r]) + bytes + (share * share_bytes);
+      for (int64_t offset = 0; offset < share_bytes; offset += 64)
+        __builtin_prefetch(next + offset);
+    }
+  }
+
   void run_tiles(const Buffers& buffers, int64_t begin, int64_t end) const {
     alignas(64) std::array<std::byte, scratch_bytes> scratch;
     std::array<const void*, max_registers> registers;
@@ -226,6 +249,7 @@ class TileKernel final : public Kernel {
       }
       int result = inputs_;
       for (const Instruction& instruction : code_.instructions) {
+        prefetch_share(registers.data(), tile.rows * tile.columns, result - inputs_);
         std::array<const void*, max_arity> operands;
         for (int i = 0; i < instruction.arity; ++i)
           operands[i] = registers[instruction.operands[i]];
@@ -239,6 +263,7 @@ class TileKernel final : public Kernel {
   int inputs_;
   Loops loops_;
   std::vector<int64_t> scratch_offsets_;  // By register, in bytes per element of the tile.
+  std::vector<int> streamed_;             // The registers that are prefetched.
   int64_t tile_, tile_rows_, tile_columns_;
   int64_t tiles_per_row_, tiles_per_plane_, tiles_;
   int parts_;

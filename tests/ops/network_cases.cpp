@@ -112,7 +112,7 @@ OpCase pool(const char* name, bool is_max, td::Size2d size, const td::PoolOption
   const td::Window window{size, options.stride.value_or(size), options.padding, 1};
   const auto reference = [=](const Arrays& in) {
     return generate({in[0].shape[0], 3, output.height, output.width}, [&](const Index& i) {
-      double largest = -inf;
+      double largest = -HUGE_VAL;
       double sum = 0;
       double count = 0;
       for_each_tap(window, image, i, [&](const Index&, int64_t y, int64_t x) {

@@ -6,7 +6,7 @@
 #include <sstream>
 
 double relative_error(const Values& actual, const Values& expected) {
-  if (actual.size() != expected.size()) return inf;
+  if (actual.size() != expected.size()) return HUGE_VAL;
   double difference = 0;
   double magnitude = 0;
   for (size_t i = 0; i < actual.size(); ++i) {
@@ -14,7 +14,7 @@ double relative_error(const Values& actual, const Values& expected) {
       difference = std::max(difference, std::abs(actual[i] - expected[i]));
       magnitude = std::max(magnitude, std::abs(expected[i]));
     } else if (actual[i] != expected[i] && !(std::isnan(actual[i]) && std::isnan(expected[i]))) {
-      return inf;
+      return HUGE_VAL;
     }
   }
   return difference == 0 ? 0 : difference / magnitude;
@@ -22,7 +22,7 @@ double relative_error(const Values& actual, const Values& expected) {
 
 double relative_error(const Tensor& actual, const Tensor& expected) {
   return actual.shape() == expected.shape() ? relative_error(values(actual), values(expected))
-                                            : inf;
+                                            : HUGE_VAL;
 }
 
 void check_error(const std::function<void()>& call, const std::vector<std::string>& parts) {
