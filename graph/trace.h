@@ -40,7 +40,7 @@ using ResultOf = std::decay_t<std::invoke_result_t<Function&, Args&...>>;
 
 template <class... Args, class Function>
 FlatFunction flat_function(Function& function) {
-  return {&function, call_flat<Function, ResultOf<Function, Args...>, Args...>};
+  return {static_cast<void*>(&function), call_flat<Function, ResultOf<Function, Args...>, Args...>};
 }
 
 template <class... Args>

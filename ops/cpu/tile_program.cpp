@@ -16,7 +16,7 @@ namespace {
 constexpr int max_arity = 8;
 constexpr int max_registers = 256;
 constexpr int64_t scratch_bytes = 32 << 10;
-constexpr int64_t working_set_bytes = 16 << 10;
+
 constexpr int64_t tile_multiple = 64;
 constexpr int64_t elements_beyond_cache = 128 << 10;
 
@@ -126,8 +126,7 @@ class TileKernel final : public Kernel {
         inputs_(static_cast<int>(request.inputs.size())),
         loops_(loops_over(request)) {
     const int64_t bytes_per_element = assign_scratch();
-    tile_ =
-        std::max(working_set_bytes / bytes_per_element / tile_multiple, int64_t{1}) * tile_multiple;
+    tile_ = std::max(scratch_bytes / bytes_per_element / tile_multiple, int64_t{1}) * tile_multiple;
     if (bytes_per_element * tile_ > scratch_bytes || code_.element_bytes.size() > max_registers) {
       fail("{}: a program of {} steps is too large to fuse", request.op.name,
            code_.instructions.size());
