@@ -26,7 +26,8 @@ std::vector<std::string> chosen_ops(const Flags& flags) {
   return flags.ops;
 }
 
-// The op under a tape, and the gradients of its float inputs. The last input is the upstream one.
+// The gradients of the op's float inputs, then its output, which a graph would otherwise drop. The
+// last input is the upstream gradient.
 auto with_backward(const decltype(OpSample::call)& call) {
   return [call](const TensorList& inputs) {
     Tape tape;
@@ -34,8 +35,10 @@ auto with_backward(const decltype(OpSample::call)& call) {
     for (const Tensor& input : std::span(inputs).first(inputs.size() - 1)) {
       if (is_float(input.dtype())) tape.watch(*sources.emplace_back(input).tensor);
     }
-    const Tensor output = call(TensorList(inputs.begin(), inputs.end() - 1));
-    return tape.vjp({&output, 1}, {&inputs.back(), 1}, sources);
+    Tensor output = call(TensorList(inputs.begin(), inputs.end() - 1));
+    TensorList results = tape.vjp({&output, 1}, {&inputs.back(), 1}, sources);
+    results.push_back(std::move(output));
+    return results;
   };
 }
 
