@@ -18,7 +18,7 @@
 namespace tandem::bench {
 namespace {
 
-constexpr int64_t moves_between_target_updates = 500;
+constexpr int episodes_between_trials = 5;
 constexpr int memory_readings = 50;
 
 int64_t resident_bytes() {
@@ -116,30 +116,40 @@ class Agent {
         loss = update_(replay_.sample(batch_, random_))[0];
         ++updates;
       }
-      if (++moves_ % moves_between_target_updates == 0) copy_to_target();
+      if (++moves_ % recipe_.moves_between_target_updates == 0) copy_to_target();
       if (outcome.ends) break;
     }
   }
 
   double win_rate() {
     int wins = 0;
-    for (int episode = 0; episode < recipe_.test_episodes; ++episode) {
-      world_->reset(random_);
-      Environment::Outcome outcome{};
-      int moves = 0;
-      for (; moves < recipe_.moves_in_test && !outcome.ends; ++moves) {
-        world_->observe(random_, state_);
-        outcome = world_->move(best_action());
-      }
-      wins += static_cast<int>(world_->is_won(outcome, moves));
-    }
+    for (int episode = 0; episode < recipe_.test_episodes; ++episode)
+      wins += static_cast<int>(wins_greedily());
     return static_cast<double>(wins) / recipe_.test_episodes;
+  }
+
+  // A Q-network that keeps training on CartPole forgets how to balance.
+  bool has_learned() {
+    int wins = 0;
+    while (wins < recipe_.wins_to_stop && wins_greedily()) ++wins;
+    return wins != 0 && wins == recipe_.wins_to_stop;
   }
 
   int64_t updates = 0;
   Tensor loss = zeros({});
 
  private:
+  bool wins_greedily() {
+    world_->reset(random_);
+    Environment::Outcome outcome{};
+    int moves = 0;
+    for (; moves < recipe_.moves_in_test && !outcome.ends; ++moves) {
+      world_->observe(random_, state_);
+      outcome = world_->move(best_action());
+    }
+    return world_->is_won(outcome, moves);
+  }
+
   int best_action() const {
     return choose_({tensor(state_, {1, recipe_.features})})[0].item<int>();
   }
@@ -163,7 +173,7 @@ class Agent {
 
 Json train(Mode mode, const Flags& flags) {
   Agent agent(mode, flags);
-  const int64_t episodes = flags.episodes.value_or(agent.recipe().episodes);
+  int64_t episodes = flags.episodes.value_or(agent.recipe().episodes);
   const auto start = std::chrono::steady_clock::now();
   const auto elapsed = [&] {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -175,6 +185,7 @@ Json train(Mode mode, const Flags& flags) {
   std::vector<int64_t> resident;
   for (int64_t episode = 1; episode <= episodes; ++episode) {
     agent.train_one_episode();
+    if (episode % episodes_between_trials == 0 && agent.has_learned()) episodes = episode;
     if (is_milestone(episode, memory_readings)) resident.push_back(resident_bytes());
     if (!is_milestone(episode, 10)) continue;
     const auto loss = agent.loss.item<double>();

@@ -10,6 +10,9 @@ namespace {
 // About where a core's arithmetic keeps pace with its memory, in operations per byte.
 constexpr int64_t balanced_intensity = 4;
 
+// A kernel this small takes about as long to call as to run.
+constexpr int64_t call_bound_bytes = 4096;
+
 struct Stage {
   const char* name;
   std::array<bool TraceOptions::*, 2> options;
@@ -80,26 +83,27 @@ std::vector<ProfileRow> rows_by(const std::vector<std::vector<ProfileEvent>>& it
   return rows;
 }
 
-// Dispatch is all the time that is not in kernels, and at least what replay saves. The rest is
-// shared out as the kernels' time is.
+// Dispatch is the time outside kernels, which is at least what replay saves, and that of the
+// smallest kernels. Kernels share the rest of eager's time as they do under the profiler.
 std::string verdict_of(const Profile& result,
                        const std::vector<std::vector<ProfileEvent>>& iterations) {
-  double arithmetic = 0;
-  double memory = 0;
-
+  std::map<std::string, double> seconds{{"dispatch", 0}};
+  double kernels = 0;
   for (const auto& events : iterations) {
     for (const ProfileEvent& event : events) {
-      (event.work.flops >= balanced_intensity * event.work.bytes ? arithmetic : memory) +=
-          event.kernel;
+      const auto [bytes, flops] = event.work;
+      const char* cause = flops >= balanced_intensity * bytes ? "arithmetic" : "memory";
+      seconds[bytes < call_bound_bytes ? "dispatch" : cause] += event.kernel;
+      kernels += event.kernel;
     }
   }
-  const double kernels = arithmetic + memory;
-  const double dispatch_share =
+  const double outside =
       std::max(result.savings[0].second / result.eager_s,
                1 - (kernels / static_cast<double>(iterations.size()) / result.eager_s));
-  if (dispatch_share * kernels >= (1 - dispatch_share) * std::max(arithmetic, memory))
-    return "dispatch";
-  return arithmetic > memory ? "arithmetic" : "memory";
+  if (outside >= 0.5) return "dispatch";
+  seconds["dispatch"] += kernels * outside / (1 - outside);
+  return std::ranges::max_element(seconds, {}, [](const auto& entry) { return entry.second; })
+      ->first;
 }
 
 }  // namespace

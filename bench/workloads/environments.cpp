@@ -76,13 +76,15 @@ class CartPole final : public Environment {
   Recipe recipe() const override {
     return {.features = 4,
             .actions = 2,
-            .episodes = 300,
+            .episodes = 1000,
             .moves_in_training = 500,
             .moves_in_test = 500,
             .test_episodes = 100,
             .replay_size = 50'000,
             .discount = 0.99,
-            .exploration = 0.1};
+            .exploration = 0.1,
+            .moves_between_target_updates = 100,
+            .wins_to_stop = 20};
   }
 
   void reset(Random& random) override {

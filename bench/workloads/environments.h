@@ -17,6 +17,9 @@ class Environment {
     int episodes, moves_in_training, moves_in_test, test_episodes;
     size_t replay_size;
     double discount, exploration;
+    int moves_between_target_updates = 500;
+    /// If not 0, training ends once greedy play wins this many in a row.
+    int wins_to_stop = 0;
   };
 
   struct Outcome {
