@@ -22,7 +22,8 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-tandem_sources(core_sources runtime ops autodiff graph models/nn models/io models/zoo)
+tandem_sources(core_sources runtime ops autodiff graph models/nn models/io models/train
+  models/zoo)
 if(NOT TANDEM_ONEDNN)
   list(FILTER core_sources EXCLUDE REGEX "/onednn\\.cpp$")
 endif()
@@ -32,13 +33,15 @@ target_link_libraries(tandem PRIVATE OpenMP::OpenMP_CXX fmt::fmt hwy::hwy
   $<$<BOOL:${TANDEM_ONEDNN}>:DNNL::dnnl>)
 target_compile_definitions(tandem PRIVATE TANDEM_ONEDNN=$<BOOL:${TANDEM_ONEDNN}>
   "HWY_DISABLED_TARGETS=(~(${tandem_vector_targets}))")
+set_source_files_properties(models/train/logs.cpp PROPERTIES
+  COMPILE_DEFINITIONS TANDEM_VERSION="${PROJECT_VERSION}")
 # No fused multiply-add unless written as one, so that fusion changes no rounding. Integers wrap.
 # Nothing reads errno or the floating-point exception flags, and ignoring them lets loops vectorise.
 target_compile_options(tandem PRIVATE -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math)
 
 tandem_sources(data_sources models/data)
 tandem_library(tandem_data data ${data_sources})
-target_link_libraries(tandem_data PUBLIC tandem PRIVATE fmt::fmt JPEG::JPEG PNG::PNG)
+target_link_libraries(tandem_data PUBLIC tandem PRIVATE fmt::fmt JPEG::JPEG PNG::PNG ZLIB::ZLIB)
 
 tandem_sources(study_sources bench/study)
 tandem_library(tandem_study study ${study_sources})

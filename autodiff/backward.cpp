@@ -3,6 +3,7 @@
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/index.h"
 #include "tandem/ops/reduce.h"
+#include "tandem/runtime/autocast.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem::detail {
@@ -171,6 +172,7 @@ bool reads_needed(std::span<const Recording::Operand> inputs, const Adjoints& ad
 
 TensorList run_backward(Recording& recording, std::span<const Slot> targets,
                         std::span<const Tensor> upstreams, std::span<const Slot> sources) {
+  const Autocast as_recorded(std::nullopt);
   Adjoints adjoints(recording.slots);
   for (const Slot slot : sources) {
     if (slot != untracked) adjoints[slot].is_source = adjoints[slot].is_needed = true;

@@ -1,7 +1,7 @@
 find_package(CLI11 2 REQUIRED)
 find_package(benchmark REQUIRED)
 
-tandem_sources(bench_sources micro report workloads)
+tandem_sources(bench_sources micro report training workloads)
 file(GLOB commands CONFIGURE_DEPENDS *.cpp)
 add_executable(bench ${commands} ${bench_sources})
 tandem_warnings(bench)

@@ -6,6 +6,7 @@
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/data/image.h"
+#include "tandem/models/io/checkpoint.h"
 #include "tandem/models/io/internal/file.h"
 #include "tandem/tandem.h"
 
@@ -15,13 +16,9 @@ namespace {
 constexpr size_t shown_classes = 5;
 constexpr uint64_t max_labels_bytes = uint64_t{16} << 20U;
 
-// With no file, a class's name is its number.
-std::vector<std::string> class_names(const std::string& path, const zoo::ModelInfo& model) {
+std::vector<std::string> read_names(const std::string& path, std::string_view model,
+                                    int64_t classes) {
   std::vector<std::string> names;
-  if (path.empty()) {
-    for (int64_t i = 0; i < model.classes; ++i) names.push_back(std::to_string(i));
-    return names;
-  }
   detail::InputFile file(path);
   if (file.remaining() > max_labels_bytes)
     file.fail("has {} bytes; a labels file may have {}", file.remaining(), max_labels_bytes);
@@ -32,9 +29,9 @@ std::vector<std::string> class_names(const std::string& path, const zoo::ModelIn
   std::istringstream lines(text);
   for (std::string line; std::getline(lines >> std::ws, line);)
     names.push_back(line.erase(line.find_last_not_of(" \t") + 1));
-  if (std::ssize(names) != model.classes) {
+  if (std::ssize(names) != classes) {
     file.fail("has {} name(s), but {} has {} classes; give one name on each line, in class order",
-              names.size(), model.name, model.classes);
+              names.size(), model, classes);
   }
   return names;
 }
@@ -66,10 +63,16 @@ void print_row(const Json& row) {
 }  // namespace
 
 void classify(const Flags& flags) {
-  const zoo::ModelInfo& info = require_model(flags.workload.empty() ? "resnet18" : flags.workload);
-  const std::vector<std::string> names = class_names(flags.labels, info);
-  const Size2d size = flags.image_size.value_or(info.image);
-  const nn::AnyModule model = make_model([&] { return info.make(info.classes, size); }, flags);
+  const ModelDescription stored = read_description(flags.weights).value_or(ModelDescription());
+  const std::string usual = zoo::find_model(stored.model) != nullptr ? stored.model : "resnet18";
+  const zoo::ModelInfo& info = require_model(flags.workload.empty() ? usual : flags.workload);
+  const zoo::ModelSize sizes = model_size(info, flags);
+  const Size2d size = sizes.image;
+  std::vector<std::string> names = flags.labels.empty()
+                                       ? stored.class_names
+                                       : read_names(flags.labels, info.name, sizes.classes);
+  const nn::AnyModule model = make_model([&] { return info.make(sizes); }, flags);
+  while (std::ssize(names) < sizes.classes) names.push_back(std::to_string(names.size()));
   model.eval();
   const auto predict = [&](const Tensor& images) {
     return softmax(call_model(model, images, flags.is_nhwc()));
@@ -80,7 +83,7 @@ void classify(const Flags& flags) {
   Json rows = Json::array();
   for (const std::string& path : flags.files) {
     const Tensor image =
-        preprocess_image(load_image(path), info.channels, size, info.preprocessing);
+        preprocess_image(load_image(path), sizes.channels, size, info.preprocessing);
     for (const auto& predictor : predictors) {
       const Tensor probabilities =
           predictor(contiguous(flags.is_nhwc() ? transpose(image, {0, 2, 3, 1}) : image));

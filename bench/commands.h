@@ -10,6 +10,7 @@ void run(const Flags& flags);
 void profile_command(const Flags& flags);
 void dispatch_command(const Flags& flags);
 void classify(const Flags& flags);
+void fit_command(const Flags& given);
 void dqn(const Flags& flags);
 void compare_command(const Flags& flags);
 void report(const Flags& flags);

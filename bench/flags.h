@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "tandem/graph/options.h"
 #include "tandem/ops/window.h"
+#include "tandem/runtime/dtype.h"
 
 namespace tandem::bench {
 
@@ -15,6 +17,41 @@ namespace tandem::bench {
 class UsageError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+/// A signal ended the command, which has tidied up.
+class Interrupted : public std::runtime_error {
+ public:
+  explicit Interrupted(int signal) : std::runtime_error("interrupted"), status(128 + signal) {}
+  int status;
+};
+
+inline DType float_dtype(const std::string& name) {
+  return name == "f16" ? f16 : name == "bf16" ? bf16 : f32;
+}
+
+/// An empty one has a default that depends on the others.
+struct FitFlags {
+  std::string data;
+  std::optional<int64_t> epochs, steps;
+  std::string optimizer = "adam";
+  std::optional<double> learning_rate;
+  std::string schedule;
+  int64_t warmup_steps = 0;
+  double momentum = 0;
+  std::optional<double> weight_decay, clip_norm;
+  int64_t accumulate = 1;
+  std::string loss_scale;
+  std::string freeze, augment;  ///< Lists, with commas.
+  std::optional<int64_t> patience;
+  int64_t samples = 1024;
+  std::optional<int64_t> classes;
+  std::optional<double> validation_split;
+  int workers = 1;
+  std::string log_dir, checkpoint;
+  int64_t checkpoint_every = 0;
+  std::optional<std::string> resume;  ///< Empty for the file of --checkpoint.
+  bool checks_nans = false;
 };
 
 /// The command line's values. Each command reads those that it offers.
@@ -25,6 +62,7 @@ struct Flags {
   std::optional<int64_t> batch;
   std::optional<Size2d> image_size;
   std::string dtype = "f32";
+  std::string weights_dtype = "f32";
   std::string data_format = "nchw";
   std::string device = "cpu";
   int threads = 0;
@@ -58,8 +96,15 @@ struct Flags {
   std::string python;
   std::vector<std::string> passed_on;
 
+  FitFlags fit;
+  std::set<std::string> given;  ///< The flags that were typed, such as "--seed".
+
   std::vector<Mode> modes_or(const std::vector<Mode>& usual) const {
     return modes.empty() ? usual : modes;
+  }
+  std::optional<DType> autocast() const {
+    if (dtype == "f32" && weights_dtype == "f32") return std::nullopt;
+    return float_dtype(dtype);
   }
   bool trains() const { return task == "train"; }
   bool is_nhwc() const { return data_format == "nhwc"; }

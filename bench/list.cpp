@@ -22,12 +22,13 @@ void list(const Flags& flags) {
   };
   const nn::ShapesOnly shapes_only;
   for (const WorkloadInfo& info : other_workloads()) {
-    add(info.name, info.make({.batch = 1}).options.parameters.value_or(0), std::string(info.input),
-        info.description);
+    add(info.name, info.model != nullptr ? count_parameters(info.model()) : 0,
+        std::string(info.input), info.description);
   }
   for (const zoo::ModelInfo& info : zoo::models()) {
-    add(info.name, count_parameters(info.make(info.classes, info.image)),
-        fmt::format("Nx{}x{}x{}", info.channels, info.image.height, info.image.width),
+    add(info.name, count_parameters(info.make(info.size)),
+        fmt::format("Nx{}x{}x{}", info.size.channels, info.size.image.height,
+                    info.size.image.width),
         info.description);
   }
   if (flags.json) {

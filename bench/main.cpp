@@ -2,18 +2,23 @@
 #include <CLI/CLI.hpp>
 
 #include <charconv>
+#include <csignal>
 #include <cstdio>
 #include <map>
 
 #include "tandem/bench/commands.h"
+#include "tandem/models/zoo/catalog.h"
+#include "tandem/runtime/autocast.h"
 #include "tandem/runtime/error.h"
+#include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/profiler.h"
 #include "tandem/runtime/settings.h"
 
 namespace tandem::bench {
 namespace {
 
-constexpr int64_t max_image_side = 16384;
+using zoo::max_image_side;
+
 constexpr int max_iterations = 10'000'000;
 
 CLI::IsMember one_of(std::vector<std::string> choices) {
@@ -52,7 +57,11 @@ void add_execution_flags(CLI::App& command, Flags& flags) {
       ->allow_extra_args(false)
       ->transform(one_of({"eager", "async", "replay", "graph"}));
   command.add_option("--dtype", flags.dtype, "The type that the model computes in")
-      ->transform(one_of({"f32"}));
+      ->transform(one_of({"f32", "bf16", "f16"}));
+  command
+      .add_option("--weights-dtype", flags.weights_dtype,
+                  "The type that weights are stored in; it is then also the default of --dtype")
+      ->transform(one_of({"f32", "bf16", "f16"}));
   command.add_option("--data-format", flags.data_format, "The axis order of image inputs")
       ->transform(one_of({"nchw", "nhwc"}));
   command.add_option("--device", flags.device, "Where to run")->transform(one_of({"cpu"}));
@@ -85,14 +94,9 @@ CLI::Option* add_model_flags(CLI::App& command, Flags& flags) {
   return command.add_option("--weights", flags.weights, "A safetensors file");
 }
 
-void add_step_flags(CLI::App& command, Flags& flags) {
+void add_batch_flags(CLI::App& command, Flags& flags) {
   command.add_option("--batch", flags.batch, "Items in each iteration")
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
-  command
-      .add_option(
-          "--trace-scope", flags.trace_scope,
-          "In training, trace the model's call, that and the update apart, or the whole step")
-      ->transform(one_of({"forward", "split", "step"}));
   const std::map<std::string, double> units{{"ns", 1e-9}, {"us", 1e-6}, {"ms", 1e-3}, {"s", 1}};
   command.add_option_function<std::string>(
       "--dispatch-delay",
@@ -108,6 +112,15 @@ void add_step_flags(CLI::App& command, Flags& flags) {
         }
       },
       "Spin this long in each eager op, as in 20us");
+}
+
+void add_step_flags(CLI::App& command, Flags& flags) {
+  add_batch_flags(command, flags);
+  command
+      .add_option(
+          "--trace-scope", flags.trace_scope,
+          "In training, trace the model's call, that and the update apart, or the whole step")
+      ->transform(one_of({"forward", "split", "step"}));
 }
 
 void add_workload_flags(CLI::App& command, Flags& flags) {
@@ -149,12 +162,73 @@ void define_dispatch(CLI::App& command, Flags& flags) {
   command.add_option("--iters", flags.iters, "Repetitions of each timing")
       ->check(CLI::Range(1, 1000));
   add_execution_flags(command, flags);
+  command.get_option("--dtype")->check(one_of({"f32"}));
+  command.remove_option(command.get_option("--weights-dtype"));
+}
+
+void define_fit(CLI::App& command, Flags& flags) {
+  FitFlags& fit = flags.fit;
+  const auto count = [&](const char* name, auto& value, int64_t least, const char* help) {
+    command.add_option(name, value, help)->check(CLI::Range(least, int64_t{1} << 31));
+  };
+  const auto real = [&](const char* name, auto& value, double most, const char* help) {
+    command.add_option(name, value, help)->check([most](const std::string& text) {
+      const double number = std::strtod(text.c_str(), nullptr);
+      return number >= 0 && number <= most ? "" : fmt::format("{} is not 0 to {}", text, most);
+    });
+  };
+  command.add_option("model", flags.workload, "A zoo model from `bench list`, or gpt-tiny")
+      ->required();
+  command
+      .add_option(
+          "--data", fit.data,
+          "synthetic, a folder of IDX files or of class folders, or for gpt-tiny a text file")
+      ->required();
+  count("--epochs", fit.epochs, 0, "In all; by default 3, unless --steps is given");
+  count("--steps", fit.steps, 0, "In all, those before a --resume included");
+  command.add_option("--optimizer", fit.optimizer, "By default, adam")
+      ->transform(one_of({"sgd", "adam", "adamw"}));
+  real("--lr", fit.learning_rate, 1e38,
+       "By default 0.001, or 0.01 for sgd; a tenth of that to fine-tune");
+  command
+      .add_option("--schedule", fit.schedule,
+                  "By default linear, to 0; with only --steps, constant")
+      ->transform(one_of({"constant", "linear", "cosine"}));
+  count("--warmup-steps", fit.warmup_steps, 0, "Steps over which the rate first rises");
+  real("--momentum", fit.momentum, 1, "Of sgd; by default 0");
+  real("--weight-decay", fit.weight_decay, 1e38, "By default 0, or 0.01 for adamw");
+  real("--clip-norm", fit.clip_norm, 1e38, "The largest norm of all gradients together");
+  count("--accumulate", fit.accumulate, 1, "Batches in each step");
+  command.add_option("--loss-scale", fit.loss_scale,
+                     "none, a number, dynamic or dynamic:NUMBER; by default dynamic for f16");
+  command.add_option("--freeze", fit.freeze, "backbone, or layers' names with commas");
+  command.add_option("--augment", fit.augment, "flip, shift, or both with a comma");
+  count("--patience", fit.patience, 1, "Stop after this many epochs with no lower loss");
+  count("--classes", fit.classes, 1, "Of IDX labels (10) or synthetic ones (the model's)");
+  count("--samples", fit.samples, 1, "In a synthetic epoch; by default 1024");
+  real("--validation-split", fit.validation_split, 1,
+       "The fraction to hold out, if the data has none held out");
+  command.add_option("--workers", fit.workers, "Threads that load ahead; by default 1")
+      ->check(CLI::Range(0, max_threads));
+  command.add_option("--log-dir", fit.log_dir, "A folder for TensorBoard events and JSON logs");
+  command.add_option("--checkpoint", fit.checkpoint,
+                     "Written each minute, each epoch and at the end");
+  count("--checkpoint-every", fit.checkpoint_every, 1, "Also write it after every this many steps");
+  command
+      .add_option_function<std::string>(
+          "--resume", [&fit](const std::string& path) { fit.resume = path; },
+          "Continue from --checkpoint, or from this file")
+      ->expected(0, 1);
+  command.add_flag("--check-nans", fit.checks_nans, "Stop at the first op that gives a NaN; slow");
+  add_batch_flags(command, flags);
+  add_model_flags(command, flags);
+  add_execution_flags(command, flags);
 }
 
 void define_dqn(CLI::App& command, Flags& flags) {
   command.add_option("--env", flags.environment, "Where to learn")
       ->transform(one_of({"gridworld", "cartpole"}));
-  command.add_option("--episodes", flags.episodes, "By default 5000, or 300 for cartpole")
+  command.add_option("--episodes", flags.episodes, "By default 5000, or at most 1000 for cartpole")
       ->check(CLI::Range(1, max_iterations));
   command.add_flag("--sliced", flags.is_sliced, "Pick Q-values row by row, as dqn-sliced does");
   add_step_flags(command, flags);
@@ -184,7 +258,8 @@ void define_diff(CLI::App& command, Flags& flags) {
 
 void define_classify(CLI::App& command, Flags& flags) {
   command.add_option("image", flags.files, "JPEG or PNG files")->required();
-  command.add_option("--model", flags.workload, "A model from `bench list`; by default, resnet18");
+  command.add_option("--model", flags.workload,
+                     "A model from `bench list`; by default, the checkpoint's or resnet18");
   add_model_flags(command, flags)->required();
   command.add_option("--labels", flags.labels, "A text file with one class name on each line");
   add_execution_flags(command, flags);
@@ -200,6 +275,9 @@ void apply_settings(const Flags& flags) {
   set_warning_handler([](const std::string& message) {
     std::fprintf(stderr, "bench: warning: %s\n", message.c_str());
   });
+  if (is_emulated(float_dtype(flags.dtype)))
+    warn(flags.dtype + " is emulated: values are rounded to it, but the arithmetic is f32");
+  std::signal(SIGXFSZ, SIG_IGN);  // A write past a size limit then fails like one to a full disk.
 }
 
 int run_command(int argc, char** argv) {
@@ -220,6 +298,7 @@ int run_command(int argc, char** argv) {
               define_profile);
   add_command("dispatch", "Time each op by size and mode, and each stage of a call",
               dispatch_command, define_dispatch);
+  add_command("fit", "Train a model on a dataset", fit_command, define_fit);
   add_command("dqn", "Train a deep Q-network in each mode", dqn, define_dqn);
   add_command("compare", "Time the installed frameworks beside this one", compare_command,
               define_compare);
@@ -234,7 +313,14 @@ int run_command(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  for (const CLI::App* command : app.get_subcommands()) {
+    for (const CLI::Option* option : command->parse_order()) flags.given.insert(option->get_name());
+  }
+  if (flags.weights_dtype != "f32" && app.count("--dtype") == 0 &&
+      flags.given.insert("--dtype").second)
+    flags.dtype = flags.weights_dtype;
   apply_settings(flags);
+  const Autocast precision(flags.autocast());
   chosen(flags);
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
     throw Error("the results could not be written to standard output");
@@ -247,6 +333,8 @@ int run_command(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     return tandem::bench::run_command(argc, argv);
+  } catch (const tandem::bench::Interrupted& interruption) {
+    return interruption.status;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "bench: %s\n", error.what());
     return dynamic_cast<const tandem::bench::UsageError*>(&error) != nullptr ? 2 : 1;

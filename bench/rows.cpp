@@ -13,13 +13,18 @@ constexpr int max_depth = 16;
 std::map<std::string, std::string> settings_of(const Flags& flags) {
   return {{"data_format", flags.data_format},       {"device", flags.device},
           {"kernel_library", flags.kernel_library}, {"trace_scope", flags.trace_scope},
-          {"seed", std::to_string(flags.seed)},     {"weights", flags.weights}};
+          {"seed", std::to_string(flags.seed)},     {"weights", flags.weights},
+          {"weights_dtype", flags.weights_dtype}};
 }
 
 Json settings_row(const std::string& workload, Mode mode, const Flags& flags) {
-  Json row{{"workload", workload},     {"mode", to_string(mode)},
-           {"task", flags.task},       {"dtype", flags.dtype},
-           {"threads", num_threads()}, {"dispatch_delay_s", dispatch_delay()}};
+  Json row{{"workload", workload},
+           {"mode", to_string(mode)},
+           {"task", flags.task},
+           {"dtype", flags.dtype},
+           {"emulated", is_emulated(float_dtype(flags.dtype))},
+           {"threads", num_threads()},
+           {"dispatch_delay_s", dispatch_delay()}};
   for (const auto& [name, value] : settings_of(flags)) row[name] = value;
   return row;
 }
@@ -52,9 +57,26 @@ ResultFile read_results(const std::string& path) {
 
 Json identity_of(const Json& row) {
   Json identity = Json::object();
-  for (const char* key : {"workload", "mode", "task", "batch", "elements", "image_size", "dtype",
-                          "data_format", "device", "threads", "kernel_library", "trace_scope",
-                          "dispatch_delay_s", "env", "framework"}) {
+  for (const char* key : {"workload",
+                          "mode",
+                          "task",
+                          "batch",
+                          "elements",
+                          "image_size",
+                          "dtype",
+                          "data_format",
+                          "device",
+                          "threads",
+                          "kernel_library",
+                          "trace_scope",
+                          "dispatch_delay_s",
+                          "env",
+                          "framework",
+                          "weights_dtype",
+                          "data",
+                          "optimizer",
+                          "first_step",
+                          "steps"}) {
     if (row.contains(key)) identity[key] = row[key];
   }
   return identity;

@@ -25,8 +25,8 @@ int main(int argc, char** argv) {
   }
   try {
     const td::zoo::ModelInfo& info = *td::zoo::find_model("resnet18");
-    const td::Tensor image = td::preprocess_image(td::load_image(argv[2]), info.channels,
-                                                  info.image, info.preprocessing);
+    const td::Tensor image = td::preprocess_image(td::load_image(argv[2]), info.size.channels,
+                                                  info.size.image, info.preprocessing);
     std::cout << "class " << td::argmax(load_resnet18(argv[1])(image)).item<int>() << '\n';
   } catch (const td::Error& error) {
     std::cerr << error.what() << '\n';

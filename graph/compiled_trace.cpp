@@ -30,6 +30,7 @@ CompiledTrace::CompiledTrace(const CallKey& key, TracedCall call, const TraceOpt
     : items_(key.arguments.items),
       argument_types_(key.argument_types),
       settings_(context.settings),
+      autocast_(context.autocast),
       is_taped_(key.is_taped),
       call_(std::move(call)) {
   for (const Tensor& argument : key.arguments.tensors) specs_.push_back(argument.spec());
@@ -49,7 +50,8 @@ bool CompiledTrace::has_own_generator() const {
 
 bool CompiledTrace::matches(const CallKey& key) const {
   if (key.argument_types != argument_types_ || key.is_taped != is_taped_ ||
-      context.settings != settings_ || key.arguments.items != items_)
+      context.settings != settings_ || context.autocast != autocast_ ||
+      key.arguments.items != items_)
     return false;
   for (size_t i = 0; i < specs_.size(); ++i) {
     const Tensor& argument = key.arguments.tensors[i];
@@ -80,6 +82,7 @@ std::string CompiledTrace::difference(const CallKey& key) const {
   }
   if (key.argument_types != argument_types_) return "the arguments have other C++ types";
   if (context.settings != settings_) return "the thread count or the kernel library changed";
+  if (context.autocast != autocast_) return "it is under another Autocast";
   if (!still_hold(call_.switches_read))
     return "a switch changed, such as train or eval, or a Variable's trainable flag";
   if (!has_own_generator())

@@ -3,6 +3,7 @@
 #include "tandem/graph/passes/passes.h"
 #include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/stream.h"
+#include "tandem/runtime/undo_log.h"
 
 namespace tandem::detail {
 namespace {
@@ -109,6 +110,7 @@ void Executable::run(std::span<const Tensor> arguments, TensorList& results) con
     for (size_t slot = 0; slot < input_count_; ++slot)
       frame.pointers[slot] = values_of("trace", frame.tensor(tensors_[slot]));
     for (const Schedule::Write& write : schedule_.writes) {
+      UndoLog::before_write(schedule_.variables[write.variable]);
       const Tensor& current = schedule_.variables[write.variable].state().value;
       if (write.may_overwrite && is_sole_owner(current)) {
         frame.held[slots_[write.final.place.buffer]] = current;

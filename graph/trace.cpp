@@ -52,8 +52,8 @@ class TraceCache {
       return function(std::move(arguments));
     }
     const int tapes = listening_tapes();
-    // Inside another trace this inlines the function. Nested tapes need to see each of its ops.
-    if (mode == Mode::eager || context.tracer != nullptr || tapes > 1)
+    // Inside another trace this inlines the function. Nested tapes and a NanCheck need its ops.
+    if (mode == Mode::eager || context.tracer != nullptr || tapes > 1 || context.checks_nans)
       return function(std::move(arguments));
 
     std::unique_lock lock(mutex_);

@@ -36,7 +36,17 @@ Tensor leaky_relu(const Tensor& x, double slope) { return where(x > 0, x, x * sl
 Tensor silu(const Tensor& x) { return x * sigmoid(x); }
 
 Tensor gelu(const Tensor& x) {
-  return x * multiply_add(erf(x * (std::numbers::sqrt2 / 2)), 0.5, 0.5);
+  const Tensor wide = detail::widened(x);
+  return cast(wide * multiply_add(erf(wide * (std::numbers::sqrt2 / 2)), 0.5, 0.5),
+              detail::at_least(detail::Needs::floats, x.dtype()));
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper.
+Tensor gelu_tanh(const Tensor& x) {
+  constexpr double slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  const DType dtype = detail::at_least(detail::Needs::floats, x.dtype());
+  const Tensor wide = cast(x, compute_dtype(dtype));
+  return cast(wide * sigmoid(wide * multiply_add(square(wide), 0.044715 * slope, slope)), dtype);
 }
 
 // This form cannot overflow. At 0, maximum's shared gradient gives the true slope of one half.

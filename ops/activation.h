@@ -12,6 +12,8 @@ Tensor tanh(const Tensor& x);
 Tensor silu(const Tensor& x);
 /// The exact form, with erf.
 Tensor gelu(const Tensor& x);
+/// GPT-2's approximation.
+Tensor gelu_tanh(const Tensor& x);
 Tensor softplus(const Tensor& x);
 
 namespace ops {

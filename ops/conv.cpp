@@ -59,17 +59,22 @@ Tensor sibling(const Op& op, const GradientCall& call, const Tensor& a, const Te
   return apply(op, {a, b}, attrs);
 }
 
+Tensor gradient_of_weight(const GradientCall& call, const Tensor& image, const Tensor& upstream) {
+  return cast(sibling(ops::conv2d_weight_gradient, call, image, upstream),
+              call.input_spec(1).dtype());
+}
+
 void conv_gradient(GradientCall& call) {
   const Tensor g = as_kernel_image(call.upstream());
   call.give(0, [&] { return sibling(ops::conv2d_input_gradient, call, g, call.input(1)); });
-  call.give(1, [&] { return sibling(ops::conv2d_weight_gradient, call, call.input(0), g); });
+  call.give(1, [&] { return gradient_of_weight(call, call.input(0), g); });
   if (call.input_count() > 2) call.give(2, [&] { return sum(g, {0, 2, 3}); });
 }
 
 void input_gradient_gradient(GradientCall& call) {
   const Tensor g = as_kernel_image(call.upstream());
   call.give(0, [&] { return sibling(ops::conv2d, call, g, call.input(1)); });
-  call.give(1, [&] { return sibling(ops::conv2d_weight_gradient, call, g, call.input(0)); });
+  call.give(1, [&] { return gradient_of_weight(call, g, call.input(0)); });
 }
 
 void weight_gradient_gradient(GradientCall& call) {
@@ -109,7 +114,7 @@ constinit const Op ops::conv2d_weight_gradient = convolution(
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
               const ConvOptions& options) {
   detail::require_image("conv2d", x.spec());
-  detail::require_same_dtype("conv2d", x.spec(), weight.spec());
+  const DType dtype = detail::contraction_dtype("conv2d", x, weight, bias);
   if (weight.rank() != 4) {
     fail("conv2d: the weight is {}; reshape it to [out,in/groups,height,width]", weight.spec());
   }
@@ -120,12 +125,9 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
                                                      options.dilation},
                                           .groups = options.groups,
                                           .image = {x.shape()[2], x.shape()[3]}});
-  const Tensor image = as_kernel_image(x);
-  const Tensor filters = detail::widened(weight);
-  if (!bias.defined()) return cast(apply(ops::conv2d, {image, filters}, attrs), x.dtype());
-  detail::require_same_dtype("conv2d", x.spec(), bias.spec());
-  return cast(apply(ops::conv2d, {image, filters, contiguous(detail::widened(bias))}, attrs),
-              x.dtype());
+  const Tensor image = as_kernel_image(cast(x, dtype));
+  if (!bias.defined()) return apply(ops::conv2d, {image, weight}, attrs);
+  return apply(ops::conv2d, {image, weight, contiguous(cast(bias, dtype))}, attrs);
 }
 
 }  // namespace tandem

@@ -2,6 +2,8 @@
 
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/storage.h"
 
 namespace tandem {
 
@@ -17,6 +19,19 @@ Tensor full(const Shape& shape, Scalar value, DType dtype) {
 
 Tensor zeros(const Shape& shape, DType dtype) { return full(shape, 0, dtype); }
 Tensor ones(const Shape& shape, DType dtype) { return full(shape, 1, dtype); }
+Tensor arange(int64_t begin, int64_t end, int64_t step) {
+  int64_t span = 0;
+  if (step == 0 || __builtin_sub_overflow(end, begin, &span) || span == INT64_MIN)
+    fail("arange: cannot count from {} to {} by {}; use a step other than 0, and a shorter range",
+         begin, end, step);
+  const int64_t count =
+      span == 0 || (span > 0) != (step > 0) ? 0 : (span / step) + (span % step != 0 ? 1 : 0);
+  Tensor numbers = detail::allocate_tensor(Spec(i64, {count}));
+  for (int64_t i = 0; i < count; ++i)
+    reinterpret_cast<int64_t*>(numbers.impl().data)[i] = begin + (i * step);
+  return numbers;
+}
+
 Tensor zeros_like(const Tensor& like) { return full_like(like.spec(), 0); }
 Tensor ones_like(const Tensor& like) { return full_like(like.spec(), 1); }
 

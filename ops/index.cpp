@@ -1,5 +1,6 @@
 #include "tandem/ops/index.h"
 
+#include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/view.h"
@@ -7,20 +8,39 @@
 namespace tandem {
 namespace {
 
-// i64 indices with the sizes of `x` on every axis but `axis`.
-Tensor full_indices(const char* op, const Tensor& x, const Tensor& indices, int axis) {
-  if (!is_integer(indices.dtype())) {
-    fail("{}: the indices are {}, but must be integers; cast them to i64", op, indices.spec());
-  }
+using Reader = IndexRange::Reader;
+
+const char* name_of(Reader reader) {
+  constexpr std::array names{"gather", "scatter_add", "cross_entropy", "one_hot", "embedding"};
+  return names[static_cast<size_t>(reader)];
+}
+
+// Checked indices with the sizes of `x` on every axis but `axis`.
+Tensor full_indices(Reader reader, const Tensor& x, const Tensor& indices, int axis) {
   Shape shape = x.shape();
   if (indices.rank() == x.rank()) shape[axis] = indices.shape()[axis];
   if (indices.rank() != x.rank() || broadcast_shapes(indices.shape(), shape) != shape) {
     fail(
         "{}: indices {} do not suit {} along axis {}; they need its rank, and its size or 1 on "
         "the other axes",
-        op, indices.spec(), x.spec(), axis);
+        name_of(reader), indices.spec(), x.spec(), axis);
   }
-  return broadcast_to(cast(indices, i64), shape);
+  return broadcast_to(detail::checked_indices(indices, {reader, x.shape()[axis]}), shape);
+}
+
+Tensor add_at(const Tensor& x, const Tensor& positions, const Tensor& values, int64_t axis) {
+  const Tensor addends = broadcast_to(detail::widened(values), positions.shape());
+  return cast(apply(ops::scatter_add, {detail::widened(x), positions, addends}, {axis}), x.dtype());
+}
+
+Tensor take_slices(Reader reader, const Tensor& x, const Tensor& indices, int axis) {
+  Shape along_axis = Shape::filled(x.rank(), 1);
+  along_axis[axis] = indices.numel();
+  Shape shape = x.shape();
+  shape.erase(axis);
+  for (int i = 0; i < indices.rank(); ++i) shape.insert(axis + i, indices.shape()[i]);
+  const Tensor positions = full_indices(reader, x, reshape(indices, along_axis), axis);
+  return reshape(apply(ops::gather, {x, positions}, {axis}), shape);
 }
 
 std::vector<Spec> gather_shape(const Signature& call) {
@@ -29,14 +49,13 @@ std::vector<Spec> gather_shape(const Signature& call) {
 
 void gather_gradient(GradientCall& call) {
   const Spec x = call.input_spec(0);
-  call.set(0, scatter_add(broadcast_to(zeros({}, x.dtype()), x.shape()), call.input(1),
-                          call.upstream(), static_cast<int>(call.attrs()[0])));
+  call.set(0, add_at(broadcast_to(zeros({}, x.dtype()), x.shape()), call.input(1), call.upstream(),
+                     call.attrs()[0]));
 }
 
 void scatter_add_gradient(GradientCall& call) {
   call.set(0, call.upstream());
-  call.give(
-      2, [&] { return gather(call.upstream(), call.input(1), static_cast<int>(call.attrs()[0])); });
+  call.give(2, [&] { return apply(ops::gather, {call.upstream(), call.input(1)}, call.attrs()); });
 }
 
 // Both ops give their last input's spec, with `length` items along the axis.
@@ -75,10 +94,15 @@ constexpr Op at_offsets(const char* name, GradientRule gradient) {
 
 }  // namespace
 
+constinit const Op ops::check_indices{
+    .name = "check_indices",
+    .attribute_names = "reader size",
+    .shape = [](const Signature& call) { return std::vector{call.inputs[0]}; },
+    .may_fail = true};
+
 constinit const Op ops::gather{.name = "gather",
                                .attribute_names = "axis",
                                .shape = gather_shape,
-                               .may_fail = true,
                                .gradient = gather_gradient,
                                .reads = {reads_input(1)}};
 
@@ -86,39 +110,55 @@ constinit const Op ops::scatter_add{
     .name = "scatter_add",
     .attribute_names = "axis",
     .shape = [](const Signature& call) { return std::vector{call.inputs[0].dense()}; },
-    .may_fail = true,
     .gradient = scatter_add_gradient,
     .reads = {0, 0, reads_input(1)}};
 
-// Neither can fail, because their offsets have been checked.
 constinit const Op ops::slice_at = at_offsets("slice_at", slice_at_gradient);
 constinit const Op ops::sum_slices = at_offsets("sum_slices", sum_slices_gradient);
 
+void IndexRange::refuse(int64_t index, int64_t position) const {
+  const bool is_label = reader == Reader::cross_entropy || reader == Reader::one_hot;
+  fail("{}: {} {} at position {} is out of range for {} {}; use {} to {}", name_of(reader),
+       is_label ? "label" : "index", index, position, size, is_label ? "classes" : "items",
+       lowest(), size - 1);
+}
+
+Tensor detail::checked_indices(const Tensor& indices, const IndexRange& range) {
+  if (!is_integer(indices.dtype())) {
+    fail("{}: the indices are {}, but must be integers; cast them to i64", name_of(range.reader),
+         indices.spec());
+  }
+  return apply(ops::check_indices, {contiguous(cast(indices, i64))}, Attrs::of(range));
+}
+
 Tensor gather(const Tensor& x, const Tensor& indices, int axis) {
   axis = resolve_axis("gather", axis, x.spec());
-  return apply(ops::gather, {x, full_indices("gather", x, indices, axis)}, {axis});
+  return apply(ops::gather, {x, full_indices(Reader::gather, x, indices, axis)}, {axis});
 }
 
 Tensor take(const Tensor& x, const Tensor& indices, int axis) {
-  axis = resolve_axis("take", axis, x.spec());
-  Shape along_axis = Shape::filled(x.rank(), 1);
-  along_axis[axis] = indices.numel();
-  Shape shape = x.shape();
-  shape.erase(axis);
-  for (int i = 0; i < indices.rank(); ++i) shape.insert(axis + i, indices.shape()[i]);
-  return reshape(gather(x, reshape(indices, along_axis), axis), shape);
+  return take_slices(Reader::gather, x, indices, resolve_axis("take", axis, x.spec()));
+}
+
+Tensor embedding(const Tensor& ids, const Tensor& table) {
+  return take_slices(Reader::embedding, table, ids, resolve_axis("embedding", 0, table.spec()));
+}
+
+Tensor one_hot(const Tensor& labels, int64_t classes, DType dtype) {
+  if (classes < 1) fail("one_hot: got {} classes; use 1 or more", classes);
+  const Tensor checked = detail::checked_indices(labels, {Reader::one_hot, classes});
+  return cast(expand_dims(checked, -1) == arange(classes), dtype);
 }
 
 Tensor scatter_add(const Tensor& x, const Tensor& indices, const Tensor& values, int axis) {
   axis = resolve_axis("scatter_add", axis, x.spec());
   detail::require_same_dtype("scatter_add", x.spec(), values.spec());
-  const Tensor positions = full_indices("scatter_add", x, indices, axis);
+  const Tensor positions = full_indices(Reader::scatter_add, x, indices, axis);
   if (broadcast_shapes(values.shape(), positions.shape()) != positions.shape()) {
     fail("scatter_add: values {} do not suit indices {}; they must broadcast to {}", values.spec(),
          indices.spec(), positions.shape());
   }
-  const Tensor addends = broadcast_to(detail::widened(values), positions.shape());
-  return cast(apply(ops::scatter_add, {detail::widened(x), positions, addends}, {axis}), x.dtype());
+  return add_at(x, positions, values, axis);
 }
 
 Tensor slice_at(const Tensor& x, int axis, const Tensor& begin, int64_t length) {

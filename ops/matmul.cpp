@@ -27,6 +27,9 @@ std::vector<Spec> matmul_shape(const Signature& call) {
   return {output};
 }
 
+// In the dtype of `a`.
+Tensor multiplied(const Tensor& a, const Tensor& b) { return apply(ops::matmul, {a, b}, {0}); }
+
 // The gradient of `b`, laid out like `b` so that an update reads both in one order.
 Tensor rhs_gradient(const Spec& b, Tensor a, Tensor upstream) {
   if (b.rank() == 2 && a.rank() > 2 && a.numel() != 0 && upstream.numel() != 0) {
@@ -34,30 +37,29 @@ Tensor rhs_gradient(const Spec& b, Tensor a, Tensor upstream) {
     upstream = reshape(upstream, {-1, upstream.shape().back()});
   }
   if (b.strides()[b.rank() - 2] == 1)
-    return swapaxes(matmul(swapaxes(upstream, -1, -2), a), -1, -2);
-  return matmul(swapaxes(a, -1, -2), upstream);
+    return swapaxes(multiplied(swapaxes(upstream, -1, -2), a), -1, -2);
+  return multiplied(swapaxes(a, -1, -2), upstream);
 }
 
 void matmul_gradient(GradientCall& call) {
-  call.give(0, [&] { return matmul(call.upstream(), swapaxes(call.input(1), -1, -2)); });
-  call.give(1, [&] { return rhs_gradient(call.input_spec(1), call.input(0), call.upstream()); });
+  call.give(0, [&] { return multiplied(call.upstream(), swapaxes(call.input(1), -1, -2)); });
+  call.give(1, [&] {
+    const Spec b = call.input_spec(1);
+    return cast(rhs_gradient(b, call.input(0), call.upstream()), b.dtype());
+  });
   if (call.input_count() > 2) call.set(2, call.upstream());
 }
 
-Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias) {
+Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor& bias) {
   if (a.rank() == 0 || b.rank() == 0) {
     fail("matmul: got {} and {}, but needs an axis in each; use * for a scalar", a.spec(),
          b.spec());
   }
-  if (b.rank() == 1) return squeeze(product(a, expand_dims(b, 1), bias), -1);
-  if (a.rank() == 1) return squeeze(product(expand_dims(a, 0), b, bias), -2);
-  detail::require_same_dtype("matmul", a.spec(), b.spec());
-  using detail::widened;
-  if (!bias.defined()) return cast(apply(ops::matmul, {widened(a), widened(b)}, {0}), a.dtype());
-  detail::require_same_dtype("linear", a.spec(), bias.spec());
-  return cast(
-      apply(ops::matmul, {widened(a), widened(b), contiguous(widened(bias))}, {Epilogue::bias}),
-      a.dtype());
+  if (b.rank() == 1) return squeeze(product(name, a, expand_dims(b, 1), bias), -1);
+  if (a.rank() == 1) return squeeze(product(name, expand_dims(a, 0), b, bias), -2);
+  const DType dtype = detail::contraction_dtype(name, a, b, bias);
+  if (!bias.defined()) return multiplied(cast(a, dtype), b);
+  return apply(ops::matmul, {cast(a, dtype), b, contiguous(cast(bias, dtype))}, {Epilogue::bias});
 }
 
 }  // namespace
@@ -72,7 +74,7 @@ constinit const Op ops::matmul{
     .gradient = matmul_gradient,
     .reads = {reads_input(1), reads_input(0)}};
 
-Tensor matmul(const Tensor& a, const Tensor& b) { return product(a, b, {}); }
+Tensor matmul(const Tensor& a, const Tensor& b) { return product("matmul", a, b, {}); }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (weight.rank() != 2 || x.rank() == 0 || x.shape().back() != weight.shape()[1]) {
@@ -81,8 +83,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
         "last size; flatten the input or fix the layer width",
         x.spec(), weight.spec());
   }
-  detail::require_same_dtype("linear", x.spec(), weight.spec());
-  return product(x, transpose(weight), bias);
+  return product("linear", x, transpose(weight), bias);
 }
 
 }  // namespace tandem

@@ -5,7 +5,8 @@
 namespace tandem {
 
 /// NumPy's matmul: the last two axes multiply, the ones before broadcast, and a vector acts as a
-/// row on the left or a column on the right. The dtypes must match, and be floats, i32 or i64.
+/// row on the left or a column on the right. The dtypes are floats, i32 or i64, and must match
+/// unless an Autocast decides.
 Tensor matmul(const Tensor& a, const Tensor& b);
 
 /// `x` times the transpose of `weight`, which is [out,in], plus `bias` if it is defined.

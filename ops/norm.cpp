@@ -4,6 +4,7 @@
 #include "tandem/ops/create.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/math.h"
+#include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
 
 namespace tandem {
@@ -38,7 +39,8 @@ Tensor channel_values(const char* role, const Tensor& values, const Tensor& x) {
 Tensor normalise(const Tensor& x, const Tensor& mean, const Tensor& variance, const Tensor& weight,
                  const Tensor& bias, double eps) {
   const Tensor scale = weight * rsqrt(variance + eps);
-  return multiply_add(x, along_channels(scale, x), along_channels(bias - mean * scale, x));
+  return cast(multiply_add(x, along_channels(scale, x), along_channels(bias - mean * scale, x)),
+              x.dtype());
 }
 
 void expand_training(Inputs inputs, const Attrs& attrs, std::span<Tensor> outputs) {
@@ -69,8 +71,9 @@ void training_gradient(GradientCall& call) {
     if (call.upstream(2).defined()) of_variance += call.upstream(2);
     const Tensor slope = of_variance * 2 / count;
     const Tensor intercept = of_mean / count - slope * mean;
-    return multiply_add(g, along_channels(scale, x),
-                        multiply_add(x, along_channels(slope, x), along_channels(intercept, x)));
+    const Tensor through_statistics =
+        multiply_add(x, along_channels(slope, x), along_channels(intercept, x));
+    return cast(multiply_add(g, along_channels(scale, x), through_statistics), x.dtype());
   });
 }
 
@@ -81,16 +84,17 @@ void channel_sums_gradient(GradientCall& call) {
   };
   const Tensor of_products = along_channels(upstream(1), x);
   call.give(0, [&] {
-    return multiply_add(x - along_channels(call.input(2), x), of_products,
-                        along_channels(upstream(0), x));
+    return cast(multiply_add(x - along_channels(call.input(2), x), of_products,
+                             along_channels(upstream(0), x)),
+                x.dtype());
   });
-  call.give(1, [&] { return call.input(0) * of_products; });
+  call.give(1, [&] { return cast(call.input(0) * of_products, x.dtype()); });
   call.give(2, [&] { return -(upstream(1) * call.output(0)); });
 }
 
 std::vector<Spec> two_per_channel(const Signature& call) {
   const Spec& x = call.inputs[0];
-  const Spec per_channel(x.dtype(), {x.shape()[1]}, x.device());
+  const Spec per_channel(compute_dtype(x.dtype()), {x.shape()[1]}, x.device());
   return {per_channel, per_channel};
 }
 
@@ -116,8 +120,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance, c
                   const Tensor& bias, double eps) {
   const std::array values{channel_values("mean", mean, x), channel_values("variance", variance, x),
                           channel_values("weight", weight, x), channel_values("bias", bias, x)};
-  return cast(normalise(detail::widened(x), values[0], values[1], values[2], values[3], eps),
-              x.dtype());
+  return normalise(x, values[0], values[1], values[2], values[3], eps);
 }
 
 BatchNormResult batch_norm_training(const Tensor& x, const Tensor& weight, const Tensor& bias,
@@ -126,7 +129,23 @@ BatchNormResult batch_norm_training(const Tensor& x, const Tensor& weight, const
   auto [output, mean, variance] =
       apply<3>(ops::batch_norm_training, {as_kernel_image(x), values[0], values[1]},
                Attrs::of(NormAttrs{eps}));
-  return {cast(output, x.dtype()), std::move(mean), std::move(variance)};
+  return {std::move(output), std::move(mean), std::move(variance)};
+}
+
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
+  detail::require_float("layer_norm", x.spec());
+  if (weight.rank() == 0 || weight.rank() > x.rank() ||
+      !std::equal(weight.shape().begin(), weight.shape().end(), x.shape().end() - weight.rank()) ||
+      (bias.defined() && bias.shape() != weight.shape())) {
+    fail("layer_norm: the weight {} does not suit {}; it and the bias need the input's last sizes",
+         weight.spec(), x.spec());
+  }
+  Dims axes;
+  for (int axis = -weight.rank(); axis < 0; ++axis) axes.push_back(axis);
+  const Tensor wide = detail::widened(x);
+  const Tensor centred = wide - mean(wide, axes, true);
+  const Tensor unit = centred * rsqrt(mean(square(centred), axes, true) + eps);
+  return cast(bias.defined() ? multiply_add(unit, weight, bias) : unit * weight, x.dtype());
 }
 
 }  // namespace tandem

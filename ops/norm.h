@@ -1,5 +1,5 @@
-// Batch normalisation over every axis but 1. Weights and statistics have one value per channel.
-// For a 16-bit input the arithmetic and the statistics are f32.
+// Normalisation. For a 16-bit input, the arithmetic and the statistics are f32. Batch norm works
+// over every axis but 1, with weights and statistics of one value per channel.
 #pragma once
 
 #include "tandem/runtime/dispatch.h"
@@ -19,6 +19,10 @@ struct BatchNormResult {
 /// The same with the batch's own statistics, which the gradient accounts for.
 BatchNormResult batch_norm_training(const Tensor& x, const Tensor& weight, const Tensor& bias,
                                     double eps = 1e-5);
+
+/// Normalises over the last axes of `x`, whose sizes `weight` has. `bias` may be undefined.
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                  double eps = 1e-5);
 
 namespace ops {
 extern const Op batch_norm_training;

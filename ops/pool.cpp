@@ -55,7 +55,7 @@ Tensor pool(const Op& op, const Tensor& x, Size2d size, const PoolOptions& optio
   const PoolAttrs attrs{{size, options.stride.value_or(size), options.padding, 1},
                         options.count_include_pad ? 1 : 0,
                         {x.shape()[2], x.shape()[3]}};
-  return cast(apply(op, {as_kernel_image(x)}, Attrs::of(attrs)), x.dtype());
+  return apply(op, {as_kernel_image(x)}, Attrs::of(attrs));
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/math.h"
+#include "tandem/ops/reduce.h"
 
 namespace tandem {
 namespace {
@@ -45,6 +47,14 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const Generator& g
     fail("randint: the range is [{}, {}); it must hold 1 to 2^32 numbers", low, high);
   }
   return cast(rand(shape, f64, generator) * count, i64) + low;
+}
+
+// The largest logit after adding Gumbel noise. The noise is finite, so a logit of -inf never wins.
+Tensor categorical(const Tensor& logits, const Generator& generator) {
+  detail::require_float("categorical", logits.spec());
+  const int axis = resolve_axis("categorical", -1, logits.spec());
+  const Tensor uniform = maximum(rand(logits.shape(), f32, generator), 0x1p-25);
+  return argmax(logits - log(-log(uniform)), axis);
 }
 
 Tensor dropout(const Tensor& x, double p, const Generator& generator) {

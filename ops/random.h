@@ -16,6 +16,9 @@ Tensor randn(const Shape& shape, DType dtype = f32,
 Tensor randint(int64_t low, int64_t high, const Shape& shape,
                const Generator& generator = default_generator());
 
+/// One i64 class for each row of `logits` [...,classes], drawn with the chances of its softmax.
+Tensor categorical(const Tensor& logits, const Generator& generator = default_generator());
+
 /// Zeroes each element with probability `p`, and scales the rest by 1 / (1 - p).
 Tensor dropout(const Tensor& x, double p, const Generator& generator = default_generator());
 

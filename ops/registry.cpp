@@ -13,6 +13,7 @@
 #include "tandem/ops/pool.h"
 #include "tandem/ops/random.h"
 #include "tandem/ops/reduce.h"
+#include "tandem/ops/sequence.h"
 #include "tandem/ops/softmax.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
@@ -50,6 +51,7 @@ std::span<const Op* const> registered_ops() {
                                                         &ops::conv2d_input_gradient,
                                                         &ops::conv2d_weight_gradient,
                                                         &ops::fused,
+                                                        &ops::check_indices,
                                                         &ops::gather,
                                                         &ops::scatter_add,
                                                         &ops::slice_at,
@@ -82,7 +84,8 @@ std::span<const Op* const> registered_ops() {
                                                         &ops::argmin,
                                                         &ops::softmax,
                                                         &ops::log_softmax,
-                                                        &ops::check_labels,
+                                                        &ops::cumsum,
+                                                        &ops::top_indices,
                                                         &ops::reshape,
                                                         &ops::transpose,
                                                         &ops::broadcast_to,

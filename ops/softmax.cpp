@@ -39,9 +39,6 @@ constinit const Op ops::log_softmax{.name = "log_softmax",
                                     .gradient = log_softmax_gradient,
                                     .reads = {reads_output()}};
 
-constinit const Op ops::check_labels{
-    .name = "check_labels", .attribute_names = "classes", .shape = same_spec, .may_fail = true};
-
 Tensor softmax(const Tensor& x, int axis) { return along_axis(ops::softmax, x, axis); }
 
 Tensor log_softmax(const Tensor& x, int axis) { return along_axis(ops::log_softmax, x, axis); }
@@ -55,9 +52,10 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, Reduction reduc
     fail("cross_entropy: labels {} do not suit logits {}; pass integer classes of shape {}",
          labels.spec(), logits.spec(), expected);
   }
-  const Tensor classes =
-      apply(ops::check_labels, {contiguous(cast(labels, i64))}, {logits.shape().back()});
-  const Tensor picked = gather(log_softmax(detail::widened(logits)), expand_dims(classes, -1), -1);
+  const Tensor classes = detail::checked_indices(
+      expand_dims(labels, -1), {IndexRange::Reader::cross_entropy, logits.shape().back()});
+  const Tensor picked =
+      apply(ops::gather, {log_softmax(detail::widened(logits)), classes}, {class_axis});
   if (reduction == Reduction::none) return -squeeze(picked, -1);
   return -(reduction == Reduction::sum ? sum(picked) : mean(picked));
 }

@@ -17,8 +17,6 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels,
 namespace ops {
 /// Along the last axis of a row-major input.
 extern const Op softmax, log_softmax;
-/// i64 labels, unchanged once each is known to be a class.
-extern const Op check_labels;
 }  // namespace ops
 
 }  // namespace tandem

@@ -6,6 +6,7 @@
 #include "tandem/runtime/internal/prepare.h"
 #include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/stream.h"
+#include "tandem/runtime/nan_check.h"
 #include "tandem/runtime/profiler.h"
 
 namespace tandem {
@@ -85,6 +86,7 @@ void note_event(const Op& op, Inputs inputs, const Attrs& attrs, std::span<const
   }
   for_each_recorder([&](Recorder& recorder) { recorder.record(op, inputs, attrs, outputs); });
   if (is_profiled) note_event(op, inputs, attrs, outputs, start);
+  if (context.checks_nans) require_no_nan(op, inputs, outputs);
 }
 
 }  // namespace

@@ -99,6 +99,7 @@ inline constexpr ReadsByInput reads_nothing{};
 
 /// Marks a matmul or convolution: an op linear in input 1, its weight, whose kernels finish with
 /// an epilogue. Attribute word 0 holds the epilogue's flags, and its operands follow the weight.
+/// Among f16, bf16 and f32, the weight may have any: the kernel rounds it to the dtype of input 0.
 struct Contraction {
   int output_channel_axis;  ///< Negative axes count from the end.
   int weight_channel_axis;

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "tandem/runtime/dtype.h"
+
 namespace tandem {
 
 /// Which code computes f32 matmuls and convolutions on the CPU.
@@ -31,6 +33,9 @@ int num_threads();
 void set_kernel_library(KernelLibrary library);
 KernelLibrary kernel_library();
 bool has_onednn();
+
+/// Whether the CPU kernels get this dtype's results by computing in a wider one, and rounding.
+bool is_emulated(DType dtype);
 
 /// The instruction set that the CPU kernels use here, such as "AVX2".
 const char* vector_instructions();

@@ -4,6 +4,7 @@
 #include "tandem/runtime/internal/eager.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"
+#include "tandem/runtime/undo_log.h"
 
 namespace tandem {
 namespace {
@@ -66,6 +67,7 @@ void Variable::assign(const Tensor& value) const {
          value.spec());
   }
   Tensor stored = storable(value, spec());
+  UndoLog::before_write(*this);
   if (is_tracing()) {
     context.tracer->write(*this, stored);
     return;
@@ -79,6 +81,7 @@ void Variable::assign_slice(int axis, const Tensor& begin, const Tensor& values)
   axis = resolve_axis("assign_slice", axis, spec());
   const int64_t length = values.rank() == spec().rank() ? values.shape()[axis] : 0;
   const Tensor offset = checked_slice_offset(begin, length, shape()[axis]);
+  UndoLog::before_write(*this);
   if (!is_tracing() && detail::is_sole_owner(state_->value) &&
       &values.impl() != &state_->value.impl()) {
     const std::array<TensorRef, 3> inputs{state_->value, offset, values};

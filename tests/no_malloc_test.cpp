@@ -47,9 +47,9 @@ TEST_CASE("a steady one-thread call makes no malloc") {
   td::set_num_threads(1);
   REQUIRE(steady_allocations([] { td::ones({99}).to_vector<float>(); }) == 1);
   for (const td::zoo::ModelInfo& info : td::zoo::models()) {
-    const td::nn::AnyModule model = info.make(info.classes, 32);
+    const td::nn::AnyModule model = info.make({info.size.channels, 32, 10});
     const td::nn::Adam adam(model.parameters());
-    const Tensor x = td::randn({2, info.channels, 32, 32});
+    const Tensor x = td::randn({2, info.size.channels, 32, 32});
     const Tensor labels = td::tensor({0, 1});
     // Async uses a second thread, and its queue's depth varies.
     for (const td::Mode mode : {td::Mode::eager, td::Mode::replay, td::Mode::graph}) {

@@ -84,6 +84,8 @@ void add_elementwise(Makers& makers) {
   on_vectors("min", 1, [](In x) { return min(x[0]); });
   on_vectors("argmax", 1, [](In x) { return argmax(x[0]); });
   on_vectors("argmin", 1, [](In x) { return argmin(x[0]); });
+  on_vectors("cumsum", 1, [](In x) { return apply(ops::cumsum, {x[0]}, {0}); });
+  on_vectors("top_indices", 1, [](In x) { return apply(ops::top_indices, {x[0]}, {1, 1}); });
   on_vectors("softmax", 1, [](In x) { return softmax(x[0]); });
   on_vectors("log_softmax", 1, [](In x) { return log_softmax(x[0]); });
   on_vectors("reshape", 1, [](In x) { return reshape(x[0], {1, -1}); });
@@ -113,11 +115,11 @@ void add_indexing(Makers& makers) {
   const auto offset = [] { return tensor<int64_t>({0}, {}); };
   makers["gather"] = [](int64_t n) {
     return OpSample{{positive({n}), randint(0, n, {n})},
-                    [](In x) { return gather(x[0], x[1], 0); }};
+                    [](In x) { return apply(ops::gather, {x[0], x[1]}, {0}); }};
   };
   makers["scatter_add"] = [](int64_t n) {
     return OpSample{{positive({n}), randint(0, n, {n}), positive({n})},
-                    [](In x) { return scatter_add(x[0], x[1], x[2], 0); }};
+                    [](In x) { return apply(ops::scatter_add, {x[0], x[1], x[2]}, {0}); }};
   };
   makers["slice_offset"] = [=](int64_t n) {
     return OpSample{{offset()}, [n](In x) { return checked_slice_offset(x[0], 1, n); }};
@@ -136,9 +138,10 @@ void add_indexing(Makers& makers) {
     return OpSample{{positive({n}), offset(), positive({1})},
                     [](In x) { return apply(ops::assign_slice, {x[0], x[1], x[2]}, {0}); }};
   };
-  makers["check_labels"] = [](int64_t n) {
-    return OpSample{{randint(0, 10, {n})},
-                    [](In x) { return apply(ops::check_labels, {x[0]}, {10}); }};
+  makers["check_indices"] = [](int64_t n) {
+    return OpSample{{randint(0, 10, {n})}, [](In x) {
+                      return detail::checked_indices(x[0], {IndexRange::Reader::gather, 10});
+                    }};
   };
   for (const Op* op : {&ops::random_uniform, &ops::random_normal}) {
     makers[op->name] = [op](int64_t n) {

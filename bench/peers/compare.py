@@ -14,6 +14,7 @@ from typing import Any
 
 HERE = Path(__file__).parent
 TOLERANCE = 1e-4
+FASHION_MNIST = "/usr/share/datasets/fashion-mnist"  # Where Debian installs it.
 # Each framework's Python package, and its modes.
 FRAMEWORKS = {
     "libtorch": ("torch", ["eager"]),
@@ -22,8 +23,8 @@ FRAMEWORKS = {
     "jax": ("jax", ["jit"]),
     "onnxruntime": ("onnxruntime", ["graph"]),
 }
-USUAL_CASES = ["add", "chain", "mlp", "lstm", "dqn", "dqn-sliced", "resnet18"]
-CASES = [*USUAL_CASES, "cnn", "resnet50-v1.5", "dqn-run"]
+USUAL_CASES = ["add", "chain", "mlp", "lstm", "dqn", "dqn-sliced", "gpt-tiny", "resnet18"]
+CASES = [*USUAL_CASES, "cnn", "resnet50-v1.5", "dqn-run", "cnn-epoch"]
 
 Row = dict[str, Any]
 
@@ -120,6 +121,32 @@ class Comparison:
                 rows.append(shared | row | read_reply(worker, row))
         return rows
 
+    def whole_epochs(self) -> list[Row]:
+        self.bench("run", "cnn", "--save-case", self.case, "--warmup", 0, "--iters", 1)
+        fit = ["fit", "cnn", "--data", self.options.data, "--epochs", 1, "--schedule", "constant"]
+        times: dict[str, list[float]] = {}
+        for _ in range(self.options.rounds):
+            rows = [row | {"wall_s": row["epoch_s"][0]} for row in self.bench(*fit)]
+            shared = {key: rows[0][key] for key in ("workload", "data", "task", "batch", "threads")}
+            for row, command in self.peers("cnn", "whole"):
+                with start([*command, self.options.data]) as worker:
+                    rows.append(shared | row | read_reply(worker, row))
+            for row in rows:
+                row["samples_s"] = times.setdefault(name_of(row), [])
+                row["samples_s"].append(row["wall_s"])
+                row["wall_s"] = statistics.median(row["samples_s"])
+                row["late_loss"] = statistics.mean(row.pop("step_losses")[-100:])
+                # The sides shuffle differently, so their losses agree only on average.
+                if not abs(row["late_loss"] / rows[0]["late_loss"] - 1) < 0.25:
+                    sys.exit(
+                        f"{name_of(row)} ends at a loss of {row['late_loss']:.3g}, unlike Tandem"
+                    )
+        return rows
+
+    def rows_of(self, case: str) -> list[Row]:
+        whole = {"dqn-run": self.whole_runs, "cnn-epoch": self.whole_epochs}
+        return whole[case]() if case in whole else self.timed(case)
+
 
 def start(command: list[str]) -> subprocess.Popen[str]:
     quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu"}
@@ -146,7 +173,9 @@ def print_case(rows: list[Row]) -> None:
     for row in rows:
         line = f"  {name_of(row):22}{row['version']:20}{row[field]:10.3g}"
         line += "".join(f"{row[field] / own[field]:9.2f}x" for own in ours)
-        if field == "wall_s":
+        if "late_loss" in row:
+            line += f"  mean loss of the last 100 steps {row['late_loss']:.3f}"
+        if "win_rate" in row:
             growth = (row["resident_bytes"][-1] - row["resident_bytes"][0]) / 1e6
             line += f"  wins {row['win_rate']:.1%}, {row['cpu_utilization']:.1f} cores"
             line += f", memory {growth:+.1f} MB"
@@ -171,6 +200,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="of each side in each round")
     parser.add_argument("--episodes", type=positive, default=5000, help="of dqn-run")
+    parser.add_argument("--data", default=FASHION_MNIST, help="the IDX files of cnn-epoch")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--bench", type=Path, required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -195,7 +225,7 @@ def main() -> None:
         comparison = Comparison(options, Path(scratch))
         for workload in options.workloads or USUAL_CASES:
             print(f"comparing {workload}", file=sys.stderr)
-            rows = comparison.whole_runs() if workload == "dqn-run" else comparison.timed(workload)
+            rows = comparison.rows_of(workload)
             results += rows
             if not options.json:
                 print_case(rows)

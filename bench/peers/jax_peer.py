@@ -25,6 +25,23 @@ def max_pool(x: Array, size: int, stride: int, padding: int) -> Array:
     return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, strides, pads)
 
 
+def layer_norm(x: Array, weight: Array, bias: Array) -> Array:
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * weight + bias
+
+
+def attention(mixed: Array, heads: int, cache: tuple[Array, ...]) -> Array:
+    batch, positions, _ = mixed.shape
+    by_head = mixed.reshape(batch, positions, 3 * heads, -1).swapaxes(1, 2)
+    query, key, value = jnp.split(by_head, 3, 1)
+    if cache:
+        key, value = jnp.concatenate([cache[0], key], 2), jnp.concatenate([cache[1], value], 2)
+    scores = query @ key.swapaxes(2, 3) * query.shape[3] ** -0.5
+    if not cache:
+        scores = jnp.where(jnp.tri(positions, dtype=bool), scores, -jnp.inf)
+    return (jax.nn.softmax(scores) @ value).swapaxes(1, 2).reshape(batch, positions, -1)
+
+
 def adam(weights: Weights, gradients: Weights, state: Array) -> tuple[Weights, Array]:
     count, means, squares = state
     count += 1
@@ -54,8 +71,10 @@ class Jax(Peer):
         self.linear = lambda x, weight, bias: x @ weight if bias is None else x @ weight + bias
         self.global_mean = lambda x: x.mean((1, 2))
         self.flatten = lambda x: x.transpose(0, 3, 1, 2).reshape(x.shape[0], -1)
+        self.take, self.logits = lambda table, ids: table[ids], lambda x, table: x @ table.T
+        self.layer_norm, self.gelu, self.attention = layer_norm, jax.nn.gelu, attention
         self.row_max = lambda x: x.max(1)
-        self.gather = lambda q, actions: jnp.take_along_axis(q, actions[:, None], 1)[:, 0]
+        self.gather = lambda q, actions: jnp.take_along_axis(q, actions[..., None], -1)[..., 0]
         self.cross_entropy = lambda x, labels: -self.gather(jax.nn.log_softmax(x), labels).mean()
 
     def array(self, values: Array) -> Array:

@@ -68,6 +68,34 @@ struct Networks {
     return dense("output", hidden);
   }
 
+  // With a position it decodes one token, and the cache's last position is that token's.
+  Tensor gpt(const Tensor& tokens, const Tensor& position) const {
+    const auto normalised = [&](const std::string& name, const Tensor& x) {
+      return at::layer_norm(x, x.size(2), w.at(name + ".weight"), w.at(name + ".bias"));
+    };
+    const Tensor& places = w.at("wpe.weight");
+    Tensor x = at::embedding(w.at("wte.weight"), tokens) +
+               (position.defined() ? at::embedding(places, position) : places);
+    for (const std::string layer : {"0.", "1.", "2.", "3."}) {
+      const std::string block = "h." + layer;
+      auto parts = dense(block + "attn.c_attn", normalised(block + "ln_1", x))
+                       .unflatten(2, {12, -1})
+                       .transpose(1, 2)
+                       .chunk(3, 1);
+      for (int i = 1; i < 3 && position.defined(); ++i) {
+        const Tensor& cache = w.at("cache." + layer + (i == 1 ? "keys" : "values"));
+        cache.slice(2, -1).copy_(parts[i]);
+        parts[i] = cache;
+      }
+      const Tensor attended = at::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0,
+                                                               !position.defined());
+      x = x + dense(block + "attn.c_proj", attended.transpose(1, 2).flatten(2));
+      const Tensor hidden = dense(block + "mlp.c_fc", normalised(block + "ln_2", x));
+      x = x + dense(block + "mlp.c_proj", at::gelu(hidden, "tanh"));
+    }
+    return at::linear(normalised("ln_f", x), w.at("wte.weight"));
+  }
+
   Tensor q_values(const Tensor& x) const {
     return dense("4", dense("2", dense("0", x).relu_()).relu_());
   }
@@ -87,6 +115,7 @@ struct Networks {
     if (name == "mlp") return [&] { return dense("3", dense("1", in[0].flatten(1)).relu_()); };
     if (name == "cnn") return [&] { return cnn(in[0]); };
     if (name == "lstm") return [&] { return lstm(in[0]); };
+    if (name == "gpt-tiny") return [&] { return gpt(in[0], is_training ? Tensor() : in[1]); };
     return [&] { return resnet(in[0]); };
   }
 };
@@ -155,8 +184,9 @@ int main(int /*argc*/, char** argv) {
     } else if (name.starts_with("input.")) {
       inputs.push_back(value.dim() == 4 ? value.permute({0, 3, 1, 2}) : value);
     } else {
-      networks.w[name.substr(6)] =
-          value.dim() == 4 ? value.contiguous(at::MemoryFormat::ChannelsLast) : value;
+      networks.w[name.substr(6)] = value.dim() == 4 && !name.starts_with("state.cache.")
+                                       ? value.contiguous(at::MemoryFormat::ChannelsLast)
+                                       : value;
       target.w[name.substr(6)] = value.clone();
     }
   }
@@ -166,8 +196,11 @@ int main(int /*argc*/, char** argv) {
     call = training([&] { return networks.q_loss(inputs, target, workload == "dqn-sliced"); },
                     networks.w, true);
   } else if (is_training) {
-    call = training([&, logits = call] { return at::cross_entropy_loss(logits(), inputs[1]); },
-                    networks.w, false);
+    call = training(
+        [&, logits = call] {
+          return at::cross_entropy_loss(logits().flatten(0, -2), inputs[1].flatten());
+        },
+        networks.w, false);
   }
   const auto error = ((call() - expected).abs().max() / expected.abs().max()).item<double>();
   std::cout << R"({"version": ")" TORCH_VERSION R"(", "max_rel_error": )" << error << "}"

@@ -59,6 +59,27 @@ def lstm(p: Peer, w: Weights, x: Array, is_training: bool) -> Array:
     return dense(p, w, "output", hidden)
 
 
+def gpt(p: Peer, w: Weights, tokens: Array, places: Array, cache: tuple[Array, ...]) -> Array:
+    def normalised(name: str, x: Array) -> Array:
+        return p.layer_norm(x, w[f"{name}.weight"], w[f"{name}.bias"])
+
+    x = p.take(w["wte.weight"], tokens) + places
+    for i in range(4):
+        mixed = dense(p, w, f"h.{i}.attn.c_attn", normalised(f"h.{i}.ln_1", x))
+        x = x + dense(p, w, f"h.{i}.attn.c_proj", p.attention(mixed, 4, cache[2 * i : 2 * i + 2]))
+        hidden = p.gelu(dense(p, w, f"h.{i}.mlp.c_fc", normalised(f"h.{i}.ln_2", x)))
+        x = x + dense(p, w, f"h.{i}.mlp.c_proj", hidden)
+    return p.logits(normalised("ln_f", x), w["wte.weight"])
+
+
+def gpt_token(p: Peer, w: Weights, token: Array, position: Array, *cache: Array) -> Array:
+    return gpt(p, w, token, p.take(w["wpe.weight"], position), cache)
+
+
+def gpt_sequence(p: Peer, w: Weights, tokens: Array, is_training: bool) -> Array:
+    return gpt(p, w, tokens, w["wpe.weight"], ())
+
+
 def q_values(p: Peer, w: Weights, x: Array) -> Array:
     return dense(p, w, "4", p.relu(dense(p, w, "2", p.relu(dense(p, w, "0", x)))))
 
@@ -86,7 +107,9 @@ def step_of(p: Peer, workload: str, task: str, weights: Weights) -> Function:
         return p.inference(lambda _, a, b: a + b, weights)
     if workload == "chain":
         return p.inference(partial(chain, p), weights)
-    model = CLASSIFIERS[workload]
+    if workload == "gpt-tiny" and task == "infer":
+        return p.inference(partial(gpt_token, p), weights)
+    model = gpt_sequence if workload == "gpt-tiny" else CLASSIFIERS[workload]
     if task == "infer":
         return p.inference(lambda w, x: model(p, w, x, False), weights)
     return p.training(lambda w, x, y: p.cross_entropy(model(p, w, x, True), y), weights, "sgd")

@@ -30,6 +30,14 @@ class Peer(ABC):
     max_pool: Function  # (x, size, stride, padding)
     global_mean: Function
     flatten: Function  # In NCHW order.
+    # For a transformer, on [batch, positions, width].
+    take: Function  # (table, ids)
+    layer_norm: Function  # (x, weight, bias)
+    gelu: Function  # GPT-2's
+    logits: Function  # (x, table): x times the table's transpose
+    # (queries, keys and values side by side, heads, cache). With no cache it is causal. A cache is
+    # keys and values [batch, heads, positions, width], whose last position is x's.
+    attention: Function
     # Only for training.
     cross_entropy: Function
     mean: Function
@@ -39,6 +47,14 @@ class Peer(ABC):
 
     @abstractmethod
     def array(self, values: Array) -> Array: ...
+
+    def plain(self, values: Array) -> Array:
+        """With its axes as they are."""
+        return self.array(values)
+
+    def cache(self, values: Array) -> Array:
+        """Without the last position, for a framework that appends it."""
+        return self.plain(values[:, :, :-1].copy())
 
     def weight(self, values: Array) -> Array:
         return self.array(values)

@@ -4,6 +4,15 @@ import torch.nn.functional as F
 from peer import LEARNING_RATE, Array, Function, Peer, Weights, is_trainable
 
 
+def attention(mixed: Array, heads: int, cache: tuple[Array, ...]) -> Array:
+    query, key, value = mixed.unflatten(2, (3 * heads, -1)).transpose(1, 2).chunk(3, 1)
+    if cache:
+        cache[0][:, :, -1:], cache[1][:, :, -1:] = key, value
+        key, value = cache
+    attended = F.scaled_dot_product_attention(query, key, value, is_causal=not cache)
+    return attended.transpose(1, 2).flatten(2)
+
+
 class PyTorch(Peer):
     def __init__(self, mode: str, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -11,17 +20,28 @@ class PyTorch(Peer):
         self.compile = torch.compile if mode == "compile" else lambda function: function
         self.relu, self.abs, self.mean = torch.relu, torch.abs, torch.mean
         self.sigmoid, self.tanh, self.stack = torch.sigmoid, torch.tanh, torch.stack
-        self.linear, self.max_pool, self.cross_entropy = F.linear, F.max_pool2d, F.cross_entropy
+        self.linear, self.max_pool = F.linear, F.max_pool2d
         self.batch_norm = F.batch_norm
         self.conv = lambda x, weight, stride, padding: F.conv2d(x, weight, None, stride, padding)
         self.global_mean = lambda x: F.adaptive_avg_pool2d(x, 1).flatten(1)
         self.flatten = lambda x: x.flatten(1)
+        self.cross_entropy = lambda x, labels: F.cross_entropy(x.flatten(0, -2), labels.flatten())
+        self.take = lambda table, ids: F.embedding(ids, table)
+        self.layer_norm = lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias)
+        self.gelu = lambda x: F.gelu(x, approximate="tanh")
+        self.logits, self.attention = F.linear, attention
         self.row_max = lambda x: x.amax(1)
         self.gather = lambda q, actions: q.gather(1, actions[:, None]).squeeze(1)
 
     def array(self, values: Array) -> Array:
         tensor = torch.from_numpy(values)
         return tensor.permute(0, 3, 1, 2) if values.ndim == 4 else tensor
+
+    def plain(self, values: Array) -> Array:
+        return torch.tensor(values)
+
+    def cache(self, values: Array) -> Array:
+        return self.plain(values)
 
     def weight(self, values: Array) -> Array:
         tensor = torch.tensor(values)

@@ -1,3 +1,4 @@
+import numpy as np
 import tensorflow as tf
 from peer import LEARNING_RATE, Array, Function, Peer, Weights, is_trainable
 
@@ -19,6 +20,24 @@ def batch_norm(x: Array, mean: Array, var: Array, scale: Array, shift: Array, tr
     return y if len(x.shape) == 4 else y[:, 0, 0]
 
 
+def layer_norm(x: Array, weight: Array, bias: Array) -> Array:
+    mean, variance = tf.nn.moments(x, [2], keepdims=True)
+    return tf.nn.batch_normalization(x, mean, variance, bias, weight, 1e-5)
+
+
+def attention(mixed: Array, heads: int, cache: tuple[Array, ...]) -> Array:
+    batch, positions, _ = mixed.shape
+    by_head = tf.transpose(tf.reshape(mixed, [batch, positions, 3 * heads, -1]), [0, 2, 1, 3])
+    query, key, value = tf.split(by_head, 3, 1)
+    if cache:
+        key, value = tf.concat([cache[0], key], 2), tf.concat([cache[1], value], 2)
+    scores = tf.matmul(query * query.shape[3] ** -0.5, key, transpose_b=True)
+    if not cache:
+        scores += np.where(np.tri(positions), 0, -np.inf).astype(np.float32)
+    attended = tf.transpose(tf.nn.softmax(scores) @ value, [0, 2, 1, 3])
+    return tf.reshape(attended, [batch, positions, -1])
+
+
 class TensorFlow(Peer):
     def __init__(self, mode: str, threads: int) -> None:
         tf.config.threading.set_intra_op_parallelism_threads(threads)
@@ -34,6 +53,9 @@ class TensorFlow(Peer):
         self.cross_entropy = lambda logits, labels: tf.reduce_mean(
             tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         )
+        self.take, self.layer_norm, self.attention = tf.gather, layer_norm, attention
+        self.gelu = lambda x: tf.nn.gelu(x, approximate=True)
+        self.logits = lambda x, table: tf.matmul(x, table, transpose_b=True)
         self.row_max = lambda x: tf.reduce_max(x, 1)
         self.gather = lambda q, actions: tf.gather(q, actions, batch_dims=1)
 

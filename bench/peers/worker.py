@@ -11,8 +11,10 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+from epoch import whole_epoch
 from gridworld import whole_run
 from networks import step_of
 from safetensors.numpy import load_file
@@ -48,14 +50,22 @@ def main() -> None:
     peer = getattr(module, CLASSES[framework])(mode, int(threads))
     case = dict(sorted(load_file(path).items()))
     state = {name[6:]: values for name, values in case.items() if name.startswith("state.")}
-    weights = {name: peer.weight(values) for name, values in state.items()}
+    cache = [peer.cache(state.pop(name)) for name in list(state) if name.startswith("cache.")]
+    weights = {
+        name: (peer.plain if name in ("wte.weight", "wpe.weight") else peer.weight)(values)
+        for name, values in state.items()
+    }
     if task == "whole":
-        reply(json.dumps({"version": peer.version, **whole_run(peer, weights, int(sys.argv[7]))}))
+        if workload == "dqn":
+            figures = whole_run(peer, weights, int(sys.argv[7]))
+        else:
+            figures = whole_epoch(peer, weights, Path(sys.argv[7]))
+        reply(json.dumps({"version": peer.version, **figures}))
         return
     inputs = [peer.array(values) for name, values in case.items() if name.startswith("input.")]
     if workload.startswith("dqn"):
         inputs += [peer.weight(values) for values in state.values()]
-    call = partial(step_of(peer, workload, task, weights), *inputs)
+    call = partial(step_of(peer, workload, task, weights), *inputs, *cache)
     error = np.abs(np.asarray(call()) - case["output"]).max() / np.abs(case["output"]).max()
     reply(json.dumps({"version": peer.version, "max_rel_error": float(error)}))
     for line in sys.stdin:

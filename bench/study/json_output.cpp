@@ -16,7 +16,8 @@ Json settings_of(const Study& study, const std::string& mode) {
            {"mode", mode},
            {"task", options.task},
            {"batch", options.batch},
-           {"dtype", study.dtype},
+           {"dtype", to_string(study.dtype)},
+           {"emulated", is_emulated(study.dtype)},
            {"threads", study.threads},
            {"dispatch_delay_s", study.dispatch_delay_s},
            {"parameters", options.parameters.value_or(0)}};

@@ -3,33 +3,21 @@
 #include <fmt/format.h>
 #include <sys/utsname.h>
 
-#include <fstream>
 #include <limits>
 #include <thread>
 
 #include "tandem/bench/study/internal/table.h"
+#include "tandem/runtime/internal/host.h"
 #include "tandem/runtime/profiler.h"
 #include "tandem/runtime/settings.h"
 
 namespace tandem::bench {
-namespace {
-
-std::string cpu_name() {
-  std::ifstream info("/proc/cpuinfo");
-  for (std::string line; std::getline(info, line);) {
-    if (line.starts_with("model name"))
-      return line.substr(std::min(line.find(':') + 2, line.size()));
-  }
-  return "unknown CPU";
-}
-
-}  // namespace
 
 Machine Machine::current() {
   utsname names{};
   uname(&names);
   const volatile float smallest = std::numeric_limits<float>::min();
-  return {cpu_name(),
+  return {detail::cpu_name(),
           vector_instructions(),
           fmt::format("{} {}", std::string(names.sysname), std::string(names.machine)),
           static_cast<int>(std::thread::hardware_concurrency()),

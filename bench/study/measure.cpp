@@ -150,7 +150,7 @@ std::vector<Measurement> measure(const Subject& subject, std::span<const Variant
   std::vector<Runner> runners;
   runners.reserve(variants.size());
   for (const Variant& variant : variants) runners.emplace_back(subject, variant).first_call(state);
-  check_against_eager(runners, options.tolerance);
+  check_against_eager(runners, options.tolerance.value_or(tolerance_for(f32)));
   for (Runner& runner : runners) {
     runner.first_state.clear();
     runner.warm_up(options.warmup);

@@ -34,11 +34,16 @@ struct Subject {
 };
 
 struct MeasureOptions {
-  std::optional<int> warmup = std::nullopt;   ///< Iterations. By default, until times settle.
-  std::optional<int> samples = std::nullopt;  ///< By default, as many as fit in `seconds`.
-  double seconds = 2;                         ///< For each variant.
-  double tolerance = 1e-4;                    ///< Of max_rel_error.
+  std::optional<int> warmup = std::nullopt;        ///< Iterations. By default, until times settle.
+  std::optional<int> samples = std::nullopt;       ///< By default, as many as fit in `seconds`.
+  double seconds = 2;                              ///< For each variant.
+  std::optional<double> tolerance = std::nullopt;  ///< Of max_rel_error; by default, the dtype's.
 };
+
+/// An epilogue rounds once where eager rounds twice, so 16 bits get four units in the last place.
+constexpr double tolerance_for(DType dtype) {
+  return dtype == bf16 ? 0x1p-5 : dtype == f16 ? 0x1p-8 : 1e-4;
+}
 
 struct Measurement {
   Mode mode;

@@ -29,7 +29,7 @@ struct StudyOptions {
 
 struct Study {
   StudyOptions options;
-  std::string dtype;
+  DType dtype;
   int threads;
   double dispatch_delay_s;
   std::vector<bench::Measurement> runs;  ///< One for each mode.

@@ -35,10 +35,12 @@ Subject q_update(const nn::AnyModule& online, const nn::AnyModule& target, doubl
                        trace_scope, {});
 }
 
+nn::AnyModule dqn_model() { return q_network(64, 4); }
+
 Workload dqn_workload(const Flags& flags) {
   require_at_most_inputs(flags, 0);
   const int64_t batch = flags.batch.value_or(default_dqn_batch);
-  const nn::AnyModule online = make_model([] { return q_network(64, 4); }, flags);
+  const nn::AnyModule online = make_model(dqn_model, flags);
   Workload workload{
       {.task = "train", .batch = batch, .parameters = count_parameters(online)},
       q_update(online, online.clone(), 0.9, flags.workload == "dqn-sliced", flags.trace_scope),

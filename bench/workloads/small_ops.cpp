@@ -25,11 +25,11 @@ Tensor elements_for(const Flags& flags, int64_t usual_count) {
         fmt::format("{} has no model; leave out --weights and --trace-scope", flags.workload));
   }
   require_at_most_inputs(flags, 1);
-  Tensor x = flags.inputs.empty()
-                 ? randn({flags.batch.value_or(usual_count)}, f32, Generator(flags.seed))
-                 : load_float_input(flags.inputs[0]);
+  const Tensor x = flags.inputs.empty()
+                       ? randn({flags.batch.value_or(usual_count)}, f32, Generator(flags.seed))
+                       : load_float_input(flags.inputs[0]);
   require_batch(flags, x.numel());
-  return x;
+  return cast(x, float_dtype(flags.dtype));
 }
 
 // One cell, unrolled over the steps, with PyTorch's order of gates.
@@ -84,6 +84,8 @@ Workload add_workload(const Flags& flags) {
           {flags.trains() ? train : infer, {x, ones_like(x)}}};
 }
 
+nn::AnyModule lstm_model() { return Lstm(); }
+
 Workload lstm_workload(const Flags& flags) {
   const Tensor x = flags.inputs.empty() ? randn({batch_of(flags), Lstm::steps, Lstm::features}, f32,
                                                 Generator(~flags.seed))
@@ -92,8 +94,8 @@ Workload lstm_workload(const Flags& flags) {
     fail("{}: holds {}, but lstm takes [batch,steps,{}]; reshape it", flags.inputs[0], x.spec(),
          Lstm::features);
   require_batch(flags, x.size(0));
-  const nn::AnyModule model = make_model([] { return Lstm(); }, flags);
-  return classifier_workload(model, model, x, Lstm::classes, flags);
+  const nn::AnyModule model = make_model(lstm_model, flags);
+  return classifier_workload(model, model, x, {x.size(0)}, Lstm::classes, flags);
 }
 
 }  // namespace tandem::bench

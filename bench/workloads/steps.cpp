@@ -40,7 +40,8 @@ Subject training_step(const Forward& forward, const Loss& loss,
 }
 
 Workload classifier_workload(const nn::AnyModule& model, const Forward& forward,
-                             const Tensor& input, int64_t classes, const Flags& flags) {
+                             const Tensor& input, const Shape& labels_shape, int64_t classes,
+                             const Flags& flags) {
   require_at_most_inputs(flags, flags.trains() ? 2 : 1);
   Workload workload{
       {.batch = input.size(0), .parameters = count_parameters(model)}, {}, model.state()};
@@ -51,7 +52,7 @@ Workload classifier_workload(const nn::AnyModule& model, const Forward& forward,
     return workload;
   }
   const Tensor labels =
-      flags.inputs.size() == 2 ? load_npy(flags.inputs[1]) : randint(0, classes, {input.size(0)});
+      flags.inputs.size() == 2 ? load_npy(flags.inputs[1]) : randint(0, classes, labels_shape);
   const Loss loss = [](const Tensor& logits, const TensorList& inputs) {
     return cross_entropy(logits, inputs[1]);
   };

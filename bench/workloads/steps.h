@@ -18,7 +18,8 @@ Subject training_step(const Forward& forward, const Loss& loss,
 
 /// Inference, or training with plain SGD on labels that are random or the second `--input`.
 Workload classifier_workload(const nn::AnyModule& model, const Forward& forward,
-                             const Tensor& input, int64_t classes, const Flags& flags);
+                             const Tensor& input, const Shape& labels_shape, int64_t classes,
+                             const Flags& flags);
 
 Tensor load_float_input(const std::string& path);
 void require_at_most_inputs(const Flags& flags, size_t count);
@@ -30,5 +31,10 @@ Workload chain_workload(const Flags& flags);
 Workload add_workload(const Flags& flags);
 Workload lstm_workload(const Flags& flags);
 Workload dqn_workload(const Flags& flags);
+Workload gpt_workload(const Flags& flags);
+
+nn::AnyModule lstm_model();
+nn::AnyModule dqn_model();
+nn::AnyModule gpt_model();
 
 }  // namespace tandem::bench

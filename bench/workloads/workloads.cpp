@@ -11,27 +11,31 @@ namespace {
 constexpr auto others = std::to_array<WorkloadInfo>({
     {"add", "N", "one add; to train, with its backward pass", add_workload},
     {"chain", "N", "eight cheap elementwise ops on --batch elements", chain_workload},
-    {"lstm", "Nx32x16", "an LSTM cell of width 32, unrolled over 32 steps", lstm_workload},
-    {"dqn", "Nx64", "one update of a deep Q-network, with a gather", dqn_workload},
-    {"dqn-sliced", "Nx64", "the same update, slicing row by row", dqn_workload},
+    {"lstm", "Nx32x16", "an LSTM cell of width 32, unrolled over 32 steps", lstm_workload,
+     lstm_model},
+    {"dqn", "Nx64", "one update of a deep Q-network, with a gather", dqn_workload, dqn_model},
+    {"dqn-sliced", "Nx64", "the same update, slicing row by row", dqn_workload, dqn_model},
+    {"gpt-tiny", "Nx128", "a small GPT-2: one decoded token, or a step on sequences", gpt_workload,
+     gpt_model},
 });
 
-Tensor model_images(const zoo::ModelInfo& info, const Flags& flags, const Generator& generator) {
+Tensor model_images(const zoo::ModelInfo& info, const zoo::ModelSize& size, const Flags& flags,
+                    const Generator& generator) {
   const auto shape_for = [&](int64_t batch, Size2d image) {
-    return flags.is_nhwc() ? Shape{batch, image.height, image.width, info.channels}
-                           : Shape{batch, info.channels, image.height, image.width};
+    return flags.is_nhwc() ? Shape{batch, image.height, image.width, size.channels}
+                           : Shape{batch, size.channels, image.height, image.width};
   };
   if (flags.inputs.empty()) {
     const int64_t batch = batch_of(flags);
-    const Size2d image = flags.image_size.value_or(info.image);
+    const Size2d image = size.image;
     // Drawn as NCHW, so that both formats get the same pictures from one seed.
-    const Tensor noise = randn({batch, info.channels, image.height, image.width}, f32, generator);
+    const Tensor noise = randn({batch, size.channels, image.height, image.width}, f32, generator);
     return flags.is_nhwc() ? contiguous(transpose(noise, {0, 2, 3, 1})) : noise;
   }
   Tensor images = load_float_input(flags.inputs[0]);
-  const Size2d usual = flags.image_size.value_or(info.image);
+  const Size2d usual = size.image;
   // Grey images are often stored with no channel axis, or flat.
-  if (info.channels == 1 && (images.rank() == 2 || images.rank() == 3) &&
+  if (size.channels == 1 && (images.rank() == 2 || images.rank() == 3) &&
       images.numel() / images.size(0) == usual.height * usual.width) {
     images = reshape(images, shape_for(images.size(0), usual));
   }
@@ -50,15 +54,17 @@ Tensor model_images(const zoo::ModelInfo& info, const Flags& flags, const Genera
 }
 
 Workload model_workload(const zoo::ModelInfo& info, const Flags& flags) {
+  zoo::ModelSize size = model_size(info, flags);
   // Not the stream that the weights come from.
-  const Tensor images = model_images(info, flags, Generator(~flags.seed));
+  const Tensor images = model_images(info, size, flags, Generator(~flags.seed));
   const Shape& shape = images.shape();
   const Size2d image = flags.is_nhwc() ? Size2d(shape[1], shape[2]) : Size2d(shape[2], shape[3]);
-  const nn::AnyModule model = make_model([&] { return info.make(info.classes, image); }, flags);
+  size.image = image;
+  const nn::AnyModule model = make_model([&] { return info.make(size); }, flags);
   const Forward forward = [model, is_nhwc = flags.is_nhwc()](const Tensor& x) {
     return call_model(model, x, is_nhwc);
   };
-  Workload workload = classifier_workload(model, forward, images, info.classes, flags);
+  Workload workload = classifier_workload(model, forward, images, {shape[0]}, size.classes, flags);
   workload.options.name = info.name;
   workload.options.settings["image_size"] = fmt::format("{}x{}", image.height, image.width);
   return workload;
@@ -94,17 +100,23 @@ const zoo::ModelInfo& require_model(const std::string& name) {
       names));
 }
 
+zoo::ModelSize model_size(const zoo::ModelInfo& info, const Flags& flags) {
+  zoo::ModelSize size = flags.weights.empty() ? info.size : zoo::stored_size(info, flags.weights);
+  size.image = flags.image_size.value_or(size.image);
+  return size;
+}
+
 nn::AnyModule make_model(const std::function<nn::AnyModule()>& make, const Flags& flags) {
   manual_seed(flags.seed);
-  if (flags.weights.empty()) return make();
-  const nn::ShapesOnly shapes_only;
-  nn::AnyModule model = make();
-  load_weights(model, flags.weights);
-  return model;
+  std::optional<nn::ShapesOnly> shapes_only;
+  if (!flags.weights.empty()) shapes_only.emplace();
+  const nn::AnyModule model = make();
+  if (shapes_only) load_weights(model, flags.weights);
+  return model.with_weights_dtype(float_dtype(flags.weights_dtype));
 }
 
 Tensor call_model(const nn::AnyModule& model, const Tensor& images, bool is_nhwc) {
-  return is_nhwc ? model(transpose(images, {0, 3, 1, 2})) : model(images);
+  return cast(is_nhwc ? model(transpose(images, {0, 3, 1, 2})) : model(images), f32);
 }
 
 int64_t count_parameters(const nn::AnyModule& model) {

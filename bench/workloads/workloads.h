@@ -22,6 +22,7 @@ struct WorkloadInfo {
   std::string_view input;
   std::string_view description;
   Workload (*make)(const Flags&);
+  nn::AnyModule (*model)() = nullptr;
 };
 std::span<const WorkloadInfo> other_workloads();
 
@@ -30,10 +31,13 @@ Workload make_workload(const Flags& flags);
 /// Throws a UsageError that lists the names.
 const zoo::ModelInfo& require_model(const std::string& name);
 
-/// With the weights of `--weights`, or else seeded random ones.
+/// The usual one, or that of `--weights`, with `--image-size`.
+zoo::ModelSize model_size(const zoo::ModelInfo& info, const Flags& flags);
+
+/// With the weights of `--weights`, or else seeded random ones, in `--weights-dtype`.
 nn::AnyModule make_model(const std::function<nn::AnyModule()>& make, const Flags& flags);
 
-/// The logits of images in the format of `--data-format`.
+/// The f32 logits of images in the format of `--data-format`.
 Tensor call_model(const nn::AnyModule& model, const Tensor& images, bool is_nhwc);
 
 /// Weights, and batch norm's means and variances.

@@ -9,8 +9,8 @@ namespace tandem::passes {
 namespace {
 
 // With these bounds a group's tiles fit in L1.
-constexpr size_t max_steps = 24;
-constexpr size_t max_inputs = 16;
+constexpr size_t max_steps = 32;
+constexpr size_t max_inputs = 28;
 constexpr int no_group = -1;
 
 struct Group {

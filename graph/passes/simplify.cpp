@@ -24,6 +24,13 @@ ptrdiff_t move_to_front(std::vector<Node>& nodes, const std::vector<bool>& flags
   return static_cast<ptrdiff_t>(count);
 }
 
+// Such as a cast from 16 bits: it fuses into each reader, where one shared result would be stored.
+bool is_cheaper_to_repeat(const Graph& graph, const Node& node) {
+  const Spec& output = graph.values[node.outputs[0]];
+  return node.op->elementwise && node.inputs.size() == 1 && output.numel() > 1 &&
+         output.bytes() > graph.values[node.inputs[0]].bytes();
+}
+
 uint64_t hash_of(const Node& node) {
   auto hash = reinterpret_cast<uint64_t>(node.op);
   for (const int64_t word : node.attrs.words()) hash = detail::hash_mix(hash, word);
@@ -56,7 +63,7 @@ void merge_common_subexpressions(Graph& graph) {
     for (ValueId& input : node.inputs) input = replacement[input];
     const Node& first = *seen.try_emplace(hash_of(node), &node).first->second;
     stays[i] = &first == &node || first.op != node.op || first.attrs != node.attrs ||
-               first.inputs != node.inputs;
+               first.inputs != node.inputs || is_cheaper_to_repeat(graph, node);
     for (size_t output = 0; output < node.outputs.size() && !stays[i]; ++output) {
       replacement[node.outputs[output]] = first.outputs[output];
     }

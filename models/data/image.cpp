@@ -4,7 +4,7 @@
 
 #include "tandem/models/data/internal/decoders.h"
 #include "tandem/ops/arithmetic.h"
-#include "tandem/ops/matmul.h"
+#include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
 
@@ -20,26 +20,55 @@ double cubic(double distance) {
   return x < 2 ? (((((-0.5 * x) + 2.5) * x) - 4) * x) + 2 : 0;
 }
 
-// Resamples the middle of `axis` to `size` samples that lie `spacing` pixels apart, as a product
-// with a matrix of filter weights.
-Tensor resample(const Tensor& planes, int axis, int64_t size, double spacing) {
-  const auto length = static_cast<double>(planes.size(axis));
-  const double width = std::max(spacing, 1.0);  // A wider filter when shrinking, against aliasing.
-  const auto centre = [&](int64_t i) {
-    return ((length - 1) / 2) +
-           ((static_cast<double>(i) - (static_cast<double>(size - 1) / 2)) * spacing);
-  };
-  const auto begin = static_cast<int64_t>(std::max(centre(0) - (2 * width), 0.0));
-  const auto end = static_cast<int64_t>(std::min(centre(size - 1) + (2 * width) + 1, length));
+// The pixels of one axis that each of `size` samples reads. The samples lie `spacing` pixels apart,
+// around the axis's middle.
+struct Filter {
+  int64_t first;
   std::vector<float> weights;
+};
+
+std::vector<Filter> filters_along(int64_t pixels, int64_t size, double spacing) {
+  const auto length = static_cast<double>(pixels);
+  const double width = std::max(spacing, 1.0);  // A wider filter when shrinking, against aliasing.
+  std::vector<Filter> filters;
   for (int64_t i = 0; i < size; ++i) {
+    const double centre =
+        ((length - 1) / 2) +
+        ((static_cast<double>(i) - (static_cast<double>(size - 1) / 2)) * spacing);
+    Filter& filter = filters.emplace_back();
+    filter.first = static_cast<int64_t>(std::max(centre - (2 * width) + 1, 0.0));
+    const auto end = static_cast<int64_t>(std::min(centre + (2 * width) + 1, length));
     double total = 0;
-    for (int64_t j = begin; j < end; ++j)
-      total += weights.emplace_back(cubic((static_cast<double>(j) - centre(i)) / width));
-    for (float& weight : std::span(weights).last(end - begin)) weight /= static_cast<float>(total);
+    for (int64_t j = filter.first; j < end; ++j)
+      total += filter.weights.emplace_back(cubic((static_cast<double>(j) - centre) / width));
+    for (float& weight : filter.weights) weight /= static_cast<float>(total);
   }
-  const Tensor rows = cast(swapaxes(slice(planes, axis, begin, end), axis, -1), f32);
-  return swapaxes(clip(linear(rows, tensor(weights, {size, end - begin})), 0, 255), axis, -1);
+  return filters;
+}
+
+// From u8 to f32, both [height,width,3]. Rows are blended first, because that vectorises.
+Tensor resample(const Tensor& image, Size2d size, double spacing) {
+  const Tensor stored = contiguous(image);
+  const int64_t pitch = 3 * image.size(1);
+  const std::vector<Filter> columns = filters_along(image.size(1), size.width, spacing);
+  std::vector<float> result;
+  result.reserve(size.height * size.width * 3);
+  std::vector<float> line;
+  for (const auto& [top, row_weights] : filters_along(image.size(0), size.height, spacing)) {
+    line.assign(pitch, 0);
+    const uint8_t* row = &stored.span<uint8_t>()[top * pitch];
+    for (const float weight : row_weights) {
+      for (float& value : line) value += weight * static_cast<float>(*row++);
+    }
+    for (const auto& [left, weights] : columns) {
+      std::array<float, 3> rgb{};
+      for (size_t i = 0; i < weights.size(); ++i) {
+        for (size_t c = 0; c < 3; ++c) rgb[c] += weights[i] * line[(3 * (left + i)) + c];
+      }
+      for (const float value : rgb) result.push_back(std::clamp(value, 0.F, 255.F));
+    }
+  }
+  return tensor(result, {size.height, size.width, 3});
 }
 
 }  // namespace
@@ -57,8 +86,8 @@ Tensor load_image(const std::filesystem::path& path) {
 
 Tensor preprocess_image(const Tensor& image, int64_t channels, Size2d size,
                         const zoo::Preprocessing& steps) {
-  if (image.rank() != 3 || image.size(2) != 3 || image.numel() == 0) {
-    fail("preprocess_image: got {}; pass [height,width,3], as load_image gives", image.spec());
+  if (image.dtype() != u8 || image.rank() != 3 || image.size(2) != 3 || image.numel() == 0) {
+    fail("preprocess_image: got {}; pass u8[height,width,3], as load_image gives", image.spec());
   }
   if ((channels != 1 && channels != 3) || size.height < 1 || size.width < 1 ||
       !(steps.crop_fraction > 0) || steps.crop_fraction > 1) {
@@ -71,10 +100,8 @@ Tensor preprocess_image(const Tensor& image, int64_t channels, Size2d size,
       steps.crop_fraction *
       std::min(static_cast<double>(image.size(0)) / static_cast<double>(size.height),
                static_cast<double>(image.size(1)) / static_cast<double>(size.width));
-  const Tensor planes = resample(resample(transpose(image, {2, 0, 1}), 2, size.width, spacing), 1,
-                                 size.height, spacing);
-  Tensor pixels = transpose(planes, {1, 2, 0}) / 255;
-  if (channels == 1) pixels = matmul(pixels, tensor({0.299F, 0.587F, 0.114F}, {3, 1}));
+  Tensor pixels = resample(image, size, spacing) / 255;
+  if (channels == 1) pixels = sum(pixels * tensor({0.299F, 0.587F, 0.114F}), -1, true);
   pixels = (pixels - tensor(std::span(steps.mean).first(channels))) /
            tensor(std::span(steps.stddev).first(channels));
   return expand_dims(transpose(contiguous(pixels), {2, 0, 1}), 0);

@@ -16,6 +16,10 @@ static_assert(std::endian::native == std::endian::little, "tensor files are read
 
 std::string system_reason() { return std::generic_category().message(errno); }
 
+[[noreturn]] void fail_to_write(const std::filesystem::path& path, const std::string& reason) {
+  fail("{}: cannot be written ({}); check the folder and its free space", path.string(), reason);
+}
+
 }  // namespace
 
 InputFile::InputFile(const std::filesystem::path& path) : name_(path.string()) {
@@ -94,9 +98,7 @@ OutputFile::OutputFile(const std::filesystem::path& path) : path_(path) {
 OutputFile::~OutputFile() { std::remove(temporary_.c_str()); }
 
 void OutputFile::check(bool succeeded) const {
-  if (!succeeded)
-    fail("{}: cannot be written ({}); check the folder and its free space", path_.string(),
-         system_reason());
+  if (!succeeded) fail_to_write(path_, system_reason());
 }
 
 void OutputFile::write(std::string_view bytes) {
@@ -117,6 +119,22 @@ void OutputFile::write(const Tensor& tensor) {
 void OutputFile::commit() {
   check(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0);
   check(std::rename(temporary_.c_str(), path_.c_str()) == 0);
+}
+
+AppendedFile::AppendedFile(const std::filesystem::path& path)
+    : path_(path), file_(std::fopen(path.c_str(), "ab")) {
+  if (!file_) fail_to_write(path_, system_reason());
+  std::setvbuf(file_.get(), nullptr, _IONBF, 0);
+}
+
+void AppendedFile::append(std::string_view record) {
+  const size_t written = std::fwrite(record.data(), 1, record.size(), file_.get());
+  if (written == record.size()) return;
+  const std::string reason = system_reason();
+  std::error_code ignored;
+  const uintmax_t size = std::filesystem::file_size(path_, ignored);
+  std::filesystem::resize_file(path_, size - written, ignored);
+  fail_to_write(path_, reason);
 }
 
 }  // namespace tandem::detail

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tandem/models/io/internal/file.h"
+#include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem {
@@ -73,11 +74,7 @@ Entry parse_entry(const InputFile& file, const std::string& name, const json& fi
   return {name, spec, offsets[0]};
 }
 
-}  // namespace
-
-TensorFile load_safetensors(const std::filesystem::path& path) {
-  InputFile file(path);
-  TensorFile contents;
+std::vector<Entry> read_entries(InputFile& file, TensorFile& contents) {
   std::vector<Entry> entries;
   try {
     const json header = read_header(file);
@@ -92,6 +89,24 @@ TensorFile load_safetensors(const std::filesystem::path& path) {
     file.fail("its safetensors header is damaged ({}); download or save it again", error.what());
   }
 
+  return entries;
+}
+
+}  // namespace
+
+TensorFile peek_safetensors(const std::filesystem::path& path) {
+  InputFile file(path);
+  TensorFile contents;
+  for (const Entry& entry : read_entries(file, contents))
+    contents.tensors[entry.name] =
+        detail::make_placeholder(detail::Storage::shapes_only, entry.spec);
+  return contents;
+}
+
+TensorFile load_safetensors(const std::filesystem::path& path) {
+  InputFile file(path);
+  TensorFile contents;
+  std::vector<Entry> entries = read_entries(file, contents);
   std::ranges::sort(entries, {},
                     [](const Entry& entry) { return std::pair(entry.begin, entry.spec.bytes()); });
   int64_t position = 0;

@@ -15,6 +15,9 @@ struct TensorFile {
 
 TensorFile load_safetensors(const std::filesystem::path& path);
 
+/// The file without its values, which are not read: each tensor has only its spec.
+TensorFile peek_safetensors(const std::filesystem::path& path);
+
 /// Writes whole or not at all.
 void save_safetensors(const std::filesystem::path& path, const TensorFile& contents);
 

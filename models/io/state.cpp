@@ -1,12 +1,11 @@
-#include "tandem/models/io/weights.h"
+#include "tandem/models/io/internal/state.h"
 
 #include <fmt/ranges.h>
 
-#include "tandem/models/io/safetensors.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 
-namespace tandem {
+namespace tandem::detail {
 namespace {
 
 std::string summary(const char* problem, const std::vector<std::string>& cases) {
@@ -19,8 +18,8 @@ std::string summary(const char* problem, const std::vector<std::string>& cases) 
 
 }  // namespace
 
-void load_weights(const std::vector<nn::NamedVariable>& state, const std::filesystem::path& path) {
-  std::map<std::string, Tensor> stored = load_safetensors(path).tensors;
+void assign_state(const std::vector<nn::NamedVariable>& state, std::map<std::string, Tensor> stored,
+                  const std::filesystem::path& path, std::string_view problem) {
   std::vector<Tensor> values;
   std::vector<std::string> missing;
   std::vector<std::string> misfits;
@@ -42,16 +41,14 @@ void load_weights(const std::vector<nn::NamedVariable>& state, const std::filesy
     if (!name.ends_with("num_batches_tracked")) unexpected.push_back(name);
   }
   if (values.size() != state.size() || !unexpected.empty()) {
-    fail(
-        "{}: the weights do not fit the model; check that it is the model they were saved from, "
-        "with the same sizes{}{}{}",
-        path.string(), summary("of another shape or dtype", misfits),
-        summary("missing from the file", missing), summary("unknown to the model", unexpected));
+    fail("{}: {}{}{}{}", path.string(), problem, summary("of another shape or dtype", misfits),
+         summary("missing from the file", missing), summary("unknown to the model", unexpected));
   }
   for (size_t i = 0; i < state.size(); ++i) state[i].variable.assign(values[i]);
 }
 
-void save_weights(const std::vector<nn::NamedVariable>& state, const std::filesystem::path& path) {
+TensorFile contents_of(const std::vector<nn::NamedVariable>& state,
+                       const std::filesystem::path& path) {
   const NoGrad no_grad;
   TensorFile contents;
   for (const auto& [name, variable] : state) {
@@ -59,7 +56,7 @@ void save_weights(const std::vector<nn::NamedVariable>& state, const std::filesy
       fail("{}: two Variables are named '{}'; give each member its own name", path.string(), name);
     }
   }
-  save_safetensors(path, contents);
+  return contents;
 }
 
-}  // namespace tandem
+}  // namespace tandem::detail

@@ -2,20 +2,26 @@
 #pragma once
 
 #include <filesystem>
-#include <vector>
 
 #include "tandem/models/nn/module.h"
 
 namespace tandem {
 
-/// The file must hold exactly the state's names and shapes, apart from PyTorch's
-/// `num_batches_tracked`, which is passed over. Floats are cast. If it throws, nothing has changed.
-void load_weights(const std::vector<nn::NamedVariable>& state, const std::filesystem::path& path);
+struct LoadOptions {
+  /// Parts that keep their values, such as a new head "fc". The file may have them in any shape.
+  std::vector<std::string> except = {};
+};
+
+/// The file must hold exactly the state's names and shapes, apart from a checkpoint's training
+/// state and PyTorch's `num_batches_tracked`. Floats are cast. If it throws, nothing has changed.
+void load_weights(const std::vector<nn::NamedVariable>& state, const std::filesystem::path& path,
+                  const LoadOptions& options = {});
 void save_weights(const std::vector<nn::NamedVariable>& state, const std::filesystem::path& path);
 
 template <class Derived>
-void load_weights(const nn::Module<Derived>& module, const std::filesystem::path& path) {
-  load_weights(module.state(), path);
+void load_weights(const nn::Module<Derived>& module, const std::filesystem::path& path,
+                  const LoadOptions& options = {}) {
+  load_weights(module.state(), path, options);
 }
 
 template <class Derived>

@@ -40,6 +40,12 @@ Tensor init::uniform(const Shape& shape, double bound, DType dtype) {
                      : multiply_add(rand(shape, dtype), 2 * bound, -bound);
 }
 
+Tensor init::normal(const Shape& shape, double stddev, DType dtype) {
+  return shapes_only ? without_values(shape, dtype) : randn(shape, dtype) * stddev;
+}
+
+Tensor init::standard_normal(const Shape& shape, DType dtype) { return normal(shape, 1, dtype); }
+
 Tensor init::fan_in_uniform(const Shape& shape, DType dtype) {
   return uniform(shape, 1 / std::sqrt(fan_in(shape)), dtype);
 }
@@ -49,8 +55,7 @@ Tensor init::glorot_uniform(const Shape& shape, DType dtype) {
 }
 
 Tensor init::kaiming_normal(const Shape& shape, DType dtype) {
-  return shapes_only ? without_values(shape, dtype)
-                     : randn(shape, dtype) * std::sqrt(2 / fan_out(shape));
+  return normal(shape, std::sqrt(2 / fan_out(shape)), dtype);
 }
 
 }  // namespace tandem::nn

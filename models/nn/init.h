@@ -27,6 +27,9 @@ Tensor constant(const Shape& shape, double value, DType dtype);
 /// Uniform on [-bound, bound).
 Tensor uniform(const Shape& shape, double bound, DType dtype);
 
+Tensor normal(const Shape& shape, double stddev, DType dtype);
+Tensor standard_normal(const Shape& shape, DType dtype);
+
 /// PyTorch's default: uniform within 1 / sqrt(fan in).
 Tensor fan_in_uniform(const Shape& shape, DType dtype);
 Tensor glorot_uniform(const Shape& shape, DType dtype);

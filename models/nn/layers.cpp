@@ -72,8 +72,8 @@ BatchNorm::BatchNorm(int64_t channels, const BatchNormOptions& options)
       options(options) {}
 
 void BatchNorm::members(Members& m) {
-  m("weight", weight);
-  m("bias", bias);
+  m.precise("weight", weight);
+  m.precise("bias", bias);
   m.buffer("running_mean", running_mean);
   m.buffer("running_var", running_var);
 }

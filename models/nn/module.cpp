@@ -3,6 +3,9 @@
 #include <map>
 #include <set>
 
+#include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/format.h"
+
 namespace tandem::nn {
 namespace {
 
@@ -10,16 +13,20 @@ thread_local const Members* traced_members = nullptr;
 
 }  // namespace
 
+bool is_within(std::string_view name, std::string_view part) {
+  return part.empty() || name == part || (name.starts_with(part) && name[part.size()] == '.');
+}
+
 std::string Members::joined(std::string_view outer, std::string_view inner) {
   return std::string(outer).append(outer.empty() || inner.empty() ? "" : ".").append(inner);
 }
 
-void Members::add(std::string_view name, Variable& variable, bool is_parameter) {
-  fields_.push_back({joined(prefix_, name), &variable, is_parameter});
+void Members::add(std::string_view name, Variable& variable, Role role) {
+  fields_.push_back({joined(prefix_, name), &variable, role});
 }
 
 std::string Members::enter(std::string_view name, ModuleBase& module) {
-  modules_.emplace_back(&module, name);
+  modules_.push_back({&module, std::string(name), joined(prefix_, name)});
   return std::exchange(prefix_, joined(prefix_, name));
 }
 
@@ -34,7 +41,7 @@ std::vector<Variable> Members::parameters() const {
   std::vector<Variable> parameters;
   std::set<uint64_t> seen;
   for (const Field& field : fields_) {
-    if (field.is_parameter && field.variable->trainable() &&
+    if (field.role != Role::buffer && field.variable->trainable() &&
         seen.insert(field.variable->id()).second) {
       parameters.push_back(*field.variable);
     }
@@ -43,7 +50,37 @@ std::vector<Variable> Members::parameters() const {
 }
 
 void Members::set_training(bool training) const {
-  for (const auto& [module, name] : modules_) module->training_.set(training);
+  for (const Part& part : modules_) part.module->training_.set(training);
+}
+
+void Members::set_frozen(std::string_view part, bool frozen) const {
+  bool is_found = false;
+  for (const Field& field : fields_) {
+    if (!is_within(field.name, part)) continue;
+    is_found = true;
+    if (field.role != Role::buffer && is_float(field.variable->dtype()))
+      field.variable->set_trainable(!frozen);
+  }
+  for (const Part& own : modules_) {
+    if (!is_within(own.path, part)) continue;
+    is_found = true;
+    own.module->frozen_.set(frozen);
+  }
+  if (!is_found)
+    fail("freeze: the model has no part '{}'; use the start of a name in its state", part);
+}
+
+void Members::cast_parameters(DType dtype) const {
+  if (!is_float(dtype)) fail("with_weights_dtype: got {}; use a float dtype", dtype);
+  const NoGrad no_grad;
+  std::map<uint64_t, Variable> casts;
+  for (const Field& field : fields_) {
+    Variable& variable = *field.variable;
+    if (!is_float(variable.dtype())) continue;
+    const DType own = field.role == Role::parameter ? dtype : compute_dtype(dtype);
+    variable =
+        casts.try_emplace(variable.id(), cast(variable, own), variable.trainable()).first->second;
+  }
 }
 
 void Members::detach() const {
@@ -52,12 +89,15 @@ void Members::detach() const {
     *field.variable =
         clones.try_emplace(field.variable->id(), field.variable->clone()).first->second;
   }
-  for (const auto& [module, name] : modules_) module->training_ = Switch(module->is_training());
+  for (const Part& part : modules_) {
+    for (Switch* flag : {&part.module->training_, &part.module->frozen_})
+      *flag = Switch(flag->get());
+  }
 }
 
 const std::string* Members::name_of(const ModuleBase& module) const {
-  for (const auto& [listed, name] : modules_) {
-    if (listed == &module) return &name;
+  for (const Part& part : modules_) {
+    if (part.module == &module) return &part.name;
   }
   return nullptr;
 }

@@ -26,23 +26,32 @@ struct NamedVariable {
   Variable variable;
 };
 
+/// Whether `name` is `part`, or lies inside it, as `fc.weight` does in `fc`. All lie inside "".
+bool is_within(std::string_view name, std::string_view part);
+
 class ModuleBase {
  public:
-  /// Modules start in training mode.
-  bool is_training() const { return training_.get(); }
+  /// Modules start in training mode. A frozen one stays in evaluation mode.
+  bool is_training() const { return training_.get() && !frozen_.get(); }
 
  private:
   friend class Members;
   Switch training_{true};
+  Switch frozen_{false};
 };
 
 /// Collects a module's Variables and submodules, to any depth.
 class Members {
  public:
   /// A parameter.
-  void operator()(std::string_view name, Variable& parameter) { add(name, parameter, true); }
+  void operator()(std::string_view name, Variable& parameter) {
+    add(name, parameter, Role::parameter);
+  }
+
+  /// A parameter that is not cast to 16 bits, such as a normalisation's.
+  void precise(std::string_view name, Variable& parameter) { add(name, parameter, Role::precise); }
   /// State that is saved but not trained, such as a running mean.
-  void buffer(std::string_view name, Variable& variable) { add(name, variable, false); }
+  void buffer(std::string_view name, Variable& variable) { add(name, variable, Role::buffer); }
 
   template <std::derived_from<ModuleBase> Child>
   void operator()(std::string_view name, Child& child) {
@@ -62,25 +71,35 @@ class Members {
   std::vector<NamedVariable> state() const;
   std::vector<Variable> parameters() const;
   void set_training(bool training) const;
+  void set_frozen(std::string_view part, bool frozen) const;
+  void cast_parameters(DType dtype) const;
   /// Replaces every Variable and mode with one of its own. Tied weights stay tied.
   void detach() const;
   /// A module's name within its parent, or null if it was not listed.
   const std::string* name_of(const ModuleBase& module) const;
 
  private:
+  enum class Role : uint8_t { parameter, precise, buffer };
+
+  struct Part {
+    ModuleBase* module;
+    std::string name;  // Within its parent.
+    std::string path;
+  };
+
   struct Field {
     std::string name;
     Variable* variable;
-    bool is_parameter;
+    Role role;
   };
 
   static std::string joined(std::string_view outer, std::string_view inner);
-  void add(std::string_view name, Variable& variable, bool is_parameter);
+  void add(std::string_view name, Variable& variable, Role role);
   std::string enter(std::string_view name, ModuleBase& module);
 
   std::string prefix_;
   std::vector<Field> fields_;
-  std::vector<std::pair<ModuleBase*, std::string>> modules_;
+  std::vector<Part> modules_;
 };
 
 /// Names the ops of a module's call. The outermost module lists the names of the rest.
@@ -114,6 +133,20 @@ class Module : public ModuleBase {  // NOLINT(bugprone-crtp-constructor-accessib
 
   void train(bool training = true) const { list(*this).set_training(training); }
   void eval() const { train(false); }
+
+  /// Takes `part`, such as "layer1", or by default everything, out of training: its parameters get
+  /// no gradient, and its batch norms use their running statistics. Throws if there is no such
+  /// part.
+  void freeze(std::string_view part = "") const { list(*this).set_frozen(part, true); }
+  void unfreeze(std::string_view part = "") const { list(*this).set_frozen(part, false); }
+
+  /// An independent module whose float parameters have `dtype`. Buffers and normalisation
+  /// layers stay f32 where that has 16 bits.
+  Derived with_weights_dtype(DType dtype) const {
+    Derived copy = clone();
+    list(copy).cast_parameters(dtype);
+    return copy;
+  }
 
   /// An independent module with these values and modes. No data is copied.
   Derived clone() const {

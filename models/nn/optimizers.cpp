@@ -22,16 +22,20 @@ Tensor decayed(const Tensor& gradient, const Variable& parameter, double weight_
                            : multiply_add(widened(parameter), weight_decay, widened(gradient));
 }
 
-// Adds `direction * size` to the parameter.
-void move_along(const Variable& parameter, const Tensor& direction, const Tensor& size) {
-  parameter.assign(cast(multiply_add(direction, cast(size, direction.dtype()), widened(parameter)),
-                        parameter.dtype()));
+// Adds `direction * size` to the parameter, after multiplying it by `kept` if that is defined.
+void move_along(const Variable& parameter, const Tensor& direction, const Tensor& size,
+                const Tensor& kept = {}) {
+  Tensor start = widened(parameter);
+  if (kept.defined()) start *= cast(kept, start.dtype());
+  parameter.assign(
+      cast(multiply_add(direction, cast(size, start.dtype()), start), parameter.dtype()));
 }
 
 }  // namespace
 
 Optimizer::Optimizer(std::vector<Variable> parameters, double learning_rate)
-    : parameters_(std::move(parameters)), learning_rate_(zeros({}, f64), false) {
+    : parameters_(std::move(parameters)),
+      learning_rate_(add_state("learning_rate", zeros({}, f64))) {
   if (parameters_.empty())
     fail("optimizer: got no parameters; a module must list its layers in members()");
   for (const Variable& parameter : parameters_)
@@ -44,15 +48,19 @@ void Optimizer::set_learning_rate(double rate) const {
   learning_rate_.assign(full({}, rate, f64));
 }
 
-std::vector<Variable> Optimizer::zero_state() const {
-  std::vector<Variable> state;
-  state.reserve(parameters_.size());
+Variable Optimizer::add_state(const std::string& name, const Tensor& initial) {
+  state_.push_back({name, Variable(initial, false)});
+  return state_.back().variable;
+}
+
+std::vector<Variable> Optimizer::add_zeros(const std::string& name) {
+  std::vector<Variable> added;
+  added.reserve(parameters_.size());
   for (const Variable& parameter : parameters_) {
-    state.emplace_back(
-        full_like(parameter.spec().dense(compute_dtype(parameter.dtype()), parameter.shape()), 0),
-        false);
+    const Spec spec = parameter.spec().dense(compute_dtype(parameter.dtype()), parameter.shape());
+    added.push_back(add_state(fmt::format("{}/{}", added.size(), name), full_like(spec, 0)));
   }
-  return state;
+  return added;
 }
 
 void Optimizer::step(TensorSpan gradients) const {
@@ -61,8 +69,9 @@ void Optimizer::step(TensorSpan gradients) const {
          gradients.size(), parameters_.size());
   }
   for (size_t i = 0; i < gradients.size(); ++i) {
-    if (gradients[i].defined() && (gradients[i].shape() != parameters_[i].shape() ||
-                                   gradients[i].dtype() != parameters_[i].dtype())) {
+    if (gradients[i].defined() &&
+        (gradients[i].shape() != parameters_[i].shape() ||
+         compute_dtype(gradients[i].dtype()) != compute_dtype(parameters_[i].dtype()))) {
       fail(
           "optimizer: gradient {} is {}, but its parameter is {}; pass them in the order of "
           "parameters()",
@@ -73,7 +82,7 @@ void Optimizer::step(TensorSpan gradients) const {
   update(gradients);
 }
 
-void Optimizer::minimize(Tape& tape, const Tensor& loss) const {
+TensorList Optimizer::gradients(Tape& tape, const Tensor& loss) const {
   PoolVector<size_t> positions;
   PoolVector<Source> sources;
   for (size_t i = 0; i < parameters_.size(); ++i) {
@@ -88,16 +97,16 @@ void Optimizer::minimize(Tape& tape, const Tensor& loss) const {
         parameters_.size());
   }
   TensorList found = tape.gradient(loss, sources);
-  TensorList gradients(parameters_.size());
-  for (size_t i = 0; i < found.size(); ++i) gradients[positions[i]] = std::move(found[i]);
-  step(gradients);
+  TensorList all(parameters_.size());
+  for (size_t i = 0; i < found.size(); ++i) all[positions[i]] = std::move(found[i]);
+  return all;
 }
 
 SGD::SGD(std::vector<Variable> parameters, double learning_rate, const SGDOptions& options)
     : Optimizer(std::move(parameters), learning_rate), options_(options) {
   require_within("momentum", options.momentum);
   require_within("weight_decay", options.weight_decay);
-  if (options.momentum != 0) velocities_ = zero_state();
+  if (options.momentum != 0) velocities_ = add_zeros("momentum_buffer");
 }
 
 void SGD::update(TensorSpan gradients) const {
@@ -106,19 +115,24 @@ void SGD::update(TensorSpan gradients) const {
     if (!gradients[i].defined()) continue;
     Tensor direction = decayed(gradients[i], parameters()[i], options_.weight_decay);
     if (options_.momentum != 0) {
-      direction = multiply_add(velocities_[i], options_.momentum, direction);
-      velocities_[i].assign(direction);
+      const Tensor velocity = multiply_add(velocities_[i], options_.momentum, direction);
+      velocities_[i].assign(velocity);
+      direction =
+          options_.nesterov ? multiply_add(velocity, options_.momentum, direction) : velocity;
     }
     move_along(parameters()[i], direction, size);
   }
 }
 
-Adam::Adam(std::vector<Variable> parameters, double learning_rate, const AdamOptions& options)
+Adam::Adam(std::vector<Variable> parameters, double learning_rate, const AdamOptions& options,
+           double decoupled_decay)
     : Optimizer(std::move(parameters), learning_rate),
       options_(options),
-      steps_(zeros({}, i64)),
-      means_(zero_state()),
-      mean_squares_(zero_state()) {
+      decoupled_decay_(decoupled_decay),
+      steps_(add_state("step", zeros({}, i64))),
+      means_(add_zeros("exp_avg")),
+      mean_squares_(add_zeros("exp_avg_sq")) {
+  require_within("weight_decay", decoupled_decay);
   require_within("beta1", options.beta1, 1);
   require_within("beta2", options.beta2, 1);
   require_within("eps", options.eps);
@@ -132,6 +146,7 @@ void Adam::update(TensorSpan gradients) const {
   const Tensor steps = cast(steps_, f64);
   const Tensor size = learning_rate() / (pow(beta1, steps) - 1);
   const Tensor correction = rsqrt(1 - pow(beta2, steps));
+  const Tensor kept = decoupled_decay_ == 0 ? Tensor() : 1 - learning_rate() * decoupled_decay_;
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (!gradients[i].defined()) continue;
     const Tensor gradient = decayed(gradients[i], parameters()[i], weight_decay);
@@ -141,7 +156,8 @@ void Adam::update(TensorSpan gradients) const {
     means_[i].assign(mean);
     mean_squares_[i].assign(mean_square);
     move_along(parameters()[i],
-               mean / multiply_add(sqrt(mean_square), cast(correction, mean.dtype()), eps), size);
+               mean / multiply_add(sqrt(mean_square), cast(correction, mean.dtype()), eps), size,
+               kept);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <span>
 #include <string_view>
 
+#include "tandem/models/io/checkpoint.h"
 #include "tandem/models/nn/sequential.h"
 #include "tandem/ops/window.h"
 
@@ -15,21 +16,38 @@ struct Preprocessing {
   double crop_fraction = 1;  ///< Of the largest crop that has the input's proportions.
   std::array<float, 3> mean{0, 0, 0};
   std::array<float, 3> stddev{1, 1, 1};
+
+  friend bool operator==(const Preprocessing&, const Preprocessing&) = default;
+};
+
+inline constexpr int64_t max_image_side = 16384;
+
+struct ModelSize {
+  int64_t channels;  ///< A model whose usual input has 3 takes only 3.
+  Size2d image;
+  int64_t classes;
 };
 
 struct ModelInfo {
   std::string_view name;
   std::string_view description;
-  int64_t channels;
-  Size2d image;
-  int64_t classes;
+  ModelSize size;  ///< The usual one.
   Preprocessing preprocessing;
-  nn::AnyModule (*make)(int64_t classes, Size2d image);
+  std::string_view head;  ///< The name of the layer that gives the logits.
+  nn::AnyModule (*make)(const ModelSize& size);
 };
 
 std::span<const ModelInfo> models();
 
 /// Null if there is none. Letter case does not matter.
 const ModelInfo* find_model(std::string_view name);
+
+/// For a checkpoint.
+ModelDescription describe(const ModelInfo& info, const ModelSize& size,
+                          std::vector<std::string> class_names = {});
+
+/// The size of the model that a checkpoint or plain weights were saved from. The second tell only
+/// the number of classes.
+ModelSize stored_size(const ModelInfo& info, const std::filesystem::path& path);
 
 }  // namespace tandem::zoo

@@ -1,4 +1,4 @@
-// Two small classifiers for grey images, 28x28 by default. They return logits.
+// Two small classifiers for images, by default grey and 28x28. They return logits.
 #pragma once
 
 #include "tandem/models/nn/sequential.h"
@@ -6,7 +6,7 @@
 
 namespace tandem::zoo {
 
-nn::Sequential mlp(int64_t classes = 10, Size2d image = 28);
-nn::Sequential cnn(int64_t classes = 10, Size2d image = 28);
+nn::Sequential mlp(int64_t classes = 10, Size2d image = 28, int64_t channels = 1);
+nn::Sequential cnn(int64_t classes = 10, Size2d image = 28, int64_t channels = 1);
 
 }  // namespace tandem::zoo

@@ -9,6 +9,7 @@
 #include "tandem/ops/pool.h"
 #include "tandem/ops/random.h"
 #include "tandem/ops/reduce.h"
+#include "tandem/ops/sequence.h"
 #include "tandem/ops/softmax.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/prepare.h"
@@ -33,12 +34,19 @@ KernelPtr onednn_or(const KernelRequest& request) {
   return Builtin(request);
 }
 
+template <PrepareKernel Wide>
+KernelPtr also_16_bits(const KernelRequest& request) {
+  return prepare_widened(request, Wide);
+}
+
 void install(PrepareKernel prepare, std::initializer_list<const Op*> ops) {
   for (const Op* op : ops) op->kernels[static_cast<size_t>(DeviceKind::cpu)] = prepare;
 }
 
 }  // namespace
 }  // namespace cpu_backend
+
+bool is_emulated(DType dtype) { return compute_dtype(dtype) != dtype; }
 
 const char* vector_instructions() { return cpu_backend::instruction_set(); }
 
@@ -49,7 +57,7 @@ PrepareKernel detail::load_cpu_backend() {
   install(prepare_sum, {&ops::sum});
   install(prepare_extreme, {&ops::max, &ops::min});
   install(prepare_index_of_extreme, {&ops::argmax, &ops::argmin});
-  install(prepare_channel_sums, {&ops::channel_moments, &ops::channel_sums});
+  install(also_16_bits<prepare_channel_sums>, {&ops::channel_moments, &ops::channel_sums});
   install(prepare_softmax, {&ops::softmax, &ops::log_softmax});
   install(prepare_concat, {&ops::concat});
   install(prepare_slice_offset, {&ops::slice_offset});
@@ -58,12 +66,15 @@ PrepareKernel detail::load_cpu_backend() {
   install(prepare_sum_slices, {&ops::sum_slices});
   install(prepare_gather, {&ops::gather});
   install(prepare_scatter_add, {&ops::scatter_add});
-  install(prepare_check_labels, {&ops::check_labels});
-  install(onednn_or<prepare_matmul>, {&ops::matmul});
-  install(onednn_or<prepare_conv>, {&ops::conv2d, &ops::conv2d_input_gradient});
-  install(onednn_or<prepare_conv_weight_gradient>, {&ops::conv2d_weight_gradient});
-  install(prepare_pool, {&ops::max_pool2d, &ops::max_pool2d_gradient, &ops::max_pool2d_select,
-                         &ops::avg_pool2d, &ops::avg_pool2d_gradient});
+  install(prepare_check_indices, {&ops::check_indices});
+  install(prepare_cumsum, {&ops::cumsum});
+  install(prepare_top_indices, {&ops::top_indices});
+  install(also_16_bits<onednn_or<prepare_matmul>>, {&ops::matmul});
+  install(also_16_bits<onednn_or<prepare_conv>>, {&ops::conv2d, &ops::conv2d_input_gradient});
+  install(also_16_bits<onednn_or<prepare_conv_weight_gradient>>, {&ops::conv2d_weight_gradient});
+  install(also_16_bits<prepare_pool>,
+          {&ops::max_pool2d, &ops::max_pool2d_gradient, &ops::max_pool2d_select, &ops::avg_pool2d,
+           &ops::avg_pool2d_gradient});
   install(prepare_random, {&ops::random_uniform, &ops::random_normal});
   return prepare_elementwise;
 }

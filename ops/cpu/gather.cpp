@@ -1,21 +1,20 @@
 // Gather and scatter-add: the same walk over the indices, in opposite directions.
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/loops.h"
-#include "tandem/runtime/internal/format.h"
+#include "tandem/ops/index.h"
 
 namespace tandem::cpu_backend {
 namespace {
 
 // Pairs each element of `listed`, which is shaped like the indices, with the element of `indexed`
-// that its index names. It runs on one thread, so errors and the order of sums are fixed.
+// that its index names. It runs on one thread, so the order of sums is fixed.
 class IndexWalk {
  public:
   IndexWalk(const KernelRequest& request, const Spec& indexed, const Spec& listed)
-      : op_(request.op.name),
-        indexed_(indexed),
-        axis_(request.attrs[0]),
+      : axis_stride_(indexed.strides()[request.attrs[0]]),
         loops_(listed.shape(), all_axes(listed.rank()),
-               {request.inputs[1].strides(), strides_off_axis(), listed.strides()}) {}
+               {request.inputs[1].strides(), strides_off_axis(indexed, request.attrs[0]),
+                listed.strides()}) {}
 
   template <class Visit>
   void operator()(const int64_t* indices, const Visit& visit) const {
@@ -25,7 +24,8 @@ class IndexWalk {
       // One index often serves a whole row, as in an embedding.
       const int64_t shared = loops_.stride(0) == 0 ? length : 1;
       for (int64_t i = 0; i < length; i += shared) {
-        const int64_t first = offsets[1] + offset_of(indices[offsets[0] + (i * loops_.stride(0))]);
+        const int64_t first =
+            offsets[1] + (indices[offsets[0] + (i * loops_.stride(0))] * axis_stride_);
         for (int64_t j = i; j < i + shared; ++j) {
           visit(first + (j * indexed_step), offsets[2] + (j * listed_step));
         }
@@ -34,28 +34,28 @@ class IndexWalk {
   }
 
  private:
-  Strides strides_off_axis() const {
-    Strides strides = indexed_.strides();
-    strides[axis_] = 0;
+  static Strides strides_off_axis(const Spec& indexed, int64_t axis) {
+    Strides strides = indexed.strides();
+    strides[axis] = 0;
     return strides;
   }
 
-  int64_t offset_of(int64_t index) const {
-    const int64_t size = indexed_.shape()[axis_];
-    if (index < -size || index >= size) {
-      fail("{}: index {} is out of range for axis {} of {}; use {} to {}", op_, index, axis_,
-           indexed_, -size, size - 1);
-    }
-    return (index < 0 ? index + size : index) * indexed_.strides()[axis_];
-  }
-
-  const char* op_;
-  Spec indexed_;
-  int64_t axis_;
+  int64_t axis_stride_;
   Loops loops_;
 };
 
 }  // namespace
+
+KernelPtr prepare_check_indices(const KernelRequest& request) {
+  return make_kernel([count = request.inputs[0].numel(),
+                      range = request.attrs.as<IndexRange>()](const Buffers& buffers) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t index = buffers.in<int64_t>(0)[i];
+      if (index < range.lowest() || index >= range.size) range.refuse(index, i);
+      buffers.out<int64_t>()[i] = index < 0 ? index + range.size : index;
+    }
+  });
+}
 
 KernelPtr prepare_gather(const KernelRequest& request) {
   const IndexWalk walk(request, request.inputs[0], request.outputs[0]);

@@ -13,6 +13,8 @@ Routine find_routine(const Op& op, DType input, DType output);
 
 /// The f32 routine for this CPU's widest vectors, or null if `op` has none.
 Routine vector_routine(const Op& op);
+/// The same for a cast between f32 and a 16-bit float.
+Routine vector_conversion(DType input, DType output);
 
 KernelPtr prepare_elementwise(const KernelRequest& request);
 KernelPtr prepare_fused(const KernelRequest& request);
@@ -30,7 +32,9 @@ KernelPtr prepare_assign_slice(const KernelRequest& request);
 KernelPtr prepare_sum_slices(const KernelRequest& request);
 KernelPtr prepare_gather(const KernelRequest& request);
 KernelPtr prepare_scatter_add(const KernelRequest& request);
-KernelPtr prepare_check_labels(const KernelRequest& request);
+KernelPtr prepare_check_indices(const KernelRequest& request);
+KernelPtr prepare_cumsum(const KernelRequest& request);
+KernelPtr prepare_top_indices(const KernelRequest& request);
 
 KernelPtr prepare_matmul(const KernelRequest& request);
 /// The convolution, and the gradient of its input.
@@ -38,6 +42,9 @@ KernelPtr prepare_conv(const KernelRequest& request);
 KernelPtr prepare_conv_weight_gradient(const KernelRequest& request);
 KernelPtr prepare_pool(const KernelRequest& request);
 KernelPtr prepare_random(const KernelRequest& request);
+
+/// What `prepare` gives, which knows no 16-bit float, with conversions around it if there is one.
+KernelPtr prepare_widened(const KernelRequest& request, PrepareKernel prepare);
 
 /// A matmul or any of the three convolution ops through oneDNN; null where it has no tuned kernel.
 KernelPtr prepare_with_onednn(const KernelRequest& request);
@@ -49,7 +56,7 @@ KernelPtr visit_float(DType dtype, const Visitor& visitor) {
                       : visitor.template operator()<float>();
 }
 
-/// The same for any dtype. The 16-bit floats never reach these kernels; their ops widen them.
+/// The same for any dtype. The 16-bit floats never reach these kernels; they are widened first.
 template <class Visitor>
 KernelPtr visit_computable(DType dtype, const Visitor& visitor) {
   if (is_float(dtype)) return visit_float(dtype, visitor);

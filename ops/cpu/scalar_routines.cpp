@@ -48,6 +48,7 @@ Routine conversion(DType input, DType output) {
       };
     });
   }
+  if (const Routine vectorised = vector_conversion(input, output)) return vectorised;
   return visit_dtype(input, [&]<class From>() {
     return visit_dtype(output, []<class To>() {
       return scalar_routine<Convert<To>, 1, Stored<To>, Stored<From>>();

@@ -4,7 +4,6 @@
 
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/math.h"
-#include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {
@@ -50,20 +49,6 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
       });
     });
   });
-}
-
-KernelPtr prepare_check_labels(const KernelRequest& request) {
-  return make_kernel(
-      [count = request.inputs[0].numel(), classes = request.attrs[0]](const Buffers& buffers) {
-        for (int64_t i = 0; i < count; ++i) {
-          const int64_t label = buffers.in<int64_t>(0)[i];
-          if (label < 0 || label >= classes) {
-            fail("cross_entropy: label {} at position {} is not one of the {} classes; use 0 to {}",
-                 label, i, classes, classes - 1);
-          }
-          buffers.out<int64_t>()[i] = label;
-        }
-      });
 }
 
 }  // namespace tandem::cpu_backend

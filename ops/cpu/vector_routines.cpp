@@ -119,6 +119,36 @@ TANDEM_VECTOR_FUNCTION(Relu, hn::IfThenZeroElse(hn::Le(x, hn::Zero(d)), x), auto
 TANDEM_VECTOR_FUNCTION(ReluGradient, hn::IfThenZeroElse(hn::Le(y, hn::Zero(d)), g), auto g, auto y);
 #undef TANDEM_VECTOR_FUNCTION
 
+// The compiler vectorises this for bf16. For f16 it only finishes what the instructions leave.
+template <class From, class To>
+void convert(const void* const* inputs, void* output, int64_t count) {
+  const auto* in = static_cast<const From*>(inputs[0]);
+  auto* out = static_cast<To*>(output);
+  int64_t i = 0;
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON
+  const hn::ScalableTag<float> wide;
+  const hn::Rebind<hwy::float16_t, decltype(wide)> narrow;
+  for (const auto lanes = static_cast<int64_t>(hn::Lanes(wide));
+       (std::is_same_v<From, Half> || std::is_same_v<To, Half>) && i + lanes <= count; i += lanes) {
+    if constexpr (std::is_same_v<From, Half>) {
+      const auto halves = hn::LoadU(narrow, reinterpret_cast<const hwy::float16_t*>(in + i));
+      hn::StoreU(hn::PromoteTo(wide, halves), wide, out + i);
+    } else if constexpr (std::is_same_v<To, Half>) {
+      hn::StoreU(hn::DemoteTo(narrow, hn::LoadU(wide, in + i)), narrow,
+                 reinterpret_cast<hwy::float16_t*>(out + i));
+    }
+  }
+#endif
+  for (; i < count; ++i) out[i] = static_cast<To>(in[i]);
+}
+
+Routine find_conversion(DType input, DType output) {
+  if (input == f32 && output == f16) return convert<float, Half>;
+  if (input == f32 && output == bf16) return convert<float, BFloat16>;
+  if (input == f16 && output == f32) return convert<Half, float>;
+  return input == bf16 && output == f32 ? convert<BFloat16, float> : nullptr;
+}
+
 Routine find(const Op& op) {
   static constexpr auto routines = std::to_array<std::pair<const Op*, Routine>>({
       {&ops::add, map<Add, 0, 1>},
@@ -155,8 +185,13 @@ HWY_AFTER_NAMESPACE();
 namespace tandem::cpu_backend {
 
 HWY_EXPORT(find);
+HWY_EXPORT(find_conversion);
 
 Routine vector_routine(const Op& op) { return HWY_DYNAMIC_DISPATCH(find)(op); }
+
+Routine vector_conversion(DType input, DType output) {
+  return HWY_DYNAMIC_DISPATCH(find_conversion)(input, output);
+}
 
 }  // namespace tandem::cpu_backend
 #endif

@@ -1,6 +1,7 @@
 // Checks and adapters that several families of ops share.
 #pragma once
 
+#include "tandem/runtime/autocast.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 
@@ -23,7 +24,7 @@ inline void require_image(const char* op, const Spec& x) {
   require_float(op, x);
 }
 
-/// Only elementwise ops and copies have 16-bit kernels; the rest compute on this and round once.
+/// Reductions, softmax and scattering have no 16-bit kernels: they compute on this and round once.
 inline Tensor widened(const Tensor& x) { return cast(x, compute_dtype(x.dtype())); }
 
 /// The memory order with axis 1 innermost, which the image kernels work in.
@@ -38,9 +39,24 @@ inline Spec channels_last_spec(const Spec& like, const Shape& shape) {
   return Spec::in_order(like.dtype(), shape, channels_last_order(shape.size()), like.device());
 }
 
-/// `x` as the image kernels take it: in its compute dtype, with channels innermost.
+/// `x` as the image kernels take it, with channels innermost.
 inline Tensor as_kernel_image(const Tensor& x) {
-  return with_memory_order(widened(x), channels_last_order(x.rank()));
+  return with_memory_order(x, channels_last_order(x.rank()));
+}
+
+/// The dtype that a matmul or convolution runs in. Without an Autocast, its operands must share it.
+/// The kernel rounds the weight as it packs it, so an unchanged weight is not cast on every call.
+inline DType contraction_dtype(const char* op, const Tensor& x, const Tensor& weight,
+                               const Tensor& bias) {
+  const std::optional<DType> wanted = autocast_dtype();
+  const auto follows = [&](const Tensor& operand) {
+    return wanted && compute_dtype(operand.dtype()) == f32;
+  };
+  for (const Tensor* other : {&weight, &bias}) {
+    if (other->defined() && (!follows(x) || !follows(*other)))
+      require_same_dtype(op, x.spec(), other->spec());
+  }
+  return follows(x) ? wanted.value_or(f32) : x.dtype();
 }
 
 /// Checks the operands that a contraction's epilogue flags announce.

@@ -9,6 +9,7 @@
 
 namespace tandem {
 class Profiler;
+class UndoLog;
 }  // namespace tandem
 
 namespace tandem::detail {
@@ -23,6 +24,9 @@ struct Context {
   Stream* stream = nullptr;
   Profiler* profiler = nullptr;
   std::chrono::nanoseconds dispatch_delay{};
+  bool checks_nans = false;
+  std::optional<DType> autocast;
+  UndoLog* undo_log = nullptr;
   std::string* scope = nullptr;  ///< The tracer's or the profiler's path of NameScopes.
   uint64_t paused_through = 0;   ///< Recorders with a serial up to this one hear nothing.
   Settings settings;
@@ -35,7 +39,7 @@ struct Context {
   bool has_no_listener() const {
     const auto bits = [](const void* pointer) { return reinterpret_cast<intptr_t>(pointer); };
     return (bits(newest_recorder) | bits(tracer) | bits(stream) | bits(profiler) |
-            dispatch_delay.count()) == 0;
+            dispatch_delay.count() | static_cast<intptr_t>(checks_nans)) == 0;
   }
 };
 

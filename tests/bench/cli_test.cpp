@@ -1,35 +1,5 @@
-// The program itself, as a user runs it.
-#include <nlohmann/json.hpp>
-#include <sys/wait.h>
-
+#include "tandem/tests/bench/program.h"
 #include "tandem/tests/support/png_writer.h"
-
-using nlohmann::json;
-
-namespace {
-
-struct Outcome {
-  int status;
-  std::string out, err;
-};
-
-Outcome bench(const ScratchFolder& folder, const std::string& arguments) {
-  const int status = std::system(
-      ("cd '" + folder / "" + "' && '" BENCH_PROGRAM "' " + arguments + " >out 2>err").c_str());
-  return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(folder / "out"),
-          read_file(folder / "err")};
-}
-
-json rows(const ScratchFolder& folder, const std::string& arguments) {
-  const Outcome outcome = bench(folder, arguments + " --json");
-  REQUIRE_MESSAGE(outcome.status == 0, outcome.err);
-  const json report = json::parse(outcome.out);
-  CHECK(report.at("schema") == 1);
-  CHECK(report.at("machine").at("flushes_denormals") == false);
-  return report.at("results");
-}
-
-}  // namespace
 
 TEST_CASE("list counts weights and batch norm statistics") {
   const json listed = rows(ScratchFolder(), "list");
@@ -130,12 +100,17 @@ TEST_CASE("bad input ends with status 1, and bad usage with 2") {
 
 TEST_CASE("eager, async and replay agree bit for bit on every workload and trace scope") {
   const ScratchFolder folder;
-  std::vector<std::string> runs{"chain --batch 100000", "lstm",
+  std::vector<std::string> runs{"chain --batch 100000",
+                                "lstm",
                                 "lstm --task train --trace-scope forward",
-                                "dqn-sliced --trace-scope split"};
+                                "dqn-sliced --trace-scope split",
+                                "cnn --task train --dtype bf16",
+                                "gpt-tiny --weights-dtype f16"};
   for (const json& listed : rows(folder, "list")) {
     const std::string name = listed.at("workload");
-    const std::string size = name.starts_with("resnet") ? " --image-size 32 --batch 2" : "";
+    const std::string size = name.starts_with("resnet") ? " --image-size 32 --batch 2"
+                             : name == "gpt-tiny"       ? " --batch 2"
+                                                        : "";
     if (name != "chain") runs.push_back(std::string(name).append(size).append(" --task train"));
     if (name != "chain") runs.push_back(name + size);
   }

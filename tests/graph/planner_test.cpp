@@ -32,7 +32,7 @@ TEST_CASE("planned buffers never overlap while they are live") {
 
 TEST_CASE("the zoo's arenas are within a tenth of their bound") {
   for (const td::zoo::ModelInfo& info : td::zoo::models()) {
-    const td::nn::AnyModule model = info.make(info.classes, info.image);
+    const td::nn::AnyModule model = info.make(info.size);
     const td::nn::SGD sgd(model.parameters(), 0.01);
     const auto step = td::trace([&](const Tensor& x) {
       if (!model.is_training()) return model(x);
@@ -44,7 +44,7 @@ TEST_CASE("the zoo's arenas are within a tenth of their bound") {
     for (const bool training : {false, true}) {
       INFO(info.name, " training: ", training);
       model.train(training);
-      step(td::randn({2, info.channels, info.image.height, info.image.width}));
+      step(td::randn({2, info.size.channels, info.size.image.height, info.size.image.width}));
       CHECK(step.stats().plan.arena_bytes * 10 <= step.stats().plan.arena_bound_bytes * 11);
     }
   }

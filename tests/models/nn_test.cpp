@@ -124,13 +124,14 @@ TEST_CASE("zoo models have their published sizes and names, and return logits") 
   REQUIRE(td::zoo::models().size() == trainable.size());
   for (size_t i = 0; i < trainable.size(); ++i) {
     const td::zoo::ModelInfo& info = td::zoo::models()[i];
-    const td::nn::AnyModule model = info.make(info.classes, info.image);
+    const td::nn::AnyModule model = info.make(info.size);
     int64_t count = 0;
     for (const Variable& parameter : model.parameters()) count += parameter.spec().numel();
     CHECK(count == trainable[i]);
     model.eval();
-    const Tensor x = td::randn({1, info.channels, info.image.height, info.image.width});
-    CHECK(model(x).shape() == Shape{1, info.classes});
+    const Tensor x =
+        td::randn({1, info.size.channels, info.size.image.height, info.size.image.width});
+    CHECK(model(x).shape() == Shape{1, info.size.classes});
     CHECK(relative_error(td::trace(model)(x), model(x)) <= 1e-5);
   }
   const td::nn::ShapesOnly scope;

@@ -64,3 +64,4 @@ struct OpTable {
 void add_elementwise_ops(OpTable& table);
 void add_shape_ops(OpTable& table);
 void add_network_ops(OpTable& table);
+void add_sequence_ops(OpTable& table);

@@ -31,6 +31,7 @@ const OpTable& table() {
     add_elementwise_ops(built);
     add_shape_ops(built);
     add_network_ops(built);
+    add_sequence_ops(built);
     return built;
   }();
   return entries;

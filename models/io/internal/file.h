@@ -67,4 +67,15 @@ class OutputFile {
   std::unique_ptr<std::FILE, CloseFile> file_;
 };
 
+/// Adds records to the end of a file, each whole or not at all.
+class AppendedFile {
+ public:
+  explicit AppendedFile(const std::filesystem::path& path);
+  void append(std::string_view record);
+
+ private:
+  std::filesystem::path path_;
+  std::unique_ptr<std::FILE, CloseFile> file_;
+};
+
 }  // namespace tandem::detail

@@ -1,0 +1,181 @@
+// Trains a model on a dataset, once in each mode.
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+#include <numeric>
+
+#include "tandem/bench/commands.h"
+#include "tandem/bench/rows.h"
+#include "tandem/bench/study/internal/machine.h"
+#include "tandem/bench/study/internal/runnable.h"
+#include "tandem/bench/study/internal/table.h"
+#include "tandem/bench/training/problem.h"
+#include "tandem/bench/training/recipe.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/tandem.h"
+
+namespace tandem::bench {
+namespace {
+
+std::atomic<bool> is_interrupted = false;
+std::atomic<int> stop_signal = 0;
+
+void stop_on_signals() {
+  for (const int number : {SIGINT, SIGTERM}) {
+    std::signal(number, [](int caught) {
+      stop_signal = caught;
+      is_interrupted = true;
+    });
+  }
+}
+
+// With no --checkpoint, an interrupted run is saved under a name that is free.
+class SaveIfInterrupted final : public Callback {
+ public:
+  SaveIfInterrupted(ModelDescription description, std::string& path)
+      : description_(std::move(description)), path_(&path) {}
+
+  void on_end(Progress& progress) override {
+    if (!is_interrupted) return;
+    for (int copy = 1; path_->empty() || std::filesystem::exists(*path_); ++copy)
+      *path_ = fmt::format("{}-interrupted-{}.safetensors", description_.model, copy);
+    progress.checkpoints[*path_] = description_;
+  }
+
+ private:
+  ModelDescription description_;
+  std::string* path_;
+};
+
+void add_logs(FitOptions& options, const Problem& problem, const Flags& flags) {
+  std::filesystem::path folder = flags.fit.log_dir;
+  if (flags.modes.size() > 1) folder /= to_string(options.mode);
+  const Dataset& data = *problem.data.training;
+  write_run_log(
+      folder,
+      {problem.description.model,
+       flags.fit.data,
+       {{"batch_size", options.batch},
+        {"num_train_images", data.size()},
+        {"num_eval_images", options.validation != nullptr ? options.validation->size() : 0},
+        {"synthetic_data", flags.fit.data == "synthetic"},
+        {"train_epochs",
+         ceil_div(total_steps(data, options),
+                  total_steps(data, {.batch = options.batch, .accumulate = options.accumulate}))},
+        {"mode", to_string(options.mode)},
+        {"dtype", flags.dtype},
+        {"optimizer", flags.fit.optimizer},
+        {"learning_rate", flags.fit.learning_rate.value_or(0)},
+        {"dispatch_delay_s", dispatch_delay()}}});
+  const auto metrics = std::make_shared<MetricLogWriter>(folder);
+  options.callbacks.insert(
+      options.callbacks.end(),
+      {std::make_shared<ExamplesPerSecond>(metrics), std::make_shared<LogMetrics>(metrics),
+       std::make_shared<LogToTensorBoard>(std::make_shared<TensorBoardWriter>(folder))});
+}
+
+Json row_of(const FitResult& result, const FitOptions& options, const Problem& problem,
+            const Flags& flags) {
+  const double training_s = std::accumulate(result.epoch_s.begin(), result.epoch_s.end(), 0.0);
+  const auto per_second = [&](double amount) { return training_s > 0 ? amount / training_s : 0; };
+  Json row = settings_row(problem.description.model, options.mode, flags);
+  row.update({{"task", "train"},
+              {"data", flags.fit.data},
+              {"batch", options.batch},
+              {"optimizer", flags.fit.optimizer},
+              {"lr", flags.fit.learning_rate.value_or(0)},
+              {"first_step", result.first_step},
+              {"steps", result.steps},
+              {"interrupted", result.was_interrupted},
+              {"wall_s", result.wall_s},
+              {"epoch_s", result.epoch_s},
+              {"items_per_s", per_second(static_cast<double>(result.examples))},
+              {"data_wait_s", result.data_wait_s},
+              {"data_wait_fraction", per_second(result.data_wait_s)}});
+  if (!result.validation.empty())
+    row.update({{"accuracy", result.validation.at("accuracy")},
+                {"val_loss", result.validation.at("loss")}});
+  if (options.scaler) {
+    row.update({{"loss_scale", options.scaler->current_scale()},
+                {"skipped_steps", options.scaler->skipped_steps()}});
+  }
+  row["step_losses"] = result.step_losses;
+  return row;
+}
+
+Json train(Mode mode, const Problem& problem, const Flags& flags) {
+  runnable({}, {mode});  // Refuses TANDEM_MODE.
+  const nn::AnyModule model = problem.make_model();
+  const auto optimizer = make_optimizer(model.parameters(), flags);
+  FitOptions options = fit_options(*problem.data.training, flags);
+  options.mode = mode;
+  options.validation = problem.data.held_out.get();
+  options.metrics["accuracy"] = accuracy;
+  options.interrupt = &is_interrupted;
+  options.callbacks.push_back(std::make_shared<ProgressBar>(std::cerr, isatty(STDERR_FILENO) != 0));
+  if (flags.fit.patience) {
+    options.callbacks.push_back(std::make_shared<EarlyStopping>(
+        PlateauOptions{.score = options.validation != nullptr ? "val_loss" : "loss",
+                       .patience = *flags.fit.patience}));
+  }
+  if (!flags.fit.log_dir.empty()) add_logs(options, problem, flags);
+  std::string checkpoint = flags.fit.checkpoint;
+  if (checkpoint.empty()) {
+    options.callbacks.push_back(
+        std::make_shared<SaveIfInterrupted>(problem.description, checkpoint));
+  } else {
+    options.callbacks.push_back(std::make_shared<SaveCheckpoints>(
+        checkpoint, CheckpointOptions{problem.description, flags.fit.checkpoint_every}));
+  }
+
+  std::optional<NanCheck> nan_check;
+  if (flags.fit.checks_nans) nan_check.emplace();
+  const FitResult result = fit(model, *optimizer, cross_entropy, *problem.data.training, options);
+  if (result.was_interrupted) {
+    fmt::print(stderr, "stopped after step {}; to go on, add --checkpoint {} --resume\n",
+               result.steps, checkpoint);
+  }
+  Json row = row_of(result, options, problem, flags);
+  row["checkpoint"] = checkpoint;
+  return row;
+}
+
+std::string table_of(const Json& rows) {
+  Table table({"model", "mode", "dtype", ">steps", ">last step's loss", ">held-out accuracy",
+               ">time", ">examples/s", ">waiting for data"});
+  for (const Json& row : rows) {
+    const auto percent = [&](const char* field) {
+      return row.contains(field) ? fmt::format("{:.1f}%", 100 * row[field].get<double>()) : "";
+    };
+    const Json& losses = row["step_losses"];
+    table.add({row["workload"], row["mode"], row["dtype"], count_text(row["steps"]),
+               losses.empty() ? "" : fmt::format("{:.4g}", losses.back().get<double>()),
+               percent("accuracy"), seconds_text(row["wall_s"]),
+               count_text(std::llround(row["items_per_s"].get<double>())),
+               percent("data_wait_fraction")});
+  }
+  return Machine::current().summary() + "\n\n" + table.text();
+}
+
+}  // namespace
+
+void fit_command(const Flags& given) {
+  if (given.modes.size() > 1 && (!given.fit.checkpoint.empty() || given.fit.resume))
+    throw UsageError("a checkpoint holds one run; give one --mode");
+  if (given.fit.checkpoint_every != 0 && given.fit.checkpoint.empty() && !given.fit.resume)
+    throw UsageError("--checkpoint-every needs --checkpoint FILE");
+  if (given.fit.checks_nans) warn("--check-nans runs op by op in every mode, so times mean little");
+  stop_on_signals();
+  const Flags flags = complete_recipe(given);
+  Problem problem = make_problem(flags);
+  problem.description.settings.merge(recipe_settings(flags));
+  Json rows = Json::array();
+  for (const Mode mode : flags.modes_or({Mode::graph})) {
+    if (rows.empty() || !is_interrupted) rows.push_back(train(mode, problem, flags));
+  }
+  fmt::print("{}", flags.json ? report_json(rows) : table_of(rows));
+  if (is_interrupted) throw Interrupted(stop_signal);
+}
+
+}  // namespace tandem::bench

@@ -1,0 +1,208 @@
+#include "tandem/bench/training/problem.h"
+
+#include <sstream>
+
+#include "tandem/bench/workloads/workloads.h"
+#include "tandem/models/data/idx.h"
+#include "tandem/models/data/image_folder.h"
+#include "tandem/models/io/internal/file.h"
+#include "tandem/runtime/hash.h"
+#include "tandem/tandem.h"
+
+namespace tandem::bench {
+namespace {
+
+constexpr int64_t idx_classes = 10;
+constexpr uint64_t max_text_bytes = uint64_t{1} << 30U;
+
+// Each sample follows from the seed and its index, so it is the same in every epoch.
+class Synthetic final : public Dataset {
+ public:
+  Synthetic(const Flags& flags, std::function<Sample(const Generator&)> draw)
+      : size_(flags.fit.samples), seed_(flags.seed), draw_(std::move(draw)) {}
+
+  int64_t size() const override { return size_; }
+  Sample sample(int64_t index, const Generator& /*random*/) const override {
+    return draw_(Generator(detail::hash_mix(~seed_, index)));
+  }
+
+ private:
+  int64_t size_;
+  uint64_t seed_;
+  std::function<Sample(const Generator&)> draw_;
+};
+
+bool is_synthetic(const Flags& flags) { return flags.fit.data == "synthetic"; }
+
+std::vector<std::string> items_of(const std::string& list) {
+  std::vector<std::string> items;
+  std::istringstream stream(list);
+  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
+  return items;
+}
+
+void hold_out(Split& data, const Flags& flags) {
+  if (!flags.fit.validation_split) return;
+  if (data.held_out)
+    throw UsageError(
+        fmt::format("{} has held-out data; leave out --validation-split", flags.fit.data));
+  data = random_split(data.training, *flags.fit.validation_split, flags.seed);
+}
+
+nn::AnyModule frozen(nn::AnyModule model, const Flags& flags, std::string_view head) {
+  for (const std::string& part : items_of(flags.fit.freeze)) {
+    const bool is_backbone = part == "backbone" && !head.empty();
+    model.freeze(is_backbone ? "" : part);
+    if (is_backbone) model.unfreeze(head);
+  }
+  if (model.parameters().empty()) throw UsageError("--freeze leaves nothing to train");
+  return model;
+}
+
+// The file that the first weights come from, if any.
+Flags starting_from(Flags flags) {
+  flags.weights = flags.fit.resume.value_or(flags.weights);
+  return flags;
+}
+
+// Windows of bytes, each with the bytes that follow its own as the target.
+DatasetPtr text_windows(const std::string& path, int64_t length) {
+  detail::InputFile file(path);
+  if (std::cmp_less_equal(file.remaining(), length) || file.remaining() > max_text_bytes)
+    file.fail("has {} bytes; a text needs {} to {}", file.remaining(), length + 1, max_text_bytes);
+  const int64_t used = (static_cast<int64_t>(file.remaining()) - 1) / length * length;
+  const Tensor bytes = file.read_tensor(Spec(u8, {used + 1}), "the text");
+  return std::make_shared<TensorDataset>(reshape(slice(bytes, 0, 0, used), {-1, length}),
+                                         reshape(slice(bytes, 0, 1, used + 1), {-1, length}));
+}
+
+Problem language_problem(const Flags& flags) {
+  if (flags.image_size || flags.fit.classes || !flags.fit.augment.empty())
+    throw UsageError("gpt-tiny takes no images; leave out --image-size, --classes and --augment");
+  static constexpr zoo::GptOptions size;
+  const auto draw = [](const Generator& random) -> Sample {
+    const Tensor tokens = randint(0, size.tokens, {size.positions + 1}, random);
+    return {slice(tokens, 0, 0, -1), slice(tokens, 0, 1, size.positions + 1)};
+  };
+  Split data{is_synthetic(flags) ? std::make_shared<Synthetic>(flags, draw)
+                                 : text_windows(flags.fit.data, size.positions),
+             nullptr};
+  hold_out(data, flags);
+  return {data, {flags.workload}, [flags = starting_from(flags)] {
+            return frozen(make_model([] { return zoo::Gpt(); }, flags), flags, "");
+          }};
+}
+
+DatasetPtr with(const DatasetPtr& data, const Transform& transform) {
+  return data ? transformed(data, transform) : nullptr;
+}
+
+// These three settle what `size` leaves open, from what the data has.
+LabelledSplit synthetic_images(const zoo::ModelSize& size, const Flags& flags) {
+  const auto draw = [size](const Generator& random) -> Sample {
+    return {randn({size.channels, size.image.height, size.image.width}, f32, random),
+            randint(0, size.classes, {}, random)};
+  };
+  return {{std::make_shared<Synthetic>(flags, draw), nullptr}, {}};
+}
+
+LabelledSplit idx_images(const zoo::ModelInfo& info, zoo::ModelSize& size, const Flags& flags) {
+  if (!flags.fit.resume) size.classes = flags.fit.classes.value_or(idx_classes);
+  const Split data = load_idx_folder(flags.fit.data, size.classes);
+  const Shape own = data.training->sample(0, Generator()).input.shape();
+  if (!flags.image_size && flags.weights.empty()) size.image = {own[1], own[2]};
+  const auto fits = [&](const DatasetPtr& part) {
+    return !part || part->sample(0, Generator()).input.shape() ==
+                        Shape{size.channels, size.image.height, size.image.width};
+  };
+  if (fits(data.training) && fits(data.held_out) && info.preprocessing == zoo::Preprocessing())
+    return {data, {}};
+  const Transform as_picture = [resize =
+                                    preprocessing(size.channels, size.image, info.preprocessing)](
+                                   const Sample& sample, const Generator& random) {
+    const Tensor grey = transpose(cast(multiply_add(sample.input, 255, 0.5), u8), {1, 2, 0});
+    return resize({broadcast_to(grey, {grey.size(0), grey.size(1), 3}), sample.target}, random);
+  };
+  return {{with(data.training, as_picture), with(data.held_out, as_picture)}, {}};
+}
+
+LabelledSplit folder_images(const zoo::ModelInfo& info, zoo::ModelSize& size, const Flags& flags) {
+  if (flags.fit.classes)
+    throw UsageError("the class folders give the classes; leave out --classes");
+  auto [data, names] = load_image_folders(flags.fit.data);
+  if (names.size() < 2)
+    fail("{}: has only the class {}; give the folder that holds all classes' folders",
+         flags.fit.data, names[0]);
+  size.classes = std::ssize(names);
+  if (flags.weights.empty()) size.channels = 3;
+  const Transform resize = preprocessing(size.channels, size.image, info.preprocessing);
+  return {{with(data.training, resize), with(data.held_out, resize)}, std::move(names)};
+}
+
+void augment_and_lay_out(Split& data, const zoo::ModelSize& size, const Flags& flags) {
+  for (const std::string& name : items_of(flags.fit.augment)) {
+    if (name != "flip" && name != "shift")
+      throw UsageError(
+          fmt::format("--augment has {}; use flip, shift or both, with a comma", name));
+    data.training = with(data.training, name == "flip" ? random_flip() : random_shift());
+  }
+  if (size.channels == 1) return;
+  const Transform lay_out = [order = flags.is_nhwc() ? Dims{1, 2, 0} : Dims{0, 1, 2}](
+                                const Sample& sample, const Generator&) -> Sample {
+    return {with_memory_order(sample.input, order), sample.target};
+  };
+  data = {with(data.training, lay_out), with(data.held_out, lay_out)};
+}
+
+// A head of zeros starts with even odds, so its first gradients do not disturb the rest.
+nn::AnyModule with_new_head(const zoo::ModelInfo& info, const zoo::ModelSize& size, Flags flags) {
+  const std::string weights = std::exchange(flags.weights, "");
+  const nn::AnyModule model = make_model([&] { return info.make(size); }, flags);
+  load_weights(model, weights, {.except = {std::string(info.head)}});
+  for (const auto& [name, variable] : model.state()) {
+    if (nn::is_within(name, info.head)) variable.assign(full_like(variable.spec(), 0));
+  }
+  return model;
+}
+
+Problem image_problem(const zoo::ModelInfo& info, const Flags& flags) {
+  const zoo::ModelSize stored = model_size(info, flags);
+  zoo::ModelSize size = stored;
+  size.classes = flags.fit.classes.value_or(size.classes);
+  auto [data, names] = is_synthetic(flags)             ? synthetic_images(size, flags)
+                       : is_idx_folder(flags.fit.data) ? idx_images(info, size, flags)
+                                                       : folder_images(info, size, flags);
+  hold_out(data, flags);
+  augment_and_lay_out(data, size, flags);
+
+  bool needs_head = false;
+  if (!flags.weights.empty()) {
+    const auto known = read_description(flags.weights).value_or(ModelDescription()).class_names;
+    needs_head =
+        size.classes != stored.classes || (!known.empty() && !names.empty() && known != names);
+    if (needs_head && flags.fit.resume) {
+      fail("{}: was trained on other classes than {} has; pass it as --weights to fine-tune it",
+           flags.weights, flags.fit.data);
+    }
+    if (needs_head) {
+      fmt::print(stderr, "{} has other classes, so the layer '{}' is new, for {}\n", flags.weights,
+                 info.head, size.classes);
+    }
+  }
+  return {data, zoo::describe(info, size, names), [=, &info] {
+            return frozen(needs_head ? with_new_head(info, size, flags)
+                                     : make_model([&] { return info.make(size); }, flags),
+                          flags, info.head);
+          }};
+}
+
+}  // namespace
+
+Problem make_problem(const Flags& flags) {
+  if (flags.given.contains("--samples") && !is_synthetic(flags))
+    throw UsageError("--samples is for --data synthetic");
+  if (flags.workload == "gpt-tiny") return language_problem(flags);
+  return image_problem(require_model(flags.workload), starting_from(flags));
+}
+
+}  // namespace tandem::bench

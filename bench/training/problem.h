@@ -1,0 +1,21 @@
+// From `bench fit`'s flags to a model and the data that suits it.
+#pragma once
+
+#include "tandem/bench/flags.h"
+#include "tandem/models/io/checkpoint.h"
+#include "tandem/models/nn/sequential.h"
+#include "tandem/models/train/dataset.h"
+
+namespace tandem::bench {
+
+struct Problem {
+  Split data;
+  ModelDescription description;
+  /// Each call gives the same first weights, in a module of its own.
+  std::function<nn::AnyModule()> make_model;
+};
+
+/// `flags` is a complete recipe.
+Problem make_problem(const Flags& flags);
+
+}  // namespace tandem::bench

@@ -1,0 +1,174 @@
+#include "tandem/bench/training/recipe.h"
+
+#include <sstream>
+
+#include "tandem/models/train/callbacks.h"
+#include "tandem/models/zoo/catalog.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem::bench {
+namespace {
+
+constexpr int64_t default_epochs = 3;
+
+// Calls `visit(flag, value)` for each flag that changes what is learned.
+void for_each_remembered(Flags& flags, const auto& visit) {
+  visit("--seed", flags.seed);
+  visit("--batch", flags.batch);
+  visit("--dtype", flags.dtype);
+  visit("--weights-dtype", flags.weights_dtype);
+  FitFlags& fit = flags.fit;
+  visit("--epochs", fit.epochs);
+  visit("--steps", fit.steps);
+  visit("--optimizer", fit.optimizer);
+  visit("--lr", fit.learning_rate);
+  visit("--schedule", fit.schedule);
+  visit("--warmup-steps", fit.warmup_steps);
+  visit("--momentum", fit.momentum);
+  visit("--weight-decay", fit.weight_decay);
+  visit("--clip-norm", fit.clip_norm);
+  visit("--accumulate", fit.accumulate);
+  visit("--loss-scale", fit.loss_scale);
+  visit("--freeze", fit.freeze);
+  visit("--augment", fit.augment);
+  visit("--patience", fit.patience);
+  visit("--samples", fit.samples);
+  visit("--validation-split", fit.validation_split);
+}
+
+template <class T>
+bool parse(const std::string& text, T& value) {
+  std::istringstream stream(text);
+  return stream >> value && stream.eof();
+}
+
+template <class T>
+bool parse(const std::string& text, std::optional<T>& value) {
+  return parse(text, value.emplace());
+}
+
+template <class T>
+std::string text_of(const T& value) {
+  return fmt::format("{}", value);
+}
+
+template <class T>
+std::string text_of(const std::optional<T>& value) {
+  return value ? text_of(*value) : "";
+}
+
+void recall(Flags& flags, const std::string& path) {
+  auto stored = read_description(path).value_or(ModelDescription()).settings;
+  if (flags.fit.epochs || flags.fit.steps) {
+    stored.erase("--epochs");
+    stored.erase("--steps");
+  }
+  for_each_remembered(flags, [&](const char* name, auto& value) {
+    const auto found = stored.find(name);
+    if (found == stored.end()) return;
+    if (!flags.given.contains(name)) {
+      if (!parse(found->second, value))
+        fail("{}: its setting {} is damaged: '{}'", path, name, found->second);
+    } else if (text_of(value) != found->second) {
+      if (std::string_view(name) == "--seed")
+        fail("{}: was trained with --seed {}; leave --seed out to resume it", path, found->second);
+      warn(
+          fmt::format("{} was {} in {}, and is now {}", name, found->second, path, text_of(value)));
+    }
+  });
+}
+
+std::optional<nn::LossScaler> make_scaler(const std::string& setting) {
+  if (setting == "none") return std::nullopt;
+  if (setting == "dynamic") return nn::LossScaler();
+  constexpr std::string_view prefix = "dynamic:";
+  nn::LossScalerOptions options{.is_dynamic = setting.starts_with(prefix)};
+  if (!parse(setting.substr(options.is_dynamic ? prefix.size() : 0), options.scale) ||
+      options.scale <= 0) {
+    throw UsageError(fmt::format(
+        "--loss-scale is {}; use none, a number above 0, dynamic or dynamic:NUMBER", setting));
+  }
+  return nn::LossScaler(options);
+}
+
+}  // namespace
+
+Flags complete_recipe(Flags flags) {
+  FitFlags& fit = flags.fit;
+  if (fit.resume && fit.resume->empty()) {
+    if (fit.checkpoint.empty()) throw UsageError("--resume needs --checkpoint FILE");
+    fit.resume = fit.checkpoint;
+    // So that one command serves a job that may be killed before its first checkpoint.
+    if (!std::filesystem::exists(fit.checkpoint)) {
+      warn(
+          fmt::format("there is no {} yet, so training starts from the beginning", fit.checkpoint));
+      fit.resume.reset();
+    }
+  }
+  if (fit.resume) {
+    if (fit.checkpoint.empty()) fit.checkpoint = *fit.resume;
+    recall(flags, *fit.resume);
+  }
+
+  const zoo::ModelInfo* info = zoo::find_model(flags.workload);
+  if (!flags.batch) flags.batch = info != nullptr && info->size.channels == 1 ? 128 : 32;
+  if (!fit.epochs && !fit.steps) fit.epochs = default_epochs;
+  // A constant rate lets a run of some steps be extended, and be the same as a longer one.
+  if (fit.schedule.empty()) fit.schedule = fit.epochs ? "linear" : "constant";
+  if (fit.loss_scale.empty()) fit.loss_scale = flags.dtype == "f16" ? "dynamic" : "none";
+  if (!fit.learning_rate) {
+    const bool fine_tunes = !flags.weights.empty() && fit.freeze != "backbone";
+    fit.learning_rate = (fit.optimizer == "sgd" ? 1e-2 : 1e-3) / (fine_tunes ? 10 : 1);
+  }
+  if (fit.momentum != 0 && fit.optimizer != "sgd")
+    throw UsageError("--momentum is for --optimizer sgd");
+  return flags;
+}
+
+std::map<std::string, std::string> recipe_settings(Flags flags) {
+  std::map<std::string, std::string> settings;
+  for_each_remembered(flags, [&](const char* name, const auto& value) {
+    if (!text_of(value).empty()) settings[name] = text_of(value);
+  });
+  return settings;
+}
+
+std::unique_ptr<nn::Optimizer> make_optimizer(std::vector<Variable> parameters,
+                                              const Flags& flags) {
+  const FitFlags& fit = flags.fit;
+  const double rate = fit.learning_rate.value_or(0);
+  if (fit.optimizer == "adamw") {
+    nn::AdamWOptions options;
+    options.weight_decay = fit.weight_decay.value_or(options.weight_decay);
+    return std::make_unique<nn::AdamW>(std::move(parameters), rate, options);
+  }
+  const double decay = fit.weight_decay.value_or(0);
+  if (fit.optimizer == "sgd")
+    return std::make_unique<nn::SGD>(std::move(parameters), rate,
+                                     nn::SGDOptions{fit.momentum, decay});
+  return std::make_unique<nn::Adam>(std::move(parameters), rate,
+                                    nn::AdamOptions{.weight_decay = decay});
+}
+
+FitOptions fit_options(const Dataset& data, const Flags& flags) {
+  const FitFlags& fit = flags.fit;
+  FitOptions options{.batch = flags.batch.value_or(1),
+                     .epochs = fit.epochs,
+                     .steps = fit.epochs ? std::nullopt : fit.steps,
+                     .seed = flags.seed,
+                     .workers = fit.workers,
+                     .accumulate = fit.accumulate,
+                     .clip_norm = fit.clip_norm,
+                     .autocast = flags.autocast(),
+                     .scaler = make_scaler(fit.loss_scale),
+                     .resume = fit.resume.value_or("")};
+  // Beside --epochs, --steps cuts the schedule short without changing it.
+  const int64_t horizon = fit.schedule == "constant" ? INT64_MAX : total_steps(data, options);
+  options.steps = fit.steps;
+  options.callbacks.push_back(
+      std::make_shared<RateSchedule>((fit.schedule == "cosine" ? cosine_decay : linear_decay)(
+          fit.learning_rate.value_or(0), horizon, fit.warmup_steps)));
+  return options;
+}
+
+}  // namespace tandem::bench

@@ -1,0 +1,21 @@
+// From `bench fit`'s flags to an optimizer and the options of td::fit.
+#pragma once
+
+#include "tandem/bench/flags.h"
+#include "tandem/models/train/fit.h"
+
+namespace tandem::bench {
+
+/// `flags`, with those that were left out taken from the checkpoint to resume, or else defaults.
+/// `resume` is left set only if there is such a checkpoint.
+Flags complete_recipe(Flags flags);
+
+/// The flags that a checkpoint remembers, as its settings.
+std::map<std::string, std::string> recipe_settings(Flags flags);
+
+std::unique_ptr<nn::Optimizer> make_optimizer(std::vector<Variable> parameters, const Flags& flags);
+
+/// With the callbacks that steer the run, but none that report or save.
+FitOptions fit_options(const Dataset& data, const Flags& flags);
+
+}  // namespace tandem::bench

@@ -1,0 +1,58 @@
+// gpt-tiny: one decoded token, or one training step on whole sequences.
+#include "tandem/bench/workloads/steps.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/tandem.h"
+
+namespace tandem::bench {
+namespace {
+
+constexpr zoo::GptOptions size;
+
+Tensor tokens_for(const Flags& flags) {
+  if (flags.inputs.empty())
+    return randint(0, size.tokens, {batch_of(flags), size.positions}, Generator(~flags.seed));
+  const Tensor tokens = load_npy(flags.inputs[0]);
+  if (!is_integer(tokens.dtype()) || tokens.rank() != 2 || tokens.numel() == 0 ||
+      tokens.size(1) > size.positions || min(tokens).item<int64_t>() < 0 ||
+      max(tokens).item<int64_t>() >= size.tokens) {
+    fail(
+        "{}: holds {}, but gpt-tiny takes integers from 0 to {}, as [batch,positions] with at most "
+        "{} positions",
+        flags.inputs[0], tokens.spec(), size.tokens - 1, size.positions);
+  }
+  require_batch(flags, tokens.size(0));
+  return cast(tokens, i64);
+}
+
+}  // namespace
+
+nn::AnyModule gpt_model() { return zoo::Gpt(); }
+
+// To infer, all tokens but the last fill the cache, and each iteration decodes the last.
+Workload gpt_workload(const Flags& flags) {
+  const Tensor tokens = tokens_for(flags);
+  nn::AnyModule any = make_model(gpt_model, flags);
+  if (flags.trains())
+    return classifier_workload(any, any, tokens, tokens.shape(), size.tokens, flags);
+
+  require_at_most_inputs(flags, 1);
+  const zoo::Gpt model = any.as<zoo::Gpt>();
+  const zoo::Gpt::Cache cache = model.make_cache(tokens.size(0), flags.autocast().value_or(f32));
+  const int64_t last = tokens.size(1) - 1;
+  model(slice(tokens, 1, 0, last), cache, tensor(int64_t{0}));
+  const Step decode = [=](const TensorList& inputs) {
+    return TensorList{cast(model(inputs[0], cache, inputs[1]), f32)};
+  };
+  Workload workload;
+  workload.options.batch = tokens.size(0);
+  workload.options.parameters = count_parameters(any);
+  workload.subject = {decode, {contiguous(slice(tokens, 1, last, last + 1)), tensor(last)}};
+  workload.state = any.state();
+  for (size_t i = 0; i < cache.size(); ++i) {
+    workload.state.push_back({fmt::format("cache.{}.keys", i), cache[i].keys});
+    workload.state.push_back({fmt::format("cache.{}.values", i), cache[i].values});
+  }
+  return workload;
+}
+
+}  // namespace tandem::bench

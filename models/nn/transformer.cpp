@@ -1,0 +1,84 @@
+#include "tandem/models/nn/transformer.h"
+
+#include "tandem/ops/activation.h"
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/attention.h"
+#include "tandem/ops/compare.h"
+#include "tandem/ops/create.h"
+#include "tandem/ops/index.h"
+#include "tandem/ops/internal/rules.h"
+#include "tandem/ops/norm.h"
+#include "tandem/ops/view.h"
+
+namespace tandem::nn {
+namespace {
+
+// Queries, keys and values, each [batch,heads,positions,width of a head].
+std::array<Tensor, 3> project(const CausalSelfAttention& layer, const Tensor& x) {
+  if (x.rank() != 3)
+    fail("CausalSelfAttention: got {}; reshape it to [batch,positions,width]", x.spec());
+  const int64_t heads = layer.heads;
+  const Tensor all = swapaxes(
+      reshape(layer.c_attn(x), {x.size(0), x.size(1), 3 * heads, x.size(2) / heads}), 1, 2);
+  const auto part = [&](int64_t i) { return slice(all, 1, i * heads, (i + 1) * heads); };
+  return {part(0), part(1), part(2)};
+}
+
+Tensor joined_heads(const Tensor& x) { return flatten(swapaxes(x, 1, 2), 2); }
+
+}  // namespace
+
+Embedding::Embedding(int64_t count, int64_t width, const EmbeddingOptions& options)
+    : weight(options.init({count, width}, options.dtype)) {}
+
+Tensor Embedding::forward(const Tensor& ids) const { return embedding(ids, weight); }
+
+LayerNorm::LayerNorm(int64_t width, const LayerNormOptions& options)
+    : weight(init::constant({width}, 1, options.dtype)),
+      bias(init::constant({width}, 0, options.dtype)),
+      eps(options.eps) {}
+
+void LayerNorm::members(Members& m) {
+  m.precise("weight", weight);
+  m.precise("bias", bias);
+}
+
+Tensor LayerNorm::forward(const Tensor& x) const { return layer_norm(x, weight, bias, eps); }
+
+Tensor GELU::forward(const Tensor& x) const {
+  return approximation == Approximation::tanh ? gelu_tanh(x) : gelu(x);
+}
+
+CausalSelfAttention::CausalSelfAttention(int64_t width, int64_t heads, const LinearOptions& options)
+    : c_attn(width, 3 * width, options), c_proj(width, width, options), heads(heads) {
+  if (heads < 1 || width % heads != 0)
+    fail("CausalSelfAttention: got {} heads for a width of {}; they must divide it", heads, width);
+}
+
+void CausalSelfAttention::members(Members& m) {
+  m("c_attn", c_attn);
+  m("c_proj", c_proj);
+}
+
+Tensor CausalSelfAttention::forward(const Tensor& x) const {
+  const auto [query, key, value] = project(*this, x);
+  return c_proj(joined_heads(scaled_dot_product_attention(query, key, value, {.is_causal = true})));
+}
+
+Tensor CausalSelfAttention::forward(const Tensor& x, const KeyValueCache& cache,
+                                    const Tensor& begin) const {
+  const auto [query, key, value] = project(*this, x);
+  cache.keys.assign_slice(2, begin, cast(key, cache.keys.dtype()));
+  cache.values.assign_slice(2, begin, cast(value, cache.values.dtype()));
+  const Tensor positions = expand_dims(arange(x.size(1)), 1) + reshape(begin, {});
+  const Tensor is_past = arange(cache.keys.shape()[2]) <= positions;
+  return c_proj(joined_heads(
+      scaled_dot_product_attention(query, cache.keys, cache.values, {.mask = is_past})));
+}
+
+KeyValueCache CausalSelfAttention::make_cache(int64_t batch, int64_t capacity, DType dtype) const {
+  const Shape shape{batch, heads, capacity, c_proj.weight.shape()[0] / heads};
+  return {Variable(zeros(shape, dtype), false), Variable(zeros(shape, dtype), false)};
+}
+
+}  // namespace tandem::nn

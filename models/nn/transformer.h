@@ -1,0 +1,68 @@
+// The layers of a transformer. Sequences are [batch,positions,width].
+#pragma once
+
+#include "tandem/models/nn/layers.h"
+
+namespace tandem::nn {
+
+struct EmbeddingOptions {
+  init::Initializer init = init::standard_normal;
+  DType dtype = f32;
+};
+
+struct Embedding : Module<Embedding> {
+  Embedding(int64_t count, int64_t width, const EmbeddingOptions& options = {});
+  void members(Members& m) { m("weight", weight); }
+  Tensor forward(const Tensor& ids) const;
+
+  Variable weight;  ///< [count,width]
+};
+
+struct LayerNormOptions {
+  double eps = 1e-5;
+  DType dtype = f32;
+};
+
+/// Normalises the last axis.
+struct LayerNorm : Module<LayerNorm> {
+  explicit LayerNorm(int64_t width, const LayerNormOptions& options = {});
+  void members(Members& m);
+  Tensor forward(const Tensor& x) const;
+
+  Variable weight, bias;
+  double eps;
+};
+
+struct GELU : Module<GELU> {
+  enum class Approximation : uint8_t { none, tanh };
+
+  explicit GELU(Approximation approximation = Approximation::none) : approximation(approximation) {}
+  Tensor forward(const Tensor& x) const;
+
+  Approximation approximation;
+};
+
+/// What one attention layer has seen, as [batch,heads,capacity,width of a head]. Its size is fixed,
+/// so one trace decodes every position.
+struct KeyValueCache {
+  Variable keys, values;
+};
+
+/// Each position attends to itself and to those before it. The names are GPT-2's.
+struct CausalSelfAttention : Module<CausalSelfAttention> {
+  CausalSelfAttention(int64_t width, int64_t heads, const LinearOptions& options = {});
+  void members(Members& m);
+  Tensor forward(const Tensor& x) const;
+
+  /// For the positions from `begin` on, a one-element integer tensor. They are written to `cache`,
+  /// which holds the ones before. No gradient flows through it.
+  Tensor forward(const Tensor& x, const KeyValueCache& cache, const Tensor& begin) const;
+
+  KeyValueCache make_cache(int64_t batch, int64_t capacity, DType dtype = f32) const;
+
+  Linear c_attn;  ///< Gives queries, keys and values, side by side.
+  Linear c_proj;
+  int64_t heads;
+};
+
+}  // namespace tandem::nn

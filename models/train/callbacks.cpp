@@ -1,0 +1,115 @@
+#include "tandem/models/train/callbacks.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "tandem/models/io/internal/file.h"
+
+namespace tandem {
+namespace {
+
+// `shape` maps the fraction of the decay that is done to a fraction of the rate.
+Schedule decay(double rate, int64_t steps, int64_t warmup, double (*shape)(double)) {
+  return [=](int64_t step) {
+    if (step < warmup) return rate * static_cast<double>(step + 1) / static_cast<double>(warmup);
+    if (step >= steps) return 0.0;
+    return rate * shape(static_cast<double>(step - warmup) / static_cast<double>(steps - warmup));
+  };
+}
+
+}  // namespace
+
+SaveCheckpoints::SaveCheckpoints(std::filesystem::path path, CheckpointOptions options)
+    : path_(std::move(path)), options_(std::move(options)) {}
+
+void SaveCheckpoints::on_begin(Progress& /*progress*/) {
+  const detail::OutputFile can_be_written(path_);
+  saved_at_ = std::chrono::steady_clock::now();
+}
+
+void SaveCheckpoints::on_step(Progress& progress) {
+  const std::chrono::duration<double> unsaved = std::chrono::steady_clock::now() - saved_at_;
+  if (unsaved.count() >= options_.every_seconds ||
+      (options_.every_steps > 0 && progress.step % options_.every_steps == 0))
+    save(progress);
+}
+
+void SaveCheckpoints::save(Progress& progress) {
+  progress.checkpoints[path_] = options_.description;
+  saved_at_ = std::chrono::steady_clock::now();
+}
+
+Schedule linear_decay(double rate, int64_t steps, int64_t warmup) {
+  return decay(rate, steps, warmup, [](double done) { return 1 - done; });
+}
+
+Schedule cosine_decay(double rate, int64_t steps, int64_t warmup) {
+  return decay(rate, steps, warmup,
+               [](double done) { return (1 + std::cos(std::numbers::pi * done)) / 2; });
+}
+
+Schedule step_decay(double rate, int64_t interval, double factor) {
+  if (interval < 1) fail("step_decay: the interval is {}; use 1 or more", interval);
+  return [=](int64_t step) {
+    const int64_t decays = step / interval;
+    return rate * std::pow(factor, decays);
+  };
+}
+
+void RateSchedule::before_step(Progress& progress) {
+  progress.optimizer.set_learning_rate(schedule_(progress.step));
+}
+
+PlateauCallback::PlateauCallback(std::string name, PlateauOptions options)
+    : name_(std::move(name)),
+      options_(std::move(options)),
+      best_(tensor(options_.higher_is_better ? -HUGE_VAL : HUGE_VAL), false),
+      waited_(tensor(int64_t{0})) {
+  if (options_.patience < 1)
+    fail("{}: the patience is {}; use 1 or more", name_, options_.patience);
+}
+
+std::vector<nn::NamedVariable> PlateauCallback::state() const {
+  const std::string prefix = name_ + "/" + options_.score;
+  return {{prefix + "/best", best_}, {prefix + "/waited", waited_}};
+}
+
+void PlateauCallback::note(const Progress& progress) const {
+  const auto found = progress.epoch_scores.find(options_.score);
+  if (found == progress.epoch_scores.end()) {
+    fail("{}: there is no score '{}'; give fit validation data or that metric, or watch 'loss'",
+         name_, options_.score);
+  }
+  const double change = found->second - best_.value().item<double>();
+  if ((options_.higher_is_better ? change : -change) > options_.min_delta) {
+    best_.assign(tensor(found->second));
+    start_waiting_again();
+  } else {
+    waited_.assign(tensor(waited_.value().item<int64_t>() + 1));
+  }
+}
+
+bool PlateauCallback::is_out_of_patience() const {
+  return waited_.value().item<int64_t>() >= options_.patience;
+}
+
+void PlateauCallback::start_waiting_again() const { waited_.assign(tensor(int64_t{0})); }
+
+void EarlyStopping::on_begin(Progress& progress) {
+  progress.stops = progress.stops || is_out_of_patience();
+}
+
+void EarlyStopping::on_epoch(Progress& progress) {
+  note(progress);
+  on_begin(progress);
+}
+
+void ReduceRateOnPlateau::on_epoch(Progress& progress) {
+  note(progress);
+  if (!is_out_of_patience()) return;
+  const nn::Optimizer& optimizer = progress.optimizer;
+  optimizer.set_learning_rate(optimizer.learning_rate().value().item<double>() * factor_);
+  start_waiting_again();
+}
+
+}  // namespace tandem

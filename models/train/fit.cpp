@@ -1,0 +1,294 @@
+#include "tandem/models/train/fit.h"
+
+#include <chrono>
+#include <cmath>
+
+#include "tandem/graph/trace.h"
+#include "tandem/models/train/internal/steps.h"
+#include "tandem/models/train/loader.h"
+#include "tandem/ops/create.h"
+#include "tandem/runtime/async.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem {
+namespace {
+
+using Step = std::function<TensorList(const Tensor& input, const Tensor& target)>;
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+bool is_interrupted(const FitOptions& options) {
+  return options.interrupt != nullptr && options.interrupt->load();
+}
+
+int64_t step_batch(const FitOptions& options) {
+  int64_t batch = 0;
+  if (options.accumulate < 1 || __builtin_mul_overflow(options.batch, options.accumulate, &batch))
+    fail("fit: cannot accumulate {} batches; use 1 or more", options.accumulate);
+  return batch;
+}
+
+class ModeScope {
+ public:
+  ModeScope(const nn::AnyModule& model, bool training)
+      : model_(&model), before_(model.is_training()) {
+    model.train(training);
+  }
+  ~ModeScope() { model_->train(before_); }  // NOLINT(bugprone-exception-escape): it ran before
+  ModeScope(const ModeScope&) = delete;
+  ModeScope& operator=(const ModeScope&) = delete;
+
+ private:
+  const nn::AnyModule* model_;
+  bool before_;
+};
+
+// Means of a step's results, weighted by examples.
+class Means {
+ public:
+  explicit Means(const FitOptions& options) : names_{"loss"} {
+    for (const auto& [name, metric] : options.metrics) names_.push_back(name);
+    if (options.metrics.contains("loss")) fail("fit: a metric is named loss; rename it");
+    clear();
+  }
+
+  /// Returns the step's own scores.
+  Scores add(const TensorList& values, int64_t examples) {
+    Scores own;
+    for (size_t i = 0; i < names_.size(); ++i)
+      sums[i] += (own[names_[i]] = values[i].item<double>()) * static_cast<double>(examples);
+    sums.back() += static_cast<double>(examples);
+    return own;
+  }
+
+  Scores get() const {
+    Scores means;
+    for (size_t i = 0; i < names_.size() && sums.back() != 0; ++i)
+      means[names_[i]] = sums[i] / sums.back();
+    return means;
+  }
+
+  void clear() { sums.assign(names_.size() + 1, 0); }
+
+  std::vector<double> sums;  ///< The count of examples is last.
+
+ private:
+  std::vector<std::string> names_;
+};
+
+Step evaluation_step(const detail::Steps& steps) {
+  return trace([steps](const Tensor& x, const Tensor& y) { return steps.evaluate({x, y}); },
+               steps.options.mode);
+}
+
+// Nothing if it is interrupted.
+std::optional<Scores> scores_over(const Dataset& data, const Step& step, const nn::AnyModule& model,
+                                  const FitOptions& options) {
+  const ModeScope evaluating(model, false);
+  const NoGrad no_grad;
+  Means means(options);
+  Loader loader(data, {.batch = options.batch, .shuffle = false, .workers = options.workers});
+  while (const std::optional<Sample> batch = loader.next()) {
+    if (is_interrupted(options)) return std::nullopt;
+    means.add(step(batch->input, batch->target), batch->input.size(0));
+  }
+  return means.get();
+}
+
+class Run {
+ public:
+  Run(const detail::Steps& steps, const nn::Optimizer& optimizer, const Dataset& data)
+      : model_(&steps.model),
+        options_(&steps.options),
+        data_(&data),
+        train_(
+            trace([steps, &optimizer](const Tensor& x,
+                                      const Tensor& y) { return steps.train(optimizer, {x, y}); },
+                  options_->mode)),
+        evaluate_(evaluation_step(steps)),
+        means_(*options_),
+        seed_(options_->seed),
+        progress_{optimizer, options_->scaler ? &*options_->scaler : nullptr,
+                  total_steps(data, *options_),
+                  batches_per_epoch(data.size(), step_batch(*options_))} {}
+
+  FitResult run() {
+    const double start = now();
+    if (!options_->resume.empty()) resume();
+    result_.first_step = progress_.step;
+    const ModeScope training(*model_, true);
+    Loader loader(*data_, {step_batch(*options_), options_->shuffle, seed_, INT64_MAX,
+                           progress_.step, options_->workers});
+    tell(&Callback::on_begin);
+    // A run that was interrupted while it validated has an epoch to finish first.
+    for (end_epoch_if_due();
+         progress_.step < progress_.total_steps && !progress_.stops && !is_interrupted(*options_);
+         end_epoch_if_due()) {
+      write_checkpoints();
+      take_step(loader);
+    }
+    if (scored_step_ != progress_.step && validate()) tell(&Callback::on_scores);
+    result_.was_interrupted = is_interrupted(*options_);
+    tell(&Callback::on_end);
+    write_checkpoints();
+    result_.steps = progress_.step;
+    result_.wall_s = now() - start;
+    return std::move(result_);
+  }
+
+ private:
+  void tell(void (Callback::*event)(Progress&)) {
+    for (const auto& callback : options_->callbacks) ((*callback).*event)(progress_);
+  }
+
+  void take_step(Loader& loader) {
+    const double start = now();
+    if (result_.epoch_s.empty() || progress_.step % progress_.steps_per_epoch == 0)
+      result_.epoch_s.push_back(0);
+    const Sample batch = loader.next().value_or(Sample());
+    result_.data_wait_s += now() - start;
+    tell(&Callback::before_step);
+    progress_.examples = batch.input.size(0);
+    try {
+      const TensorList scores = train_(batch.input, batch.target);
+      sync();
+      progress_.step_scores = means_.add(scores, progress_.examples);
+    } catch (const Error& error) {
+      fail("fit: at step {}: {}", progress_.step + 1, error.what());
+    }
+    const double loss = progress_.step_scores.at("loss");
+    if (!std::isfinite(loss)) {
+      fail(
+          "fit: the loss is {} at step {}; lower the learning rate, or find the op that made it "
+          "with a td::NanCheck (--check-nans in bench)",
+          std::isnan(loss) ? "NaN" : "infinite", progress_.step + 1);
+    }
+    ++progress_.step;
+    progress_.epoch_scores = means_.get();
+    result_.step_losses.push_back(loss);
+    result_.examples += progress_.examples;
+    result_.validation.clear();
+    tell(&Callback::on_step);
+    result_.epoch_s.back() += now() - start;
+  }
+
+  void end_epoch_if_due() {
+    if (progress_.step / progress_.steps_per_epoch == progress_.epoch || !validate()) return;
+    ++progress_.epoch;
+    tell(&Callback::on_scores);
+    tell(&Callback::on_epoch);
+    result_.epochs.push_back(progress_.epoch_scores);
+    means_.clear();
+  }
+
+  // False if it is interrupted.
+  bool validate() {
+    if (is_interrupted(*options_)) return false;
+    progress_.epoch_scores = means_.get();
+    if (options_->validation != nullptr) {
+      // Or a run that ended within an epoch would resume with other random numbers.
+      const Tensor random_state = default_generator().state();
+      const std::optional<Scores> scores =
+          scores_over(*options_->validation, evaluate_, *model_, *options_);
+      default_generator().state().assign(random_state);
+      if (!scores) return false;
+      result_.validation = *scores;
+      for (const auto& [name, value] : *scores) progress_.epoch_scores["val_" + name] = value;
+    }
+    scored_step_ = progress_.step;
+    return true;
+  }
+
+  // The loop's own numbers come first, as Variables that hold their present values.
+  std::vector<nn::NamedVariable> state() const {
+    const auto number = [](auto value) { return Variable(tensor(static_cast<int64_t>(value))); };
+    std::vector<nn::NamedVariable> state{{"step", number(progress_.step)},
+                                         {"epoch", number(progress_.epoch)},
+                                         {"loader/seed", number(seed_)},
+                                         {"loader/batch", number(step_batch(*options_))},
+                                         {"loader/samples", number(data_->size())},
+                                         {"epoch_sums", Variable(tensor(means_.sums), false)},
+                                         {"random", default_generator().state()}};
+    const auto add = [&](const std::string& prefix, const std::vector<nn::NamedVariable>& part) {
+      for (const auto& [name, variable] : part) state.push_back({prefix + name, variable});
+    };
+    add("optimizer/", progress_.optimizer.state());
+    if (progress_.scaler != nullptr) add("scaler/", progress_.scaler->state());
+    for (const auto& callback : options_->callbacks) add("callbacks/", callback->state());
+    return state;
+  }
+
+  void resume() {
+    const std::vector<nn::NamedVariable> stored = state();
+    UndoLog undo;
+    load_checkpoint(options_->resume, model_->state(), stored);
+    const auto value = [&](const char* name) {
+      return std::ranges::find(stored, name, &nn::NamedVariable::name)->variable.value();
+    };
+    const auto number = [&](const char* name) { return value(name).item<int64_t>(); };
+    const int64_t batch = number("loader/batch");
+    const int64_t samples = number("loader/samples");
+    progress_.step = number("step");
+    progress_.epoch = number("epoch");
+    const int64_t epochs_due = progress_.step / progress_.steps_per_epoch;
+    if (batch != step_batch(*options_) || samples != data_->size() || progress_.epoch < 0 ||
+        progress_.step < 0 || progress_.epoch > epochs_due || progress_.epoch < epochs_due - 1) {
+      for (const auto& [variable, before] : undo.take()) variable.assign(before);
+      fail(
+          "{}: was saved at step {} with {} samples in batches of {}, and this run has {} in "
+          "batches of {}; resume with the same data and batch, or load it as weights",
+          options_->resume.string(), progress_.step, samples, batch, data_->size(),
+          step_batch(*options_));
+    }
+    seed_ = number("loader/seed");
+    means_.sums = value("epoch_sums").to_vector<double>();
+  }
+
+  void write_checkpoints() {
+    for (const auto& [path, description] : std::exchange(progress_.checkpoints, {})) {
+      try {
+        save_checkpoint(path, model_->state(), state(), description);
+      } catch (const Error& error) {
+        fail("fit: at step {}: {}", progress_.step, error.what());
+      }
+    }
+  }
+
+  const nn::AnyModule* model_;
+  const FitOptions* options_;
+  const Dataset* data_;
+  Step train_, evaluate_;
+  Means means_;
+  uint64_t seed_;
+  Progress progress_;
+  int64_t scored_step_ = -1;
+  FitResult result_;
+};
+
+}  // namespace
+
+FitResult fit(const nn::AnyModule& model, const nn::Optimizer& optimizer, const Measure& loss,
+              const Dataset& data, const FitOptions& options) {
+  if (!loss || std::ranges::count(options.callbacks, nullptr) != 0)
+    fail("fit: the loss or a callback is null");
+  return Run({model, loss, options}, optimizer, data).run();
+}
+
+Scores evaluate(const nn::AnyModule& model, const Measure& loss, const Dataset& data,
+                const FitOptions& options) {
+  return scores_over(data, evaluation_step({model, loss, options}), model, options)
+      .value_or(Scores());
+}
+
+int64_t total_steps(const Dataset& data, const FitOptions& options) {
+  if (options.epochs.value_or(0) < 0 || options.steps.value_or(0) < 0)
+    fail("fit: the epochs or the steps are negative; use 0 or more");
+  const int64_t per_epoch = batches_per_epoch(data.size(), step_batch(options));
+  const int64_t epochs = options.epochs.value_or(options.steps ? INT64_MAX : 1);
+  return std::min(std::min(epochs, INT64_MAX / per_epoch) * per_epoch,
+                  options.steps.value_or(INT64_MAX));
+}
+
+}  // namespace tandem

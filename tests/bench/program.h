@@ -1,0 +1,30 @@
+// The program itself, as a user runs it.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <sys/wait.h>
+
+#include "tandem/tests/support/checks.h"
+
+using nlohmann::json;
+
+struct Outcome {
+  int status;
+  std::string out, err;
+};
+
+inline Outcome bench(const ScratchFolder& folder, const std::string& arguments) {
+  const int status = std::system(
+      ("cd '" + folder / "" + "'; '" BENCH_PROGRAM "' " + arguments + " >out 2>err").c_str());
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(folder / "out"),
+          read_file(folder / "err")};
+}
+
+inline json rows(const ScratchFolder& folder, const std::string& arguments) {
+  const Outcome outcome = bench(folder, arguments + " --json");
+  REQUIRE_MESSAGE(outcome.status == 0, outcome.err);
+  const json report = json::parse(outcome.out);
+  CHECK(report.at("schema") == 1);
+  CHECK(report.at("machine").at("flushes_denormals") == false);
+  return report.at("results");
+}

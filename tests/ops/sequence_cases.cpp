@@ -1,0 +1,163 @@
+// Running sums, ranking, and the ops of a transformer.
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "tandem/tests/ops/op_table.h"
+
+namespace {
+
+Array running_sums(const Array& x, bool reverse) {
+  return generate(x.shape, [&](const Index& i) {
+    double sum = 0;
+    for (int64_t j = 0; j < x.shape[1]; ++j)
+      sum += (reverse ? j >= i[1] : j <= i[1]) ? x({i[0], j, i[2]}) : 0;
+    return sum;
+  });
+}
+
+OpCase ranking(const char* name, bool largest, bool gives_indices) {
+  const auto call = [=](const Tensors& x) {
+    const td::TopK top = td::topk(x[0], 3, 1, largest);
+    return gives_indices ? top.indices : top.values;
+  };
+  const auto reference = [=](const Arrays& x) {
+    return generate({x[0].shape[0], 3, 2}, [&](const Index& i) {
+      std::vector<int64_t> order(7);
+      std::iota(order.begin(), order.end(), 0);
+      const auto value = [&](int64_t j) { return x[0]({i[0], j, i[2]}); };
+      std::ranges::stable_sort(order, {},
+                               [&](int64_t j) { return largest ? -value(j) : value(j); });
+      return gives_indices ? static_cast<double>(order[i[1]]) : value(order[i[1]]);
+    });
+  };
+  return {name, {{{varied, 7, 2}}}, call, reference, true, !gives_indices};
+}
+
+Array normalised_rows(const Arrays& x) {
+  return generate(x[0].shape, [&](const Index& i) {
+    double mean = 0;
+    double variance = 0;
+    for (int64_t j = 0; j < 6; ++j) mean += x[0]({i[0], j}) / 6;
+    for (int64_t j = 0; j < 6; ++j) variance += std::pow(x[0]({i[0], j}) - mean, 2) / 6;
+    return ((x[0](i) - mean) / std::sqrt(variance + 1e-5) * x[1](i)) + x[2](i);
+  });
+}
+
+Array causally_attended(const Arrays& x) {
+  return generate(x[2].shape, [&](const Index& i) {
+    double total = 0;
+    double sum = 0;
+    for (int64_t key = 0; key <= i[1]; ++key) {
+      double score = 0;
+      for (int64_t k = 0; k < 4; ++k) score += x[0]({i[0], i[1], k}) * x[1]({i[0], key, k}) / 2;
+      total += std::exp(score);
+      sum += std::exp(score) * x[2]({i[0], key, i[2]});
+    }
+    return sum / total;
+  });
+}
+
+double gelu_by_tanh(double x) {
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * x * x * x))));
+}
+
+}  // namespace
+
+void add_sequence_ops(OpTable& table) {
+  table.cases.insert(
+      table.cases.end(),
+      {{"cumsum",
+        {{{varied, 5, 2}}},
+        [](const Tensors& x) { return td::cumsum(x[0], 1); },
+        [](const Arrays& x) { return running_sums(x[0], false); },
+        true},
+       {"cumsum from the end",
+        {{{varied, 5, 2}}},
+        [](const Tensors& x) { return td::cumsum(x[0], 1, true); },
+        [](const Arrays& x) { return running_sums(x[0], true); },
+        true},
+       ranking("topk", true, false),
+       ranking("topk's indices", true, true),
+       ranking("the smallest k's indices", false, true),
+       piecewise_constant({"one_hot",
+                           {{{varied}, 0, 5, true}},
+                           [](const Tensors& x) { return td::one_hot(x[0], 5); },
+                           [](const Arrays& x) {
+                             return generate({x[0].shape[0], 5}, [&](const Index& i) {
+                               return x[0]({i[0]}) == static_cast<double>(i[1]) ? 1 : 0;
+                             });
+                           }}),
+       {"embedding",
+        {{{varied, 2}, 0, 500, true}, {{500, 2}}},
+        [](const Tensors& x) { return td::embedding(x[0], x[1]); },
+        [](const Arrays& x) {
+          return generate({x[0].shape[0], 2, 2}, [&](const Index& i) {
+            return x[1]({static_cast<int64_t>(x[0]({i[0], i[1]})), i[2]});
+          });
+        }},
+       {"layer_norm",
+        {{{varied, 6}}, {{6}}, {{6}}},
+        [](const Tensors& x) { return td::layer_norm(x[0], x[1], x[2]); },
+        normalised_rows},
+       {"causal attention",
+        {{{varied, 3, 4}}, {{varied, 3, 4}}, {{varied, 3, 2}}},
+        [](const Tensors& x) {
+          return td::scaled_dot_product_attention(x[0], x[1], x[2], {.is_causal = true});
+        },
+        causally_attended},
+       {"gelu_tanh",
+        {{{varied, 3}}},
+        [](const Tensors& x) { return td::gelu_tanh(x[0]); },
+        [](const Arrays& x) {
+          return generate(x[0].shape, [&](const Index& i) { return gelu_by_tanh(x[0](i)); });
+        }}});
+  const Tensor x = td::ones({2, 3});
+  table.bad_calls.insert(
+      table.bad_calls.end(),
+      {{[=] { td::topk(x, 4); }, {"topk:", "k is 4", "f32[2,3]", "use 0 to 3"}},
+       {[=] { td::cumsum(x, 2); }, {"cumsum:", "axis 2", "use -2 to 1"}},
+       {[] { td::arange(0, 5, 0); }, {"arange:", "by 0", "other than 0"}},
+       {[] { td::one_hot(td::tensor({3}), 3); }, {"one_hot:", "label 3", "use 0 to 2"}},
+       {[=] { td::embedding(td::tensor({-1}), x); }, {"embedding:", "index -1", "use 0 to 1"}},
+       {[=] { td::layer_norm(x, td::ones({2})); }, {"layer_norm:", "f32[2]", "last sizes"}},
+       {[=] { td::scaled_dot_product_attention(x, td::ones({2, 4}), x); },
+        {"attention:", "f32[2,4]", "[...,keys,width]"}}});
+}
+
+TEST_CASE("arange counts up and down, and topk puts NaN above every number") {
+  CHECK(values(td::arange(2, 9, 3)) == Values{2, 5, 8});
+  CHECK(values(td::arange(3, -1, -2)) == Values{3, 1});
+  CHECK(td::arange(3, 1).numel() == 0);
+  const Tensor x = td::tensor({1.F, not_a_number, inf, 1.F});
+  CHECK(values(td::topk(x, 4).indices) == Values{1, 2, 0, 3});
+  CHECK(values(td::topk(x, 4, 0, false).indices) == Values{0, 3, 2, 1});
+}
+
+TEST_CASE("categorical draws with the chances of the softmax") {
+  const Tensor chances = td::tensor({0.0, 0.1, 0.6, 0.3});
+  const Tensor drawn =
+      td::categorical(td::broadcast_to(td::log(chances) + 5, {40'000, 4}), td::Generator(1));
+  const Tensor shares = td::mean(td::one_hot(drawn, 4), 0);
+  CHECK(values(shares)[0] == 0);
+  CHECK(td::max(td::abs(shares - chances)).item<double>() < 0.01);  // Four standard errors.
+}
+
+TEST_CASE("the vector casts give the scalar ones' bits for every 16-bit value and each midpoint") {
+  const auto check = []<class T>(T /*type*/) {
+    std::vector<T> all(1 << 16);
+    std::vector<float> wide;
+    for (size_t i = 0; i < all.size(); ++i) {
+      all[i].bits = static_cast<uint16_t>(i);
+      wide.push_back(all[i]);
+    }
+    CHECK(same(td::cast(td::tensor(all), td::f32), {wide.begin(), wide.end()}));
+    for (size_t i = 1; i < all.size(); ++i) wide.push_back((wide[i - 1] / 2) + (wide[i] / 2));
+    wide.insert(wide.begin(), {65519.F, 65520.F, 1e30F, -3.4e38F, 1e-30F});
+    Values rounded;
+    for (const float value : wide) rounded.push_back(T(value));
+    CHECK(same(td::cast(td::tensor(wide), td::dtype_of<T>()), rounded));
+  };
+  check(td::Half());
+  check(td::BFloat16());
+}
