@@ -1,4 +1,4 @@
-// Everything but pictures, which are in tandem/models/data/image.h. To call td::study, link
+// Everything but pictures and their datasets, which are in tandem/models/data/. To call td::study, link
 // tandem::study.
 #pragma once
 

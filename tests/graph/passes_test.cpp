@@ -104,7 +104,7 @@ TEST_CASE("elementwise ops fuse across broadcasts and dtypes, but not across a r
   CHECK(compiled([](const Tensor& x) { return td::exp(x * 2) / td::sum(td::exp(x * 2)) + 1; },
                  image()) == "fused sum fused");
   const auto long_chain = [](Tensor x) {
-    for (int i = 0; i < 30; ++i) x = x * 0.9 + i;
+    for (int i = 0; i < 45; ++i) x = x * 0.9 + i;
     return x;
   };
   CHECK(compiled(long_chain, image()).starts_with("fused fused fused"));
