@@ -1,5 +1,5 @@
-// Everything but pictures and their datasets, which are in tandem/models/data/. To call td::study, link
-// tandem::study.
+// Everything but pictures and their datasets, which are in tandem/models/data/. To call td::study,
+// link tandem::study.
 #pragma once
 
 #include "tandem/autodiff/check_gradients.h"

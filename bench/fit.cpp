@@ -36,7 +36,7 @@ class SaveIfInterrupted final : public Callback {
   SaveIfInterrupted(ModelDescription description, std::string& path)
       : description_(std::move(description)), path_(&path) {}
 
-  void on_end(Progress& progress) override {
+  void on_end(FitProgress& progress) override {
     if (!is_interrupted) return;
     for (int copy = 1; path_->empty() || std::filesystem::exists(*path_); ++copy)
       *path_ = fmt::format("{}-interrupted-{}.safetensors", description_.model, copy);
@@ -93,6 +93,8 @@ Json row_of(const FitResult& result, const FitOptions& options, const Problem& p
               {"items_per_s", per_second(static_cast<double>(result.examples))},
               {"data_wait_s", result.data_wait_s},
               {"data_wait_fraction", per_second(result.data_wait_s)}});
+  if (const auto& settings = problem.description.settings; settings.contains("height"))
+    row["image_size"] = settings.at("height") + "x" + settings.at("width");
   if (!result.validation.empty())
     row.update({{"accuracy", result.validation.at("accuracy")},
                 {"val_loss", result.validation.at("loss")}});
@@ -107,7 +109,8 @@ Json row_of(const FitResult& result, const FitOptions& options, const Problem& p
 Json train(Mode mode, const Problem& problem, const Flags& flags) {
   runnable({}, {mode});  // Refuses TANDEM_MODE.
   const nn::AnyModule model = problem.make_model();
-  const auto optimizer = make_optimizer(model.parameters(), flags);
+  freeze(model, flags);
+  const auto optimizer = make_optimizer(model, flags);
   FitOptions options = fit_options(*problem.data.training, flags);
   options.mode = mode;
   options.validation = problem.data.held_out.get();
@@ -167,8 +170,9 @@ void fit_command(const Flags& given) {
     throw UsageError("--checkpoint-every needs --checkpoint FILE");
   if (given.fit.checks_nans) warn("--check-nans runs op by op in every mode, so times mean little");
   stop_on_signals();
-  const Flags flags = complete_recipe(given);
+  Flags flags = complete_recipe(given);
   Problem problem = make_problem(flags);
+  if (problem.has_new_head) adapt_to_new_head(flags);
   problem.description.settings.merge(recipe_settings(flags));
   Json rows = Json::array();
   for (const Mode mode : flags.modes_or({Mode::graph})) {

@@ -35,7 +35,7 @@ struct FitFlags {
   std::string data;
   std::optional<int64_t> epochs, steps;
   std::string optimizer = "adam";
-  std::optional<double> learning_rate;
+  std::optional<double> learning_rate, head_learning_rate;
   std::string schedule;
   int64_t warmup_steps = 0;
   double momentum = 0;
@@ -67,6 +67,7 @@ struct Flags {
   std::string device = "cpu";
   int threads = 0;
   std::string kernel_library = "automatic";
+  std::string winograd = "on";
   std::optional<int> warmup;
   std::optional<int> iters;
   uint64_t seed = 0;

@@ -71,6 +71,8 @@ void add_execution_flags(CLI::App& command, Flags& flags) {
       .add_option("--kernel-library", flags.kernel_library,
                   "What computes matmuls and convolutions")
       ->transform(one_of({"automatic", "builtin", "onednn"}));
+  command.add_option("--winograd", flags.winograd, "Whether 3x3 convolutions may use it")
+      ->transform(one_of({"on", "off"}));
   command.add_option("--seed", flags.seed, "Of random weights and inputs")
       ->check(CLI::NonNegativeNumber);
 }
@@ -195,13 +197,17 @@ void define_fit(CLI::App& command, Flags& flags) {
                   "By default linear, to 0; with only --steps, constant")
       ->transform(one_of({"constant", "linear", "cosine"}));
   count("--warmup-steps", fit.warmup_steps, 0, "Steps over which the rate first rises");
+  real("--head-lr", fit.head_learning_rate, 1e38,
+       "Of the last layer; if that is new, 100 times the default --lr");
   real("--momentum", fit.momentum, 1, "Of sgd; by default 0");
   real("--weight-decay", fit.weight_decay, 1e38, "By default 0, or 0.01 for adamw");
   real("--clip-norm", fit.clip_norm, 1e38, "The largest norm of all gradients together");
   count("--accumulate", fit.accumulate, 1, "Batches in each step");
   command.add_option("--loss-scale", fit.loss_scale,
                      "none, a number, dynamic or dynamic:NUMBER; by default dynamic for f16");
-  command.add_option("--freeze", fit.freeze, "backbone, or layers' names with commas");
+  command.add_option(
+      "--freeze", fit.freeze,
+      "none, norms, backbone, or layers' names, with commas; with a new last layer, norms");
   command.add_option("--augment", fit.augment, "flip, shift, or both with a comma");
   count("--patience", fit.patience, 1, "Stop after this many epochs with no lower loss");
   count("--classes", fit.classes, 1, "Of IDX labels (10) or synthetic ones (the model's)");
@@ -270,6 +276,7 @@ void apply_settings(const Flags& flags) {
                                                        {"builtin", KernelLibrary::builtin},
                                                        {"onednn", KernelLibrary::onednn}};
   set_num_threads(flags.threads);
+  set_winograd(flags.winograd == "on");
   set_dispatch_delay(flags.dispatch_delay);
   set_kernel_library(libraries.at(flags.kernel_library));
   set_warning_handler([](const std::string& message) {

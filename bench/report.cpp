@@ -23,6 +23,8 @@ std::string case_name(const Json& row) {
   for (const char* key : {"env", "task"})
     name += row.contains(key) ? ", " + field_text(row, key) : "";
   if (row.contains("batch")) name += ", batch " + count_label(row["batch"]);
+  if (row.value("dtype", "f32") != "f32") name += ", " + field_text(row, "dtype");
+  if (row.contains("step_losses")) name += ", to step " + field_text(row, "steps");
   const double delay = row.value("dispatch_delay_s", 0.0);
   return delay == 0 ? name : fmt::format("{}, delayed {}", name, seconds_text(delay));
 }
@@ -143,6 +145,21 @@ std::string memory_over_time(const Rows& rows) {
   return charts;
 }
 
+std::string loss_curves(const Rows& rows) {
+  std::string charts;
+  for (const auto& [name, members] : cases_with(rows, "step_losses")) {
+    std::vector<Series> series;
+    for (const Json& row : members) {
+      auto& points = series.emplace_back(Series{runner_name(row), {}}).points;
+      for (const Json& loss : row["step_losses"])
+        points.emplace_back(row.value("first_step", 0U) + points.size() + 1, loss);
+    }
+    const auto loss_label = [](double loss) { return fmt::format("{:.3g}", loss); };
+    charts += line_chart(name, {"step", count_label}, {"the step's own loss", loss_label}, series);
+  }
+  return charts;
+}
+
 std::string sections_of(const Rows& rows) {
   std::string html;
   const auto add = [&](const char* heading, const char* explanation, const std::string& charts) {
@@ -161,6 +178,7 @@ std::string sections_of(const Rows& rows) {
   add("Peers", "The same weights and inputs, on equal threads. Shorter is faster.",
       time_bars(rows, true));
   add("Warm-up", "The first call includes tracing and packing weights.", warmup_curves(rows));
+  add("Training", "Modes that take the same steps share one line.", loss_curves(rows));
   add("Memory over time", "The whole process, during training.", memory_over_time(rows));
   return html;
 }
@@ -175,8 +193,10 @@ void report(const Flags& flags) {
     const Rows own(file.rows.begin(), file.rows.end());
     try {
       if (sections_of(own).empty())
-        fail("{}: has nothing to chart; use the --json of run, profile, dispatch, dqn or compare",
-             path);
+        fail(
+            "{}: has nothing to chart; use the --json of run, profile, dispatch, fit, dqn or "
+            "compare",
+            path);
     } catch (const Json::exception& error) {
       fail("{}: a row is incomplete ({}); write it with --json", path, error.what());
     }

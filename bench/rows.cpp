@@ -11,9 +11,13 @@ constexpr int max_depth = 16;
 }  // namespace
 
 std::map<std::string, std::string> settings_of(const Flags& flags) {
-  return {{"data_format", flags.data_format},       {"device", flags.device},
-          {"kernel_library", flags.kernel_library}, {"trace_scope", flags.trace_scope},
-          {"seed", std::to_string(flags.seed)},     {"weights", flags.weights},
+  return {{"data_format", flags.data_format},
+          {"device", flags.device},
+          {"kernel_library", flags.kernel_library},
+          {"trace_scope", flags.trace_scope},
+          {"seed", std::to_string(flags.seed)},
+          {"weights", flags.weights},
+          {"winograd", flags.winograd},
           {"weights_dtype", flags.weights_dtype}};
 }
 
@@ -68,6 +72,7 @@ Json identity_of(const Json& row) {
                           "device",
                           "threads",
                           "kernel_library",
+                          "winograd",
                           "trace_scope",
                           "dispatch_delay_s",
                           "env",

@@ -14,7 +14,7 @@ td::TensorDataset circle(int64_t samples) {
 }
 
 struct StopWhenGood : td::Callback {
-  void on_epoch(td::Progress& progress) override {
+  void on_epoch(td::FitProgress& progress) override {
     if (progress.epoch_scores.at("val_accuracy") > 0.98) progress.stops = true;
   }
 };

@@ -81,7 +81,7 @@ std::string CompiledTrace::difference(const CallKey& key) const {
     }
   }
   if (key.argument_types != argument_types_) return "the arguments have other C++ types";
-  if (context.settings != settings_) return "the thread count or the kernel library changed";
+  if (context.settings != settings_) return "the thread count or a choice of kernels changed";
   if (context.autocast != autocast_) return "it is under another Autocast";
   if (!still_hold(call_.switches_read))
     return "a switch changed, such as train or eval, or a Variable's trainable flag";

@@ -76,6 +76,7 @@ struct KernelRequest {
   const Attrs& attrs;
   int threads;
   KernelLibrary library;
+  bool winograd = false;
 };
 
 using PrepareKernel = KernelPtr (*)(const KernelRequest&);

@@ -1,5 +1,6 @@
 #include "tandem/runtime/internal/prepare.h"
 
+#include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem::detail {
@@ -46,7 +47,8 @@ KernelPtr prepare_kernel(const Signature& call, std::span<const Spec> outputs) {
   if (std::ranges::all_of(outputs, [](const Spec& output) { return output.numel() == 0; })) {
     return make_kernel([](const Buffers&) {});
   }
-  return prepare({op, call.inputs, outputs, call.attrs, num_threads(), kernel_library()});
+  return prepare({op, call.inputs, outputs, call.attrs, num_threads(), kernel_library(),
+                  context.settings.winograd});
 }
 
 }  // namespace tandem::detail

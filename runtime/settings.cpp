@@ -39,6 +39,11 @@ void set_kernel_library(KernelLibrary library) {
   detail::context.settings.library = library;
 }
 
+void set_winograd(bool allowed) {
+  require_no_trace("set_winograd");
+  detail::context.settings.winograd = allowed;
+}
+
 KernelLibrary kernel_library() { return detail::context.settings.library; }
 
 bool has_onednn() { return TANDEM_ONEDNN != 0; }

@@ -18,6 +18,7 @@ enum class KernelLibrary : uint8_t {
 struct Settings {
   int threads = 0;  ///< 0 stands for every allowed core.
   KernelLibrary library = KernelLibrary::automatic;
+  bool winograd = true;
 
   friend bool operator==(Settings, Settings) = default;
 };
@@ -33,6 +34,10 @@ int num_threads();
 void set_kernel_library(KernelLibrary library);
 KernelLibrary kernel_library();
 bool has_onednn();
+
+/// Applies to this thread, and starts on. Winograd's method makes many 3x3 convolutions about twice
+/// as quick. It rounds more, and an infinity or NaN in its input spreads as NaN over 4x4 outputs.
+void set_winograd(bool allowed);
 
 /// Whether the CPU kernels get this dtype's results by computing in a wider one, and rounding.
 bool is_emulated(DType dtype);

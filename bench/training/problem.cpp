@@ -41,22 +41,12 @@ std::vector<std::string> items_of(const std::string& list) {
   return items;
 }
 
-void hold_out(Split& data, const Flags& flags) {
+void hold_out(DatasetSplit& data, const Flags& flags) {
   if (!flags.fit.validation_split) return;
   if (data.held_out)
     throw UsageError(
         fmt::format("{} has held-out data; leave out --validation-split", flags.fit.data));
   data = random_split(data.training, *flags.fit.validation_split, flags.seed);
-}
-
-nn::AnyModule frozen(nn::AnyModule model, const Flags& flags, std::string_view head) {
-  for (const std::string& part : items_of(flags.fit.freeze)) {
-    const bool is_backbone = part == "backbone" && !head.empty();
-    model.freeze(is_backbone ? "" : part);
-    if (is_backbone) model.unfreeze(head);
-  }
-  if (model.parameters().empty()) throw UsageError("--freeze leaves nothing to train");
-  return model;
 }
 
 // The file that the first weights come from, if any.
@@ -84,16 +74,16 @@ Problem language_problem(const Flags& flags) {
     const Tensor tokens = randint(0, size.tokens, {size.positions + 1}, random);
     return {slice(tokens, 0, 0, -1), slice(tokens, 0, 1, size.positions + 1)};
   };
-  Split data{is_synthetic(flags) ? std::make_shared<Synthetic>(flags, draw)
-                                 : text_windows(flags.fit.data, size.positions),
-             nullptr};
+  DatasetSplit data{is_synthetic(flags) ? std::make_shared<Synthetic>(flags, draw)
+                                        : text_windows(flags.fit.data, size.positions),
+                    nullptr};
   hold_out(data, flags);
   return {data, {flags.workload}, [flags = starting_from(flags)] {
-            return frozen(make_model([] { return zoo::Gpt(); }, flags), flags, "");
+            return make_model([] { return zoo::Gpt(); }, flags);
           }};
 }
 
-DatasetPtr with(const DatasetPtr& data, const Transform& transform) {
+DatasetPtr with(const DatasetPtr& data, const SampleTransform& transform) {
   return data ? transformed(data, transform) : nullptr;
 }
 
@@ -108,7 +98,7 @@ LabelledSplit synthetic_images(const zoo::ModelSize& size, const Flags& flags) {
 
 LabelledSplit idx_images(const zoo::ModelInfo& info, zoo::ModelSize& size, const Flags& flags) {
   if (!flags.fit.resume) size.classes = flags.fit.classes.value_or(idx_classes);
-  const Split data = load_idx_folder(flags.fit.data, size.classes);
+  const DatasetSplit data = load_idx_folder(flags.fit.data, size.classes);
   const Shape own = data.training->sample(0, Generator()).input.shape();
   if (!flags.image_size && flags.weights.empty()) size.image = {own[1], own[2]};
   const auto fits = [&](const DatasetPtr& part) {
@@ -117,12 +107,12 @@ LabelledSplit idx_images(const zoo::ModelInfo& info, zoo::ModelSize& size, const
   };
   if (fits(data.training) && fits(data.held_out) && info.preprocessing == zoo::Preprocessing())
     return {data, {}};
-  const Transform as_picture = [resize =
-                                    preprocessing(size.channels, size.image, info.preprocessing)](
-                                   const Sample& sample, const Generator& random) {
-    const Tensor grey = transpose(cast(multiply_add(sample.input, 255, 0.5), u8), {1, 2, 0});
-    return resize({broadcast_to(grey, {grey.size(0), grey.size(1), 3}), sample.target}, random);
-  };
+  const SampleTransform as_picture =
+      [resize = preprocess_samples(size.channels, size.image, info.preprocessing)](
+          const Sample& sample, const Generator& random) {
+        const Tensor grey = transpose(cast(multiply_add(sample.input, 255, 0.5), u8), {1, 2, 0});
+        return resize({broadcast_to(grey, {grey.size(0), grey.size(1), 3}), sample.target}, random);
+      };
   return {{with(data.training, as_picture), with(data.held_out, as_picture)}, {}};
 }
 
@@ -135,11 +125,11 @@ LabelledSplit folder_images(const zoo::ModelInfo& info, zoo::ModelSize& size, co
          flags.fit.data, names[0]);
   size.classes = std::ssize(names);
   if (flags.weights.empty()) size.channels = 3;
-  const Transform resize = preprocessing(size.channels, size.image, info.preprocessing);
+  const SampleTransform resize = preprocess_samples(size.channels, size.image, info.preprocessing);
   return {{with(data.training, resize), with(data.held_out, resize)}, std::move(names)};
 }
 
-void augment_and_lay_out(Split& data, const zoo::ModelSize& size, const Flags& flags) {
+void augment_and_lay_out(DatasetSplit& data, const zoo::ModelSize& size, const Flags& flags) {
   for (const std::string& name : items_of(flags.fit.augment)) {
     if (name != "flip" && name != "shift")
       throw UsageError(
@@ -147,8 +137,8 @@ void augment_and_lay_out(Split& data, const zoo::ModelSize& size, const Flags& f
     data.training = with(data.training, name == "flip" ? random_flip() : random_shift());
   }
   if (size.channels == 1) return;
-  const Transform lay_out = [order = flags.is_nhwc() ? Dims{1, 2, 0} : Dims{0, 1, 2}](
-                                const Sample& sample, const Generator&) -> Sample {
+  const SampleTransform lay_out = [order = flags.is_nhwc() ? Dims{1, 2, 0} : Dims{0, 1, 2}](
+                                      const Sample& sample, const Generator&) -> Sample {
     return {with_memory_order(sample.input, order), sample.target};
   };
   data = {with(data.training, lay_out), with(data.held_out, lay_out)};
@@ -189,14 +179,32 @@ Problem image_problem(const zoo::ModelInfo& info, const Flags& flags) {
                  info.head, size.classes);
     }
   }
-  return {data, zoo::describe(info, size, names), [=, &info] {
-            return frozen(needs_head ? with_new_head(info, size, flags)
-                                     : make_model([&] { return info.make(size); }, flags),
-                          flags, info.head);
-          }};
+  return {data, zoo::describe(info, size, names),
+          [=, &info] {
+            return needs_head ? with_new_head(info, size, flags)
+                              : make_model([&] { return info.make(size); }, flags);
+          },
+          needs_head};
 }
 
 }  // namespace
+
+void freeze(const nn::AnyModule& model, const Flags& flags) {
+  const zoo::ModelInfo* info = zoo::find_model(flags.workload);
+  for (const std::string& part : items_of(flags.fit.freeze)) {
+    if (part == "backbone" && info != nullptr) {
+      model.freeze();
+      model.unfreeze(info->head);
+    } else if (part == "norms") {
+      for (const auto& [name, variable] : model.state()) {
+        if (name.ends_with(".running_mean")) model.freeze(name.substr(0, name.rfind('.')));
+      }
+    } else if (part != "none") {
+      model.freeze(part);
+    }
+  }
+  if (model.trainable_parameters().empty()) throw UsageError("--freeze leaves nothing to train");
+}
 
 Problem make_problem(const Flags& flags) {
   if (flags.given.contains("--samples") && !is_synthetic(flags))

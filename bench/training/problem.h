@@ -9,13 +9,17 @@
 namespace tandem::bench {
 
 struct Problem {
-  Split data;
+  DatasetSplit data;
   ModelDescription description;
   /// Each call gives the same first weights, in a module of its own.
   std::function<nn::AnyModule()> make_model;
+  bool has_new_head = false;
 };
 
 /// `flags` is a complete recipe.
 Problem make_problem(const Flags& flags);
+
+/// Applies `--freeze`.
+void freeze(const nn::AnyModule& model, const Flags& flags);
 
 }  // namespace tandem::bench

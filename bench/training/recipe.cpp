@@ -13,27 +13,28 @@ constexpr int64_t default_epochs = 3;
 
 // Calls `visit(flag, value)` for each flag that changes what is learned.
 void for_each_remembered(Flags& flags, const auto& visit) {
-  visit("--seed", flags.seed);
-  visit("--batch", flags.batch);
-  visit("--dtype", flags.dtype);
-  visit("--weights-dtype", flags.weights_dtype);
+  visit("seed", flags.seed);
+  visit("batch", flags.batch);
+  visit("dtype", flags.dtype);
+  visit("weights-dtype", flags.weights_dtype);
   FitFlags& fit = flags.fit;
-  visit("--epochs", fit.epochs);
-  visit("--steps", fit.steps);
-  visit("--optimizer", fit.optimizer);
-  visit("--lr", fit.learning_rate);
-  visit("--schedule", fit.schedule);
-  visit("--warmup-steps", fit.warmup_steps);
-  visit("--momentum", fit.momentum);
-  visit("--weight-decay", fit.weight_decay);
-  visit("--clip-norm", fit.clip_norm);
-  visit("--accumulate", fit.accumulate);
-  visit("--loss-scale", fit.loss_scale);
-  visit("--freeze", fit.freeze);
-  visit("--augment", fit.augment);
-  visit("--patience", fit.patience);
-  visit("--samples", fit.samples);
-  visit("--validation-split", fit.validation_split);
+  visit("epochs", fit.epochs);
+  visit("steps", fit.steps);
+  visit("optimizer", fit.optimizer);
+  visit("lr", fit.learning_rate);
+  visit("head-lr", fit.head_learning_rate);
+  visit("schedule", fit.schedule);
+  visit("warmup-steps", fit.warmup_steps);
+  visit("momentum", fit.momentum);
+  visit("weight-decay", fit.weight_decay);
+  visit("clip-norm", fit.clip_norm);
+  visit("accumulate", fit.accumulate);
+  visit("loss-scale", fit.loss_scale);
+  visit("freeze", fit.freeze);
+  visit("augment", fit.augment);
+  visit("patience", fit.patience);
+  visit("samples", fit.samples);
+  visit("validation-split", fit.validation_split);
 }
 
 template <class T>
@@ -59,21 +60,20 @@ std::string text_of(const std::optional<T>& value) {
 
 void recall(Flags& flags, const std::string& path) {
   auto stored = read_description(path).value_or(ModelDescription()).settings;
-  if (flags.fit.epochs || flags.fit.steps) {
-    stored.erase("--epochs");
-    stored.erase("--steps");
-  }
-  for_each_remembered(flags, [&](const char* name, auto& value) {
-    const auto found = stored.find(name);
-    if (found == stored.end()) return;
-    if (!flags.given.contains(name)) {
+  // A new end replaces the old one, but a decaying schedule keeps the epochs that shape it.
+  if (flags.fit.epochs) stored.erase("recipe.steps");
+  if (flags.fit.steps && stored["recipe.schedule"] == "constant") stored.erase("recipe.epochs");
+  for_each_remembered(flags, [&](const std::string& name, auto& value) {
+    const auto found = stored.find("recipe." + name);
+    if (found == stored.end() || found->second.empty()) return;
+    if (!flags.given.contains("--" + name)) {
       if (!parse(found->second, value))
-        fail("{}: its setting {} is damaged: '{}'", path, name, found->second);
-    } else if (text_of(value) != found->second) {
-      if (std::string_view(name) == "--seed")
+        fail("{}: its setting {} is damaged: '{}'", path, found->first, found->second);
+    } else if (text_of(value) != found->second && name != "steps") {
+      if (name == "seed")
         fail("{}: was trained with --seed {}; leave --seed out to resume it", path, found->second);
-      warn(
-          fmt::format("{} was {} in {}, and is now {}", name, found->second, path, text_of(value)));
+      warn(fmt::format("--{} was {} in {}, and is now {}", name, found->second, path,
+                       text_of(value)));
     }
   });
 }
@@ -108,6 +108,8 @@ Flags complete_recipe(Flags flags) {
   if (fit.resume) {
     if (fit.checkpoint.empty()) fit.checkpoint = *fit.resume;
     recall(flags, *fit.resume);
+  } else if (!flags.given.contains("--resume") && std::filesystem::exists(fit.checkpoint)) {
+    warn(fmt::format("{} will be replaced; --resume would continue it", fit.checkpoint));
   }
 
   const zoo::ModelInfo* info = zoo::find_model(flags.workload);
@@ -117,7 +119,7 @@ Flags complete_recipe(Flags flags) {
   if (fit.schedule.empty()) fit.schedule = fit.epochs ? "linear" : "constant";
   if (fit.loss_scale.empty()) fit.loss_scale = flags.dtype == "f16" ? "dynamic" : "none";
   if (!fit.learning_rate) {
-    const bool fine_tunes = !flags.weights.empty() && fit.freeze != "backbone";
+    const bool fine_tunes = !flags.weights.empty();
     fit.learning_rate = (fit.optimizer == "sgd" ? 1e-2 : 1e-3) / (fine_tunes ? 10 : 1);
   }
   if (fit.momentum != 0 && fit.optimizer != "sgd")
@@ -125,18 +127,36 @@ Flags complete_recipe(Flags flags) {
   return flags;
 }
 
+// A few steps on a few pictures would spoil batch norm's statistics, and barely move a head of
+// zeros.
+void adapt_to_new_head(Flags& flags) {
+  FitFlags& fit = flags.fit;
+  if (fit.freeze.empty()) fit.freeze = "norms";
+  if (!fit.head_learning_rate && !flags.given.contains("--lr"))
+    fit.head_learning_rate = 100 * fit.learning_rate.value_or(0);
+}
+
 std::map<std::string, std::string> recipe_settings(Flags flags) {
   std::map<std::string, std::string> settings;
-  for_each_remembered(flags, [&](const char* name, const auto& value) {
-    if (!text_of(value).empty()) settings[name] = text_of(value);
+  for_each_remembered(flags, [&](const std::string& name, const auto& value) {
+    if (!text_of(value).empty()) settings["recipe." + name] = text_of(value);
   });
   return settings;
 }
 
-std::unique_ptr<nn::Optimizer> make_optimizer(std::vector<Variable> parameters,
-                                              const Flags& flags) {
+std::unique_ptr<nn::Optimizer> make_optimizer(const nn::AnyModule& model, const Flags& flags) {
   const FitFlags& fit = flags.fit;
   const double rate = fit.learning_rate.value_or(0);
+  nn::ParameterGroups parameters = model.trainable_parameters();
+  if (fit.head_learning_rate) {
+    const zoo::ModelInfo* info = zoo::find_model(flags.workload);
+    if (info == nullptr || rate == 0)
+      throw UsageError("--head-lr needs a zoo model, and an --lr above 0");
+    for (const auto& [name, variable] : model.state()) {
+      if (nn::is_within(name, info->head))
+        parameters.add({variable}, {.learning_rate = *fit.head_learning_rate / rate});
+    }
+  }
   if (fit.optimizer == "adamw") {
     nn::AdamWOptions options;
     options.weight_decay = fit.weight_decay.value_or(options.weight_decay);
@@ -165,6 +185,9 @@ FitOptions fit_options(const Dataset& data, const Flags& flags) {
   // Beside --epochs, --steps cuts the schedule short without changing it.
   const int64_t horizon = fit.schedule == "constant" ? INT64_MAX : total_steps(data, options);
   options.steps = fit.steps;
+  if (fit.steps && !flags.given.contains("--epochs") && total_steps(data, options) < *fit.steps)
+    warn(fmt::format("the checkpoint's --epochs end at step {}; raise them to go further",
+                     total_steps(data, options)));
   options.callbacks.push_back(
       std::make_shared<RateSchedule>((fit.schedule == "cosine" ? cosine_decay : linear_decay)(
           fit.learning_rate.value_or(0), horizon, fit.warmup_steps)));

@@ -10,10 +10,13 @@ namespace tandem::bench {
 /// `resume` is left set only if there is such a checkpoint.
 Flags complete_recipe(Flags flags);
 
+/// Sets the defaults for pretrained weights whose last layer is replaced.
+void adapt_to_new_head(Flags& flags);
+
 /// The flags that a checkpoint remembers, as its settings.
 std::map<std::string, std::string> recipe_settings(Flags flags);
 
-std::unique_ptr<nn::Optimizer> make_optimizer(std::vector<Variable> parameters, const Flags& flags);
+std::unique_ptr<nn::Optimizer> make_optimizer(const nn::AnyModule& model, const Flags& flags);
 
 /// With the callbacks that steer the run, but none that report or save.
 FitOptions fit_options(const Dataset& data, const Flags& flags);

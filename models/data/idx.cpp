@@ -146,7 +146,7 @@ bool is_idx_folder(const path& folder) {
   return find_file(folder, "images", {"train"}) || find_file(folder, "labels", {"train"});
 }
 
-Split load_idx_folder(const path& folder, int64_t classes) {
+DatasetSplit load_idx_folder(const path& folder, int64_t classes) {
   DatasetPtr training = load_split(folder, {"train"}, classes);
   if (!training)
     fail("{}: has no file named like train-images-idx3-ubyte, gzipped or not", folder.string());

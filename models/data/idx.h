@@ -34,6 +34,6 @@ bool is_idx_folder(const std::filesystem::path& folder);
 
 /// Finds the files by the words in their names: `images` or `labels`, and `train` or, for the
 /// held-out ones, `t10k` or `test`.
-Split load_idx_folder(const std::filesystem::path& folder, int64_t classes = 10);
+DatasetSplit load_idx_folder(const std::filesystem::path& folder, int64_t classes = 10);
 
 }  // namespace tandem

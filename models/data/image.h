@@ -11,7 +11,7 @@ namespace tandem {
 
 inline constexpr int64_t max_image_pixels = int64_t{1} << 27;
 
-/// A JPEG or PNG as a viewer shows it: u8 [height,width,3], RGB, turned upright by a JPEG's EXIF
+/// A JPEG or PNG as a viewer shows it: u8 [height,width,3], RGB, turned upright by its EXIF
 /// orientation, with transparency over white. The format comes from the contents, not the name.
 Tensor load_image(const std::filesystem::path& path);
 

@@ -102,7 +102,7 @@ LabelledSplit load_image_folders(const path& folder) {
   return found;
 }
 
-Transform preprocessing(int64_t channels, Size2d size, const zoo::Preprocessing& steps) {
+SampleTransform preprocess_samples(int64_t channels, Size2d size, const zoo::Preprocessing& steps) {
   return [=](const Sample& sample, const Generator&) -> Sample {
     return {squeeze(preprocess_image(sample.input, channels, size, steps), 0), sample.target};
   };

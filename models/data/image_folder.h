@@ -28,7 +28,7 @@ class ImageFolder final : public Dataset {
 };
 
 struct LabelledSplit {
-  Split data;
+  DatasetSplit data;
   std::vector<std::string> class_names;
 };
 
@@ -37,6 +37,7 @@ struct LabelledSplit {
 LabelledSplit load_image_folders(const std::filesystem::path& folder);
 
 /// Turns a sample's picture into a model's [channels,height,width] input, by `preprocess_image`.
-Transform preprocessing(int64_t channels, Size2d size, const zoo::Preprocessing& steps = {});
+SampleTransform preprocess_samples(int64_t channels, Size2d size,
+                                   const zoo::Preprocessing& steps = {});
 
 }  // namespace tandem

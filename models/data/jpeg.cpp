@@ -64,54 +64,24 @@ class Decoder {
   std::jmp_buf jump_{};
 };
 
-// Tag 0x0112 of the first directory in an EXIF segment: 1 to 8, where 1 is upright.
-int exif_orientation(const jpeg_decompress_struct& info) {
-  for (const jpeg_marker_struct* marker = info.marker_list; marker != nullptr;
-       marker = marker->next) {
-    std::string_view tiff(reinterpret_cast<const char*>(marker->data), marker->data_length);
-    if (!tiff.starts_with(std::string_view("Exif\0\0", 6))) continue;
-    tiff.remove_prefix(6);
-    const auto number = [&](size_t offset, size_t bytes) {
-      size_t value = 0;
-      for (size_t i = 0; i < bytes && offset + bytes <= tiff.size(); ++i) {
-        value = (value << 8U) |
-                static_cast<uint8_t>(tiff[offset + (tiff[0] == 'M' ? i : bytes - 1 - i)]);
-      }
-      return value;
-    };
-    const size_t directory = number(4, 4);
-    for (size_t i = 0; i < number(directory, 2); ++i) {
-      const size_t entry = directory + 2 + (12 * i);
-      if (number(entry, 2) == 0x0112 && number(entry + 8, 2) - 1 < 8)
-        return static_cast<int>(number(entry + 8, 2));
-    }
+std::string_view exif_of(const jpeg_decompress_struct& info) {
+  constexpr std::string_view header("Exif\0\0", 6);
+  for (const auto* marker = info.marker_list; marker != nullptr; marker = marker->next) {
+    const std::string_view segment(reinterpret_cast<const char*>(marker->data),
+                                   marker->data_length);
+    if (segment.starts_with(header)) return segment.substr(header.size());
   }
-  return 1;
+  return "";
 }
 
-// Turns the stored pixels upright, and CMYK into RGB. Adobe's files store CMYK inverted.
-Tensor upright_rgb(const std::vector<uint8_t>& stored, int64_t rows, int64_t columns,
-                   int64_t channels, int orientation, bool is_inverted) {
-  const bool transposes = orientation >= 5;
-  const bool flips_columns = orientation == 2 || orientation == 3 || orientation >= 7;
-  const bool flips_rows =
-      orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
-  std::vector<uint8_t> rgb(rows * columns * 3);
-  const uint8_t* pixel = stored.data();
-  const auto light = [&](int channel) {
-    return is_inverted ? pixel[channel] : 255 - pixel[channel];
-  };
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = 0; column < columns; ++column, pixel += channels) {
-      const int64_t y = flips_rows ? rows - 1 - row : row;
-      const int64_t x = flips_columns ? columns - 1 - column : column;
-      uint8_t* target = &rgb[3 * (transposes ? (x * rows) + y : (y * columns) + x)];
-      for (int c = 0; c < 3; ++c)
-        target[c] =
-            channels == 3 ? pixel[c] : static_cast<uint8_t>(((light(c) * light(3)) + 127) / 255);
-    }
+// In place. Adobe's files store CMYK inverted.
+void cmyk_to_rgb(std::vector<uint8_t>& pixels, bool is_inverted) {
+  const auto light = [&](size_t i) { return is_inverted ? pixels[i] : 255 - pixels[i]; };
+  for (size_t i = 0; i < pixels.size() / 4; ++i) {
+    const int unblackened = light((4 * i) + 3);
+    for (size_t c = 0; c < 3; ++c)
+      pixels[(3 * i) + c] = ((light((4 * i) + c) * unblackened) + 127) / 255;
   }
-  return tensor(rgb, transposes ? Shape{columns, rows, 3} : Shape{rows, columns, 3});
 }
 
 }  // namespace
@@ -137,8 +107,8 @@ Tensor decode_jpeg(const InputFile& file, std::string_view bytes) {
       jpeg_read_scanlines(&info, &row, 1);
     }
   });
-  return upright_rgb(stored, rows, columns, channels, exif_orientation(info),
-                     info.saw_Adobe_marker != 0);
+  if (channels == 4) cmyk_to_rgb(stored, info.saw_Adobe_marker != 0);
+  return upright(stored.data(), rows, columns, exif_of(info));
 }
 
 }  // namespace tandem::detail

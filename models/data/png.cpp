@@ -1,29 +1,89 @@
+// libpng's simplified interface is not used: it garbles interlaced 16-bit files, and blends
+// transparency in linear light, unlike a viewer.
 #include <png.h>
-
-#include <memory>
-#include <vector>
 
 #include "tandem/models/data/internal/decoders.h"
 
 namespace tandem::detail {
+namespace {
+
+// libpng reports errors by a jump, so it is called only through `guarded`.
+class Decoder {
+ public:
+  Decoder(const InputFile& file, std::string_view bytes)
+      : png(png_create_read_struct(PNG_LIBPNG_VER_STRING, this, on_error,
+                                   [](png_structp, const char*) {})),
+        info(png_create_info_struct(png)),
+        file_(&file),
+        unread_(bytes) {
+    png_set_read_fn(png, this, on_read);
+  }
+  ~Decoder() { png_destroy_read_struct(&png, &info, nullptr); }
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
+
+  /// `calls` must hold nothing that needs destroying.
+  template <class Calls>
+  void guarded(const Calls& calls) {
+    if (info == nullptr) throw std::bad_alloc();
+    if (setjmp(png_jmpbuf(png)) != 0)
+      file_->fail("is a damaged PNG ({}); download or save it again", message_);
+    calls();
+  }
+
+  png_structp png;
+  png_infop info;
+
+ private:
+  static void on_error(png_structp png, const char* message) {
+    static_cast<Decoder*>(png_get_error_ptr(png))->message_ = message;
+    png_longjmp(png, 1);
+  }
+
+  static void on_read(png_structp png, png_bytep target, size_t count) {
+    std::string_view& unread = static_cast<Decoder*>(png_get_io_ptr(png))->unread_;
+    if (count > unread.size()) png_error(png, "it is cut off");
+    unread.remove_prefix(unread.copy(reinterpret_cast<char*>(target), count));
+  }
+
+  const InputFile* file_;
+  std::string_view unread_;
+  std::string message_;
+};
+
+}  // namespace
 
 Tensor decode_png(const InputFile& file, std::string_view bytes) {
-  png_image image{};
-  image.version = PNG_IMAGE_VERSION;
-  const std::unique_ptr<png_image, void (*)(png_imagep)> cleanup(&image, png_image_free);
-  const auto check = [&](int succeeded) {
-    if (succeeded == 0)
-      file.fail("is a damaged PNG ({}); download or save it again",
-                std::string_view(image.message));
-  };
-  check(png_image_begin_read_from_memory(&image, bytes.data(), bytes.size()));
-  check_image_size(file, image.height, image.width);
-  image.format = PNG_FORMAT_RGB;
-  image.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;  // Otherwise 16 bits would be taken as linear light.
-  std::vector<uint8_t> pixels(PNG_IMAGE_SIZE(image));
-  const png_color white{255, 255, 255};
-  check(png_image_finish_read(&image, &white, pixels.data(), 0, nullptr));
-  return tensor(pixels, {image.height, image.width, 3});
+  Decoder decoder(file, bytes);
+  png_structp png = decoder.png;
+  decoder.guarded([&] { png_read_info(png, decoder.info); });
+  const int64_t rows = png_get_image_height(png, decoder.info);
+  const int64_t columns = png_get_image_width(png, decoder.info);
+  check_image_size(file, rows, columns);
+
+  std::vector<uint8_t> pixels(rows * columns * 4);
+  std::vector<png_bytep> starts(rows);
+  for (int64_t row = 0; row < rows; ++row) starts[row] = &pixels[row * columns * 4];
+  png_bytep exif = nullptr;
+  png_uint_32 exif_bytes = 0;
+  decoder.guarded([&] {
+    png_set_expand(png);
+    png_set_scale_16(png);
+    png_set_gray_to_rgb(png);
+    png_set_add_alpha(png, 0xff, PNG_FILLER_AFTER);
+    png_set_interlace_handling(png);
+    png_read_update_info(png, decoder.info);
+    png_read_image(png, starts.data());
+    png_read_end(png, decoder.info);
+    png_get_eXIf_1(png, decoder.info, &exif_bytes, &exif);
+  });
+
+  for (int64_t i = 0; i < rows * columns; ++i) {
+    const int alpha = pixels[(4 * i) + 3];
+    for (int c = 0; c < 3; ++c)
+      pixels[(3 * i) + c] = 255 - ((((255 - pixels[(4 * i) + c]) * alpha) + 127) / 255);
+  }
+  return upright(pixels.data(), rows, columns, {reinterpret_cast<const char*>(exif), exif_bytes});
 }
 
 }  // namespace tandem::detail

@@ -37,16 +37,24 @@ std::vector<NamedVariable> Members::state() const {
   return state;
 }
 
-std::vector<Variable> Members::parameters() const {
+std::vector<Variable> Members::parameters(bool only_trainable) const {
   std::vector<Variable> parameters;
   std::set<uint64_t> seen;
   for (const Field& field : fields_) {
-    if (field.role != Role::buffer && field.variable->trainable() &&
+    if (field.role != Role::buffer && is_float(field.variable->dtype()) &&
+        (!only_trainable || field.variable->trainable()) &&
         seen.insert(field.variable->id()).second) {
       parameters.push_back(*field.variable);
     }
   }
   return parameters;
+}
+
+std::vector<Switch> Members::modes() const {
+  std::vector<Switch> modes;
+  modes.reserve(modules_.size());
+  for (const Part& part : modules_) modes.push_back(part.module->training_);
+  return modes;
 }
 
 void Members::set_training(bool training) const {
@@ -100,6 +108,15 @@ const std::string* Members::name_of(const ModuleBase& module) const {
     if (part.module == &module) return &part.name;
   }
   return nullptr;
+}
+
+ModeScope::ModeScope(const std::vector<Switch>& modes, bool training) {
+  for (const Switch& mode : modes) before_.emplace_back(mode, mode.get());
+  for (const Switch& mode : modes) mode.set(training);
+}
+
+ModeScope::~ModeScope() {
+  for (const auto& [mode, training] : before_) mode.set(training);
 }
 
 ModuleScope::ModuleScope(const ModuleBase& module, Members (*list)(const ModuleBase&))

@@ -69,7 +69,8 @@ class Members {
   }
 
   std::vector<NamedVariable> state() const;
-  std::vector<Variable> parameters() const;
+  std::vector<Variable> parameters(bool only_trainable) const;
+  std::vector<Switch> modes() const;
   void set_training(bool training) const;
   void set_frozen(std::string_view part, bool frozen) const;
   void cast_parameters(DType dtype) const;
@@ -116,6 +117,18 @@ class ModuleScope {
   std::optional<NameScope> name_;
 };
 
+/// At its end, each layer gets back the mode that it had.
+class ModeScope {
+ public:
+  ModeScope(const std::vector<Switch>& modes, bool training);
+  ~ModeScope();
+  ModeScope(const ModeScope&) = delete;
+  ModeScope& operator=(const ModeScope&) = delete;
+
+ private:
+  std::vector<std::pair<Switch, bool>> before_;
+};
+
 template <class Derived>
 class Module : public ModuleBase {  // NOLINT(bugprone-crtp-constructor-accessibility): aggregates
  public:
@@ -128,11 +141,15 @@ class Module : public ModuleBase {  // NOLINT(bugprone-crtp-constructor-accessib
 
   /// Parameters and buffers, under PyTorch's names.
   std::vector<NamedVariable> state() const { return list(*this).state(); }
-  /// The parameters that are trainable now, each once.
-  std::vector<Variable> parameters() const { return list(*this).parameters(); }
+  /// Each float parameter once. An optimizer passes over those that are frozen when it steps.
+  std::vector<Variable> parameters() const { return list(*this).parameters(false); }
+  std::vector<Variable> trainable_parameters() const { return list(*this).parameters(true); }
 
   void train(bool training = true) const { list(*this).set_training(training); }
   void eval() const { train(false); }
+
+  /// Sets the mode while the result lives.
+  [[nodiscard]] ModeScope in_mode(bool training) const { return {list(*this).modes(), training}; }
 
   /// Takes `part`, such as "layer1", or by default everything, out of training: its parameters get
   /// no gradient, and its batch norms use their running statistics. Throws if there is no such

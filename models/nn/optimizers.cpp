@@ -1,6 +1,7 @@
 #include "tandem/models/nn/optimizers.h"
 
 #include <cmath>
+#include <map>
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/create.h"
@@ -22,6 +23,8 @@ Tensor decayed(const Tensor& gradient, const Variable& parameter, double weight_
                            : multiply_add(widened(parameter), weight_decay, widened(gradient));
 }
 
+Tensor scaled(const Tensor& x, double factor) { return factor == 1 ? x : x * factor; }
+
 // Adds `direction * size` to the parameter, after multiplying it by `kept` if that is defined.
 void move_along(const Variable& parameter, const Tensor& direction, const Tensor& size,
                 const Tensor& kept = {}) {
@@ -33,12 +36,24 @@ void move_along(const Variable& parameter, const Tensor& direction, const Tensor
 
 }  // namespace
 
-Optimizer::Optimizer(std::vector<Variable> parameters, double learning_rate)
-    : parameters_(std::move(parameters)),
-      learning_rate_(add_state("learning_rate", zeros({}, f64))) {
-  if (parameters_.empty())
+ParameterGroups& ParameterGroups::add(const std::vector<Variable>& group, const GroupFactors& own) {
+  require_within("a group's learning_rate", own.learning_rate);
+  require_within("a group's weight_decay", own.weight_decay);
+  for (const Variable& variable : group) {
+    const auto index =
+        std::ranges::find(variables, variable.id(), &Variable::id) - variables.begin();
+    if (index == std::ssize(variables)) variables.push_back(variable);
+    factors.resize(variables.size());
+    factors[index] = own;
+  }
+  return *this;
+}
+
+Optimizer::Optimizer(ParameterGroups parameters, double learning_rate)
+    : groups_(std::move(parameters)), learning_rate_(add_state("learning_rate", zeros({}, f64))) {
+  if (groups_.variables.empty())
     fail("optimizer: got no parameters; a module must list its layers in members()");
-  for (const Variable& parameter : parameters_)
+  for (const Variable& parameter : groups_.variables)
     detail::require_float("optimizer", parameter.spec());
   set_learning_rate(learning_rate);
 }
@@ -49,33 +64,47 @@ void Optimizer::set_learning_rate(double rate) const {
 }
 
 Variable Optimizer::add_state(const std::string& name, const Tensor& initial) {
-  state_.push_back({name, Variable(initial, false)});
-  return state_.back().variable;
+  shared_state_.push_back({name, Variable(initial, false)});
+  return shared_state_.back().variable;
 }
 
 std::vector<Variable> Optimizer::add_zeros(const std::string& name) {
   std::vector<Variable> added;
-  added.reserve(parameters_.size());
-  for (const Variable& parameter : parameters_) {
+  added.reserve(parameters().size());
+  for (const Variable& parameter : parameters()) {
     const Spec spec = parameter.spec().dense(compute_dtype(parameter.dtype()), parameter.shape());
-    added.push_back(add_state(fmt::format("{}/{}", added.size(), name), full_like(spec, 0)));
+    added.emplace_back(full_like(spec, 0), false);
   }
+  state_by_parameter_.emplace_back(name, added);
   return added;
 }
 
+std::vector<NamedVariable> Optimizer::state(const std::vector<NamedVariable>& model_state) const {
+  std::map<uint64_t, std::string> names;
+  for (const auto& [name, variable] : model_state) names.try_emplace(variable.id(), name);
+  std::vector<NamedVariable> state = shared_state_;
+  for (size_t i = 0; i < parameters().size(); ++i) {
+    const std::string& owner =
+        names.try_emplace(parameters()[i].id(), std::to_string(i)).first->second;
+    for (const auto& [name, variables] : state_by_parameter_)
+      state.push_back({fmt::format("{}/{}", owner, name), variables[i]});
+  }
+  return state;
+}
+
 void Optimizer::step(TensorSpan gradients) const {
-  if (gradients.size() != parameters_.size()) {
+  if (gradients.size() != parameters().size()) {
     fail("optimizer: got {} gradient(s) for {} parameter(s); pass one for each, in order",
-         gradients.size(), parameters_.size());
+         gradients.size(), parameters().size());
   }
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (gradients[i].defined() &&
-        (gradients[i].shape() != parameters_[i].shape() ||
-         compute_dtype(gradients[i].dtype()) != compute_dtype(parameters_[i].dtype()))) {
+        (gradients[i].shape() != parameters()[i].shape() ||
+         compute_dtype(gradients[i].dtype()) != compute_dtype(parameters()[i].dtype()))) {
       fail(
           "optimizer: gradient {} is {}, but its parameter is {}; pass them in the order of "
           "parameters()",
-          i, gradients[i].spec(), parameters_[i].spec());
+          i, gradients[i].spec(), parameters()[i].spec());
     }
   }
   const NoGrad no_grad;
@@ -85,24 +114,24 @@ void Optimizer::step(TensorSpan gradients) const {
 TensorList Optimizer::gradients(Tape& tape, const Tensor& loss) const {
   PoolVector<size_t> positions;
   PoolVector<Source> sources;
-  for (size_t i = 0; i < parameters_.size(); ++i) {
-    if (!tape.has_read(parameters_[i])) continue;
+  for (size_t i = 0; i < parameters().size(); ++i) {
+    if (!tape.has_read(parameters()[i])) continue;
     positions.push_back(i);
-    sources.emplace_back(parameters_[i]);
+    sources.emplace_back(parameters()[i]);
   }
   if (sources.empty()) {
     fail(
         "optimizer: the tape read none of its {} parameter(s); call the model after opening the "
         "tape, and give the optimizer that model's parameters",
-        parameters_.size());
+        parameters().size());
   }
   TensorList found = tape.gradient(loss, sources);
-  TensorList all(parameters_.size());
+  TensorList all(parameters().size());
   for (size_t i = 0; i < found.size(); ++i) all[positions[i]] = std::move(found[i]);
   return all;
 }
 
-SGD::SGD(std::vector<Variable> parameters, double learning_rate, const SGDOptions& options)
+SGD::SGD(ParameterGroups parameters, double learning_rate, const SGDOptions& options)
     : Optimizer(std::move(parameters), learning_rate), options_(options) {
   require_within("momentum", options.momentum);
   require_within("weight_decay", options.weight_decay);
@@ -113,18 +142,19 @@ void SGD::update(TensorSpan gradients) const {
   const Tensor size = -learning_rate().value();
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (!gradients[i].defined()) continue;
-    Tensor direction = decayed(gradients[i], parameters()[i], options_.weight_decay);
+    Tensor direction =
+        decayed(gradients[i], parameters()[i], options_.weight_decay * factors(i).weight_decay);
     if (options_.momentum != 0) {
       const Tensor velocity = multiply_add(velocities_[i], options_.momentum, direction);
       velocities_[i].assign(velocity);
       direction =
           options_.nesterov ? multiply_add(velocity, options_.momentum, direction) : velocity;
     }
-    move_along(parameters()[i], direction, size);
+    move_along(parameters()[i], direction, scaled(size, factors(i).learning_rate));
   }
 }
 
-Adam::Adam(std::vector<Variable> parameters, double learning_rate, const AdamOptions& options,
+Adam::Adam(ParameterGroups parameters, double learning_rate, const AdamOptions& options,
            double decoupled_decay)
     : Optimizer(std::move(parameters), learning_rate),
       options_(options),
@@ -146,18 +176,21 @@ void Adam::update(TensorSpan gradients) const {
   const Tensor steps = cast(steps_, f64);
   const Tensor size = learning_rate() / (pow(beta1, steps) - 1);
   const Tensor correction = rsqrt(1 - pow(beta2, steps));
-  const Tensor kept = decoupled_decay_ == 0 ? Tensor() : 1 - learning_rate() * decoupled_decay_;
+
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (!gradients[i].defined()) continue;
-    const Tensor gradient = decayed(gradients[i], parameters()[i], weight_decay);
+    const Tensor gradient =
+        decayed(gradients[i], parameters()[i], weight_decay * factors(i).weight_decay);
     const Tensor mean = multiply_add(means_[i], beta1, gradient * (1 - beta1));
     const Tensor mean_square =
         multiply_add(mean_squares_[i], beta2, square(gradient) * (1 - beta2));
     means_[i].assign(mean);
     mean_squares_[i].assign(mean_square);
+    const double decay = decoupled_decay_ * factors(i).weight_decay * factors(i).learning_rate;
+    const Tensor kept = decay == 0 ? Tensor() : multiply_add(learning_rate(), -decay, 1);
     move_along(parameters()[i],
-               mean / multiply_add(sqrt(mean_square), cast(correction, mean.dtype()), eps), size,
-               kept);
+               mean / multiply_add(sqrt(mean_square), cast(correction, mean.dtype()), eps),
+               scaled(size, factors(i).learning_rate), kept);
   }
 }
 

@@ -9,6 +9,24 @@
 
 namespace tandem::nn {
 
+/// What a group of parameters multiplies the optimizer's settings by.
+struct GroupFactors {
+  double learning_rate = 1;
+  double weight_decay = 1;
+};
+
+/// What an optimizer updates: a list of Variables, or several groups of them.
+struct ParameterGroups {
+  ParameterGroups(const std::vector<Variable>& first) { add(first, {}); }
+  ParameterGroups(std::initializer_list<Variable> first) { add(first, {}); }
+
+  /// A Variable that is there already moves to this group.
+  ParameterGroups& add(const std::vector<Variable>& group, const GroupFactors& own);
+
+  std::vector<Variable> variables;
+  std::vector<GroupFactors> factors;
+};
+
 /// A copy shares its state with the original.
 class Optimizer {
  public:
@@ -23,28 +41,32 @@ class Optimizer {
 
   void minimize(Tape& tape, const Tensor& loss) const { step(gradients(tape, loss)); }
 
-  /// All that changes, for a checkpoint. A parameter's own is under its index, as in `0/exp_avg`.
-  const std::vector<NamedVariable>& state() const { return state_; }
+  /// All that changes, for a checkpoint. A parameter's own is under its name in `model_state`, as
+  /// in `fc.bias/exp_avg`, or else under its index.
+  std::vector<NamedVariable> state(const std::vector<NamedVariable>& model_state = {}) const;
 
-  const std::vector<Variable>& parameters() const { return parameters_; }
+  const std::vector<Variable>& parameters() const { return groups_.variables; }
   /// A 0-d f64.
   const Variable& learning_rate() const { return learning_rate_; }
   void set_learning_rate(double rate) const;
 
  protected:
-  Optimizer(std::vector<Variable> parameters, double learning_rate);
+  Optimizer(ParameterGroups parameters, double learning_rate);
   Optimizer(const Optimizer&) = default;
   Optimizer& operator=(const Optimizer&) = default;
 
   virtual void update(TensorSpan gradients) const = 0;
+  const GroupFactors& factors(size_t parameter) const { return groups_.factors[parameter]; }
+
   /// Adds a Variable to the state.
   Variable add_state(const std::string& name, const Tensor& initial);
   /// Adds zeros for each parameter, in its compute dtype.
   std::vector<Variable> add_zeros(const std::string& name);
 
  private:
-  std::vector<Variable> parameters_;
-  std::vector<NamedVariable> state_;
+  ParameterGroups groups_;
+  std::vector<NamedVariable> shared_state_;
+  std::vector<std::pair<std::string, std::vector<Variable>>> state_by_parameter_;
   Variable learning_rate_;
 };
 
@@ -56,7 +78,7 @@ struct SGDOptions {
 
 class SGD : public Optimizer {
  public:
-  SGD(std::vector<Variable> parameters, double learning_rate, const SGDOptions& options = {});
+  SGD(ParameterGroups parameters, double learning_rate, const SGDOptions& options = {});
 
  private:
   void update(TensorSpan gradients) const override;
@@ -75,12 +97,12 @@ struct AdamOptions {
 /// All parameters share one step count.
 class Adam : public Optimizer {
  public:
-  explicit Adam(std::vector<Variable> parameters, double learning_rate = 1e-3,
+  explicit Adam(ParameterGroups parameters, double learning_rate = 1e-3,
                 const AdamOptions& options = {})
       : Adam(std::move(parameters), learning_rate, options, 0) {}
 
  protected:
-  Adam(std::vector<Variable> parameters, double learning_rate, const AdamOptions& options,
+  Adam(ParameterGroups parameters, double learning_rate, const AdamOptions& options,
        double decoupled_decay);
 
  private:
@@ -101,7 +123,7 @@ struct AdamWOptions {
 
 class AdamW : public Adam {
  public:
-  explicit AdamW(std::vector<Variable> parameters, double learning_rate = 1e-3,
+  explicit AdamW(ParameterGroups parameters, double learning_rate = 1e-3,
                  const AdamWOptions& options = {})
       : Adam(std::move(parameters), learning_rate, {options.beta1, options.beta2, options.eps},
              options.weight_decay) {}

@@ -12,7 +12,8 @@ class AnyModule : public Module<AnyModule> {
  public:
   template <std::derived_from<ModuleBase> Held>
     requires(!std::same_as<Held, AnyModule>)
-  AnyModule(Held module) : holder_(std::make_unique<Holder<Held>>(std::move(module))) {}
+  AnyModule(Held module)
+      : Module{module}, holder_(std::make_unique<Holder<Held>>(std::move(module))) {}
   AnyModule(const AnyModule& other) : Module(other), holder_(other.holder_->copy()) {}
   AnyModule& operator=(const AnyModule& other) { return *this = AnyModule(other); }
   AnyModule(AnyModule&&) = default;

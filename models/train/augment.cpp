@@ -10,14 +10,14 @@
 
 namespace tandem {
 
-Transform random_flip() {
+SampleTransform random_flip() {
   return [](const Sample& sample, const Generator& random) -> Sample {
     if (rand({}, f32, random).item<float>() < 0.5F) return sample;
     return {take(sample.input, arange(sample.input.size(-1) - 1, -1, -1), -1), sample.target};
   };
 }
 
-Transform random_shift(double fraction) {
+SampleTransform random_shift(double fraction) {
   if (!(fraction >= 0) || fraction > 1) fail("random_shift: got {}; use 0 to 1", fraction);
   return [fraction](const Sample& sample, const Generator& random) -> Sample {
     Tensor image = sample.input;

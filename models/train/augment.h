@@ -6,9 +6,9 @@
 namespace tandem {
 
 /// Mirrors left and right, half of the time.
-Transform random_flip();
+SampleTransform random_flip();
 
 /// Moves the picture along each axis by up to `fraction` of its size, and fills with zeros.
-Transform random_shift(double fraction = 0.1);
+SampleTransform random_shift(double fraction = 0.1);
 
 }  // namespace tandem

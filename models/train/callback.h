@@ -12,7 +12,7 @@ namespace tandem {
 /// "loss" and each metric, by name.
 using Scores = std::map<std::string, double>;
 
-struct Progress {
+struct FitProgress {
   const nn::Optimizer& optimizer;
   const nn::LossScaler* scaler;  ///< May be null.
   int64_t total_steps;
@@ -41,15 +41,15 @@ class Callback {
   virtual ~Callback() = default;
 
   /// A resumed run has its state back by now.
-  virtual void on_begin(Progress& /*progress*/) {}
-  virtual void before_step(Progress& /*progress*/) {}
-  virtual void on_step(Progress& /*progress*/) {}
+  virtual void on_begin(FitProgress& /*progress*/) {}
+  virtual void before_step(FitProgress& /*progress*/) {}
+  virtual void on_step(FitProgress& /*progress*/) {}
   /// After each whole epoch's validation, and after that of a run that ends within an epoch.
-  virtual void on_scores(Progress& /*progress*/) {}
+  virtual void on_scores(FitProgress& /*progress*/) {}
   /// After `on_scores`, for whole epochs only.
-  virtual void on_epoch(Progress& /*progress*/) {}
+  virtual void on_epoch(FitProgress& /*progress*/) {}
   /// Not called if the run throws.
-  virtual void on_end(Progress& /*progress*/) {}
+  virtual void on_end(FitProgress& /*progress*/) {}
 
   /// What a checkpoint must keep for this to carry on alike, under names of its own.
   virtual std::vector<nn::NamedVariable> state() const { return {}; }

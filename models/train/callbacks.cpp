@@ -9,7 +9,7 @@ namespace tandem {
 namespace {
 
 // `shape` maps the fraction of the decay that is done to a fraction of the rate.
-Schedule decay(double rate, int64_t steps, int64_t warmup, double (*shape)(double)) {
+RateFunction decay(double rate, int64_t steps, int64_t warmup, double (*shape)(double)) {
   return [=](int64_t step) {
     if (step < warmup) return rate * static_cast<double>(step + 1) / static_cast<double>(warmup);
     if (step >= steps) return 0.0;
@@ -22,33 +22,35 @@ Schedule decay(double rate, int64_t steps, int64_t warmup, double (*shape)(doubl
 SaveCheckpoints::SaveCheckpoints(std::filesystem::path path, CheckpointOptions options)
     : path_(std::move(path)), options_(std::move(options)) {}
 
-void SaveCheckpoints::on_begin(Progress& /*progress*/) {
+void SaveCheckpoints::on_begin(FitProgress& /*progress*/) {
   const detail::OutputFile can_be_written(path_);
   saved_at_ = std::chrono::steady_clock::now();
 }
 
-void SaveCheckpoints::on_step(Progress& progress) {
+void SaveCheckpoints::on_step(FitProgress& progress) {
   const std::chrono::duration<double> unsaved = std::chrono::steady_clock::now() - saved_at_;
-  if (unsaved.count() >= options_.every_seconds ||
+  const bool validation_follows =
+      progress.step % progress.steps_per_epoch == 0 || progress.step == progress.total_steps;
+  if (validation_follows || unsaved.count() >= options_.every_seconds ||
       (options_.every_steps > 0 && progress.step % options_.every_steps == 0))
     save(progress);
 }
 
-void SaveCheckpoints::save(Progress& progress) {
+void SaveCheckpoints::save(FitProgress& progress) {
   progress.checkpoints[path_] = options_.description;
   saved_at_ = std::chrono::steady_clock::now();
 }
 
-Schedule linear_decay(double rate, int64_t steps, int64_t warmup) {
+RateFunction linear_decay(double rate, int64_t steps, int64_t warmup) {
   return decay(rate, steps, warmup, [](double done) { return 1 - done; });
 }
 
-Schedule cosine_decay(double rate, int64_t steps, int64_t warmup) {
+RateFunction cosine_decay(double rate, int64_t steps, int64_t warmup) {
   return decay(rate, steps, warmup,
                [](double done) { return (1 + std::cos(std::numbers::pi * done)) / 2; });
 }
 
-Schedule step_decay(double rate, int64_t interval, double factor) {
+RateFunction step_decay(double rate, int64_t interval, double factor) {
   if (interval < 1) fail("step_decay: the interval is {}; use 1 or more", interval);
   return [=](int64_t step) {
     const int64_t decays = step / interval;
@@ -56,7 +58,7 @@ Schedule step_decay(double rate, int64_t interval, double factor) {
   };
 }
 
-void RateSchedule::before_step(Progress& progress) {
+void RateSchedule::before_step(FitProgress& progress) {
   progress.optimizer.set_learning_rate(schedule_(progress.step));
 }
 
@@ -74,7 +76,7 @@ std::vector<nn::NamedVariable> PlateauCallback::state() const {
   return {{prefix + "/best", best_}, {prefix + "/waited", waited_}};
 }
 
-void PlateauCallback::note(const Progress& progress) const {
+void PlateauCallback::note(const FitProgress& progress) const {
   const auto found = progress.epoch_scores.find(options_.score);
   if (found == progress.epoch_scores.end()) {
     fail("{}: there is no score '{}'; give fit validation data or that metric, or watch 'loss'",
@@ -95,16 +97,16 @@ bool PlateauCallback::is_out_of_patience() const {
 
 void PlateauCallback::start_waiting_again() const { waited_.assign(tensor(int64_t{0})); }
 
-void EarlyStopping::on_begin(Progress& progress) {
+void EarlyStopping::on_begin(FitProgress& progress) {
   progress.stops = progress.stops || is_out_of_patience();
 }
 
-void EarlyStopping::on_epoch(Progress& progress) {
+void EarlyStopping::on_epoch(FitProgress& progress) {
   note(progress);
   on_begin(progress);
 }
 
-void ReduceRateOnPlateau::on_epoch(Progress& progress) {
+void ReduceRateOnPlateau::on_epoch(FitProgress& progress) {
   note(progress);
   if (!is_out_of_patience()) return;
   const nn::Optimizer& optimizer = progress.optimizer;

@@ -20,13 +20,13 @@ class SaveCheckpoints final : public Callback {
   explicit SaveCheckpoints(std::filesystem::path path, CheckpointOptions options = {});
 
   /// Throws if the file could not be written, before any work is at stake.
-  void on_begin(Progress& progress) override;
-  void on_step(Progress& progress) override;
-  void on_epoch(Progress& progress) override { save(progress); }
-  void on_end(Progress& progress) override { save(progress); }
+  void on_begin(FitProgress& progress) override;
+  void on_step(FitProgress& progress) override;
+  void on_epoch(FitProgress& progress) override { save(progress); }
+  void on_end(FitProgress& progress) override { save(progress); }
 
  private:
-  void save(Progress& progress);
+  void save(FitProgress& progress);
 
   std::filesystem::path path_;
   CheckpointOptions options_;
@@ -34,21 +34,21 @@ class SaveCheckpoints final : public Callback {
 };
 
 /// The learning rate of each step, which counts from 0.
-using Schedule = std::function<double(int64_t step)>;
+using RateFunction = std::function<double(int64_t step)>;
 
 /// These rise evenly to `rate` over `warmup` steps, then fall to reach 0 at `steps`.
-Schedule linear_decay(double rate, int64_t steps, int64_t warmup = 0);
-Schedule cosine_decay(double rate, int64_t steps, int64_t warmup = 0);
+RateFunction linear_decay(double rate, int64_t steps, int64_t warmup = 0);
+RateFunction cosine_decay(double rate, int64_t steps, int64_t warmup = 0);
 /// Multiplies the rate by `factor` after every `interval` steps.
-Schedule step_decay(double rate, int64_t interval, double factor = 0.1);
+RateFunction step_decay(double rate, int64_t interval, double factor = 0.1);
 
 class RateSchedule final : public Callback {
  public:
-  explicit RateSchedule(Schedule schedule) : schedule_(std::move(schedule)) {}
-  void before_step(Progress& progress) override;
+  explicit RateSchedule(RateFunction schedule) : schedule_(std::move(schedule)) {}
+  void before_step(FitProgress& progress) override;
 
  private:
-  Schedule schedule_;
+  RateFunction schedule_;
 };
 
 struct PlateauOptions {
@@ -65,7 +65,7 @@ class PlateauCallback : public Callback {
 
  protected:
   PlateauCallback(std::string name, PlateauOptions options);
-  void note(const Progress& progress) const;
+  void note(const FitProgress& progress) const;
   bool is_out_of_patience() const;
   void start_waiting_again() const;
 
@@ -79,8 +79,8 @@ class EarlyStopping final : public PlateauCallback {
  public:
   explicit EarlyStopping(const PlateauOptions& options = {})
       : PlateauCallback("early_stopping", options) {}
-  void on_begin(Progress& progress) override;
-  void on_epoch(Progress& progress) override;
+  void on_begin(FitProgress& progress) override;
+  void on_epoch(FitProgress& progress) override;
 };
 
 /// A RateSchedule would undo it.
@@ -88,7 +88,7 @@ class ReduceRateOnPlateau final : public PlateauCallback {
  public:
   explicit ReduceRateOnPlateau(const PlateauOptions& options = {}, double factor = 0.1)
       : PlateauCallback("reduce_rate", options), factor_(factor) {}
-  void on_epoch(Progress& progress) override;
+  void on_epoch(FitProgress& progress) override;
 
  private:
   double factor_;

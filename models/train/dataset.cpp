@@ -14,7 +14,7 @@ namespace {
 
 class Transformed final : public Dataset {
  public:
-  Transformed(DatasetPtr source, Transform transform)
+  Transformed(DatasetPtr source, SampleTransform transform)
       : source_(std::move(source)), transform_(std::move(transform)) {}
 
   int64_t size() const override { return source_->size(); }
@@ -25,7 +25,7 @@ class Transformed final : public Dataset {
 
  private:
   DatasetPtr source_;
-  Transform transform_;
+  SampleTransform transform_;
 };
 
 class Subset final : public Dataset {
@@ -87,12 +87,12 @@ Sample TensorDataset::batch(std::span<const int64_t> indices, uint64_t /*seed*/)
   return {take(all_.input, rows), take(all_.target, rows)};
 }
 
-DatasetPtr transformed(DatasetPtr dataset, Transform transform) {
+DatasetPtr transformed(DatasetPtr dataset, SampleTransform transform) {
   if (!dataset || !transform) fail("transformed: pass a dataset and a transform");
   return std::make_shared<Transformed>(std::move(dataset), std::move(transform));
 }
 
-Split random_split(const DatasetPtr& dataset, double fraction, uint64_t seed) {
+DatasetSplit random_split(const DatasetPtr& dataset, double fraction, uint64_t seed) {
   const int64_t size = dataset ? dataset->size() : 0;
   if (!(fraction > 0) || fraction >= 1 || size < 2) {
     fail(

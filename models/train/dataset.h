@@ -53,18 +53,18 @@ class TensorDataset final : public Dataset {
   Sample all_;
 };
 
-using Transform = std::function<Sample(const Sample&, const Generator& random)>;
+using SampleTransform = std::function<Sample(const Sample&, const Generator& random)>;
 
 /// Applies `transform` to each sample as it is loaded.
-DatasetPtr transformed(DatasetPtr dataset, Transform transform);
+DatasetPtr transformed(DatasetPtr dataset, SampleTransform transform);
 
-struct Split {
+struct DatasetSplit {
   DatasetPtr training;
   DatasetPtr held_out;  ///< May be null.
 };
 
 /// Holds out a seeded, random `fraction` of the samples. Each side gets at least one.
-Split random_split(const DatasetPtr& dataset, double fraction, uint64_t seed = 0);
+DatasetSplit random_split(const DatasetPtr& dataset, double fraction, uint64_t seed = 0);
 
 /// 0 to count - 1 in a seeded order, which is the same on every platform.
 std::vector<int64_t> permutation(int64_t count, uint64_t seed);

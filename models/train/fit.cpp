@@ -30,21 +30,6 @@ int64_t step_batch(const FitOptions& options) {
   return batch;
 }
 
-class ModeScope {
- public:
-  ModeScope(const nn::AnyModule& model, bool training)
-      : model_(&model), before_(model.is_training()) {
-    model.train(training);
-  }
-  ~ModeScope() { model_->train(before_); }  // NOLINT(bugprone-exception-escape): it ran before
-  ModeScope(const ModeScope&) = delete;
-  ModeScope& operator=(const ModeScope&) = delete;
-
- private:
-  const nn::AnyModule* model_;
-  bool before_;
-};
-
 // Means of a step's results, weighted by examples.
 class Means {
  public:
@@ -86,7 +71,7 @@ Step evaluation_step(const detail::Steps& steps) {
 // Nothing if it is interrupted.
 std::optional<Scores> scores_over(const Dataset& data, const Step& step, const nn::AnyModule& model,
                                   const FitOptions& options) {
-  const ModeScope evaluating(model, false);
+  const nn::ModeScope evaluating = model.in_mode(false);
   const NoGrad no_grad;
   Means means(options);
   Loader loader(data, {.batch = options.batch, .shuffle = false, .workers = options.workers});
@@ -118,7 +103,7 @@ class Run {
     const double start = now();
     if (!options_->resume.empty()) resume();
     result_.first_step = progress_.step;
-    const ModeScope training(*model_, true);
+    const nn::ModeScope training = model_->in_mode(true);
     Loader loader(*data_, {step_batch(*options_), options_->shuffle, seed_, INT64_MAX,
                            progress_.step, options_->workers});
     tell(&Callback::on_begin);
@@ -139,7 +124,7 @@ class Run {
   }
 
  private:
-  void tell(void (Callback::*event)(Progress&)) {
+  void tell(void (Callback::*event)(FitProgress&)) {
     for (const auto& callback : options_->callbacks) ((*callback).*event)(progress_);
   }
 
@@ -190,8 +175,14 @@ class Run {
     if (options_->validation != nullptr) {
       // Or a run that ended within an epoch would resume with other random numbers.
       const Tensor random_state = default_generator().state();
-      const std::optional<Scores> scores =
-          scores_over(*options_->validation, evaluate_, *model_, *options_);
+      std::optional<Scores> scores;
+      try {
+        scores = scores_over(*options_->validation, evaluate_, *model_, *options_);
+      } catch (const Error&) {  // A bad held-out sample must not cost the epoch.
+        default_generator().state().assign(random_state);
+        write_checkpoints();
+        throw;
+      }
       default_generator().state().assign(random_state);
       if (!scores) return false;
       result_.validation = *scores;
@@ -214,7 +205,7 @@ class Run {
     const auto add = [&](const std::string& prefix, const std::vector<nn::NamedVariable>& part) {
       for (const auto& [name, variable] : part) state.push_back({prefix + name, variable});
     };
-    add("optimizer/", progress_.optimizer.state());
+    add("optimizer/", progress_.optimizer.state(model_->state()));
     if (progress_.scaler != nullptr) add("scaler/", progress_.scaler->state());
     for (const auto& callback : options_->callbacks) add("callbacks/", callback->state());
     return state;
@@ -262,21 +253,21 @@ class Run {
   Step train_, evaluate_;
   Means means_;
   uint64_t seed_;
-  Progress progress_;
+  FitProgress progress_;
   int64_t scored_step_ = -1;
   FitResult result_;
 };
 
 }  // namespace
 
-FitResult fit(const nn::AnyModule& model, const nn::Optimizer& optimizer, const Measure& loss,
+FitResult fit(const nn::AnyModule& model, const nn::Optimizer& optimizer, const ScoreFunction& loss,
               const Dataset& data, const FitOptions& options) {
   if (!loss || std::ranges::count(options.callbacks, nullptr) != 0)
     fail("fit: the loss or a callback is null");
   return Run({model, loss, options}, optimizer, data).run();
 }
 
-Scores evaluate(const nn::AnyModule& model, const Measure& loss, const Dataset& data,
+Scores evaluate(const nn::AnyModule& model, const ScoreFunction& loss, const Dataset& data,
                 const FitOptions& options) {
   return scores_over(data, evaluation_step({model, loss, options}), model, options)
       .value_or(Scores());

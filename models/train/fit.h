@@ -14,11 +14,11 @@
 namespace tandem {
 
 /// A loss or a metric: one number, the mean over a batch.
-class Measure : public std::function<Tensor(const Tensor& output, const Tensor& target)> {
+class ScoreFunction : public std::function<Tensor(const Tensor& output, const Tensor& target)> {
  public:
   using function::function;
   /// For losses such as `td::cross_entropy`, whose default argument a pointer does not carry.
-  Measure(Tensor (*loss)(const Tensor&, const Tensor&, Reduction))
+  ScoreFunction(Tensor (*loss)(const Tensor&, const Tensor&, Reduction))
       : function([loss](const Tensor& a, const Tensor& b) { return loss(a, b, Reduction::mean); }) {
   }
 };
@@ -42,7 +42,7 @@ struct FitOptions {
 
   /// Measured after each epoch, and at the end. It must outlive the call.
   const Dataset* validation = nullptr;
-  std::map<std::string, Measure> metrics = {};
+  std::map<std::string, ScoreFunction> metrics = {};
   std::vector<std::shared_ptr<Callback>> callbacks = {};
 
   /// A checkpoint to continue from. It brings the seed.
@@ -67,12 +67,12 @@ struct FitResult {
 
 /// Trains `model`, which shares its Variables with the caller's, and leaves it in the mode that it
 /// had. A loss that is not finite throws, and names the step.
-FitResult fit(const nn::AnyModule& model, const nn::Optimizer& optimizer, const Measure& loss,
+FitResult fit(const nn::AnyModule& model, const nn::Optimizer& optimizer, const ScoreFunction& loss,
               const Dataset& data, const FitOptions& options = {});
 
 /// The loss and the metrics over all of `data`, in evaluation mode. Of the options it reads the
 /// mode, batch, workers, autocast and metrics.
-Scores evaluate(const nn::AnyModule& model, const Measure& loss, const Dataset& data,
+Scores evaluate(const nn::AnyModule& model, const ScoreFunction& loss, const Dataset& data,
                 const FitOptions& options = {});
 
 /// The step at which `fit` ends, unless it is stopped.

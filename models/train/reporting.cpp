@@ -23,7 +23,7 @@ std::string clock_text(double seconds) {
                       : fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
-std::string position_text(const Progress& progress) {
+std::string position_text(const FitProgress& progress) {
   return fmt::format("epoch {}/{}, step {}/{}", ceil_div(progress.step, progress.steps_per_epoch),
                      ((progress.total_steps - 1) / progress.steps_per_epoch) + 1, progress.step,
                      progress.total_steps);
@@ -40,12 +40,12 @@ std::string scores_text(const Scores& scores) {
 
 }  // namespace
 
-void ProgressBar::on_begin(Progress& /*progress*/) {
+void ProgressBar::on_begin(FitProgress& /*progress*/) {
   began_ = shown_ = Clock::now();
   steps_ = examples_ = 0;
 }
 
-void ProgressBar::on_step(Progress& progress) {
+void ProgressBar::on_step(FitProgress& progress) {
   ++steps_;
   examples_ += progress.examples;
   if (steps_ > 1 && seconds_since(shown_) < (is_terminal_ ? 0.1 : 10)) return;
@@ -64,7 +64,7 @@ void ProgressBar::on_step(Progress& progress) {
   is_drawn_ = is_terminal_;
 }
 
-void ProgressBar::on_scores(Progress& progress) {
+void ProgressBar::on_scores(FitProgress& progress) {
   erase();
   *stream_ << position_text(progress) + scores_text(progress.epoch_scores) + "\n" << std::flush;
 }
@@ -73,12 +73,12 @@ void ProgressBar::erase() {
   if (std::exchange(is_drawn_, false)) *stream_ << "\r\033[K" << std::flush;
 }
 
-void ExamplesPerSecond::on_begin(Progress& /*progress*/) {
+void ExamplesPerSecond::on_begin(FitProgress& /*progress*/) {
   began_ = previous_ = Clock::now();
   examples_ = 0;
 }
 
-void ExamplesPerSecond::on_step(Progress& progress) {
+void ExamplesPerSecond::on_step(FitProgress& progress) {
   examples_ += progress.examples;
   const double latest = seconds_since(std::exchange(previous_, Clock::now()));
   writer_->scalar("average_examples_per_sec",
@@ -87,12 +87,12 @@ void ExamplesPerSecond::on_step(Progress& progress) {
                   progress.step);
 }
 
-void LogMetrics::on_step(Progress& progress) {
+void LogMetrics::on_step(FitProgress& progress) {
   for (const auto& [name, value] : progress.step_scores)
     writer_->scalar("train_" + name, value, progress.step);
 }
 
-void LogMetrics::on_scores(Progress& progress) {
+void LogMetrics::on_scores(FitProgress& progress) {
   for (const auto& [name, value] : progress.epoch_scores) {
     const bool is_held_out = name.starts_with(validation_prefix);
     writer_->scalar(is_held_out ? name.substr(validation_prefix.size()) : "train_" + name, value,
@@ -100,14 +100,14 @@ void LogMetrics::on_scores(Progress& progress) {
   }
 }
 
-void LogToTensorBoard::on_step(Progress& progress) {
+void LogToTensorBoard::on_step(FitProgress& progress) {
   Scores scalars = progress.step_scores;
   scalars["learning_rate"] = progress.optimizer.learning_rate().value().item<double>();
   if (progress.scaler != nullptr) scalars["loss_scale"] = progress.scaler->current_scale();
   for (const auto& [name, value] : scalars) writer_->scalar(name, value, progress.step);
 }
 
-void LogToTensorBoard::on_scores(Progress& progress) {
+void LogToTensorBoard::on_scores(FitProgress& progress) {
   for (const auto& [name, value] : progress.epoch_scores)
     writer_->scalar(name.starts_with(validation_prefix) ? name : "epoch_" + name, value,
                     progress.step);

@@ -20,10 +20,10 @@ class ProgressBar final : public Callback {
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
 
-  void on_begin(Progress& progress) override;
-  void on_step(Progress& progress) override;
-  void on_scores(Progress& progress) override;
-  void on_end(Progress& /*progress*/) override { erase(); }
+  void on_begin(FitProgress& progress) override;
+  void on_step(FitProgress& progress) override;
+  void on_scores(FitProgress& progress) override;
+  void on_end(FitProgress& /*progress*/) override { erase(); }
 
  private:
   void erase();
@@ -41,8 +41,8 @@ class ExamplesPerSecond final : public Callback {
  public:
   explicit ExamplesPerSecond(std::shared_ptr<ScalarWriter> writer) : writer_(std::move(writer)) {}
 
-  void on_begin(Progress& progress) override;
-  void on_step(Progress& progress) override;
+  void on_begin(FitProgress& progress) override;
+  void on_step(FitProgress& progress) override;
 
  private:
   std::shared_ptr<ScalarWriter> writer_;
@@ -56,8 +56,8 @@ class LogMetrics final : public Callback {
  public:
   explicit LogMetrics(std::shared_ptr<ScalarWriter> writer) : writer_(std::move(writer)) {}
 
-  void on_step(Progress& progress) override;
-  void on_scores(Progress& progress) override;
+  void on_step(FitProgress& progress) override;
+  void on_scores(FitProgress& progress) override;
 
  private:
   std::shared_ptr<ScalarWriter> writer_;
@@ -70,9 +70,9 @@ class LogToTensorBoard final : public Callback {
   explicit LogToTensorBoard(std::shared_ptr<TensorBoardWriter> writer)
       : writer_(std::move(writer)) {}
 
-  void on_begin(Progress& progress) override { writer_->restart_at(progress.step + 1); }
-  void on_step(Progress& progress) override;
-  void on_scores(Progress& progress) override;
+  void on_begin(FitProgress& progress) override { writer_->restart_at(progress.step + 1); }
+  void on_step(FitProgress& progress) override;
+  void on_scores(FitProgress& progress) override;
 
  private:
   std::shared_ptr<TensorBoardWriter> writer_;

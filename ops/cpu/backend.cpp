@@ -2,6 +2,7 @@
 #include "tandem/ops/conv.h"
 #include "tandem/ops/cpu/gemm.h"
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/cpu/winograd.h"
 #include "tandem/ops/fused.h"
 #include "tandem/ops/index.h"
 #include "tandem/ops/matmul.h"
@@ -32,6 +33,15 @@ KernelPtr onednn_or(const KernelRequest& request) {
     }
   }
   return Builtin(request);
+}
+
+KernelPtr own_conv(const KernelRequest& request) {
+  return (winograd::suits(request) ? winograd::prepare_conv : prepare_conv)(request);
+}
+
+KernelPtr own_weight_gradient(const KernelRequest& request) {
+  return (winograd::suits(request) ? winograd::prepare_weight_gradient
+                                   : prepare_conv_weight_gradient)(request);
 }
 
 template <PrepareKernel Wide>
@@ -70,8 +80,8 @@ PrepareKernel detail::load_cpu_backend() {
   install(prepare_cumsum, {&ops::cumsum});
   install(prepare_top_indices, {&ops::top_indices});
   install(also_16_bits<onednn_or<prepare_matmul>>, {&ops::matmul});
-  install(also_16_bits<onednn_or<prepare_conv>>, {&ops::conv2d, &ops::conv2d_input_gradient});
-  install(also_16_bits<onednn_or<prepare_conv_weight_gradient>>, {&ops::conv2d_weight_gradient});
+  install(also_16_bits<onednn_or<own_conv>>, {&ops::conv2d, &ops::conv2d_input_gradient});
+  install(also_16_bits<onednn_or<own_weight_gradient>>, {&ops::conv2d_weight_gradient});
   install(also_16_bits<prepare_pool>,
           {&ops::max_pool2d, &ops::max_pool2d_gradient, &ops::max_pool2d_select, &ops::avg_pool2d,
            &ops::avg_pool2d_gradient});

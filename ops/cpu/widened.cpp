@@ -66,7 +66,7 @@ class WidenedKernel final : public Kernel {
         staged_[wide.size() - 1].kernel = conversion(request, wide.back(), output.dtype(), output);
     }
     inner_ = prepare({request.op, std::span(wide).first(inputs_), std::span(wide).last(outputs_),
-                      request.attrs, request.threads, request.library});
+                      request.attrs, request.threads, request.library, request.winograd});
 
     packing = inner_->packing;
     if (packing && staged_[packing->input].kernel) {

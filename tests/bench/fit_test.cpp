@@ -76,6 +76,15 @@ TEST_CASE("fit resumes with the flags that it remembers, and logs each step") {
   CHECK(events.starts_with(std::string("\x18\0\0\0\0\0\0\0\xa3\x7f\x4b\x22", 12)));
 }
 
+TEST_CASE("more steps on resuming keep the schedule of the epochs") {
+  const ScratchFolder folder;
+  const std::string command = "fit mlp --data synthetic --samples 8 --batch 2 ";
+  rows(folder, command + "--epochs 5 --steps 12 --checkpoint a");
+  rows(folder, command + "--epochs 5 --steps 6 --checkpoint b");
+  rows(folder, command + "--steps 12 --resume b");
+  CHECK((read_file(folder / "a") == read_file(folder / "b")));
+}
+
 TEST_CASE("Ctrl-C saves and stops") {
   const ScratchFolder folder;
   const Outcome outcome = bench(
@@ -101,7 +110,7 @@ TEST_CASE("a model fine-tunes on class folders, and classify then prints their n
   }
   td::save_weights(td::zoo::resnet18(), folder / "pretrained");
   rows(folder,
-       "fit resnet18 --data data --weights pretrained --freeze backbone --image-size 32 --epochs "
+       "fit resnet18 --data data --weights pretrained  --image-size 32 --epochs "
        "20 --checkpoint tuned");
   const json found = rows(folder, "classify data/red/0.png 'data/blue sky/0.png' --weights tuned");
   CHECK(found.at(0).at("predictions").at(0).at("label") == "red");

@@ -26,7 +26,7 @@ TEST_CASE("IDX files load gzipped or not, whatever their names say") {
   write_gzip(folder / "Train-Images.idx3-ubyte", images);
   folder.write("train-labels-idx1-ubyte.gz", idx_bytes(td::tensor({4, 0, 9})));
   folder.write("._train-images-idx3-ubyte", "left by an archiver");
-  const td::Split data = td::load_idx_folder(folder / "");
+  const td::DatasetSplit data = td::load_idx_folder(folder / "");
   CHECK_FALSE(data.held_out);
   const td::Sample sample = data.training->sample(2, td::Generator());
   CHECK(sample.input.shape() == Shape{1, 2, 2});

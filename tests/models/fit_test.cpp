@@ -48,7 +48,7 @@ struct Training {
 
 struct AtStep final : td::Callback {
   AtStep(int64_t step, std::function<void()> action) : step(step), action(std::move(action)) {}
-  void on_step(td::Progress& progress) override {
+  void on_step(td::FitProgress& progress) override {
     if (progress.step == step) action();
   }
   int64_t step;
@@ -213,7 +213,7 @@ TEST_CASE("early stopping ends a run, and schedules set each step's rate") {
   CHECK(relative_error(values(training.optimizer.learning_rate()), {0.015}) <= 1e-12);
   CHECK(shown.str().find("epoch 3/50, step 18/300, mean accuracy") != std::string::npos);
   CHECK(shown.str().find(" left") != std::string::npos);
-  const td::Schedule cosine = td::cosine_decay(2, 14, 4);
+  const td::RateFunction cosine = td::cosine_decay(2, 14, 4);
   CHECK(relative_error({cosine(0), cosine(4), cosine(9), cosine(14)}, {0.5, 2, 1, 0}) <= 1e-15);
   CHECK(td::step_decay(8, 10, 0.5)(29) == 2);
 }
@@ -255,4 +255,26 @@ TEST_CASE("flips and shifts move a picture, and a split shares no sample") {
   const Tensor both = td::concat(
       {rest->batch(td::permutation(7, 0), 0).input, held->batch(td::permutation(3, 0), 0).input});
   CHECK(std::ranges::is_permutation(values(both), values(td::arange(10))));
+}
+
+TEST_CASE("fit and evaluate give each layer back the mode that it had") {
+  Training training;
+  training.model.layers[1].eval();
+  training.run();
+  CHECK_FALSE(training.model.layers[1].is_training());
+  CHECK(training.model.layers[3].is_training());
+  training.model.eval();
+  td::evaluate(training.model, td::cross_entropy, *training.data);
+  CHECK_FALSE(training.model.layers[3].as<nn::Dropout>().is_training());
+  CHECK_FALSE(nn::AnyModule(training.model).is_training());
+}
+
+TEST_CASE("a bad held-out sample does not cost the epoch before it") {
+  const ScratchFolder folder;
+  Training training;
+  const td::TensorDataset bad(td::ones({2, 5}), td::tensor({0, 3}));
+  training.options.validation = &bad;
+  training.options.callbacks = {std::make_shared<td::SaveCheckpoints>(folder / "saved")};
+  check_error([&] { training.run(); }, {"label 3"});
+  CHECK(same(td::load_safetensors(folder / "saved").tensors.at("training/step"), {6}));
 }

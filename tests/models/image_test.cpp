@@ -92,3 +92,28 @@ TEST_CASE("preprocessing crops the centre, resamples and standardises") {
   CHECK(relative_error(values(td::slice(input, 2, 0, 1) * 255),
                        {94.5, 104.5, 189, 209, -160.5, -150.5}) <= 1e-5);
 }
+
+TEST_CASE("an interlaced 16-bit PNG is blended and turned as a viewer does it") {
+  const ScratchFolder folder;
+  std::FILE* file = std::fopen((folder / "a.png").c_str(), "wb");
+  png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, nullptr, nullptr, nullptr);
+  png_infop info = png_create_info_struct(png);
+  png_init_io(png, file);
+  png_set_IHDR(png, info, 2, 3, 16, PNG_COLOR_TYPE_GA, PNG_INTERLACE_ADAM7, 0, 0);
+  std::vector<uint8_t> exif{'M', 'M', 0, 42, 0, 0, 0, 8, 0, 1, 1, 0x12, 0,
+                            3,   0,   0, 0,  1, 0, 6, 0, 0, 0, 0, 0,    0};
+  png_set_eXIf_1(png, info, exif.size(), exif.data());
+  std::vector<uint8_t> pixels;
+  for (const uint8_t grey : {0, 20, 40, 60, 80, 100}) {
+    const uint8_t alpha = grey == 0 ? 128 : 255;
+    pixels.insert(pixels.end(), {grey, grey, alpha, alpha});
+  }
+  std::array rows{pixels.data(), &pixels[8], &pixels[16]};
+  png_set_rows(png, info, rows.data());
+  png_write_png(png, info, PNG_TRANSFORM_IDENTITY, nullptr);
+  png_destroy_write_struct(&png, &info);
+  std::fclose(file);
+  const Tensor image = td::load_image(folder / "a.png");
+  CHECK(image.shape() == Shape{2, 3, 3});
+  CHECK(same(td::max(image, 2), {80, 40, 127, 100, 60, 20}));
+}

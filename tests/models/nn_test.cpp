@@ -50,7 +50,7 @@ TEST_CASE("a module names its state, and lists each trainable parameter once") {
         "norm.running_var ");
   CHECK(model.parameters().size() == 4);
   model.norm.bias.set_trainable(false);
-  CHECK(model.parameters().size() == 3);
+  CHECK(model.trainable_parameters().size() == 3);
 }
 
 TEST_CASE("a copy shares state and mode, and a clone shares only the data") {

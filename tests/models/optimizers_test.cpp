@@ -97,7 +97,7 @@ TEST_CASE("a frozen part keeps its weights and its statistics, even in a trace m
                   name);
   }
   model.unfreeze();
-  CHECK(model.parameters().size() == 6);
+  CHECK(model.trainable_parameters().size() == 6);
   check_error([&] { model.freeze("body"); }, {"no part 'body'"});
 }
 
@@ -124,4 +124,16 @@ TEST_CASE("gpt-tiny has GPT-2's size, and one trace decodes what the whole seque
     check_error([&] { values(decode(td::slice(tokens, 1, 0, 1), td::tensor(6))); }, {"offset 6"});
     if (mode == td::Mode::async) check_error(td::sync, {"offset 6"});
   }
+}
+
+TEST_CASE("a group has its own rate and decay, and its state is named after the model's") {
+  const Variable a(td::tensor(1.0));
+  const Variable b(td::tensor(1.0));
+  const auto groups = nn::ParameterGroups{a, b}.add({b}, {.learning_rate = 4, .weight_decay = 0});
+  nn::SGD(groups, 0.125, {.weight_decay = 1}).step({td::tensor(1.0), td::tensor(1.0)});
+  CHECK(same(td::stack({a, b}), {0.75, 0.5}));
+  const nn::AdamW adamw(groups, 0.125, {.eps = 0, .weight_decay = 1});
+  adamw.step({td::tensor(1.0), td::tensor(1.0)});
+  CHECK(relative_error(values(td::stack({a, b})), {(0.75 * 0.875) - 0.125, 0}) <= 1e-12);
+  CHECK(adamw.state({{"bias", b}}).back().name == "bias/exp_avg_sq");
 }

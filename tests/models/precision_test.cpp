@@ -1,5 +1,6 @@
-#include "tandem/tests/support/checks.h"
 #include <cmath>
+
+#include "tandem/tests/support/checks.h"
 
 namespace {
 

@@ -119,3 +119,56 @@ TEST_CASE("random draws have the right distribution and ignore the thread count"
   td::set_num_threads(3);
   CHECK(relative_error(td::randn({100'000}, td::f32, td::Generator(3)), alone) == 0);
 }
+
+TEST_CASE("Winograd's convolutions and both their gradients match f64, and can be switched off") {
+  struct Case {
+    Shape image;
+    int64_t outputs;
+    td::Padding2d padding;
+  };
+  const auto all = [](const Tensors& in, const td::Padding2d& padding) {
+    td::Tape tape;
+    for (const Tensor& input : in) tape.watch(input);
+    const Tensor y = td::conv2d(in[0], in[1], in[2], {.padding = padding});
+    const Tensor upstream =
+        td::cast(td::sin(td::square(td::reshape(td::arange(y.numel()), y.shape()))), y.dtype());
+    Tensors results = tape.gradient(td::sum(y * upstream), in);
+    results.push_back(
+        td::relu(td::conv2d(in[0], in[1], in[2], {.padding = padding}) + td::tanh(y)));
+    results.push_back(y);
+    return results;
+  };
+  for (const Case& entry : {Case{{1, 16, 14, 15}, 144, 1}, Case{{3, 80, 29, 30}, 48, 0},
+                            Case{{2, 32, 9, 17}, 16, {0, 3, 4, 1}}}) {
+    const Tensors in{td::randn(entry.image),
+                     td::transpose(td::randn({3, 3, entry.image[1], entry.outputs})),
+                     td::randn({entry.outputs})};
+    const Tensors exact =
+        all({td::cast(in[0], td::f64), td::cast(in[1], td::f64), td::cast(in[2], td::f64)},
+            entry.padding);
+    const auto traced = td::trace([&](const Tensors& x) { return all(x, entry.padding); },
+                                  {.poison_dead_memory = true});
+    for (const int threads : {1, 3}) {
+      td::set_num_threads(threads);
+      td::set_winograd(false);
+      const Tensors direct = traced(in);
+      td::set_winograd(true);
+      const Tensors found = traced(in);
+      for (const size_t i : {0, 1, 4}) {
+        INFO(entry.image, ", result ", i);
+        // The transforms add and subtract terms several times larger than the result.
+        CHECK(relative_error(found[i], exact[i]) <= 1e-5);
+        CHECK(relative_error(found[i], direct[i]) > 0);
+      }
+      CHECK(relative_error(found[3], all(in, entry.padding)[3]) == 0);
+    }
+  }
+  const Tensor spike =
+      td::where(td::reshape(td::arange(256), {16, 16}) == 85, inf, td::ones({1, 16, 16, 16}));
+  const auto nans = [&] {
+    return td::sum(td::isnan(td::conv2d(spike, td::ones({16, 16, 3, 3})))).item<int>();
+  };
+  CHECK(nans() > 0);
+  td::set_winograd(false);
+  CHECK(nans() == 0);
+}

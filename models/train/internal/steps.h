@@ -7,7 +7,7 @@ namespace tandem::detail {
 
 struct Steps {
   const nn::AnyModule& model;
-  const Measure& loss;
+  const ScoreFunction& loss;
   const FitOptions& options;
 
   TensorList train(const nn::Optimizer& optimizer, const Sample& batch) const;
