@@ -27,6 +27,9 @@ void fold_constants(Graph& graph);
 /// them and nothing else.
 void fuse_epilogues(Graph& graph);
 
+/// Moves a ReLU that only a max pool reads after the pool, and its gradient before the pool's.
+void pool_before_relu(Graph& graph);
+
 /// Runs the nodes that may fail as early as possible, because no Variable's buffer may be
 /// overwritten until the last of them has passed.
 void order_checks_first(Graph& graph);

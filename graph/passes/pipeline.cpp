@@ -17,6 +17,7 @@ constexpr auto pipeline = std::to_array<Pass>({
      merge_common_subexpressions},
     {"fold_batch_norm", &TraceOptions::fold_batch_norm, fold_batch_norm},
     {"fuse_epilogues", &TraceOptions::fuse_epilogues, fuse_epilogues},
+    {"pool_before_relu", &TraceOptions::fuse_elementwise, pool_before_relu},
     {"fold_constants", &TraceOptions::fold_constants, fold_constants},
     {"order_checks_first", &TraceOptions::reuse_in_place, order_checks_first},
     {"fuse_elementwise", &TraceOptions::fuse_elementwise, fuse_elementwise},

@@ -60,6 +60,26 @@ struct Patches {
   }
 
  private:
+  // A first layer's runs are a few elements long, less work than calling memcpy.
+  template <class T>
+  static void copy_run(const T* source, int64_t count, T* target) {
+    const auto copy_ends = [&]<int64_t Size>() {
+      std::memcpy(target, source, Size * sizeof(T));
+      std::memcpy(target + count - Size, source + count - Size, Size * sizeof(T));
+    };
+    if (count > 32 || count < 2) {
+      std::memcpy(target, source, count * sizeof(T));
+    } else if (count <= 4) {
+      copy_ends.template operator()<2>();
+    } else if (count <= 8) {
+      copy_ends.template operator()<4>();
+    } else if (count <= 16) {
+      copy_ends.template operator()<8>();
+    } else {
+      copy_ends.template operator()<16>();
+    }
+  }
+
   // `run` is in elements of an image row, for the pixel at position 0.
   template <class T>
   void stage_run(const T* image, Range pixels, int64_t first_row, Range run, T* target,
@@ -76,8 +96,7 @@ struct Patches {
         const int64_t from = std::max<int64_t>(begin, 0);
         const int64_t to = std::min(begin + run.size, readable);
         if (to - from != run.size) std::fill_n(target, run.size, T{0});
-        if (to > from)
-          std::memcpy(target + (from - begin), image + row_start + from, (to - from) * sizeof(T));
+        if (to > from) copy_run(image + row_start + from, to - from, target + (from - begin));
       }
     }
   }

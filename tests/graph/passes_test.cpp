@@ -180,3 +180,22 @@ TEST_CASE("the verifier rejects broken graphs") {
          "sum gives f32[]");
   broken([](td::Graph& graph) { graph.nodes[0].in_prelude = true; }, "in the prelude");
 }
+
+TEST_CASE("a ReLU and its gradient move to the small side of a max pool, unless others read them") {
+  const Tensor x = td::transpose(td::floor(td::randn({2, 7, 7, 3}) * 2), {0, 3, 1, 2});
+  for (const bool is_shared : {false, true}) {
+    const auto both = [&](const Tensor& input) {
+      td::Tape tape;
+      tape.watch(input);
+      const Tensor y = td::relu(input);
+      const Tensor pooled = td::max_pool2d(y, 3, {.stride = 2, .padding = 1});
+      const Tensor loss = td::sum(td::cos(pooled + 1)) + (is_shared ? td::sum(y) : td::zeros({}));
+      return Tensors{pooled, tape.gradient(loss, input)};
+    };
+    td::Graph graph;
+    const Tensors found = td::trace(both, keeping(graph))(x);
+    CHECK(kernels_in(graph).starts_with("max_pool2d") == !is_shared);
+    CHECK(kernels_in(graph).ends_with("max_pool2d_gradient") == !is_shared);
+    for (const size_t i : {0, 1}) CHECK(relative_error(found[i], both(x)[i]) == 0);
+  }
+}
