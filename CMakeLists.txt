@@ -3,6 +3,7 @@ project(tandem VERSION 0.1.0 LANGUAGES CXX)
 
 option(BUILD_SHARED_LIBS "Build shared libraries" ON)
 option(TANDEM_ONEDNN "Use oneDNN 3 where it is the better kernel" ON)
+option(TANDEM_CUDA "Build tandem::cuda if the CUDA toolkit and cuDNN are found" ON)
 option(TANDEM_BENCH "Build the bench program" ${PROJECT_IS_TOP_LEVEL})
 option(TANDEM_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TANDEM_WERROR "Treat compiler warnings as errors" OFF)
@@ -24,11 +25,12 @@ include(cmake/targets.cmake)
 
 tandem_sources(core_sources runtime ops autodiff graph models/nn models/io models/train
   models/zoo)
+list(FILTER core_sources EXCLUDE REGEX "/ops/cuda/")
 if(NOT TANDEM_ONEDNN)
   list(FILTER core_sources EXCLUDE REGEX "/onednn\\.cpp$")
 endif()
 tandem_library(tandem tandem ${core_sources})
-target_link_libraries(tandem PRIVATE OpenMP::OpenMP_CXX fmt::fmt hwy::hwy
+target_link_libraries(tandem PRIVATE OpenMP::OpenMP_CXX fmt::fmt hwy::hwy ${CMAKE_DL_LIBS}
   $<BUILD_INTERFACE:Eigen3::Eigen> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
   $<$<BOOL:${TANDEM_ONEDNN}>:DNNL::dnnl>)
 target_compile_definitions(tandem PRIVATE TANDEM_ONEDNN=$<BOOL:${TANDEM_ONEDNN}>
@@ -38,6 +40,12 @@ set_source_files_properties(models/train/logs.cpp PROPERTIES
 # No fused multiply-add unless written as one, so that fusion changes no rounding. Integers wrap.
 # Nothing reads errno or the floating-point exception flags, and ignoring them lets loops vectorise.
 target_compile_options(tandem PRIVATE -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math)
+
+# td::cuda looks for tandem::cuda beside this library.
+set_target_properties(tandem PROPERTIES BUILD_RPATH "$ORIGIN")
+if(TANDEM_CUDA)
+  add_subdirectory(ops/cuda)
+endif()
 
 tandem_sources(data_sources models/data)
 tandem_library(tandem_data data ${data_sources})

@@ -61,6 +61,7 @@
 #include "tandem/runtime/async.h"
 #include "tandem/runtime/attrs.h"
 #include "tandem/runtime/autocast.h"
+#include "tandem/runtime/backend.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/device.h"
 #include "tandem/runtime/dims.h"

@@ -111,7 +111,7 @@ class RecordedCall final : public GradientCall {
         fail("gradient: the rule of {} gave {} for input {}, which is {}; give its shape and dtype",
              name(), gradient.spec(), input, spec);
       }
-      gradient = sum_to_shape(gradient, spec.shape());
+      gradient = sum_to_shape(gradient, spec.shape()).to(spec.device());
     }
     adjoints_->add(operand.slot, std::move(gradient));
   }

@@ -7,6 +7,14 @@
 
 namespace tandem::detail {
 
+namespace {
+
+int64_t kind_word(const Spec& spec) {
+  return (256 * spec.device().word()) + static_cast<int64_t>(spec.dtype());
+}
+
+}  // namespace
+
 size_t SlotTable::cell_of(uint64_t id) const {
   const size_t mask = cells_.size() - 1;
   size_t cell = quick_mix(0, id) & mask;
@@ -52,7 +60,7 @@ void Recording::record(const Op& op, Inputs inputs, const Attrs& attrs,
     const Spec& spec = inputs[i]->spec();
     operands.push_back({slot_of(inputs[i]->impl().id), words_.size(), {}});
     if (operands.back().slot != untracked) reads |= op.reads[std::min(i, op.reads.size() - 1)];
-    words_.push_back(static_cast<int64_t>(spec.dtype()));
+    words_.push_back(kind_word(spec));
     words_.push_back(spec.rank());
     for (const int64_t size : spec.shape()) words_.push_back(size);
     for (const int64_t stride : spec.strides()) words_.push_back(stride);
@@ -96,11 +104,12 @@ void Recording::watch(const Tensor& tensor) {
 Spec Recording::spec_at(size_t word) const {
   const auto rank = static_cast<size_t>(words_[word + 1]);
   const auto dims = std::span(words_).subspan(word + 2, 2 * rank);
-  return {static_cast<DType>(words_[word]), Shape(dims.first(rank)), Strides(dims.last(rank))};
+  return {static_cast<DType>(words_[word] % 256), Shape(dims.first(rank)), Strides(dims.last(rank)),
+          Device::from_word(words_[word] / 256)};
 }
 
 bool Recording::matches(size_t word, const Spec& spec) const {
-  return static_cast<DType>(words_[word]) == spec.dtype() &&
+  return words_[word] == kind_word(spec) &&
          std::ranges::equal(std::span(words_).subspan(word + 2, words_[word + 1]), spec.shape());
 }
 

@@ -3,12 +3,15 @@ find_package(benchmark REQUIRED)
 
 tandem_sources(bench_sources micro report training workloads)
 file(GLOB commands CONFIGURE_DEPENDS *.cpp)
-add_executable(bench ${commands} ${bench_sources})
-tandem_warnings(bench)
-target_link_libraries(bench PRIVATE tandem_study tandem_data fmt::fmt CLI11::CLI11
+add_library(bench_objects OBJECT ${commands} ${bench_sources})
+tandem_warnings(bench_objects)
+target_link_libraries(bench_objects PUBLIC tandem_study tandem_data fmt::fmt CLI11::CLI11
   nlohmann_json::nlohmann_json benchmark::benchmark)
-target_compile_definitions(bench PRIVATE TANDEM_VERSION="${PROJECT_VERSION}"
+target_compile_definitions(bench_objects PRIVATE TANDEM_VERSION="${PROJECT_VERSION}"
   TANDEM_PEERS_PYTHON="${PROJECT_SOURCE_DIR}/.deps/peers/bin/python")
+
+add_executable(bench)
+target_link_libraries(bench PRIVATE bench_objects)
 set_target_properties(bench PROPERTIES INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS bench)
 

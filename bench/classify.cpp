@@ -83,7 +83,8 @@ void classify(const Flags& flags) {
   Json rows = Json::array();
   for (const std::string& path : flags.files) {
     const Tensor image =
-        preprocess_image(load_image(path), sizes.channels, size, info.preprocessing);
+        preprocess_image(load_image(path), sizes.channels, size, info.preprocessing)
+            .to(default_device());
     for (const auto& predictor : predictors) {
       const Tensor probabilities =
           predictor(contiguous(flags.is_nhwc() ? transpose(image, {0, 2, 3, 1}) : image));

@@ -63,8 +63,10 @@ std::string label_of(const Json& row) {
 void diff(const Flags& flags) {
   const ResultFile before = read_results(flags.files.at(0));
   const ResultFile after = read_results(flags.files.at(1));
-  if (before.machine.value("cpu", Json()) != after.machine.value("cpu", Json()))
-    warn("the files are from different CPUs");
+  for (const char* part : {"cpu", "gpu"}) {
+    if (before.machine.value(part, Json()) != after.machine.value(part, Json()))
+      warn(fmt::format("the files are from machines with a different {}", part));
+  }
   Json rows = Json::array();
   std::vector<bool> is_matched(before.rows.size());
   Table table({"result", "field", ">old", ">new", ">change", ""});

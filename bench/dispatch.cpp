@@ -46,6 +46,7 @@ MicroCase case_of(const auto& call, const TensorList& inputs, Mode mode) {
   if (is_traced(mode)) {
     return {[traced = trace(call, mode), inputs](int64_t count) {
       for (int64_t i = 0; i < count; ++i) traced(inputs);
+      sync();
     }};
   }
   return {[=](int64_t count) {
@@ -171,7 +172,7 @@ void dispatch_command(const Flags& flags) {
       "\n+grad adds the tape and the backward pass. In replay and graph mode each op is a "
       "traced\nfunction of its own, so the time is that of a whole call.\n";
   text += add_crossovers(names, rows);
-  text += add_stages(rows);
+  if (default_device().is_cpu()) text += add_stages(rows);
   fmt::print("{}", flags.json ? report_json(rows) : text);
 }
 

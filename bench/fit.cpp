@@ -171,7 +171,10 @@ void fit_command(const Flags& given) {
   if (given.fit.checks_nans) warn("--check-nans runs op by op in every mode, so times mean little");
   stop_on_signals();
   Flags flags = complete_recipe(given);
-  Problem problem = make_problem(flags);
+  Problem problem = [&] {
+    const DeviceScope data_on_host(cpu());
+    return make_problem(flags);
+  }();
   if (problem.has_new_head) adapt_to_new_head(flags);
   problem.description.settings.merge(recipe_settings(flags));
   Json rows = Json::array();

@@ -65,6 +65,9 @@ struct Flags {
   std::string weights_dtype = "f32";
   std::string data_format = "nchw";
   std::string device = "cpu";
+  std::string feed = "device";
+  std::string tf32 = "off";
+  std::string deterministic = "on";
   int threads = 0;
   std::string kernel_library = "automatic";
   std::string winograd = "on";

@@ -64,7 +64,23 @@ void add_execution_flags(CLI::App& command, Flags& flags) {
       ->transform(one_of({"f32", "bf16", "f16"}));
   command.add_option("--data-format", flags.data_format, "The axis order of image inputs")
       ->transform(one_of({"nchw", "nhwc"}));
-  command.add_option("--device", flags.device, "Where to run")->transform(one_of({"cpu"}));
+  command.add_option("--device", flags.device, "cpu, cuda or cuda:N")
+      ->transform([](std::string name) {
+        name = CLI::detail::to_lower(name);
+        const bool is_numbered = name.starts_with("cuda:") && name.size() > 5 && name.size() < 9 &&
+                                 name.find_first_not_of("0123456789", 5) == std::string::npos;
+        if (name != "cpu" && name != "cuda" && !is_numbered)
+          throw CLI::ValidationError(name + " is not cpu, cuda or cuda:N");
+        return name;
+      });
+  command
+      .add_option("--tf32", flags.tf32,
+                  "Whether a GPU may round f32 products to TF32; by default, off")
+      ->transform(one_of({"on", "off"}));
+  command
+      .add_option("--deterministic", flags.deterministic,
+                  "Whether a GPU must repeat its bits; by default, on")
+      ->transform(one_of({"on", "off"}));
   command.add_option("--threads", flags.threads, "By default, every allowed core")
       ->check(CLI::Range(1, max_threads));
   command
@@ -79,6 +95,9 @@ void add_execution_flags(CLI::App& command, Flags& flags) {
 
 void add_timing_flags(CLI::App& command, Flags& flags) {
   add_execution_flags(command, flags);
+  command
+      .add_option("--feed", flags.feed, "With host, each iteration copies its inputs to the device")
+      ->transform(one_of({"host", "device"}));
   command
       .add_option("--warmup", flags.warmup,
                   "Iterations after the first call; by default, until times settle")
@@ -276,6 +295,8 @@ void apply_settings(const Flags& flags) {
                                                        {"builtin", KernelLibrary::builtin},
                                                        {"onednn", KernelLibrary::onednn}};
   set_num_threads(flags.threads);
+  set_tf32(flags.tf32 == "on");
+  set_deterministic(flags.deterministic == "on");
   set_winograd(flags.winograd == "on");
   set_dispatch_delay(flags.dispatch_delay);
   set_kernel_library(libraries.at(flags.kernel_library));
@@ -326,6 +347,9 @@ int run_command(int argc, char** argv) {
   if (flags.weights_dtype != "f32" && app.count("--dtype") == 0 &&
       flags.given.insert("--dtype").second)
     flags.dtype = flags.weights_dtype;
+  const DeviceScope placement(
+      flags.device == "cpu" ? cpu()
+                            : cuda(flags.device == "cuda" ? 0 : std::stoi(flags.device.substr(5))));
   apply_settings(flags);
   const Autocast precision(flags.autocast());
   chosen(flags);

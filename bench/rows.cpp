@@ -17,6 +17,9 @@ std::map<std::string, std::string> settings_of(const Flags& flags) {
           {"trace_scope", flags.trace_scope},
           {"seed", std::to_string(flags.seed)},
           {"weights", flags.weights},
+          {"feed", flags.feed},
+          {"tf32", flags.tf32},
+          {"deterministic", flags.deterministic},
           {"winograd", flags.winograd},
           {"weights_dtype", flags.weights_dtype}};
 }
@@ -73,6 +76,9 @@ Json identity_of(const Json& row) {
                           "threads",
                           "kernel_library",
                           "winograd",
+                          "feed",
+                          "tf32",
+                          "deterministic",
                           "trace_scope",
                           "dispatch_delay_s",
                           "env",

@@ -14,6 +14,16 @@ if(TANDEM_ONEDNN)
   endif()
 endif()
 
+if(TANDEM_CUDA)
+  find_package(CUDAToolkit 12.8 QUIET)
+  find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(CUDNN_LIBRARY cudnn HINTS ${CUDNN_INCLUDE_DIR}/.. PATH_SUFFIXES lib lib64)
+  if(NOT CUDAToolkit_FOUND OR NOT CUDNN_INCLUDE_DIR OR NOT CUDNN_LIBRARY)
+    message(STATUS "Tandem: no CUDA toolkit with cuDNN 9 was found, so tandem::cuda is not built")
+    set(TANDEM_CUDA OFF)
+  endif()
+endif()
+
 # Highway compiles its files once per instruction set, so only these are kept.
 set(tandem_vector_targets "HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR")
 if(hwy_VERSION VERSION_GREATER_EQUAL 1.0.5)

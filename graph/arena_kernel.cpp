@@ -1,6 +1,7 @@
 #include "tandem/graph/internal/arena_kernel.h"
 
 #include "tandem/graph/planner.h"
+#include "tandem/runtime/backend.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/pool.h"
 #include "tandem/runtime/parallel.h"
@@ -17,7 +18,8 @@ ArenaKernel::ArenaKernel(const Schedule& schedule, std::span<const BufferId> out
   }
   plan(addresses, poisons_dead_memory);
   for (const Schedule::Step& step : schedule.steps) {
-    launches_.push_back({step.kernel.get(), step.inputs.size(), step.outputs.size()});
+    launches_.push_back(
+        {step.kernel.get(), operands_.size(), step.inputs.size(), step.outputs.size()});
     for (const auto [buffer, offset] : step.inputs)
       operands_.emplace_back(addresses[buffer]).offset += offset;
     for (const BufferId output : step.outputs) operands_.push_back(addresses[output]);
@@ -28,6 +30,7 @@ ArenaKernel::ArenaKernel(const Schedule& schedule, std::span<const BufferId> out
 
 void ArenaKernel::plan(std::vector<Address>& addresses, bool poisons_dead_memory) {
   const std::vector<int> last = last_uses(*schedule_, schedule_->steps);
+  const int64_t alignment = schedule_->device.is_cpu() ? 64 : Backend::alignment;
   std::vector<BufferId> planned;
   std::vector<Lifetime> lifetimes;
   std::vector<bool> is_seen(last.size());
@@ -37,7 +40,8 @@ void ArenaKernel::plan(std::vector<Address>& addresses, bool poisons_dead_memory
         return;
       is_seen[id] = true;
       planned.push_back(id);
-      lifetimes.push_back({round_up(schedule_->buffers[id].spec.bytes(), 64), index, last[id]});
+      lifetimes.push_back(
+          {round_up(schedule_->buffers[id].spec.bytes(), alignment), index, last[id]});
     };
     std::ranges::for_each(schedule_->steps[index].outputs, note);
     note(schedule_->steps[index].workspace);
@@ -54,29 +58,41 @@ void ArenaKernel::plan(std::vector<Address>& addresses, bool poisons_dead_memory
   std::ranges::sort(poison_, {}, &DeadBytes::after_step);
 }
 
+void ArenaKernel::poison(std::byte* arena, int before_step) const {
+  for (const DeadBytes& dead :
+       std::ranges::equal_range(poison_, before_step - 1, {}, &DeadBytes::after_step)) {
+    if (schedule_->device.is_cpu()) {
+      std::fill_n(arena + dead.offset, dead.bytes, std::byte{0xff});
+    } else {
+      backend_of(schedule_->device).fill(arena + dead.offset, 0xff, dead.bytes);
+    }
+  }
+}
+
 void ArenaKernel::run(const Buffers& buffers) const {
+  run_steps(buffers, 0, static_cast<int>(launches_.size()));
+  context.counts.kernels += std::ssize(launches_) - 1;  // Whoever runs this kernel counts one.
+}
+
+void ArenaKernel::run_steps(const Buffers& buffers, int begin, int end) const {
   const std::array<const void* const*, 3> bases{
       reinterpret_cast<const void* const*>(&buffers.workspace), buffers.inputs, buffers.outputs};
   const ScopedBlock scratch(most_operands_ * sizeof(void*));
   auto* pointers = reinterpret_cast<void**>(scratch.data());
-  const Address* operand = operands_.data();
-  auto dead = poison_.begin();
-  for (int index = 0; index < std::ssize(launches_); ++index) {
-    for (; dead != poison_.end() && dead->after_step < index; ++dead) {
-      std::fill_n(buffers.workspace + dead->offset, dead->bytes, std::byte{0xff});
-    }
+  for (int index = begin; index < end; ++index) {
+    if (!poison_.empty()) poison(buffers.workspace, index);
     const Launch& launch = launches_[index];
+    const Address* operand = &operands_[launch.first_operand];
     const size_t tensors = launch.inputs + launch.outputs;
     for (size_t i = 0; i <= tensors; ++i, ++operand) {
       const void* base = bases[static_cast<size_t>(operand->base)][operand->index];
       pointers[i] = static_cast<std::byte*>(const_cast<void*>(base)) + operand->offset;
     }
-    run_profiled(schedule_->steps[index], [&] {
+    run_profiled(schedule_->steps[index], schedule_->device, [&] {
       launch.kernel->run(
           {pointers, pointers + launch.inputs, static_cast<std::byte*>(pointers[tensors])});
     });
   }
-  context.counts.kernels += std::ssize(launches_) - 1;  // Whoever runs this kernel counts one.
 }
 
 }  // namespace tandem::detail

@@ -13,7 +13,7 @@ namespace {
 enum class Origin : uint8_t { no_gradient, absent_gradient, given_gradient };
 
 Tensor zeros_as(const Spec& spec) {
-  return make_view(zeros({memory_extent(spec)}, spec.dtype()), spec, 0);
+  return make_view(full_like(Spec(spec.dtype(), {memory_extent(spec)}, spec.device()), 0), spec, 0);
 }
 
 // A backward pass is linear, so what comes from absent gradients alone is zero, and need not run.

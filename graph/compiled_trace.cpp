@@ -31,6 +31,7 @@ CompiledTrace::CompiledTrace(const CallKey& key, TracedCall call, const TraceOpt
       argument_types_(key.argument_types),
       settings_(context.settings),
       autocast_(context.autocast),
+      default_device_(context.device),
       is_taped_(key.is_taped),
       call_(std::move(call)) {
   for (const Tensor& argument : key.arguments.tensors) specs_.push_back(argument.spec());
@@ -51,7 +52,7 @@ bool CompiledTrace::has_own_generator() const {
 bool CompiledTrace::matches(const CallKey& key) const {
   if (key.argument_types != argument_types_ || key.is_taped != is_taped_ ||
       context.settings != settings_ || context.autocast != autocast_ ||
-      key.arguments.items != items_)
+      context.device != default_device_ || key.arguments.items != items_)
     return false;
   for (size_t i = 0; i < specs_.size(); ++i) {
     const Tensor& argument = key.arguments.tensors[i];
@@ -75,6 +76,8 @@ std::string CompiledTrace::difference(const CallKey& key) const {
       return fmt::format("argument {} was {} and is {}; pad inputs to a few shapes", item.argument,
                          before, now);
     }
+    if (now.device() != before.device())
+      return fmt::format("argument {} is on another device", item.argument);
     if (now != before) {
       return fmt::format("argument {} had strides {} and has {}; pass it through td::contiguous",
                          item.argument, before.strides(), now.strides());
@@ -83,6 +86,7 @@ std::string CompiledTrace::difference(const CallKey& key) const {
   if (key.argument_types != argument_types_) return "the arguments have other C++ types";
   if (context.settings != settings_) return "the thread count or a choice of kernels changed";
   if (context.autocast != autocast_) return "it is under another Autocast";
+  if (context.device != default_device_) return "it is under another DeviceScope";
   if (!still_hold(call_.switches_read))
     return "a switch changed, such as train or eval, or a Variable's trainable flag";
   if (!has_own_generator())

@@ -3,6 +3,7 @@
 #include "tandem/graph/passes/passes.h"
 #include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/stream.h"
+#include "tandem/runtime/internal/transfer.h"
 #include "tandem/runtime/undo_log.h"
 
 namespace tandem::detail {
@@ -10,7 +11,15 @@ namespace {
 
 using Home = Schedule::Home;
 
+std::vector<Device> devices_of_results(const Graph& graph) {
+  std::vector<Device> devices;
+  devices.reserve(graph.results.size());
+  for (const ValueId result : graph.results) devices.push_back(graph.values[result].device());
+  return devices;
+}
+
 Schedule compile(Graph graph, const TraceOptions& options) {
+  passes::place_on_one_device(graph);
   passes::optimise(graph, options);
   Schedule schedule = lower(graph, options);
   if (options.reuse_in_place) reuse_in_place(schedule);
@@ -19,8 +28,8 @@ Schedule compile(Graph graph, const TraceOptions& options) {
 
 }  // namespace
 
-// One call's tensors, by slot. It holds the prelude's values and those that it makes; it only
-// points at arguments, Variables and constants.
+// One call's tensors, by slot. It holds the prelude's values and those that it makes or uploads; it
+// only points at the other arguments, Variables and constants.
 class Executable::Frame {
  public:
   Frame(const Executable& owner, std::span<const Tensor> arguments)
@@ -38,12 +47,21 @@ class Executable::Frame {
   const Tensor& tensor(BufferId id) const {
     const Schedule& schedule = owner_->schedule_;
     const Schedule::Buffer& buffer = schedule.buffers[id];
+    if (const Tensor& own = held[owner_->slots_[id]]; own.defined()) return own;
     switch (buffer.home) {
       case Home::argument: return arguments_[buffer.index];
       case Home::variable: return schedule.variables[buffer.index].state().value;
       case Home::constant: return schedule.constants[buffer.index];
       default: return held[owner_->slots_[id]];
     }
+  }
+
+  /// Finds an input's memory, after uploading it if it is on the CPU and the graph is not.
+  void fetch(BufferId id) {
+    const int slot = owner_->slots_[id];
+    if (tensor(id).device() != owner_->schedule_.device)
+      held[slot] = copy_to(tensor(id), owner_->schedule_.device);
+    pointers[slot] = values_of("trace", tensor(id));
   }
 
   /// Gives an output its memory, unless it is to overwrite some.
@@ -72,7 +90,8 @@ class Executable::Frame {
 
 Executable::Executable(Graph graph, const TraceOptions& options,
                        std::shared_ptr<PreludeStore> store)
-    : schedule_(compile(std::move(graph), options)),
+    : result_devices_(devices_of_results(graph)),
+      schedule_(compile(std::move(graph), options)),
       prelude_(schedule_, std::move(store)),
       tensors_(prelude_.outputs()),
       slots_(schedule_.buffers.size()),
@@ -90,6 +109,11 @@ Executable::Executable(Graph graph, const TraceOptions& options,
     // Variables get their new values before a queued call has run, so it must not be able to fail.
     can_be_queued_ =
         !writes_variables() || std::ranges::none_of(schedule_.steps, &Schedule::Step::may_fail);
+    if (!schedule_.device.is_cpu()) {
+      captured_ =
+          std::make_unique<CapturedArena>(*arena_kernel_, schedule_, tensors_, input_count_);
+      can_be_queued_ = false;  // The device has a queue of its own.
+    }
   } else {
     add_tensors(Home::arena);
   }
@@ -107,12 +131,11 @@ void Executable::run(std::span<const Tensor> arguments, TensorList& results) con
   prelude_.fetch(frame.held);
   const bool is_queued = context.stream != nullptr && can_be_queued_;
   if (!is_queued) {
-    for (size_t slot = 0; slot < input_count_; ++slot)
-      frame.pointers[slot] = values_of("trace", frame.tensor(tensors_[slot]));
+    for (size_t slot = 0; slot < input_count_; ++slot) frame.fetch(tensors_[slot]);
     for (const Schedule::Write& write : schedule_.writes) {
       UndoLog::before_write(schedule_.variables[write.variable]);
       const Tensor& current = schedule_.variables[write.variable].state().value;
-      if (write.may_overwrite && is_sole_owner(current)) {
+      if (write.may_overwrite && current.device() == schedule_.device && is_sole_owner(current)) {
         frame.held[slots_[write.final.place.buffer]] = current;
       }
     }
@@ -122,7 +145,10 @@ void Executable::run(std::span<const Tensor> arguments, TensorList& results) con
   } else {
     run_unplanned(frame);
   }
-  for (const Schedule::Exit& result : schedule_.results) results.push_back(frame.value_of(result));
+  for (size_t i = 0; i < schedule_.results.size(); ++i) {
+    Tensor& result = results.emplace_back(frame.value_of(schedule_.results[i]));
+    if (result_devices_[i] != schedule_.device) result = copy_to(result, result_devices_[i]);
+  }
   if (writes_variables()) assign_variables(frame);
 }
 
@@ -135,6 +161,10 @@ void Executable::run_planned(Frame& frame, bool is_queued) const {
       inputs.emplace_back(frame.tensor(tensors_[slot]));
     context.stream->enqueue("trace", kernel, inputs, frame.held.subspan(input_count_),
                             shared_from_this());
+    return;
+  }
+  if (captured_) {
+    captured_->run(frame.pointers);
     return;
   }
   const ScopedBlock arena(kernel.workspace_bytes);
@@ -151,14 +181,14 @@ void Executable::run_unplanned(Frame& frame) const {
     for (const auto [buffer, offset] : step.inputs)
       operands.push_back(static_cast<std::byte*>(frame.pointers[slots_[buffer]]) + offset);
     for (const BufferId output : step.outputs) operands.push_back(frame.allocate(output));
-    run_profiled(step, [&] {
+    run_profiled(step, schedule_.device, [&] {
       Tensor packed;
       if (const std::optional<Packing>& packing = step.kernel->packing) {
         const Schedule::Place source = step.inputs[packing->input];
         packed = packed_form(frame.tensor(source.buffer), source.offset, *packing);
         operands[packing->input] = packed.impl().data;
       }
-      const ScopedBlock workspace(step.kernel->workspace_bytes);
+      const Workspace workspace(step.kernel->workspace_bytes, schedule_.device);
       step.kernel->run({operands.data(), operands.data() + step.inputs.size(), workspace.data()});
     });
     const auto free_if_dead = [&](BufferId id) {

@@ -3,6 +3,7 @@
 #include "tandem/graph/internal/schedule.h"
 #include "tandem/runtime/hash.h"
 #include "tandem/runtime/internal/prepare.h"
+#include "tandem/runtime/internal/transfer.h"
 
 namespace tandem::detail {
 namespace {
@@ -14,15 +15,15 @@ using Step = Schedule::Step;
 // Numbers are known by their bits, because every trace makes its own tensors for them.
 uint64_t constant_key(const Tensor& constant) {
   if (constant.numel() != 1) return hash_mix(0, constant.impl().id);
-  uint64_t bits = 0;
-  std::memcpy(&bits, constant.data(), constant.spec().bytes());
-  return hash_mix(constant.spec().hash(), bits);
+
+  return hash_mix(constant.spec().hash(), bits_of(constant));
 }
 
 class Lowering {
  public:
   Lowering(const Graph& graph, const TraceOptions& options)
       : graph_(&graph), is_planned_(options.plan_memory), places_(graph.values.size()) {
+    if (!graph.values.empty()) schedule_.device = graph.values[0].device();
     for (size_t i = 0; i < graph.arguments.size(); ++i)
       add_input(graph.arguments[i], Home::argument, i, 0);
     const auto key_if_folding = [&](uint64_t key) { return options.fold_constants ? key : 0; };
@@ -76,7 +77,8 @@ class Lowering {
           add_buffer({home, spec, 0, key != 0 ? hash_mix(key, step.outputs.size()) : 0}));
     }
     if (step.kernel->workspace_bytes != 0)
-      step.workspace = add_buffer({home, Spec(u8, {step.kernel->workspace_bytes})});
+      step.workspace =
+          add_buffer({home, Spec(u8, {step.kernel->workspace_bytes}, schedule_.device)});
     return (key != 0 ? schedule_.prelude : schedule_.steps).emplace_back(std::move(step));
   }
 
@@ -84,7 +86,7 @@ class Lowering {
     const auto [found, is_new] =
         packed_.try_emplace(hash_mix(hash_mix(packing.layout, source.buffer), source.offset));
     if (is_new) {
-      const Spec spec(u8, {packing.bytes});
+      const Spec spec(u8, {packing.bytes}, schedule_.device);
       const bool is_invariant = schedule_.buffers[source.buffer].key != 0;
       found->second =
           add_step({.kernel = packing.kernel,

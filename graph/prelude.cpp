@@ -2,6 +2,7 @@
 
 #include "tandem/runtime/hash.h"
 #include "tandem/runtime/internal/storage.h"
+#include "tandem/runtime/internal/transfer.h"
 
 namespace tandem::detail {
 namespace {
@@ -13,16 +14,18 @@ void run_step(const Schedule& schedule, const Step& step, std::vector<Tensor>& t
   std::vector<void*> pointers;
   for (const auto [id, offset] : step.inputs) {
     const Schedule::Buffer& buffer = schedule.buffers[id];
-    if (buffer.home == Home::variable) tensors[id] = schedule.variables[buffer.index].state().value;
+    if (buffer.home == Home::variable)
+      tensors[id] = copy_to(schedule.variables[buffer.index].state().value, schedule.device);
     if (buffer.home == Home::constant) tensors[id] = schedule.constants[buffer.index];
-    pointers.push_back(values_of("trace", tensors[id]) + offset);
   }
+  for (const auto [id, offset] : step.inputs)
+    pointers.push_back(values_of("trace", tensors[id]) + offset);
   for (const BufferId output : step.outputs) {
     tensors[output] = allocate_tensor(schedule.buffers[output].spec);
     pointers.push_back(tensors[output].impl().data);
   }
-  const ScopedBlock workspace(step.kernel->workspace_bytes);
-  run_profiled(step, [&] {
+  const Workspace workspace(step.kernel->workspace_bytes, schedule.device);
+  run_profiled(step, schedule.device, [&] {
     step.kernel->run({pointers.data(), pointers.data() + step.inputs.size(), workspace.data()});
   });
   ++context.counts.kernels;

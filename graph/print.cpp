@@ -39,6 +39,8 @@ std::string attrs_text(const Op& op, std::span<const int64_t> words) {
       text += fmt::format("{}", std::bit_cast<double>(words[0]));
     } else if (kind == "dtype") {
       text += to_string(static_cast<DType>(words[0]));
+    } else if (kind == "device") {
+      text += to_string(Device::from_word(words[0]));
     } else if (kind == "epilogue") {
       text += epilogue_text(words[0]);
     } else if (kind.empty()) {

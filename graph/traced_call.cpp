@@ -10,8 +10,8 @@ namespace tandem::detail {
 namespace {
 
 bool has_same_bits(const Tensor& a, const Tensor& b) {
-  return a.spec() == b.spec() &&
-         std::memcmp(contiguous(a).data(), contiguous(b).data(), a.spec().bytes()) == 0;
+  return a.spec() == b.spec() && std::memcmp(contiguous(a.to(cpu())).data(),
+                                             contiguous(b.to(cpu())).data(), a.spec().bytes()) == 0;
 }
 
 bool is_same_node(const Node& a, const Node& b) {

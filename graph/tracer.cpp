@@ -2,10 +2,12 @@
 
 #include <cstring>
 
+#include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/eager.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/prepare.h"
 #include "tandem/runtime/internal/storage.h"
+#include "tandem/runtime/internal/transfer.h"
 
 namespace tandem::detail {
 namespace {
@@ -14,8 +16,9 @@ bool stands_for_a_value(const Tensor& tensor) { return tensor.impl().storage == 
 
 // A constant must not change, and borrowed memory may. The copy keeps the strides.
 Tensor owned_copy(const Tensor& borrowed) {
-  const int64_t extent = memory_extent(borrowed.spec());
-  return make_view(tensor(borrowed.data(), extent, borrowed.dtype(), {extent}), borrowed.spec(), 0);
+  const NoGrad no_grad;
+  const Spec memory(borrowed.dtype(), {memory_extent(borrowed.spec())}, borrowed.device());
+  return make_view(apply(ops::copy, {make_view(borrowed, memory, 0)}, {0}), borrowed.spec(), 0);
 }
 
 bool* find_value(SwitchValues& values, const Switch& flag) {
@@ -41,12 +44,11 @@ ValueId GraphTracer::value_of(const Tensor& tensor) {
         tensor.spec());
   }
   note_capture(tensor);
-  const std::byte* data = values_of("trace", tensor);
+  values_of("trace", tensor);
   if (tensor.numel() != 1) return values_[tensor.impl().id] = add_constant(tensor);
   // Each C++ number is a new tensor, so these are known by their bits.
-  uint64_t bits = 0;
-  std::memcpy(&bits, data, tensor.spec().bytes());
-  const auto [number, is_new] = numbers_.try_emplace({tensor.spec().hash(), bits});
+
+  const auto [number, is_new] = numbers_.try_emplace({tensor.spec().hash(), bits_of(tensor)});
   if (is_new) number->second = add_constant(tensor);
   return number->second;
 }

@@ -65,16 +65,20 @@ void check_prelude(const Graph& graph) {
 }  // namespace
 
 void verify(const Graph& graph) {
+  // A graph on a device takes a copy of a Variable that is on the CPU.
+  const auto placed = [&](const Graph::Capture& capture) {
+    return capture.variable.spec().on(graph.values.at(capture.initial).device());
+  };
   Verifier verifier(graph);
   for (const ValueId argument : graph.arguments) verifier.define(argument);
   for (const auto& capture : graph.variables)
-    verifier.define(capture.initial, capture.variable.spec(), "a Variable");
+    verifier.define(capture.initial, placed(capture), "a Variable");
   for (const auto& constant : graph.constants)
     verifier.define(constant.value, constant.tensor.spec(), "a constant");
   for (const Node& node : graph.nodes) verifier.check(node);
   for (const ValueId result : graph.results) verifier.use(result, "a result");
   for (const auto& capture : graph.variables) {
-    if (verifier.use(capture.final, "an assign") != capture.variable.spec()) {
+    if (verifier.use(capture.final, "an assign") != placed(capture)) {
       fail("verify: value {} is not laid out like its Variable, {}", capture.final,
            capture.variable.spec());
     }

@@ -24,6 +24,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1))));
   Tensor scores = detail::widened(matmul(query, swapaxes(key, -1, -2))) * scale;
   if (options.is_causal) {
+    const DeviceScope beside(scores.device());
     const Tensor is_past = arange(key.size(-2)) <= expand_dims(arange(query.size(-2)), 1);
     scores = where(is_past, scores, -HUGE_VAL);
   }

@@ -29,8 +29,7 @@ std::vector<Spec> conv_shape(const Signature& call) {
         x, x.shape()[1], weight, attrs.groups, weight.shape()[1] * attrs.groups);
   }
   const Size2d size = attrs.window.positions("conv2d", x);
-  const Spec output =
-      detail::channels_last_spec(x, {x.shape()[0], channels, size.height, size.width});
+  const Spec output = detail::image_spec(x, {x.shape()[0], channels, size.height, size.width});
   detail::check_epilogue(call, output, channels);
   return {output};
 }
@@ -38,7 +37,7 @@ std::vector<Spec> conv_shape(const Signature& call) {
 std::vector<Spec> input_gradient_shape(const Signature& call) {
   const auto attrs = call.attrs.as<ConvAttrs>();
   const int64_t channels = call.inputs[1].shape()[1] * attrs.groups;
-  const Spec output = detail::channels_last_spec(
+  const Spec output = detail::image_spec(
       call.inputs[0], {call.inputs[0].shape()[0], channels, attrs.image.height, attrs.image.width});
   detail::check_epilogue(call, output, channels);
   return {output};

@@ -13,7 +13,8 @@ struct ConvOptions {
 };
 
 /// Cross-correlates `x` [N,C,H,W] with `weight` [out,C/groups,kh,kw], and adds `bias` [out] if it
-/// is defined. The result is NCHW by shape and channels-last in memory.
+/// is defined. The result is NCHW by shape and channels-last in memory; a GPU keeps a
+/// row-major input's order.
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
               const ConvOptions& options = {});
 

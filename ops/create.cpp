@@ -4,17 +4,18 @@
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"
+#include "tandem/runtime/internal/transfer.h"
 
 namespace tandem {
 
 Tensor full_like(const Spec& like, Scalar value) {
-  Tensor element = value.to_tensor(like.dtype(), "full");
+  Tensor element = detail::copy_to(value.to_tensor(like.dtype(), "full"), like.device());
   if (like.numel() == 1) return broadcast_to(element, like.shape());
   return with_memory_order(broadcast_to(element, like.shape()), like.memory_order());
 }
 
 Tensor full(const Shape& shape, Scalar value, DType dtype) {
-  return full_like(Spec(dtype, shape), value);
+  return full_like(Spec(dtype, shape, default_device()), value);
 }
 
 Tensor zeros(const Shape& shape, DType dtype) { return full(shape, 0, dtype); }
@@ -29,7 +30,7 @@ Tensor arange(int64_t begin, int64_t end, int64_t step) {
   Tensor numbers = detail::allocate_tensor(Spec(i64, {count}));
   for (int64_t i = 0; i < count; ++i)
     reinterpret_cast<int64_t*>(numbers.impl().data)[i] = begin + (i * step);
-  return numbers;
+  return detail::copy_to(numbers, default_device());
 }
 
 Tensor zeros_like(const Tensor& like) { return full_like(like.spec(), 0); }

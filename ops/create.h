@@ -4,7 +4,7 @@
 
 namespace tandem {
 
-/// Row-major.
+/// Row-major, on the default device.
 Tensor full(const Shape& shape, Scalar value, DType dtype = f32);
 Tensor zeros(const Shape& shape, DType dtype = f32);
 Tensor ones(const Shape& shape, DType dtype = f32);
@@ -13,7 +13,7 @@ Tensor ones(const Shape& shape, DType dtype = f32);
 Tensor arange(int64_t begin, int64_t end, int64_t step = 1);
 inline Tensor arange(int64_t end) { return arange(0, end); }
 
-/// With the shape, dtype and memory order of `like`.
+/// With the shape, dtype, device and memory order of `like`.
 Tensor full_like(const Spec& like, Scalar value);
 Tensor zeros_like(const Tensor& like);
 Tensor ones_like(const Tensor& like);

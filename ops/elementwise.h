@@ -40,10 +40,11 @@ DType result_dtype(std::initializer_list<const Operand*> operands);
 }  // namespace detail
 
 /// A float op of `Arity` inputs from a captureless scalar function. It broadcasts and fuses like a
-/// built-in one. Keep the result in a static, because an op is known by its address.
+/// built-in one. Keep the result in a static, because an op is known by its address. To run on a
+/// GPU it needs an `expression` too, such as "hypot(a, b)".
 template <size_t Arity, class Function>
 constexpr Op elementwise_op(const char* name, Function /*function*/,
-                            GradientRule gradient = nullptr) {
+                            GradientRule gradient = nullptr, const char* expression = nullptr) {
   static_assert(std::is_empty_v<Function>, "the function cannot capture; pass values as inputs");
   return {.name = name,
           .shape =
@@ -60,7 +61,8 @@ constexpr Op elementwise_op(const char* name, Function /*function*/,
               [](DType input, DType /*output*/) {
                 return input == f64 ? detail::scalar_routine<Function, Arity, double>()
                                     : detail::scalar_routine<Function, Arity, float>();
-              }};
+              },
+          .expression = expression};
 }
 
 }  // namespace tandem

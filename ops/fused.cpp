@@ -23,6 +23,13 @@ std::vector<Spec> fused_shape(const Signature& call) {
 
 }  // namespace
 
+Program Program::of(const Op& op, size_t inputs, const Spec& output) {
+  const auto count = static_cast<int>(inputs);
+  Step step{&op, {}, output.dtype()};
+  for (int input = 0; input < count; ++input) step.operands.push_back(input);
+  return {count, {step}, {count}, output};
+}
+
 constinit const Op ops::fused{
     .name = "fused", .shape = fused_shape, .flops = [](const Signature& call, const Spec& output) {
       return output.numel() * std::ssize(call.attrs.as<FusedAttrs>().program->steps);

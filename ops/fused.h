@@ -16,6 +16,9 @@ struct Program {
     DType dtype;
   };
 
+  /// One op on `inputs` inputs.
+  static Program of(const Op& op, size_t inputs, const Spec& output);
+
   int inputs = 0;
   std::vector<Step> steps;
   std::vector<int> outputs;  ///< Distinct steps' values.

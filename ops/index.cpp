@@ -49,8 +49,8 @@ std::vector<Spec> gather_shape(const Signature& call) {
 
 void gather_gradient(GradientCall& call) {
   const Spec x = call.input_spec(0);
-  call.set(0, add_at(broadcast_to(zeros({}, x.dtype()), x.shape()), call.input(1), call.upstream(),
-                     call.attrs()[0]));
+  call.set(0, add_at(broadcast_to(Scalar(0).to_tensor(x.dtype(), "gather"), x.shape()),
+                     call.input(1), call.upstream(), call.attrs()[0]));
 }
 
 void scatter_add_gradient(GradientCall& call) {
@@ -147,6 +147,7 @@ Tensor embedding(const Tensor& ids, const Tensor& table) {
 Tensor one_hot(const Tensor& labels, int64_t classes, DType dtype) {
   if (classes < 1) fail("one_hot: got {} classes; use 1 or more", classes);
   const Tensor checked = detail::checked_indices(labels, {Reader::one_hot, classes});
+  const DeviceScope beside(labels.device());
   return cast(expand_dims(checked, -1) == arange(classes), dtype);
 }
 

@@ -19,13 +19,13 @@ std::vector<Spec> pooled_shape(const Signature& call) {
         call.op.name, Dims{pad.top, pad.bottom, pad.left, pad.right}, window.size.height,
         window.size.width, x);
   }
-  return {detail::channels_last_spec(x, {x.shape()[0], x.shape()[1], size.height, size.width})};
+  return {detail::image_spec(x, {x.shape()[0], x.shape()[1], size.height, size.width})};
 }
 
 std::vector<Spec> unpooled_shape(const Signature& call) {
   const Spec& x = call.inputs[0];
   const Size2d image = call.attrs.as<PoolAttrs>().image;
-  return {detail::channels_last_spec(x, {x.shape()[0], x.shape()[1], image.height, image.width})};
+  return {detail::image_spec(x, {x.shape()[0], x.shape()[1], image.height, image.width})};
 }
 
 template <const Op& Adjoint>

@@ -1,4 +1,4 @@
-// Pooling of [N,C,H,W] floats. Results are channels-last in memory.
+// Pooling of [N,C,H,W] floats. Results have the memory order that conv2d gives.
 #pragma once
 
 #include <optional>

@@ -23,7 +23,9 @@ Tensor draw(const char* name, const Op& op, const Shape& shape, DType dtype,
   std::array<int64_t, 1 + max_rank> words{static_cast<int64_t>(dtype)};
   std::ranges::copy(shape, words.begin() + 1);
   const Tensor state = generator.state().value();
-  Tensor values = apply(op, {state}, Attrs(std::span(words).first(1 + shape.size())));
+  Tensor values =
+      apply(op, {state.to(default_device())}, Attrs(std::span(words).first(1 + shape.size())));
+  const DeviceScope beside_the_state(state.device());
   generator.state().assign(state + tensor<int64_t>({0, 1}));
   return values;
 }
@@ -53,6 +55,7 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const Generator& g
 Tensor categorical(const Tensor& logits, const Generator& generator) {
   detail::require_float("categorical", logits.spec());
   const int axis = resolve_axis("categorical", -1, logits.spec());
+  const DeviceScope beside(logits.device());
   const Tensor uniform = maximum(rand(logits.shape(), f32, generator), 0x1p-25);
   return argmax(logits - log(-log(uniform)), axis);
 }
@@ -61,6 +64,7 @@ Tensor dropout(const Tensor& x, double p, const Generator& generator) {
   detail::require_float("dropout", x.spec());
   if (!(p >= 0) || p > 1) fail("dropout: the probability is {}; use 0 to 1", p);
   if (p == 0) return x;
+  const DeviceScope beside(x.device());
   const Tensor kept = cast(rand(x.shape(), f32, generator) >= p, x.dtype());
   return x * (kept * (p == 1 ? 0 : 1 / (1 - p)));
 }

@@ -23,6 +23,7 @@ namespace tandem {
 std::span<const Op* const> registered_ops() {
   static constexpr auto all = std::to_array<const Op*>({&ops::cast,
                                                         &ops::copy,
+                                                        &ops::transfer,
                                                         &ops::stop_gradient,
                                                         &ops::slice_offset,
                                                         &ops::assign_slice,

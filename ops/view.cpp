@@ -1,6 +1,7 @@
 #include "tandem/ops/view.h"
 
 #include "tandem/ops/internal/rules.h"
+#include "tandem/runtime/scalar.h"
 
 namespace tandem {
 namespace {
@@ -74,8 +75,9 @@ void transpose_gradient(GradientCall& call) {
 
 void slice_gradient(GradientCall& call) {
   const auto attrs = call.attrs().as<SliceAttrs>();
-  call.set_region(0, {static_cast<int>(attrs.axis), attrs.step, tensor({attrs.begin}, {})},
-                  call.upstream());
+  call.set_region(
+      0, {static_cast<int>(attrs.axis), attrs.step, Scalar(attrs.begin).to_tensor(i64, "slice")},
+      call.upstream());
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <utility>
 
+#include "tandem/runtime/backend.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/pool.h"
 
@@ -120,13 +121,18 @@ void deallocate(void* block, size_t bytes) noexcept { pool_deallocate(block, byt
 
 }  // namespace detail
 
-MemoryStats memory_stats() {
+MemoryStats memory_stats(Device device) {
+  if (!device.is_cpu()) return backend_of(device).memory_stats();
   auto& pool = detail::shared_pool();
   const std::scoped_lock lock(pool.mutex);
   return pool.stats;
 }
 
-void reset_peak_memory() {
+void reset_peak_memory(Device device) {
+  if (!device.is_cpu()) {
+    backend_of(device).reset_peak_memory();
+    return;
+  }
   auto& pool = detail::shared_pool();
   const std::scoped_lock lock(pool.mutex);
   pool.stats.peak_bytes = pool.stats.in_use_bytes;
@@ -139,7 +145,11 @@ size_t set_memory_cache_limit(size_t bytes) {
   return std::exchange(pool.cache_limit, bytes);
 }
 
-void trim_memory_cache() {
+void trim_memory_cache(Device device) {
+  if (!device.is_cpu()) {
+    backend_of(device).trim_memory_cache();
+    return;
+  }
   detail::flush_local_lists();
   auto& pool = detail::shared_pool();
   const std::scoped_lock lock(pool.mutex);

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "tandem/runtime/device.h"
+
 namespace tandem {
 
 /// Process-wide. Small blocks waiting in a thread's own list count as in use; trim_memory_cache
@@ -16,15 +18,15 @@ struct MemoryStats {
   size_t system_allocations = 0;
 };
 
-MemoryStats memory_stats();
-void reset_peak_memory();
+MemoryStats memory_stats(Device device = cpu());
+void reset_peak_memory(Device device = cpu());
 
-/// Bounds the bytes kept for reuse, and returns the bound before. It starts at a quarter of the
-/// machine's memory.
+/// Bounds the CPU's bytes kept for reuse, and returns the bound before. It starts at a quarter of
+/// the machine's memory.
 size_t set_memory_cache_limit(size_t bytes);
 
 /// Gives every cached block back to the system.
-void trim_memory_cache();
+void trim_memory_cache(Device device = cpu());
 
 namespace detail {
 

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstring>
 
+#include "tandem/runtime/backend.h"
 #include "tandem/runtime/internal/eager.h"
 #include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/stream.h"
@@ -169,6 +170,7 @@ AsyncScope::~AsyncScope() { detail::context.stream = before_; }
 
 void sync() {
   if (detail::Stream* stream = detail::Stream::existing()) stream->sync();
+  detail::synchronize_devices();
 }
 
 }  // namespace tandem

@@ -21,8 +21,9 @@ class AsyncScope {
   detail::Stream* before_;
 };
 
-/// Waits for every kernel that this thread has queued, and throws the first error since the last
-/// sync. Reading a failed kernel's output, or anything computed from it, throws that error too.
+/// Waits for every kernel that this thread has queued, and for the GPUs, and throws the first error
+/// since the last sync. Reading a failed kernel's output, or anything computed from it, throws that
+/// error too.
 void sync();
 
 }  // namespace tandem

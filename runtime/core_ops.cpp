@@ -60,6 +60,16 @@ constinit const Op copy{.name = "copy",
                         .gradient = [](GradientCall& call) { call.set(0, call.upstream()); },
                         .reads = reads_nothing};
 
+constinit const Op transfer{
+    .name = "transfer",
+    .attribute_names = "to:device",
+    .shape =
+        [](const Signature& call) {
+          return std::vector{call.inputs[0].on(Device::from_word(call.attrs[0]))};
+        },
+    .gradient = [](GradientCall& call) { call.set(0, call.upstream()); },
+    .reads = reads_nothing};
+
 constinit const Op stop_gradient{.name = "stop_gradient",
                                  .view = [](const Spec& x, const Attrs&) { return View{x}; },
                                  .stops_gradient = true};
@@ -91,6 +101,13 @@ Tensor with_memory_order(const Tensor& x, const Dims& order) {
 }
 
 Tensor stop_gradient(const Tensor& x) { return apply(ops::stop_gradient, {x}); }
+
+void detail::refuse_slice_offset(int64_t begin, int64_t length, int64_t size) {
+  fail(
+      "slice_offset: {} item(s) from offset {} do not fit in an axis of size {}; use an offset of "
+      "0 to {}",
+      length, begin, size, size - length);
+}
 
 Tensor checked_slice_offset(const Tensor& begin, int64_t length, int64_t size) {
   if (!is_integer(begin.dtype()) || begin.numel() != 1) {

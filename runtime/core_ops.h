@@ -22,8 +22,12 @@ Tensor stop_gradient(const Tensor& x);
 /// is an op of its own so that a graph can run it before it overwrites any Variable.
 Tensor checked_slice_offset(const Tensor& begin, int64_t length, int64_t size);
 
+namespace detail {
+[[noreturn]] void refuse_slice_offset(int64_t begin, int64_t length, int64_t size);
+}  // namespace detail
+
 namespace ops {
-extern const Op cast, copy, stop_gradient, slice_offset, assign_slice;
+extern const Op cast, copy, transfer, stop_gradient, slice_offset, assign_slice;
 }  // namespace ops
 
 }  // namespace tandem

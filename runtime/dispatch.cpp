@@ -103,7 +103,7 @@ void run_kernel(const char* name, const Kernel& kernel, Inputs inputs,
     packed = packed_form(*inputs[kernel.packing->input], 0, *kernel.packing);
     pointers[kernel.packing->input] = packed.impl().data;
   }
-  const ScopedBlock workspace(kernel.workspace_bytes);
+  const Workspace workspace(kernel.workspace_bytes, outputs[0].device());
   ++context.counts.kernels;
   kernel.run({pointers, pointers + inputs.size(), workspace.data()});
 }
@@ -121,9 +121,8 @@ void execute(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> 
     context.stream->enqueue(op.name, kernel, inputs, outputs);
     return;
   }
-  const double start = context.profiler->now();
-  run_kernel(op.name, kernel, inputs, outputs);
-  context.profiler->add_kernel_time(start);
+  context.profiler->time_kernel(outputs[0].device(),
+                                [&] { run_kernel(op.name, kernel, inputs, outputs); });
 }
 
 void execute_in_place(const Op& op, Inputs inputs, const Attrs& attrs) {
@@ -132,11 +131,15 @@ void execute_in_place(const Op& op, Inputs inputs, const Attrs& attrs) {
   spin_for_delay();
   ++context.counts.ops;
   const Kernel& kernel = *KernelCache::find(op, inputs, attrs).kernel;
-  const double kernel_start = profiler != nullptr ? profiler->now() : 0;
-  run_kernel(op.name, kernel, inputs, {&*inputs[0], 1});
-  mark_overwritten(*inputs[0]);
-  if (profiler == nullptr) return;
-  profiler->add_kernel_time(kernel_start);
+  const auto run = [&] {
+    run_kernel(op.name, kernel, inputs, {&*inputs[0], 1});
+    mark_overwritten(*inputs[0]);
+  };
+  if (profiler == nullptr) {
+    run();
+    return;
+  }
+  profiler->time_kernel(inputs[0]->device(), run);
   note_event(op, inputs, attrs, {&*inputs[0], 1}, start);
 }
 

@@ -16,6 +16,7 @@ void Generator::seed(uint64_t seed) const { state_.assign(initial_state(seed)); 
 const Generator& default_generator() {
   static thread_local const Generator generator = [] {
     const detail::TracerScope outside_any_trace(nullptr);  // Its first use may be inside one.
+    const DeviceScope on_host(cpu());
     return Generator();
   }();
   return generator;

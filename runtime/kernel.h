@@ -19,7 +19,8 @@ namespace tandem {
 struct Op;
 class Kernel;
 
-/// One run's memory. Each pointer is a tensor's first element; the rest follow its spec's strides.
+/// One run's memory, on the kernel's device. Each pointer is a tensor's first element; the rest
+/// follow its spec's strides.
 struct Buffers {
   const void* const* inputs;
   void* const* outputs;
@@ -75,8 +76,7 @@ struct KernelRequest {
   std::span<const Spec> outputs;
   const Attrs& attrs;
   int threads;
-  KernelLibrary library;
-  bool winograd = false;
+  Settings settings;
 };
 
 using PrepareKernel = KernelPtr (*)(const KernelRequest&);

@@ -1,6 +1,7 @@
 #include "tandem/runtime/internal/kernel_cache.h"
 
 #include "tandem/runtime/internal/prepare.h"
+#include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/stream.h"
 
 namespace tandem::detail {
@@ -40,8 +41,8 @@ const PreparedCall& KernelCache::insert(uint64_t hash, const Op& op, Inputs inpu
   std::ranges::transform(specs, hashes.begin(), &Spec::hash);
   const bool is_plain = outputs.size() == 1 && !kernel->packing && kernel->workspace_bytes == 0;
   cache.slots_[slot] = std::make_unique<PreparedCall>(
-      PreparedCall{hash, &op, context.settings, std::move(kernel), is_plain, outputs[0].bytes(),
-                   outputs[0], outputs, std::move(hashes), attrs});
+      PreparedCall{hash, &op, context.settings, std::move(kernel), is_plain,
+                   inline_bytes(outputs[0]), outputs[0], outputs, std::move(hashes), attrs});
   ++cache.entries_;
   return *cache.slots_[slot];
 }

@@ -115,7 +115,7 @@ struct Epilogue {
 struct Op {
   const char* name;
   /// Names of the attribute words, for printing, as in "axis size:2 eps:real". A name may end in
-  /// a count of words, or in :real, :dtype, :epilogue or :list (all the remaining words).
+  /// a count of words, or in :real, :dtype, :device, :epilogue or :list (all the remaining words).
   const char* attribute_names = "";
 
   // Exactly one of these three says what the op is.
@@ -138,6 +138,8 @@ struct Op {
   /// An elementwise op's CPU routine, from the dtypes of its last input and its output.
   mutable Routine (*routine)(DType input, DType output) = nullptr;
   mutable std::array<PrepareKernel, device_kinds> kernels{};
+  /// An elementwise op's result on a GPU, in C, from its inputs `a`, `b`, `c` and so on.
+  mutable const char* expression = nullptr;
 };
 
 }  // namespace tandem

@@ -1,13 +1,32 @@
 #include "tandem/runtime/internal/prepare.h"
 
+#include "tandem/runtime/backend.h"
+#include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/transfer.h"
 
 namespace tandem::detail {
+
+namespace {
+
+bool is_on(std::span<const Spec> specs, Device device) {
+  return std::ranges::all_of(specs, [&](const Spec& spec) { return spec.device() == device; });
+}
+
+std::vector<Spec> moved(std::span<const Spec> specs, Device device) {
+  std::vector<Spec> result;
+  for (const Spec& spec : specs) result.push_back(spec.on(device));
+  return result;
+}
+
+}  // namespace
 
 std::vector<Spec> output_specs(const Signature& call) {
   if (call.op.view != nullptr) return {call.op.view(call.inputs[0], call.attrs).spec};
   if (call.op.shape == nullptr) fail("{}: the op has no shape rule; set Op::shape", call.op.name);
+  if (const Device device = device_of(call); !is_on(call.inputs, device))
+    return output_specs({call.op, moved(call.inputs, device), call.attrs});
   std::vector<Spec> outputs = call.op.shape(call);
   for (const Spec& output : outputs) {
     if (!output.is_dense()) {
@@ -41,14 +60,25 @@ Work work_of(const Signature& call, std::span<const Spec> outputs) {
 KernelPtr prepare_kernel(const Signature& call, std::span<const Spec> outputs) {
   static const PrepareKernel prepare_elementwise = load_cpu_backend();
   const Op& op = call.op;
-  PrepareKernel prepare = op.kernels[static_cast<size_t>(outputs[0].device().kind)];
-  if (prepare == nullptr && op.routine != nullptr) prepare = prepare_elementwise;
-  if (prepare == nullptr) fail("{}: the op has no CPU kernel; set Op::kernels", op.name);
+  const Device device = outputs[0].device();
+  if (&op == &ops::transfer) return prepare_transfer(call.inputs[0], device);
+  if (!is_on(call.inputs, device)) {
+    return with_uploads(prepare_kernel({op, moved(call.inputs, device), call.attrs}, outputs),
+                        call.inputs, device);
+  }
+  const PrepareKernel prepare = op.kernels[static_cast<size_t>(device.kind)];
+  if (prepare == nullptr && (device.is_cpu() ? op.routine == nullptr : op.expression == nullptr)) {
+    fail("{}: the op has no kernel for {}; set Op::{}", op.name, to_string(device),
+         op.elementwise && !device.is_cpu() ? "expression" : "kernels");
+  }
   if (std::ranges::all_of(outputs, [](const Spec& output) { return output.numel() == 0; })) {
     return make_kernel([](const Buffers&) {});
   }
-  return prepare({op, call.inputs, outputs, call.attrs, num_threads(), kernel_library(),
-                  context.settings.winograd});
+  const KernelRequest request{op,         call.inputs,   outputs,
+                              call.attrs, num_threads(), context.settings};
+  if (prepare != nullptr) return prepare(request);
+  return device.is_cpu() ? prepare_elementwise(request)
+                         : backend_of(device).prepare_elementwise(request);
 }
 
 }  // namespace tandem::detail

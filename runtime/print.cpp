@@ -1,6 +1,7 @@
 #include <ostream>
 
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/transfer.h"
 #include "tandem/runtime/tensor.h"
 
 namespace tandem {
@@ -42,11 +43,12 @@ std::string axis_text(const Tensor& tensor, int axis, int64_t offset) {
 
 std::string to_string(const Tensor& tensor) {
   if (!tensor.defined()) return "undefined";
-  const std::string spec = to_string(tensor.spec());
+  const std::string spec = to_string(tensor.spec()) +
+                           (tensor.device().is_cpu() ? "" : " on " + to_string(tensor.device()));
   if (tensor.impl().storage == detail::Storage::traced) return spec + " (traced)";
   if (tensor.impl().storage == detail::Storage::shapes_only) return spec + " (no values)";
   if (tensor.numel() == 0) return spec + " []";
-  return spec + (tensor.rank() > 1 ? "\n" : " ") + axis_text(tensor, 0, 0);
+  return spec + (tensor.rank() > 1 ? "\n" : " ") + axis_text(detail::copy_to(tensor, cpu()), 0, 0);
 }
 
 std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) {

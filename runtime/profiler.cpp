@@ -1,5 +1,6 @@
 #include "tandem/runtime/profiler.h"
 
+#include "tandem/runtime/backend.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
 
@@ -34,11 +35,27 @@ void Profiler::add_kernel_time(double start) {
   clock_reads_ += 2;
 }
 
+void Profiler::time_on_device(Device device, const std::function<void()>& run) {
+  const double start = now();
+  double launch = 0;
+  const double kernel = backend_of(device).time([&] {
+    const double launch_start = now();
+    run();
+    launch = now() - launch_start;
+  });
+  kernel_ += kernel;
+  launch_ += launch;
+  waited_ += now() - start - launch - kernel;
+}
+
 void Profiler::finish(const char* op, const std::string& scope, double start, double end,
                       Work work) {
   const double kernel = std::exchange(kernel_, 0);
-  const double total = end - start - ((1 + std::exchange(clock_reads_, 0)) * clock_cost_);
-  events_.push_back({op, scope, start, std::max(total, kernel), kernel, work});
+  const double launch = std::exchange(launch_, 0);
+  const double waited = std::exchange(waited_, 0);
+  const int clock_reads = std::exchange(clock_reads_, 0);
+  const double total = end == start ? 0 : end - start - waited - ((1 + clock_reads) * clock_cost_);
+  events_.push_back({op, scope, start, std::max(total, kernel + launch), kernel, work, launch});
 }
 
 void set_dispatch_delay(double seconds) {

@@ -3,8 +3,11 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
+
+#include "tandem/runtime/device.h"
 
 namespace tandem {
 
@@ -23,6 +26,8 @@ struct ProfileEvent {
   double total;       ///< The whole dispatch, tape included.
   double kernel;      ///< The part in kernels, packing included. Queued kernels are not seen.
   Work work;
+  /// On a device: the host's part in starting the kernels, whose own time is then the device's.
+  double launch = 0;
 };
 
 /// Records this thread's ops while it lives. The cost of reading the clock is taken out of each.
@@ -39,14 +44,29 @@ class Profiler {
   double now() const {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - origin_).count();
   }
-  void add_kernel_time(double start);
+  /// Calls `run()`, which runs kernels on `device`, and waits for them.
+  template <class Run>
+  void time_kernel(Device device, const Run& run) {
+    if (!device.is_cpu()) {
+      time_on_device(device, run);
+      return;
+    }
+    const double start = now();
+    run();
+    add_kernel_time(start);
+  }
   /// Ends an event that began at `start`, and takes the kernel time added since the last one.
+  /// If `end` is `start`, the event is all kernel.
   void finish(const char* op, const std::string& scope, double start, double end, Work work);
 
  private:
+  void add_kernel_time(double start);
+  void time_on_device(Device device, const std::function<void()>& run);
+
   std::chrono::steady_clock::time_point origin_;
   double clock_cost_ = 0;
-  double kernel_ = 0;
+  double kernel_ = 0, launch_ = 0;
+  double waited_ = 0;  // For a device, beyond its kernels' time.
   int clock_reads_ = 0;
   std::string scope_;
   std::vector<ProfileEvent> events_;

@@ -30,7 +30,7 @@ class Scalar {
     return fits_kind ? tensor : dtype_;
   }
 
-  /// A 0-d tensor. Throws, naming `op`, if an integer dtype cannot hold the value.
+  /// A 0-d tensor on the CPU. Throws, naming `op`, if an integer dtype cannot hold the value.
   Tensor to_tensor(DType dtype, const char* op) const;
 
  private:

@@ -44,6 +44,16 @@ void set_winograd(bool allowed) {
   detail::context.settings.winograd = allowed;
 }
 
+void set_tf32(bool allowed) {
+  require_no_trace("set_tf32");
+  detail::context.settings.tf32 = allowed;
+}
+
+void set_deterministic(bool required) {
+  require_no_trace("set_deterministic");
+  detail::context.settings.deterministic = required;
+}
+
 KernelLibrary kernel_library() { return detail::context.settings.library; }
 
 bool has_onednn() { return TANDEM_ONEDNN != 0; }

@@ -19,6 +19,8 @@ struct Settings {
   int threads = 0;  ///< 0 stands for every allowed core.
   KernelLibrary library = KernelLibrary::automatic;
   bool winograd = true;
+  bool tf32 = false;
+  bool deterministic = true;
 
   friend bool operator==(Settings, Settings) = default;
 };
@@ -39,7 +41,15 @@ bool has_onednn();
 /// as quick. It rounds more, and an infinity or NaN in its input spreads as NaN over 4x4 outputs.
 void set_winograd(bool allowed);
 
-/// Whether the CPU kernels get this dtype's results by computing in a wider one, and rounding.
+/// Applies to this thread, and starts off. It lets a GPU's f32 matmuls and convolutions round their
+/// operands to 11 bits, and run on tensor cores.
+void set_tf32(bool allowed);
+
+/// Applies to this thread, and starts on. Off, a GPU's convolutions may sum in any order, which can
+/// be quicker, and gives other bits on each run.
+void set_deterministic(bool required);
+
+/// Whether the default device gets this dtype's results by computing in a wider one, and rounding.
 bool is_emulated(DType dtype);
 
 /// The instruction set that the CPU kernels use here, such as "AVX2".

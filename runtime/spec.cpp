@@ -55,7 +55,7 @@ Spec::Spec(DType dtype, const Shape& shape, const Strides& strides, Device devic
       std::ranges::any_of(strides, [](auto s) { return s < 0; })) {
     fail("strides {} do not suit shape {}: give one stride of 0 or more per axis", strides, shape);
   }
-  hash_ = detail::quick_mix(static_cast<uint64_t>(dtype) + 1, uint64_t{device.index} << 8U);
+  hash_ = detail::quick_mix(static_cast<uint64_t>(dtype) + 1, 256 * device.word());
   for (int axis = 0; axis < rank(); ++axis) {
     if (shape_[axis] == 1 || numel_ == 0) strides_[axis] = 0;
     hash_ = detail::quick_mix(detail::quick_mix(hash_, shape_[axis]), strides_[axis]);

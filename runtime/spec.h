@@ -44,6 +44,7 @@ class Spec {
   /// A dense spec on this device, in this memory order. `shape` has this rank.
   Spec dense(DType dtype, const Shape& shape) const;
   Spec dense() const { return dense(dtype_, shape_); }
+  Spec on(Device device) const { return {dtype_, shape_, strides_, device}; }
 
   friend bool operator==(const Spec& a, const Spec& b) {
     return a.hash_ == b.hash_ && a.dtype_ == b.dtype_ && a.device_ == b.device_ &&

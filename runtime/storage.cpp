@@ -3,6 +3,7 @@
 #include <mutex>
 #include <thread>
 
+#include "tandem/runtime/backend.h"
 #include "tandem/runtime/hash.h"
 #include "tandem/runtime/internal/format.h"
 
@@ -50,6 +51,19 @@ void keep_packed_form(TensorImpl& buffer, uint64_t key, const Tensor& form) {
 
 }  // namespace
 
+void* allocate_on(Device device, size_t bytes) {
+  return device.is_cpu() ? pool_allocate(bytes) : backend_of(device).allocate(bytes);
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): a device that gave a block is open
+void deallocate_on(Device device, void* block, size_t bytes) noexcept {
+  if (device.is_cpu()) {
+    pool_deallocate(block, bytes);
+  } else {
+    backend_of(device).deallocate(block, bytes);
+  }
+}
+
 void drop_packed_forms(TensorImpl& buffer) noexcept {
   if (buffer.packed == nullptr) return;
   buffer.packed->~PackedForms();
@@ -66,9 +80,9 @@ void release(TensorImpl* impl) noexcept {
   if (impl->storage == Storage::owned) {
     drop_packed_forms(*impl);
     delete impl->error;
-    const auto bytes = static_cast<size_t>(impl->spec.bytes());
+    const size_t bytes = inline_bytes(impl->spec);
     if (bytes > max_inline_bytes) {
-      pool_deallocate(impl->data, bytes);
+      deallocate_on(impl->spec.device(), impl->data, impl->spec.bytes());
     } else {
       block_bytes += bytes;
     }
@@ -85,7 +99,7 @@ Tensor make_placeholder(Storage storage, const Spec& spec) {
 Tensor allocate_large_tensor(const Spec& spec) {
   // Owns nothing until the data exists, so running out of memory leaks no header.
   Tensor result = make_placeholder(Storage::shapes_only, spec);
-  result.impl().data = static_cast<std::byte*>(pool_allocate(spec.bytes()));
+  result.impl().data = static_cast<std::byte*>(allocate_on(spec.device(), spec.bytes()));
   result.impl().storage = Storage::owned;
   return result;
 }
@@ -148,7 +162,7 @@ Tensor packed_form(const Tensor& source, int64_t byte_offset, const Packing& pac
 
   form = allocate_tensor(Spec(u8, {packing.bytes}, source.device()));
   void* output = form.impl().data;
-  const ScopedBlock workspace(packing.kernel->workspace_bytes);
+  const Workspace workspace(packing.kernel->workspace_bytes, source.device());
   packing.kernel->run({&input, &output, workspace.data()});
   ++context.counts.kernels;
   if (buffer.storage == Storage::owned) keep_packed_form(buffer, key, form);

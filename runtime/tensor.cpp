@@ -5,11 +5,20 @@
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"
+#include "tandem/runtime/internal/transfer.h"
 
 namespace tandem {
 
 void Tensor::throw_undefined() {
   fail("this Tensor is undefined: it was default-constructed or moved from; assign it a value");
+}
+
+Tensor Tensor::to(Device target) const {
+  if (device() == target) return *this;
+  if (impl().storage == detail::Storage::shapes_only)
+    return detail::make_placeholder(detail::Storage::shapes_only, spec().on(target));
+  if (!device().is_cpu() && !target.is_cpu()) return to(cpu()).to(target);
+  return apply(ops::transfer, {with_memory_order(*this, spec().memory_order())}, {target.word()});
 }
 
 const void* Tensor::data() const { return detail::values_of("data", *this); }
@@ -20,11 +29,13 @@ Tensor Tensor::host_copy(const char* reader, DType dtype, bool one_element) cons
     fail("{}: {} has {} elements, not one; reduce it, or use to_vector", reader, spec(), numel());
   }
   const NoGrad no_grad;
-  return contiguous(cast(*this, dtype));
+  return contiguous(cast(to(cpu()), dtype));
 }
 
 void Tensor::require_span(DType dtype) const {
   detail::values_of("span", *this);
+  if (!device().is_cpu())
+    fail("span: {} is on {}; call .to(td::cpu()), or to_vector", spec(), to_string(device()));
   if (dtype != this->dtype()) {
     fail("span: asked for {} elements of {}; use its own type, or to_vector", dtype, spec());
   }
@@ -42,7 +53,7 @@ Tensor tensor(const void* values, size_t count, DType dtype, const Shape& shape)
   }
   Tensor result = detail::allocate_tensor(spec);
   if (count != 0) std::memcpy(result.impl().data, values, spec.bytes());
-  return result;
+  return detail::copy_to(result, default_device());
 }
 
 Tensor from_buffer(const void* values, const Spec& spec) {

@@ -82,6 +82,9 @@ class Tensor {
   /// A negative axis counts from the end.
   int64_t size(int axis) const { return shape()[resolve_axis("size", axis, spec())]; }
 
+  /// A copy on `device`, or itself if it is there. Gradients flow back through it.
+  Tensor to(Device device) const;
+
   /// The value of a one-element tensor of any shape, converted to T.
   template <class T>
   T item() const {
@@ -97,14 +100,15 @@ class Tensor {
   }
 
   /// The elements without a copy, valid while any handle to this tensor lives. Throws unless the
-  /// tensor is row-major and T is its element type.
+  /// tensor is on the CPU and row-major, and T is its element type.
   template <class T>
   std::span<const T> span() const {
     require_span(dtype_of<T>());
     return {static_cast<const T*>(data()), static_cast<size_t>(numel())};
   }
 
-  /// The first element; the rest follow strides(). Throws for a tensor with no values.
+  /// The first element, on its device; the rest follow strides(). Throws for a tensor with no
+  /// values.
   const void* data() const;
 
   detail::TensorImpl& impl() const {
@@ -130,7 +134,7 @@ class TensorSpan : public std::span<const Tensor> {
   TensorSpan(const std::vector<Tensor, Allocator>& tensors) : span(tensors) {}
 };
 
-/// Copies `count` row-major elements of `dtype`.
+/// Copies `count` row-major elements of `dtype` to the default device.
 Tensor tensor(const void* values, size_t count, DType dtype, const Shape& shape);
 
 /// Copies host values in row-major order. The dtype is T's. With no shape, there is one axis.

@@ -4,6 +4,7 @@
 #include "tandem/runtime/internal/eager.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"
+#include "tandem/runtime/scalar.h"
 #include "tandem/runtime/undo_log.h"
 
 namespace tandem {
@@ -25,6 +26,7 @@ Tensor storable(const Tensor& value, const Spec& spec) {
     return value;
   }
   const NoGrad no_grad;
+  if (value.device() != spec.device()) return storable(value.to(spec.device()), spec);
   return apply(ops::copy, {value}, spec.memory_order());
 }
 
@@ -78,6 +80,10 @@ void Variable::assign(const Tensor& value) const {
 
 void Variable::assign_slice(int axis, const Tensor& begin, const Tensor& values) const {
   const NoGrad no_grad;
+  if (spec().device().is_cpu() && (!begin.device().is_cpu() || !values.device().is_cpu())) {
+    assign_slice(axis, begin.to(cpu()), values.to(cpu()));
+    return;
+  }
   axis = resolve_axis("assign_slice", axis, spec());
   const int64_t length = values.rank() == spec().rank() ? values.shape()[axis] : 0;
   const Tensor offset = checked_slice_offset(begin, length, shape()[axis]);
@@ -93,7 +99,7 @@ void Variable::assign_slice(int axis, const Tensor& begin, const Tensor& values)
 }
 
 void Variable::assign_slice(int axis, int64_t begin, const Tensor& values) const {
-  assign_slice(axis, tensor({begin}, {}), values);
+  assign_slice(axis, Scalar(begin).to_tensor(i64, "assign_slice"), values);
 }
 
 Variable Variable::clone() const { return Variable(state_->value, trainable()); }

@@ -50,7 +50,7 @@ class Variable {
   Tensor value() const;
   operator Tensor() const { return value(); }
 
-  /// `value` has this shape and dtype. The memory order stays.
+  /// `value` has this shape and dtype. The device and the memory order stay.
   void assign(const Tensor& value) const;
 
   /// Writes `values` from index `begin` of `axis` on. When no snapshot shares the buffer, it costs

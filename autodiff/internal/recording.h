@@ -41,7 +41,7 @@ class Recording final : public Recorder {
   /// One input or output of a recorded call.
   struct Operand {
     Slot slot;
-    size_t spec;  ///< Inputs only: where `words` has the dtype, rank, shape and strides.
+    size_t spec;  ///< Inputs only: where `words` has the dtype and device, rank, shape and strides.
     Tensor saved;
   };
 
@@ -64,7 +64,7 @@ class Recording final : public Recorder {
 
   Slot slot_of(uint64_t id) const { return table_.find(id); }
   Spec spec_at(size_t word) const;
-  /// Whether the spec stored at `word` has the dtype and shape of `spec`.
+  /// Whether the spec stored at `word` has the dtype, device and shape of `spec`.
   bool matches(size_t word, const Spec& spec) const;
   Attrs attrs_at(size_t word) const;
 

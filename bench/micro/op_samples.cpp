@@ -79,6 +79,7 @@ void add_elementwise(Makers& makers) {
   on_vectors("relu_gradient", 2, [](In x) { return apply(ops::relu_gradient, {x[0], x[1]}); });
   on_vectors("cast", 1, [](In x) { return cast(x[0], f64); });
   on_vectors("copy", 1, [](In x) { return apply(ops::copy, {x[0]}, {0}); });
+  on_vectors("transfer", 1, [](In x) { return apply(ops::transfer, {x[0]}, {cpu().word()}); });
   on_vectors("sum", 1, [](In x) { return sum(x[0]); });
   on_vectors("max", 1, [](In x) { return max(x[0]); });
   on_vectors("min", 1, [](In x) { return min(x[0]); });
@@ -98,8 +99,11 @@ void add_elementwise(Makers& makers) {
                     [](In x) { return where(x[0], x[1], x[2]); }};
   };
   makers["fused"] = [](int64_t n) {
-    const auto program = std::make_shared<Program>(
-        Program{2, {{&ops::multiply, {0, 1}, f32}, {&ops::relu, {2}, f32}}, {3}, Spec(f32, {n})});
+    const auto program =
+        std::make_shared<Program>(Program{2,
+                                          {{&ops::multiply, {0, 1}, f32}, {&ops::relu, {2}, f32}},
+                                          {3},
+                                          Spec(f32, {n}, default_device())});
     // Never freed: a cached kernel is known by its program's address.
     static std::vector<std::shared_ptr<Program>> programs;
     programs.push_back(program);

@@ -3,6 +3,7 @@
 #include <benchmark/benchmark.h>
 
 #include "tandem/graph/internal/schedule.h"
+#include "tandem/graph/passes/passes.h"
 #include "tandem/runtime/internal/kernel_cache.h"
 #include "tandem/runtime/internal/prepare.h"
 #include "tandem/runtime/internal/storage.h"
@@ -44,6 +45,7 @@ struct BoundKernel {
 }  // namespace
 
 std::vector<StageTime> time_stages() {
+  const DeviceScope on_host(cpu());
   const Tensor a = ones({1});
   const Tensor b = ones({1});
   const std::array<TensorRef, 2> inputs{a, b};
@@ -86,7 +88,9 @@ std::vector<StageTime> time_stages() {
 }
 
 MicroCase kernels_of(const OpSample& sample) {
-  const detail::Schedule schedule = detail::lower(graph_of(sample.call, sample.inputs), {});
+  Graph graph = graph_of(sample.call, sample.inputs);
+  passes::place_on_one_device(graph);
+  const detail::Schedule schedule = detail::lower(graph, {});
   TensorList memory;
   for (const detail::Schedule::Buffer& buffer : schedule.buffers) {
     using enum detail::Schedule::Home;
@@ -112,10 +116,13 @@ MicroCase kernels_of(const OpSample& sample) {
     // Eager packs an unchanged operand only once.
     if (std::string_view(step.name) != "pack") kernels.push_back(std::move(bound));
   }
-  return {repeating([kernels, memory] {
-    for (const BoundKernel& kernel : kernels) kernel.run();
-    benchmark::ClobberMemory();
-  })};
+  return {[kernels, memory](int64_t count) {
+    for (int64_t i = 0; i < count; ++i) {
+      for (const BoundKernel& kernel : kernels) kernel.run();
+      benchmark::ClobberMemory();
+    }
+    sync();
+  }};
 }
 
 }  // namespace tandem::bench

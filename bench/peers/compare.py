@@ -23,8 +23,10 @@ FRAMEWORKS = {
     "jax": ("jax", ["jit"]),
     "onnxruntime": ("onnxruntime", ["graph"]),
 }
+GPU_FRAMEWORKS = {"pytorch": ("torch", ["eager", "compile", "cudagraph"])}
 USUAL_CASES = ["add", "chain", "mlp", "lstm", "dqn", "dqn-sliced", "gpt-tiny", "resnet18"]
-CASES = [*USUAL_CASES, "cnn", "resnet50-v1.5", "dqn-run", "cnn-epoch"]
+TIMED_CASES = [*USUAL_CASES, "cnn", "resnet50-v1.5"]
+CASES = [*TIMED_CASES, "dqn-run", "cnn-epoch"]
 
 Row = dict[str, Any]
 
@@ -59,6 +61,8 @@ class Comparison:
 
     def bench(self, *words: object) -> list[Row]:
         flags = ["--json", "--threads", self.options.threads, "--mode", self.options.mode]
+        # PyTorch does not repeat its bits on a GPU either.
+        flags += ["--device", self.options.device, "--deterministic", "off"]
         self.report = json.loads(output_of(self.options.bench, *words, *flags))
         ours = {"framework": "tandem", "version": self.report["machine"]["tandem"]}
         return [row | ours for row in self.report["results"]]
@@ -67,15 +71,18 @@ class Comparison:
         """A row to fill and a command, for each framework and mode that can run the case."""
         unable = {"infer": [], "train": ["onnxruntime"], "whole": ["onnxruntime", "libtorch"]}
         found = []
-        for name, (_, modes) in FRAMEWORKS.items():
+        for name, (_, modes) in self.options.frameworks.items():
             for mode in modes:
                 if name in unable[task] or not {name, f"{name}-{mode}"} & set(self.options.peers):
                     continue
+                if (mode, workload) == ("cudagraph", "dqn-sliced"):
+                    continue  # Its indexing waits for the device, which a capture forbids.
                 program: list[object] = [sys.executable, HERE / "worker.py"]
                 if name == "libtorch":
                     prefix = self.options.bench.parents[1]
                     program = [compile_with_libtorch("libtorch_worker", prefix, self.scratch)]
-                command = [*program, name, mode, workload, task, self.case, self.options.threads]
+                peer = name if self.options.device == "cpu" else f"{name}_cuda"
+                command = [*program, peer, mode, workload, task, self.case, self.options.threads]
                 found.append(({"framework": name, "mode": mode}, [str(word) for word in command]))
         return found
 
@@ -87,7 +94,7 @@ class Comparison:
         slowest = max(max(row["median_s"] for row in ours), 200e-6)
         run += ["--iters", max(1, round(self.options.seconds / slowest))]
         run += ["--warmup", min(100, 1 + round(0.1 / slowest))]
-        shared = {key: ours[0][key] for key in ("workload", "task", "batch", "dtype", "threads")}
+        shared = {key: ours[0][key] for key in ("workload", "task", "batch", "dtype", "device", "threads")}
         samples: dict[tuple[str, str], list[float]] = {}
         with ExitStack() as stack:
             workers = []
@@ -194,6 +201,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(CASES)}")
     parser.add_argument("--peers", help="such as jax,pytorch-eager; by default, all installed")
     parser.add_argument("--mode", default="eager,graph", help="Tandem's")
+    parser.add_argument("--device", type=str.lower, default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--task", choices=["infer", "train"], default="infer")
     parser.add_argument("--batch", type=positive)
     parser.add_argument("--threads", type=positive, default=len(cores))
@@ -204,14 +212,17 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--bench", type=Path, required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    options.frameworks = frameworks = FRAMEWORKS if options.device == "cpu" else GPU_FRAMEWORKS
+    cases = CASES if options.device == "cpu" else TIMED_CASES
+    os.environ["TANDEM_PEER_GPU"] = options.device.partition(":")[2] or "0"
     installed = [
-        name for name, (package, _) in FRAMEWORKS.items() if importlib.util.find_spec(package)
+        name for name, (package, _) in frameworks.items() if importlib.util.find_spec(package)
     ]
     if not installed:
         sys.exit("no other framework is installed; run ./run peers, or pass --python")
     options.peers = options.peers.split(",") if options.peers else installed
-    known = installed + [f"{name}-{mode}" for name in installed for mode in FRAMEWORKS[name][1]]
-    for chosen, choices in [(options.workloads, CASES), (options.peers, known)]:
+    known = installed + [f"{name}-{mode}" for name in installed for mode in frameworks[name][1]]
+    for chosen, choices in [(options.workloads, cases), (options.peers, known)]:
         if unknown := set(chosen) - set(choices):
             parser.error(f"{', '.join(unknown)}: choose from {', '.join(choices)}")
     os.sched_setaffinity(0, cores[: options.threads])

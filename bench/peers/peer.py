@@ -59,9 +59,15 @@ class Peer(ABC):
     def weight(self, values: Array) -> Array:
         return self.array(values)
 
+    def wait(self) -> None:  # noqa: B027
+        """Until the device has done what was queued."""
+
+    def on_host(self, result: Array) -> Array:
+        return result
+
     @abstractmethod
     def inference(self, function: Function, weights: Weights) -> Function:
-        """A call on the inputs, which returns when its result is ready."""
+        """A call on the inputs, whose result is ready after `wait`."""
 
     def training(self, loss: Function, weights: Weights, optimizer: str) -> Function:
         """A step of "sgd" or "adam" on the inputs, which returns the loss."""

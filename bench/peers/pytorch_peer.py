@@ -14,6 +14,8 @@ def attention(mixed: Array, heads: int, cache: tuple[Array, ...]) -> Array:
 
 
 class PyTorch(Peer):
+    is_captured = False
+
     def __init__(self, mode: str, threads: int) -> None:
         torch.set_num_threads(threads)
         self.version = torch.__version__
@@ -60,7 +62,8 @@ class PyTorch(Peer):
     def training(self, loss: Function, weights: Weights, optimizer: str) -> Function:
         self.trained = [weights[name].requires_grad_() for name in weights if is_trainable(name)]
         kind = torch.optim.Adam if optimizer == "adam" else torch.optim.SGD
-        updater = kind(self.trained, lr=LEARNING_RATE, fused=True)
+        options = {"capturable": self.is_captured} if optimizer == "adam" else {}
+        updater = kind(self.trained, lr=LEARNING_RATE, fused=True, **options)
         forward = self.compile(loss)
 
         def step(*inputs: Array) -> Array:

@@ -21,13 +21,14 @@ from safetensors.numpy import load_file
 
 CLASSES = {
     "pytorch": "PyTorch",
+    "pytorch_cuda": "PyTorchCuda",
     "tensorflow": "TensorFlow",
     "jax": "Jax",
     "onnxruntime": "OnnxRuntime",
 }
 
 
-def samples_of(call: Callable[[], object], seconds: float) -> list[float]:
+def samples_of(call: Callable[[], object], wait: Callable[[], None], seconds: float) -> list[float]:
     """Timed as `bench` does: a sample repeats the call in doubling batches for 200 microseconds."""
     samples: list[float] = []
     deadline = time.perf_counter() + seconds
@@ -36,6 +37,7 @@ def samples_of(call: Callable[[], object], seconds: float) -> list[float]:
         while done == 0 or time.perf_counter() - start < 200e-6:
             for _ in range(max(done, 1)):
                 call()
+            wait()
             done += max(done, 1)
         samples.append((time.perf_counter() - start) / done)
     return samples[1:]  # The first refills the caches.
@@ -66,10 +68,11 @@ def main() -> None:
     if workload.startswith("dqn"):
         inputs += [peer.weight(values) for values in state.values()]
     call = partial(step_of(peer, workload, task, weights), *inputs, *cache)
-    error = np.abs(np.asarray(call()) - case["output"]).max() / np.abs(case["output"]).max()
+    first = np.asarray(peer.on_host(call()))
+    error = np.abs(first - case["output"]).max() / np.abs(case["output"]).max()
     reply(json.dumps({"version": peer.version, "max_rel_error": float(error)}))
     for line in sys.stdin:
-        reply(json.dumps(samples_of(call, float(line))))
+        reply(json.dumps(samples_of(call, peer.wait, float(line))))
 
 
 if __name__ == "__main__":

@@ -58,6 +58,7 @@ Json table_json(const std::vector<ProfileRow>& rows) {
                      {"calls", row.calls},
                      {"kernel_s", row.kernel_s},
                      {"overhead_s", row.overhead_s},
+                     {"launch_s", row.launch_s},
                      {"bytes", row.bytes},
                      {"flops", row.flops}});
   }
@@ -86,12 +87,16 @@ Json rows_of(const Study& study) {
 
 std::string report_json(const Json& rows) {
   const Machine machine = Machine::current();
-  const Json described{
-      {"cpu", machine.cpu},         {"vectors", machine.vectors},
-      {"system", machine.system},   {"cores", machine.cores},
-      {"threads", machine.threads}, {"flushes_denormals", machine.flushes_denormals},
-      {"compiler", __VERSION__},    {"onednn", has_onednn()},
-      {"tandem", TANDEM_VERSION}};
+  const Json described{{"cpu", machine.cpu},
+                       {"vectors", machine.vectors},
+                       {"system", machine.system},
+                       {"cores", machine.cores},
+                       {"threads", machine.threads},
+                       {"flushes_denormals", machine.flushes_denormals},
+                       {"gpu", machine.gpu.empty() ? Json() : Json(machine.gpu)},
+                       {"compiler", __VERSION__},
+                       {"onednn", has_onednn()},
+                       {"tandem", TANDEM_VERSION}};
   return dumped({{"schema", 1}, {"machine", described}, {"results", rows}}, 2);
 }
 
@@ -107,6 +112,7 @@ std::string Profile::trace_json() const {
     for (const ProfileEvent& event : *recorded) {
       const Json details{{"module", event.scope},
                          {"kernel_us", event.kernel * 1e6},
+                         {"launch_us", event.launch * 1e6},
                          {"bytes", event.work.bytes},
                          {"flops", event.work.flops}};
       events.push_back({{"name", event.op},

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "tandem/bench/study/internal/table.h"
+#include "tandem/runtime/backend.h"
 #include "tandem/runtime/internal/host.h"
 #include "tandem/runtime/profiler.h"
 #include "tandem/runtime/settings.h"
@@ -22,7 +23,8 @@ Machine Machine::current() {
           fmt::format("{} {}", std::string(names.sysname), std::string(names.machine)),
           static_cast<int>(std::thread::hardware_concurrency()),
           num_threads(),
-          smallest / 2 == 0};
+          smallest / 2 == 0,
+          default_device().is_cpu() ? "" : backend_of(default_device()).name()};
 }
 
 std::string Machine::summary() const {
@@ -30,8 +32,8 @@ std::string Machine::summary() const {
       dispatch_delay() == 0 ? ""
                             : fmt::format("\nEach eager op was given an artificial delay of {}.",
                                           seconds_text(dispatch_delay()));
-  return fmt::format("{}, {}, {} thread{}{}", cpu, vectors, threads, threads == 1 ? "" : "s",
-                     delay);
+  return fmt::format("{}{}, {}, {} thread{}{}", gpu.empty() ? "" : gpu + "; host: ", cpu, vectors,
+                     threads, threads == 1 ? "" : "s", delay);
 }
 
 }  // namespace tandem::bench

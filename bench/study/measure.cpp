@@ -29,14 +29,19 @@ double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC
 
 class Runner {
  public:
-  Runner(const Subject& subject, const Variant& variant)
+  Runner(const Subject& subject, const Variant& variant, bool feeds_from_host)
       : step_(runnable(subject, variant)), inputs_(&subject.inputs) {
+    for (const Tensor& input : subject.inputs) {
+      if (!input.device().is_cpu()) device_ = input.device();
+      if (feeds_from_host) host_inputs_.push_back(input.to(cpu()));
+    }
     result.mode = variant.mode;
   }
 
   void first_call(const SavedState& state) {
     state.restore();
-    trim_memory_cache();  // Every first call pays for its own fresh pages.
+    trim_memory_cache(device_);  // Every first call pays for its own fresh pages.
+    sync();
     const double start = now();
     result.outputs = iterate();
     sync();
@@ -66,16 +71,19 @@ class Runner {
 
   // One more iteration, untimed, to count its work and check that it still computes numbers.
   void count_work() {
-    trim_memory_cache();
-    reset_peak_memory();
-    const size_t bytes_before = memory_stats().in_use_bytes;
+    trim_memory_cache(device_);
+    reset_peak_memory(device_);
+    const size_t bytes_before = memory_stats(device_).in_use_bytes;
     const DispatchCounts before = dispatch_counts();
     const TensorList outputs = iterate();
     sync();
     result.kernels = dispatch_counts().kernels - before.kernels;
 
-    result.peak_bytes = static_cast<int64_t>(memory_stats().peak_bytes - bytes_before);
+    result.peak_bytes = static_cast<int64_t>(memory_stats(device_).peak_bytes - bytes_before);
     if (step_.plan) result.plan = step_.plan();
+    // On a device, a graph may keep its arena between calls.
+    if (result.plan && result.peak_bytes < result.plan->arena_bytes)
+      result.peak_bytes += result.plan->arena_bytes;
     result.median_s = summarise(result.samples_s).median;
     require_finite(outputs);
   }
@@ -84,10 +92,17 @@ class Runner {
   TensorList first_state;
 
  private:
-  TensorList iterate() const { return step_.call(*inputs_); }
+  TensorList iterate() const {
+    if (host_inputs_.empty()) return step_.call(*inputs_);
+    TensorList fed;
+    for (size_t i = 0; i < host_inputs_.size(); ++i)
+      fed.push_back(host_inputs_[i].to((*inputs_)[i].device()));
+    return step_.call(fed);
+  }
 
   // Seconds per iteration. Batches double, so that a quick step is not timed by the clock's cost.
   double sample(double at_least_s) const {
+    sync();
     const double start = now();
     for (int64_t done = 0, batch = 1;; batch = done) {
       for (int64_t i = 0; i < batch; ++i) iterate();
@@ -109,6 +124,8 @@ class Runner {
 
   TracedStep step_;
   const TensorList* inputs_;
+  TensorList host_inputs_;
+  Device device_ = default_device();
 
   double cpu_s_ = 0, wall_s_ = 0;
 };
@@ -149,7 +166,8 @@ std::vector<Measurement> measure(const Subject& subject, std::span<const Variant
   const SavedState state(subject);
   std::vector<Runner> runners;
   runners.reserve(variants.size());
-  for (const Variant& variant : variants) runners.emplace_back(subject, variant).first_call(state);
+  for (const Variant& variant : variants)
+    runners.emplace_back(subject, variant, options.feeds_from_host).first_call(state);
   check_against_eager(runners, options.tolerance.value_or(tolerance_for(f32)));
   for (Runner& runner : runners) {
     runner.first_state.clear();

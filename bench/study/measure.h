@@ -38,6 +38,7 @@ struct MeasureOptions {
   std::optional<int> samples = std::nullopt;       ///< By default, as many as fit in `seconds`.
   double seconds = 2;                              ///< For each variant.
   std::optional<double> tolerance = std::nullopt;  ///< Of max_rel_error; by default, the dtype's.
+  bool feeds_from_host = false;  ///< Whether each iteration copies its inputs to their device.
 };
 
 /// An epilogue rounds once where eager rounds twice, so 16 bits get four units in the last place.

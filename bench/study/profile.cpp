@@ -66,7 +66,8 @@ std::vector<ProfileRow> rows_by(const std::vector<std::vector<ProfileEvent>>& it
       ProfileRow& row = totals[by_module ? event.scope : event.op];
       row.calls += 1;
       row.kernel_s += event.kernel;
-      row.overhead_s += event.total - event.kernel;
+      row.launch_s += event.launch;
+      row.overhead_s += std::max(event.total - event.kernel - event.launch, 0.0);
       row.bytes += static_cast<double>(event.work.bytes);
       row.flops += static_cast<double>(event.work.flops);
     }
@@ -74,12 +75,14 @@ std::vector<ProfileRow> rows_by(const std::vector<std::vector<ProfileEvent>>& it
   std::vector<ProfileRow> rows;
   for (auto& [name, row] : totals) {
     row.name = name.empty() ? "(top level)" : name;
-    for (double* total : {&row.calls, &row.kernel_s, &row.overhead_s, &row.bytes, &row.flops})
+    for (double* total :
+         {&row.calls, &row.kernel_s, &row.overhead_s, &row.launch_s, &row.bytes, &row.flops})
       *total /= static_cast<double>(iterations.size());
     rows.push_back(std::move(row));
   }
-  std::ranges::stable_sort(rows, {},
-                           [](const ProfileRow& row) { return -(row.kernel_s + row.overhead_s); });
+  std::ranges::stable_sort(rows, {}, [](const ProfileRow& row) {
+    return -(row.kernel_s + row.launch_s + row.overhead_s);
+  });
   return rows;
 }
 

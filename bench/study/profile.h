@@ -18,6 +18,7 @@ struct ProfileRow {
   double overhead_s = 0;
   double bytes = 0;
   double flops = 0;
+  double launch_s = 0;  ///< On a device: the host's time in starting the kernels.
 };
 
 struct Profile {

@@ -23,17 +23,19 @@ std::string rows_table(const char* heading, std::vector<ProfileRow> rows) {
     ProfileRow rest{fmt::format("({} more)", rows.size() - shown_rows)};
     for (const ProfileRow& row : std::span(rows).subspan(shown_rows)) {
       for (const auto field : {&ProfileRow::calls, &ProfileRow::kernel_s, &ProfileRow::overhead_s,
-                               &ProfileRow::bytes, &ProfileRow::flops})
+                               &ProfileRow::launch_s, &ProfileRow::bytes, &ProfileRow::flops})
         rest.*field += row.*field;
     }
     rows.resize(shown_rows);
     rows.push_back(rest);
   }
-  Table table({heading, ">calls", ">kernel time", ">overhead", ">bytes", ">GFLOP/s"});
+  const bool has_launches = std::ranges::any_of(rows, &ProfileRow::launch_s);
+  Table table({heading, ">calls", ">kernel time", has_launches ? ">launch" : "", ">overhead",
+               ">bytes", ">GFLOP/s"});
   for (const ProfileRow& row : rows) {
     const auto time = [](double seconds) { return seconds == 0 ? "" : seconds_text(seconds); };
-    table.add({row.name, fmt::format("{:.0f}", row.calls), time(row.kernel_s), time(row.overhead_s),
-               bytes_text(static_cast<int64_t>(row.bytes)),
+    table.add({row.name, fmt::format("{:.0f}", row.calls), time(row.kernel_s), time(row.launch_s),
+               time(row.overhead_s), bytes_text(static_cast<int64_t>(row.bytes)),
                row.kernel_s == 0 || row.flops == 0
                    ? ""
                    : fmt::format("{:.1f}", row.flops / row.kernel_s / 1e9)});

@@ -21,7 +21,7 @@ Tensor tokens_for(const Flags& flags) {
         flags.inputs[0], tokens.spec(), size.tokens - 1, size.positions);
   }
   require_batch(flags, tokens.size(0));
-  return cast(tokens, i64);
+  return cast(tokens, i64).to(default_device());
 }
 
 }  // namespace

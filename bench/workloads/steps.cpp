@@ -71,7 +71,7 @@ Tensor load_float_input(const std::string& path) {
         path, input.spec());
   }
   if (input.dtype() != f32) warn(fmt::format("{}: {} is cast to f32", path, input.spec()));
-  return cast(input, f32);
+  return cast(input, f32).to(default_device());
 }
 
 void require_at_most_inputs(const Flags& flags, size_t count) {

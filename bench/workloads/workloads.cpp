@@ -85,7 +85,9 @@ Workload make_workload(const Flags& flags) {
   if (flags.trains()) options.task = flags.task;
   options.modes = flags.modes_or({Mode::eager, Mode::graph});
   options.profiles = false;
-  options.measure = {.warmup = flags.warmup, .samples = flags.iters};
+  options.measure = {
+      .warmup = flags.warmup, .samples = flags.iters, .feeds_from_host = flags.feed == "host"};
+  for (Tensor& input : workload.subject.inputs) input = input.to(default_device());
   options.settings.merge(settings_of(flags));
   return workload;
 }

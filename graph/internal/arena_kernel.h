@@ -17,6 +17,8 @@ class ArenaKernel final : public Kernel {
               bool poisons_dead_memory);
 
   void run(const Buffers& buffers) const override;
+  /// Steps [begin, end), uncounted.
+  void run_steps(const Buffers& buffers, int begin, int end) const;
 
   int64_t bound_bytes() const { return bound_bytes_; }
 
@@ -29,6 +31,7 @@ class ArenaKernel final : public Kernel {
   };
   struct Launch {
     const Kernel* kernel;
+    size_t first_operand;
     size_t inputs, outputs;  // Its operands are these, then the workspace.
   };
   struct DeadBytes {
@@ -38,7 +41,10 @@ class ArenaKernel final : public Kernel {
 
   void plan(std::vector<Address>& addresses, bool poisons_dead_memory);
 
+  void poison(std::byte* arena, int before_step) const;
+
   const Schedule* schedule_;
+
   std::vector<Launch> launches_;
   std::vector<Address> operands_;
   size_t most_operands_ = 0;

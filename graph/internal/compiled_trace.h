@@ -47,6 +47,7 @@ class CompiledTrace {
   const void* argument_types_;
   Settings settings_;
   std::optional<DType> autocast_;
+  Device default_device_;
   bool is_taped_;
   uint64_t default_generator_ = 0;  // Its Variable's id, if the function drew from it.
   TracedCall call_;

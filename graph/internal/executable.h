@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "tandem/graph/internal/arena_kernel.h"
+#include "tandem/graph/internal/captured_arena.h"
 #include "tandem/graph/internal/prelude.h"
 #include "tandem/graph/trace_stats.h"
 
@@ -31,6 +31,7 @@ class Executable : public std::enable_shared_from_this<Executable> {
   void run_unplanned(Frame& frame) const;
   void assign_variables(const Frame& frame) const;
 
+  std::vector<Device> result_devices_;
   Schedule schedule_;
   Prelude prelude_;
   /// The buffers that are tensors during a call: the prelude's, the other inputs, the results, and
@@ -41,6 +42,7 @@ class Executable : public std::enable_shared_from_this<Executable> {
   std::vector<int> last_uses_;
   bool can_be_queued_ = false;
   std::optional<ArenaKernel> arena_kernel_;
+  std::unique_ptr<CapturedArena> captured_;  // If it is planned, and on a device.
 };
 
 }  // namespace tandem::detail

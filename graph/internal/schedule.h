@@ -64,6 +64,7 @@ struct Schedule {
     bool may_overwrite = false;  ///< The final value's buffer may be the Variable's own.
   };
 
+  Device device;
   std::vector<Buffer> buffers;
   std::vector<Variable> variables;
   std::vector<Tensor> constants;
@@ -75,17 +76,20 @@ struct Schedule {
 
 /// Calls `run()`, which runs the step's kernel, and tells this thread's profiler if it has one.
 template <class Run>
-void run_profiled(const Schedule::Step& step, const Run& run) {
+void run_profiled(const Schedule::Step& step, Device device, const Run& run) {
   Profiler* profiler = context.profiler;
-  const double start = profiler != nullptr ? profiler->now() : 0;
-  run();
-  if (profiler == nullptr) return;
-  profiler->add_kernel_time(start);
+  if (profiler == nullptr) {
+    run();
+    return;
+  }
+  const double start = profiler->now();
+  profiler->time_kernel(device, run);
   profiler->finish(step.name, step.scope, start, start, step.work);
 }
 
-/// Prepares every kernel. With the planner on, it adds a step for each operand that a kernel wants
-/// packed; otherwise packed forms hang on their buffers, as in eager mode.
+/// Prepares every kernel of a graph that is on one device. With the planner on, it adds a step for
+/// each operand that a kernel wants packed; otherwise packed forms hang on their buffers, as in
+/// eager mode.
 Schedule lower(const Graph& graph, const TraceOptions& options);
 
 /// For each buffer, the last of `steps` that touches it: -1 for none, and the number of steps for

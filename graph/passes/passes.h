@@ -6,6 +6,10 @@
 
 namespace tandem::passes {
 
+/// If any value is on a device, puts all there, and returns it. So a graph never waits for the host
+/// between its kernels; the executor moves what enters and leaves it.
+Device place_on_one_device(Graph& graph);
+
 /// Runs the passes that `options` enables, with the verifier after each.
 void optimise(Graph& graph, const TraceOptions& options);
 
@@ -31,7 +35,8 @@ void fuse_epilogues(Graph& graph);
 void pool_before_relu(Graph& graph);
 
 /// Runs the nodes that may fail as early as possible, because no Variable's buffer may be
-/// overwritten until the last of them has passed.
+/// overwritten until the last of them has passed. On a device each waits for all the work before
+/// it.
 void order_checks_first(Graph& graph);
 
 /// Joins connected elementwise nodes of one shape and memory order into fused programs.

@@ -28,7 +28,9 @@ std::map<ValueId, Pooled> find_pooled(const Graph& graph, const std::vector<int>
     if (node.op == &ops::max_pool2d_gradient) {
       if (node.attrs == graph.nodes[entry.pool].attrs) entry.spread = i;
     } else if (entry.spread >= 0 && node.inputs[0] == graph.nodes[entry.spread].outputs[0] &&
-               uses[node.inputs[0]] == 1) {
+               uses[node.inputs[0]] == 1 &&
+               graph.values[graph.nodes[entry.spread].inputs[0]] ==
+                   graph.values[graph.nodes[entry.pool].outputs[0]]) {
       entry.mask = i;
     }
   }

@@ -78,7 +78,8 @@ void fold_constants(Graph& graph) {
 }
 
 void order_checks_first(Graph& graph) {
-  if (std::ranges::none_of(graph.variables, &Graph::Capture::is_written)) return;
+  const bool is_on_cpu = graph.values.empty() || graph.values[0].device().is_cpu();
+  if (is_on_cpu && std::ranges::none_of(graph.variables, &Graph::Capture::is_written)) return;
   std::vector<bool> wanted(graph.values.size());
   move_to_front(graph.nodes, nodes_needed_for(graph, wanted));
 }

@@ -110,6 +110,7 @@ DatasetPtr load_split(const path& folder, std::initializer_list<const char*> nam
 }  // namespace
 
 Tensor load_idx(const path& path) {
+  const DeviceScope on_host(cpu());
   UnpackedFile file(path);
   const std::vector<uint8_t> magic = file.exactly(4, "the header");
   if (magic[0] != 0 || magic[1] != 0) file.fail("is not an IDX file, gzipped or plain");

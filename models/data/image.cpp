@@ -48,7 +48,7 @@ std::vector<Filter> filters_along(int64_t pixels, int64_t size, double spacing) 
 
 // From u8 to f32, both [height,width,3]. Rows are blended first, because that vectorises.
 Tensor resample(const Tensor& image, Size2d size, double spacing) {
-  const Tensor stored = contiguous(image);
+  const Tensor stored = contiguous(image.to(cpu()));
   const int64_t pitch = 3 * image.size(1);
   const std::vector<Filter> columns = filters_along(image.size(1), size.width, spacing);
   std::vector<float> result;
@@ -74,6 +74,7 @@ Tensor resample(const Tensor& image, Size2d size, double spacing) {
 }  // namespace
 
 Tensor load_image(const std::filesystem::path& path) {
+  const DeviceScope on_host(cpu());
   detail::InputFile file(path);
   if (file.remaining() > max_file_bytes)
     file.fail("has {} bytes, and a picture may have {}; scale it down first", file.remaining(),
@@ -96,6 +97,7 @@ Tensor preprocess_image(const Tensor& image, int64_t channels, Size2d size,
         "channels, a size of 1 or more, and a crop above 0 and up to 1",
         channels, size.height, size.width, steps.crop_fraction);
   }
+  const DeviceScope on_host(cpu());
   const double spacing =
       steps.crop_fraction *
       std::min(static_cast<double>(image.size(0)) / static_cast<double>(size.height),

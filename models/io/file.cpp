@@ -112,7 +112,7 @@ void OutputFile::write_little_endian(uint64_t value, int bytes) {
 void OutputFile::write(const Tensor& tensor) {
   values_of("save", tensor);
   const NoGrad no_grad;
-  const Tensor rows = contiguous(tensor);
+  const Tensor rows = contiguous(tensor.to(cpu()));
   write({static_cast<const char*>(rows.data()), static_cast<size_t>(rows.spec().bytes())});
 }
 

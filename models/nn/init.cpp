@@ -13,7 +13,8 @@ namespace {
 thread_local bool shapes_only = false;
 
 Tensor without_values(const Shape& shape, DType dtype) {
-  return detail::make_placeholder(detail::Storage::shapes_only, Spec(dtype, shape));
+  return detail::make_placeholder(detail::Storage::shapes_only,
+                                  Spec(dtype, shape, default_device()));
 }
 
 // The connections of one unit on the other side of `axis`.

@@ -80,23 +80,27 @@ void Members::set_frozen(std::string_view part, bool frozen) const {
 
 void Members::cast_parameters(DType dtype) const {
   if (!is_float(dtype)) fail("with_weights_dtype: got {}; use a float dtype", dtype);
+  replace_variables([&](const Field& field) {
+    const DType own = field.role == Role::parameter ? dtype : compute_dtype(dtype);
+    return cast(*field.variable, is_float(field.variable->dtype()) ? own : field.variable->dtype());
+  });
+}
+
+void Members::move_to(Device device) const {
+  replace_variables([&](const Field& field) { return field.variable->value().to(device); });
+}
+
+void Members::replace_variables(const std::function<Tensor(const Field&)>& value) const {
   const NoGrad no_grad;
-  std::map<uint64_t, Variable> casts;
+  std::map<uint64_t, Variable> made;
   for (const Field& field : fields_) {
     Variable& variable = *field.variable;
-    if (!is_float(variable.dtype())) continue;
-    const DType own = field.role == Role::parameter ? dtype : compute_dtype(dtype);
-    variable =
-        casts.try_emplace(variable.id(), cast(variable, own), variable.trainable()).first->second;
+    variable = made.try_emplace(variable.id(), value(field), variable.trainable()).first->second;
   }
 }
 
 void Members::detach() const {
-  std::map<uint64_t, Variable> clones;
-  for (const Field& field : fields_) {
-    *field.variable =
-        clones.try_emplace(field.variable->id(), field.variable->clone()).first->second;
-  }
+  replace_variables([](const Field& field) { return field.variable->value(); });
   for (const Part& part : modules_) {
     for (Switch* flag : {&part.module->training_, &part.module->frozen_})
       *flag = Switch(flag->get());

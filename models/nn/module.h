@@ -10,6 +10,7 @@
 #pragma once
 
 #include <concepts>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -74,6 +75,7 @@ class Members {
   void set_training(bool training) const;
   void set_frozen(std::string_view part, bool frozen) const;
   void cast_parameters(DType dtype) const;
+  void move_to(Device device) const;
   /// Replaces every Variable and mode with one of its own. Tied weights stay tied.
   void detach() const;
   /// A module's name within its parent, or null if it was not listed.
@@ -96,6 +98,8 @@ class Members {
 
   static std::string joined(std::string_view outer, std::string_view inner);
   void add(std::string_view name, Variable& variable, Role role);
+  /// Gives each Variable's place to a new one, of `value(field)`. Tied weights stay tied.
+  void replace_variables(const std::function<Tensor(const Field&)>& value) const;
   std::string enter(std::string_view name, ModuleBase& module);
 
   std::string prefix_;
@@ -156,6 +160,13 @@ class Module : public ModuleBase {  // NOLINT(bugprone-crtp-constructor-accessib
   /// part.
   void freeze(std::string_view part = "") const { list(*this).set_frozen(part, true); }
   void unfreeze(std::string_view part = "") const { list(*this).set_frozen(part, false); }
+
+  /// An independent module on `device`. Make its optimizer afterwards.
+  Derived to(Device device) const {
+    Derived copy = clone();
+    list(copy).move_to(device);
+    return copy;
+  }
 
   /// An independent module whose float parameters have `dtype`. Buffers and normalisation
   /// layers stay f32 where that has 16 bits.

@@ -64,7 +64,8 @@ void Optimizer::set_learning_rate(double rate) const {
 }
 
 Variable Optimizer::add_state(const std::string& name, const Tensor& initial) {
-  shared_state_.push_back({name, Variable(initial, false)});
+  const Device device = groups_.variables.empty() ? cpu() : groups_.variables[0].spec().device();
+  shared_state_.push_back({name, Variable(initial.to(device), false)});
   return shared_state_.back().variable;
 }
 

@@ -70,6 +70,7 @@ Tensor CausalSelfAttention::forward(const Tensor& x, const KeyValueCache& cache,
   const auto [query, key, value] = project(*this, x);
   cache.keys.assign_slice(2, begin, cast(key, cache.keys.dtype()));
   cache.values.assign_slice(2, begin, cast(value, cache.values.dtype()));
+  const DeviceScope beside(x.device());
   const Tensor positions = expand_dims(arange(x.size(1)), 1) + reshape(begin, {});
   const Tensor is_past = arange(cache.keys.shape()[2]) <= positions;
   return c_proj(joined_heads(
@@ -77,6 +78,7 @@ Tensor CausalSelfAttention::forward(const Tensor& x, const KeyValueCache& cache,
 }
 
 KeyValueCache CausalSelfAttention::make_cache(int64_t batch, int64_t capacity, DType dtype) const {
+  const DeviceScope beside(c_proj.weight.spec().device());
   const Shape shape{batch, heads, capacity, c_proj.weight.shape()[0] / heads};
   return {Variable(zeros(shape, dtype), false), Variable(zeros(shape, dtype), false)};
 }

@@ -79,10 +79,12 @@ TensorDataset::TensorDataset(Tensor inputs, Tensor targets)
 }
 
 Sample TensorDataset::sample(int64_t index, const Generator& /*random*/) const {
+  const DeviceScope beside(all_.input.device());
   return {take(all_.input, tensor(index)), take(all_.target, tensor(index))};
 }
 
 Sample TensorDataset::batch(std::span<const int64_t> indices, uint64_t /*seed*/) const {
+  const DeviceScope beside(all_.input.device());
   const Tensor rows = tensor(indices);
   return {take(all_.input, rows), take(all_.target, rows)};
 }

@@ -63,9 +63,16 @@ class Means {
   std::vector<std::string> names_;
 };
 
+// Batches go to the model's device first.
+Step fed(const detail::Steps& steps, const auto& function) {
+  const std::vector<nn::NamedVariable> state = steps.model.state();
+  return [traced = trace(function, steps.options.mode),
+          device = state.empty() ? default_device() : state[0].variable.spec().device()](
+             const Tensor& x, const Tensor& y) { return traced(x.to(device), y.to(device)); };
+}
+
 Step evaluation_step(const detail::Steps& steps) {
-  return trace([steps](const Tensor& x, const Tensor& y) { return steps.evaluate({x, y}); },
-               steps.options.mode);
+  return fed(steps, [steps](const Tensor& x, const Tensor& y) { return steps.evaluate({x, y}); });
 }
 
 // Nothing if it is interrupted.
@@ -88,10 +95,10 @@ class Run {
       : model_(&steps.model),
         options_(&steps.options),
         data_(&data),
-        train_(
-            trace([steps, &optimizer](const Tensor& x,
-                                      const Tensor& y) { return steps.train(optimizer, {x, y}); },
-                  options_->mode)),
+        train_(fed(steps,
+                   [steps, &optimizer](const Tensor& x, const Tensor& y) {
+                     return steps.train(optimizer, {x, y});
+                   })),
         evaluate_(evaluation_step(steps)),
         means_(*options_),
         seed_(options_->seed),

@@ -50,7 +50,10 @@ class Loader::Queue {
       if (order_.empty() || planned_ % per_epoch_ == 0) order_ = order_for(seed);
       const auto indices = std::vector(order_.begin() + start_of(planned_ % per_epoch_),
                                        order_.begin() + start_of((planned_ % per_epoch_) + 1));
-      std::packaged_task task([this, indices, seed] { return dataset_->batch(indices, seed); });
+      std::packaged_task task([this, indices, seed] {
+        const DeviceScope on_host(cpu());
+        return dataset_->batch(indices, seed);
+      });
       results_.push_back(task.get_future());
       if (workers_.empty()) {
         task();

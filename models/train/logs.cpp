@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "tandem/models/io/internal/file.h"
+#include "tandem/runtime/backend.h"
 #include "tandem/runtime/internal/host.h"
 
 namespace tandem {
@@ -58,6 +59,12 @@ Json environment_variables() {
   return list;
 }
 
+// Of those in use.
+Json gpu_info() {
+  if (default_device().is_cpu()) return {{"count", 0}};
+  return {{"count", 1}, {"model", backend_of(default_device()).name()}};
+}
+
 Json machine_config() {
   const auto number = [](const char* file, const char* key) {
     return std::strtod(detail::system_fact(file, key).c_str(), nullptr);
@@ -69,7 +76,7 @@ Json machine_config() {
            {{"num_cores", std::thread::hardware_concurrency()},
             {"cpu_info", detail::cpu_name()},
             {"mhz_per_cpu", number("/proc/cpuinfo", "cpu MHz")}}},
-          {"gpu_info", {{"count", 0}}},
+          {"gpu_info", gpu_info()},
           {"memory_total", memory("MemTotal")},
           {"memory_available", memory("MemAvailable")}};
 }

@@ -21,7 +21,8 @@ namespace {
 
 // A grouped convolution is many products too narrow for the GEMM core's register tile.
 bool prefers_onednn(const KernelRequest& request) {
-  if (request.library != KernelLibrary::automatic) return request.library == KernelLibrary::onednn;
+  if (request.settings.library != KernelLibrary::automatic)
+    return request.settings.library == KernelLibrary::onednn;
   return &request.op != &ops::matmul && request.attrs.as<ConvAttrs>().groups > 1;
 }
 
@@ -56,7 +57,7 @@ void install(PrepareKernel prepare, std::initializer_list<const Op*> ops) {
 }  // namespace
 }  // namespace cpu_backend
 
-bool is_emulated(DType dtype) { return compute_dtype(dtype) != dtype; }
+bool is_emulated(DType dtype) { return default_device().is_cpu() && compute_dtype(dtype) != dtype; }
 
 const char* vector_instructions() { return cpu_backend::instruction_set(); }
 

@@ -16,6 +16,7 @@ class Loops {
   Loops(const Shape& shape, const Dims& order, const std::vector<Strides>& operands);
 
   int64_t count() const { return count_; }
+  int rank() const { return sizes_.size(); }
   /// Axes count from the innermost, which is 0.
   int64_t size(int axis) const { return sizes_[axis]; }
   int64_t stride(size_t operand, int axis = 0) const { return strides_[operand][axis]; }

@@ -2,7 +2,7 @@
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/loops.h"
 #include "tandem/ops/index.h"
-#include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/core_ops.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -33,12 +33,7 @@ KernelPtr prepare_concat(const KernelRequest& request) {
 KernelPtr prepare_slice_offset(const KernelRequest& request) {
   return make_kernel([length = request.attrs[0], size = request.attrs[1]](const Buffers& buffers) {
     const int64_t begin = *buffers.in<int64_t>(0);
-    if (begin < 0 || begin > size - length) {
-      fail(
-          "slice_offset: {} item(s) from offset {} do not fit in an axis of size {}; use an offset "
-          "of 0 to {}",
-          length, begin, size, size - length);
-    }
+    if (begin < 0 || begin > size - length) detail::refuse_slice_offset(begin, length, size);
     *buffers.out<int64_t>() = begin;
   });
 }

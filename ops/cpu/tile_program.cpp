@@ -294,10 +294,8 @@ KernelPtr prepare_program(const Program& program, const KernelRequest& request) 
 }  // namespace
 
 KernelPtr prepare_elementwise(const KernelRequest& request) {
-  const auto inputs = static_cast<int>(request.inputs.size());
-  Program::Step step{&request.op, {}, request.outputs[0].dtype()};
-  for (int input = 0; input < inputs; ++input) step.operands.push_back(input);
-  return prepare_program({inputs, {step}, {inputs}, request.outputs[0]}, request);
+  return prepare_program(Program::of(request.op, request.inputs.size(), request.outputs[0]),
+                         request);
 }
 
 KernelPtr prepare_fused(const KernelRequest& request) {

@@ -24,7 +24,7 @@ SharedKernel conversion(const KernelRequest& like, const Spec& from, DType round
                         {&to, 1},
                         Attrs::of(FusedAttrs{&program}),
                         like.threads,
-                        like.library});
+                        like.settings});
 }
 
 void convert(const Kernel& kernel, const void* source, void* target) {
@@ -66,7 +66,7 @@ class WidenedKernel final : public Kernel {
         staged_[wide.size() - 1].kernel = conversion(request, wide.back(), output.dtype(), output);
     }
     inner_ = prepare({request.op, std::span(wide).first(inputs_), std::span(wide).last(outputs_),
-                      request.attrs, request.threads, request.library, request.winograd});
+                      request.attrs, request.threads, request.settings});
 
     packing = inner_->packing;
     if (packing && staged_[packing->input].kernel) {

@@ -282,11 +282,11 @@ bool suits(const KernelRequest& request) {
   const Spec& tiled =
       &request.op == &ops::conv2d_weight_gradient ? request.inputs[1] : request.outputs[0];
   const int64_t tiles = Tiles(tiled.shape()).count();
-  return request.winograd && source.dtype() == f32 && attrs.groups == 1 && source.numel() != 0 &&
-         tiled.numel() != 0 && is(attrs.window.size, filter_side) && is(attrs.window.stride, 1) &&
-         is(attrs.window.dilation, 1) && source.shape()[1] % channel_multiple == 0 &&
-         tiled.shape()[1] % channel_multiple == 0 && tiles >= 2 * tile_rows &&
-         tiled.numel() / tiled.shape()[1] >= 8 * tiles;
+  return request.settings.winograd && source.dtype() == f32 && attrs.groups == 1 &&
+         source.numel() != 0 && tiled.numel() != 0 && is(attrs.window.size, filter_side) &&
+         is(attrs.window.stride, 1) && is(attrs.window.dilation, 1) &&
+         source.shape()[1] % channel_multiple == 0 && tiled.shape()[1] % channel_multiple == 0 &&
+         tiles >= 2 * tile_rows && tiled.numel() / tiled.shape()[1] >= 8 * tiles;
 }
 
 KernelPtr prepare_conv(const KernelRequest& request) {

@@ -27,21 +27,23 @@ inline void require_image(const char* op, const Spec& x) {
 /// Reductions, softmax and scattering have no 16-bit kernels: they compute on this and round once.
 inline Tensor widened(const Tensor& x) { return cast(x, compute_dtype(x.dtype())); }
 
-/// The memory order with axis 1 innermost, which the image kernels work in.
-inline Dims channels_last_order(int rank) {
-  Dims order = all_axes(rank);
+/// The memory order that image kernels take `x` in, and give their results in. It has the channels
+/// innermost, unless `x` is on a GPU, and row-major and not that.
+inline Dims image_order(const Spec& x) {
+  Dims order = all_axes(x.rank());
   order.erase(1);
   order.push_back(1);
-  return order;
+  const bool keeps_rows = !x.device().is_cpu() && x.is_row_major() &&
+                          x != Spec::in_order(x.dtype(), x.shape(), order, x.device());
+  return keeps_rows ? all_axes(x.rank()) : order;
 }
 
-inline Spec channels_last_spec(const Spec& like, const Shape& shape) {
-  return Spec::in_order(like.dtype(), shape, channels_last_order(shape.size()), like.device());
+inline Spec image_spec(const Spec& like, const Shape& shape) {
+  return Spec::in_order(like.dtype(), shape, image_order(like), like.device());
 }
 
-/// `x` as the image kernels take it, with channels innermost.
 inline Tensor as_kernel_image(const Tensor& x) {
-  return with_memory_order(x, channels_last_order(x.rank()));
+  return with_memory_order(x, image_order(x.spec()));
 }
 
 /// The dtype that a matmul or convolution runs in. Without an Autocast, its operands must share it.

@@ -26,6 +26,7 @@ struct Context {
   std::chrono::nanoseconds dispatch_delay{};
   bool checks_nans = false;
   std::optional<DType> autocast;
+  Device device;
   UndoLog* undo_log = nullptr;
   std::string* scope = nullptr;  ///< The tracer's or the profiler's path of NameScopes.
   uint64_t paused_through = 0;   ///< Recorders with a serial up to this one hear nothing.

@@ -18,7 +18,7 @@ struct PreparedCall {
   Settings settings;
   KernelPtr kernel;
   bool is_plain;  ///< One output, no packing and no workspace.
-  int64_t first_output_bytes;
+  size_t first_output_bytes;
   Spec first_output;
   std::vector<Spec> outputs;
   std::vector<uint64_t> input_hashes;  ///< Their 64 bits stand for the specs.

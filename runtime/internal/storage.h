@@ -19,14 +19,43 @@ inline Tensor make_header(void* block, Storage storage, const Spec& spec, std::b
 
 Tensor allocate_large_tensor(const Spec& spec);
 
-/// Uninitialised. `spec` is dense, and has `bytes`.
+/// What a tensor would take beside its header: too much, if it is on a device.
+inline size_t inline_bytes(const Spec& spec) {
+  return spec.device().is_cpu() ? spec.bytes() : SIZE_MAX;
+}
+
+/// Uninitialised. `spec` is dense, and `bytes` is its inline_bytes.
 [[gnu::always_inline]] inline Tensor allocate_tensor(const Spec& spec, size_t bytes) {
   if (bytes > max_inline_bytes) return allocate_large_tensor(spec);
   auto* block = static_cast<std::byte*>(pool_allocate(header_bytes + bytes));
   return make_header(block, Storage::owned, spec, block + header_bytes);
 }
 
-inline Tensor allocate_tensor(const Spec& spec) { return allocate_tensor(spec, spec.bytes()); }
+inline Tensor allocate_tensor(const Spec& spec) {
+  return allocate_tensor(spec, inline_bytes(spec));
+}
+
+void* allocate_on(Device device, size_t bytes);
+void deallocate_on(Device device, void* block, size_t bytes) noexcept;
+
+/// A kernel's scratch memory on any device, for as long as its scope. Size 0 takes nothing.
+class Workspace {
+ public:
+  Workspace(size_t bytes, Device device)
+      : bytes_(bytes), device_(device), data_(bytes == 0 ? nullptr : allocate_on(device, bytes)) {}
+  ~Workspace() {
+    if (data_ != nullptr) deallocate_on(device_, data_, bytes_);
+  }
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+
+  std::byte* data() const { return static_cast<std::byte*>(data_); }
+
+ private:
+  size_t bytes_;
+  Device device_;
+  void* data_;
+};
 
 /// A tensor with no values: `storage` is traced or shapes_only.
 Tensor make_placeholder(Storage storage, const Spec& spec);

@@ -112,7 +112,7 @@ void for_each_case(const std::function<void(const OpCase&)>& check) {
 
 std::vector<td::KernelLibrary> libraries() {
   std::vector all{td::KernelLibrary::builtin};
-  if (td::has_onednn()) all.push_back(td::KernelLibrary::onednn);
+  if (td::has_onednn() && td::default_device().is_cpu()) all.push_back(td::KernelLibrary::onednn);
   return all;
 }
 
@@ -207,13 +207,30 @@ TEST_CASE("every op gives eager's bits in a graph, on each of several calls") {
   });
 }
 
+// Only the device tests run what is skipped.
+TEST_CASE("every op gives the CPU's values and gradients on a device" * doctest::skip()) {
+  for_each_case([](const OpCase& entry) {
+    const auto both = [&](const Tensors& x) {
+      return Tensors{entry.call(x), entry.is_differentiable ? gradients(entry, x) : x[0]};
+    };
+    const Tensors inputs = sample(entry, td::f32, 3);
+    const Tensors there = both(inputs);
+    CHECK(there[0].device() == td::default_device());
+    const td::DeviceScope on_host(td::cpu());
+    const Tensors here = both(each(inputs, [](const Tensor& x) { return x.to(td::cpu()); }));
+    CHECK(relative_error(there[0], here[0]) <= tolerance(td::f32));
+    CHECK(relative_error(there[1], here[1]) <= 2e-5);  // As between f32 and f64, above.
+  });
+}
+
 TEST_CASE("a bad call names the op, the values and the remedy") {
   for (const BadCall& bad : table().bad_calls) check_error(bad.call, bad.error);
 }
 
 TEST_CASE("every declared op is reached by the table") {
-  // The random ops have no reference, and assign_slice is a Variable's; each has tests of its own.
-  std::set<std::string> reached{"random_uniform", "random_normal", "assign_slice"};
+  // The random ops have no reference, assign_slice is a Variable's, and transfer needs a device;
+  // each has tests of its own.
+  std::set<std::string> reached{"random_uniform", "random_normal", "assign_slice", "transfer"};
   struct Witness final : td::detail::Recorder {
     explicit Witness(std::set<std::string>& names) : names(&names) {}
     void record(const td::Op& op, td::Inputs, const td::Attrs&, std::span<const Tensor>) override {

@@ -12,6 +12,7 @@ struct Machine {
   int cores;
   int threads;
   bool flushes_denormals;
+  std::string gpu;  ///< The default device, if it is one.
 
   static Machine current();
   /// Also says if a dispatch delay is set.

@@ -1,0 +1,27 @@
+# The kernels' source is embedded as text, for NVRTC.
+file(GLOB device_files CONFIGURE_DEPENDS device/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${device_files})
+set(entries "")
+foreach(path IN LISTS device_files)
+  cmake_path(GET path FILENAME name)
+  file(READ ${path} text)
+  string(APPEND entries "{\"${name}\", R\"source(${text})source\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT device_sources.inc CONTENT "@entries@" @ONLY)
+
+# Apart from the library, so that the tests can link them to something other than NVIDIA's.
+tandem_sources(sources .)
+add_library(cuda_objects OBJECT ${sources})
+tandem_warnings(cuda_objects)
+target_link_libraries(cuda_objects PUBLIC tandem fmt::fmt)
+target_include_directories(cuda_objects PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(cuda_objects SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${CUDNN_INCLUDE_DIR})
+
+tandem_library(tandem_cuda cuda $<TARGET_OBJECTS:cuda_objects>)
+target_link_libraries(tandem_cuda PUBLIC tandem
+  PRIVATE fmt::fmt CUDA::cudart CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
+set_target_properties(tandem_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+if(NOT BUILD_SHARED_LIBS)
+  # The core's reference to it is weak, which takes nothing from an archive.
+  target_link_options(tandem_cuda INTERFACE LINKER:-u,tandem_open_cuda)
+endif()

@@ -1,0 +1,43 @@
+// Calling the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <utility>
+
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem::cuda_backend {
+
+/// Also clears the runtime's last error, which would be blamed on the host program's next call.
+inline void check(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  fail("cuda: {} failed: {}", call, cudaGetErrorString(status));
+}
+
+/// Makes a GPU this thread's current one, and then puts back the host program's choice.
+class CurrentGpu {
+ public:
+  explicit CurrentGpu(int index) : index_(index) {
+    check(cudaGetDevice(&before_), "cudaGetDevice");
+    if (before_ != index_) check(cudaSetDevice(index_), "cudaSetDevice");
+  }
+  ~CurrentGpu() {
+    if (before_ != index_) cudaSetDevice(before_);
+  }
+  CurrentGpu(const CurrentGpu&) = delete;
+  CurrentGpu& operator=(const CurrentGpu&) = delete;
+
+ private:
+  int index_;
+  int before_ = 0;
+};
+
+/// Owns a handle that `Destroy` ends.
+template <class Handle, auto Destroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
+                              std::integral_constant<decltype(Destroy), Destroy>>;
+
+}  // namespace tandem::cuda_backend

@@ -1,0 +1,135 @@
+// What every kernel shares. NVRTC has no standard headers, so the few traits are defined here.
+namespace tandem::cuda_backend {
+
+struct Half {
+  unsigned short bits;
+};
+struct BFloat16 {
+  unsigned short bits;
+};
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
+
+template <class T>
+constexpr bool is_real = is_same<T, float> || is_same<T, double>;
+
+// The type that a T is computed in.
+template <class T>
+struct Widening {
+  using Type = T;
+};
+template <>
+struct Widening<Half> {
+  using Type = float;
+};
+template <>
+struct Widening<BFloat16> {
+  using Type = float;
+};
+template <class T>
+using Wide = typename Widening<T>::Type;
+
+template <class T>
+__device__ Wide<T> widen(T value) {
+  if constexpr (is_same<T, BFloat16>) {
+    return __uint_as_float(static_cast<unsigned>(value.bits) << 16);
+  } else if constexpr (is_same<T, Half>) {
+#ifdef __CUDA_ARCH__
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+#else
+    return __builtin_bit_cast(_Float16, value);
+#endif
+  } else {
+    return value;
+  }
+}
+
+// As td::cast does it: to nearest, or for an integer by saturating truncation with NaN as 0.
+template <class T, class From>
+__device__ T narrow(From value) {
+  if constexpr (is_same<T, BFloat16>) {
+    const unsigned word = __float_as_uint(static_cast<float>(value));
+    const bool is_nan = (word & 0x7fffffffU) > 0x7f800000U;
+    return {static_cast<unsigned short>(
+        (is_nan ? word | 0x400000U : word + 0x7fffU + ((word >> 16) & 1)) >> 16)};
+  } else if constexpr (is_same<T, Half>) {
+#ifdef __CUDA_ARCH__
+    Half half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(static_cast<float>(value)));
+    return half;
+#else
+    return __builtin_bit_cast(Half, static_cast<_Float16>(static_cast<float>(value)));
+#endif
+  } else if constexpr (is_real<From> && !is_real<T> && !is_same<T, bool>) {
+    constexpr T highest = static_cast<T>(sizeof(T) == 1 ? 255 : ~0ULL >> (65 - 8 * sizeof(T)));
+    constexpr T lowest = static_cast<T>(sizeof(T) == 1 ? 0 : -highest - 1);
+    if (value >= static_cast<From>(highest)) return highest;
+    if (value <= static_cast<From>(lowest)) return lowest;
+    return value == value ? static_cast<T>(value) : T(0);
+  } else {
+    return static_cast<T>(value);
+  }
+}
+
+template <class T>
+__device__ Wide<T> load(const void* data, Int offset) {
+  return widen(static_cast<const T*>(data)[offset]);
+}
+
+template <class T, class From>
+__device__ void store(const void* data, Int offset, From value) {
+  static_cast<T*>(const_cast<void*>(data))[offset] = narrow<T>(value);
+}
+
+// Leaves the quotient in `index`. A 64-bit division costs several times a 32-bit one.
+__device__ inline Int take_remainder(Int& index, Int size) {
+  const Int whole = index;
+  if (whole < size) {
+    index = 0;
+  } else if (whole <= 0xffffffffLL) {
+    index = static_cast<unsigned>(whole) / static_cast<unsigned>(size);
+  } else {
+    index = whole / size;
+  }
+  return whole - index * size;
+}
+
+// One place in a space of at most `Rank` axes. Unused axes have size 1.
+template <int Rank>
+struct Position {
+  __device__ Position(const IndexSpace& space, Int index) {
+#pragma unroll
+    for (int axis = 0; axis < Rank - 1; ++axis) at[axis] = take_remainder(index, space.sizes[axis]);
+    at[Rank - 1] = index;
+  }
+
+  __device__ Int offset(const Int* strides) const {
+    Int sum = 0;
+#pragma unroll
+    for (int axis = 0; axis < Rank; ++axis) sum += at[axis] * strides[axis];
+    return sum;
+  }
+
+  Int at[Rank];
+};
+
+// Calls `body(position)`, compiled apart for the usual low ranks.
+template <class Body>
+__device__ auto at_position(const IndexSpace& space, Int index, const Body& body) {
+  if (space.rank <= 2) return body(Position<2>(space, index));
+  return body(Position<max_axes>(space, index));
+}
+
+template <class Body>
+__device__ void for_each_index(Int count, const Body& body) {
+  const Int threads = static_cast<Int>(gridDim.x) * blockDim.x;
+  for (Int i = static_cast<Int>(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += threads)
+    body(i);
+}
+
+}  // namespace tandem::cuda_backend

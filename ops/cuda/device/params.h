@@ -1,0 +1,96 @@
+// Each kernel's one parameter. The host includes this, and it heads every kernel's source, so it
+// may include nothing. Shapes are parameters, so one compiled kernel serves them all.
+#ifndef TANDEM_CUDA_PARAMS_H
+#define TANDEM_CUDA_PARAMS_H
+
+namespace tandem::cuda_backend {
+
+using Int = long long;
+
+constexpr int max_axes = 8;
+constexpr int block_threads = 256;
+
+/// An index space, innermost axis first.
+struct IndexSpace {
+  Int count;
+  Int rank;
+  Int sizes[max_axes];
+};
+
+/// Strides are in elements, along the axes of an IndexSpace.
+struct Strided {
+  const void* data;
+  Int strides[max_axes];
+};
+
+/// The outputs are dense, in the space's order.
+template <int Inputs, int Outputs>
+struct ElementwiseParams {
+  IndexSpace space;
+  Strided inputs[Inputs];
+  void* outputs[Outputs];
+};
+
+/// If there is an `index`, its value times a step moves the source and the target.
+struct CopyParams {
+  IndexSpace space;
+  Strided source, target, index;
+  Int source_step, target_step;
+};
+
+/// `space` leaves out the indexed axis, along which there are `length` indices and values.
+struct ScatterParams {
+  IndexSpace space;
+  Strided values, target, index;
+  Int length, values_step, target_step, index_step;
+  Int partitions;
+};
+
+struct ReduceParams {
+  IndexSpace kept, reduced;
+  Strided inputs[2];  ///< Along the kept axes.
+  Int reduced_strides[2][max_axes];
+  const void* extra;
+  void* outputs[2];
+  Int words[4];  ///< The rule's own.
+
+  Int lanes;            ///< The threads of a block that share one output.
+  Int lanes_are_inner;  ///< Whether neighbouring threads share one.
+  void* partials;       ///< A state for each output and each block along y, if there are several.
+  Int merged_partials;  ///< If not 0, this launch merges that many of them in place of the input.
+};
+
+struct ScanParams {
+  const void* input;
+  void* output;
+  Int rows, length, reverse;
+};
+
+/// Strides are by logical axis: batch, channel, row, column.
+struct PoolParams {
+  const void* values;
+  const void* image;
+  void* output;
+  Int values_strides[4], image_strides[4];
+  Int count, channels, is_channels_last;
+  Int image_size[2], pooled_size[2], window[2], stride[2], padding[2];
+  Int count_include_pad;
+};
+
+struct RandomParams {
+  const void* state;
+  void* output;
+  Int count;
+};
+
+/// `space` is the output's. A step is along the inner axis of the product.
+struct ProductParams {
+  IndexSpace space;
+  Strided a, b;
+  void* output;
+  Int depth, a_step, b_step;
+};
+
+}  // namespace tandem::cuda_backend
+
+#endif

@@ -1,0 +1,201 @@
+// Every reduction is a rule: a State, `none`, `of` one element, `merge`, and `finish`. The order of
+// merging follows from the shapes alone, so results repeat bit for bit.
+namespace tandem::cuda_backend {
+
+// One element of the inputs.
+struct Element {
+  Int output, position;  // Among the kept and among the reduced.
+  Int firsts[2];         // The offsets of this output's first elements.
+  Int offsets[2];
+};
+
+template <class Rule>
+__device__ void reduce(const ReduceParams& p) {
+  using State = typename Rule::State;
+  static_assert(sizeof(State) <= 16);
+  __shared__ State shared[block_threads];
+  const int lanes = static_cast<int>(p.lanes);
+  const int columns = blockDim.x / lanes;
+  const int lane = p.lanes_are_inner ? threadIdx.x % lanes : threadIdx.x / columns;
+  const int column = p.lanes_are_inner ? threadIdx.x / lanes : threadIdx.x % columns;
+  State* const partials = static_cast<State*>(p.partials);
+
+  Element e{static_cast<Int>(blockIdx.x) * columns + column};
+  const bool is_active = e.output < p.kept.count;
+  State state = Rule::none();
+  if (is_active) {
+    const Position<max_axes> kept(p.kept, e.output);
+    for (int i = 0; i < 2; ++i) e.firsts[i] = kept.offset(p.inputs[i].strides);
+    for (Int i = lane; i < p.merged_partials; i += lanes)
+      state = Rule::merge(p, state, partials[e.output * p.merged_partials + i]);
+    const Int count = p.merged_partials != 0 ? 0 : p.reduced.count;
+    for (e.position = blockIdx.y * p.lanes + lane; e.position < count;
+         e.position += gridDim.y * p.lanes) {
+      at_position(p.reduced, e.position, [&](const auto& at) {
+        for (int i = 0; i < 2; ++i) e.offsets[i] = e.firsts[i] + at.offset(p.reduced_strides[i]);
+      });
+      state = Rule::merge(p, state, Rule::of(p, e));
+    }
+  }
+
+  State* const own = shared + column * lanes;
+  for (int width = lanes; width > 1;) {
+    const int next = width > 16 ? width / 16 : 1;
+    if (lane < width) own[lane] = state;
+    __syncthreads();
+    for (int i = lane + next; lane < next && i < width; i += next)
+      state = Rule::merge(p, state, own[i]);
+    width = next;
+  }
+  if (!is_active || lane != 0) return;
+  if (gridDim.y > 1) {
+    partials[e.output * gridDim.y + blockIdx.y] = state;
+  } else {
+    Rule::finish(p, e, state);
+  }
+}
+
+template <class T, class Total>
+struct Sum {
+  using State = Total;
+  static __device__ State none() { return 0; }
+  static __device__ State of(const ReduceParams& p, const Element& e) {
+    return load<T>(p.inputs[0].data, e.offsets[0]);
+  }
+  static __device__ State merge(const ReduceParams&, State a, State b) { return a + b; }
+  static __device__ void finish(const ReduceParams& p, const Element& e, State sum) {
+    store<T>(p.outputs[0], e.output, sum);
+  }
+};
+
+// The first in an order: by value, with NaN at one end, then by position. Its value goes to output
+// 0, or its position to output 1. For a top k, it is the first after the one found before.
+template <class T>
+struct First {
+  enum { wants_largest, nan_is_first, k, found };
+
+  struct State {
+    T value;
+    Int position;  // Negative for none.
+  };
+
+  static __device__ bool precedes(const ReduceParams& p, State a, State b) {
+    if (a.position < 0 || b.position < 0) return b.position < 0;
+    const bool a_is_nan = a.value != a.value;
+    if (a_is_nan != (b.value != b.value)) return a_is_nan == (p.words[nan_is_first] != 0);
+    if (a_is_nan || a.value == b.value) return a.position < b.position;
+    return (a.value > b.value) == (p.words[wants_largest] != 0);
+  }
+
+  static __device__ State none() { return {T(), -1}; }
+  static __device__ State of(const ReduceParams& p, const Element& e) {
+    const State own{load<T>(p.inputs[0].data, e.offsets[0]), e.position};
+    if (p.words[found] == 0) return own;
+    const Int before = load<Int>(p.outputs[1], e.output * p.words[k] + p.words[found] - 1);
+    return precedes(p, {load<T>(p.inputs[0].data, e.firsts[0] + before), before}, own) ? own
+                                                                                       : none();
+  }
+  static __device__ State merge(const ReduceParams& p, State a, State b) {
+    return precedes(p, a, b) ? a : b;
+  }
+  static __device__ void finish(const ReduceParams& p, const Element& e, State first) {
+    if (p.outputs[0] != nullptr) store<T>(p.outputs[0], e.output, first.value);
+    if (p.outputs[1] != nullptr)
+      store<Int>(p.outputs[1], e.output * p.words[k] + p.words[found], first.position);
+  }
+};
+
+// Of g and of g * (x - centre). The moments are those with g = x - centre, about the first element.
+template <class T, bool Moments>
+struct ChannelSums {
+  struct State {
+    double sum, products;
+  };
+
+  static __device__ double centre(const ReduceParams& p, const Element& e) {
+    if (!Moments) return load<Wide<T>>(p.extra, e.output * p.words[0]);
+    return p.reduced.count == 0 ? 0 : load<T>(p.inputs[1].data, e.firsts[1]);
+  }
+
+  static __device__ State none() { return {0, 0}; }
+  static __device__ State of(const ReduceParams& p, const Element& e) {
+    const double centred = load<T>(p.inputs[1].data, e.offsets[1]) - centre(p, e);
+    const double weight = Moments ? centred : load<T>(p.inputs[0].data, e.offsets[0]);
+    return {weight, weight * centred};
+  }
+  static __device__ State merge(const ReduceParams&, State a, State b) {
+    return {a.sum + b.sum, a.products + b.products};
+  }
+  static __device__ void finish(const ReduceParams& p, const Element& e, State s) {
+    if (Moments) {
+      const double shift = s.sum / p.reduced.count;
+      const double variance = s.products / p.reduced.count - shift * shift;
+      s = {centre(p, e) + shift, variance < 0 ? 0 : variance};
+    }
+    store<Wide<T>>(p.outputs[0], e.output, s.sum);
+    store<Wide<T>>(p.outputs[1], e.output, s.products);
+  }
+};
+
+// A row's largest value, and the sum of exp(x - largest), or with word 0 its logarithm.
+template <class T>
+struct SoftmaxSums {
+  struct State {
+    T largest;
+    double sum;
+  };
+
+  static __device__ State none() { return {-__uint_as_float(0x7f800000U), 0}; }
+  static __device__ State of(const ReduceParams& p, const Element& e) {
+    return {load<T>(p.inputs[0].data, e.offsets[0]), 1};
+  }
+  static __device__ State merge(const ReduceParams&, State a, State b) {
+    if (a.largest == b.largest) return {a.largest, a.sum + b.sum};
+    const State high = a.largest > b.largest ? a : b;
+    const State low = a.largest > b.largest ? b : a;
+    return {high.largest, high.sum + low.sum * exp(low.largest - high.largest)};
+  }
+  static __device__ void finish(const ReduceParams& p, const Element& e, State s) {
+    store<T>(p.outputs[0], e.output, s.largest);
+    store<T>(p.outputs[1], e.output, p.words[0] != 0 ? log(s.sum) : s.sum);
+  }
+};
+
+// Copies indices to output 0, with negative ones counted from the end. Output 1 gets the position
+// and the value of the first that is out of range, or a negative position.
+struct CheckIndices {
+  enum { lowest, size };
+
+  struct State {
+    Int position, index;
+  };
+
+  static __device__ State none() { return {-1, 0}; }
+  static __device__ State of(const ReduceParams& p, const Element& e) {
+    const Int index = load<Int>(p.inputs[0].data, e.offsets[0]);
+    if (index < p.words[lowest] || index >= p.words[size]) return {e.position, index};
+    store<Int>(p.outputs[0], e.position, index < 0 ? index + p.words[size] : index);
+    return none();
+  }
+  static __device__ State merge(const ReduceParams&, State a, State b) {
+    return b.position < 0 || (a.position >= 0 && a.position < b.position) ? a : b;
+  }
+  static __device__ void finish(const ReduceParams& p, const Element&, State first) {
+    *static_cast<State*>(p.outputs[1]) = first;
+  }
+};
+
+// A thread for each row.
+template <class T, class Total>
+__device__ void cumsum(const ScanParams& p) {
+  for_each_index(p.rows, [&](Int row) {
+    Total total = 0;
+    for (Int i = 0; i < p.length; ++i) {
+      const Int at = row * p.length + (p.reverse ? p.length - 1 - i : i);
+      total += load<T>(p.input, at);
+      store<T>(p.output, at, total);
+    }
+  });
+}
+
+}  // namespace tandem::cuda_backend

@@ -1,0 +1,73 @@
+// One GPU: its stream, memory and compiled kernels.
+#pragma once
+
+#include "tandem/ops/cuda/memory.h"
+#include "tandem/runtime/backend.h"
+
+namespace tandem::cuda_backend {
+
+class Gpu final : public Backend {
+ public:
+  /// It is this thread's current GPU.
+  explicit Gpu(int index);
+
+  /// The one that a kernel is being prepared for.
+  static Gpu& of(const KernelRequest& request) {
+    return static_cast<Gpu&>(backend_of(request.outputs[0].device()));
+  }
+
+  int index() const { return index_; }
+  int processors() const { return properties_.multiProcessorCount; }
+
+  /// Where this thread queues work: the GPU's one stream, unless it is capturing.
+  cudaStream_t stream() const;
+
+  /// The function `run` of `source`. Each source is compiled once.
+  cudaKernel_t compiled(const std::string& source);
+
+  /// The GPU's one T, such as a library's handle, made on first use.
+  template <class T>
+  T& shared() {
+    static std::array<std::pair<std::once_flag, T*>, 256> by_gpu;
+    auto& [once, made] = by_gpu[index_];
+    std::call_once(once, [this, &made = made] {
+      const CurrentGpu current(index_);
+      made = new T;
+    });
+    return *made;
+  }
+
+  std::string name() const override { return properties_.name; }
+  void* allocate(size_t bytes) override { return blocks_.allocate(bytes); }
+  void deallocate(void* block, size_t bytes) noexcept override { blocks_.deallocate(block, bytes); }
+  MemoryStats memory_stats() override { return blocks_.stats(); }
+  void reset_peak_memory() override { blocks_.reset_peak(); }
+  void trim_memory_cache() override { blocks_.trim(); }
+  void upload(void* target, const void* host, size_t bytes) override;
+  void download(void* host, const void* source, size_t bytes) override;
+  void copy(void* target, const void* source, size_t bytes) override;
+  void fill(void* target, uint8_t byte, size_t bytes) override;
+  const void* constant(uint64_t bits) override;
+  void synchronize() override;
+  double time(const std::function<void()>& work) override;
+  std::function<void()> capture(const std::function<void()>& work) override;
+  KernelPtr prepare_elementwise(const KernelRequest& request) override;
+
+ private:
+  static constexpr size_t max_constants = 16384;
+
+  int index_;
+  cudaDeviceProp properties_{};
+  cudaStream_t stream_;
+  BlockCache blocks_;
+  PinnedRing pinned_;
+
+  std::mutex constants_mutex_;
+  uint64_t* constants_;
+  std::unordered_map<uint64_t, const void*> constant_addresses_;
+
+  std::mutex kernels_mutex_;
+  std::unordered_map<std::string, cudaKernel_t> kernels_;
+};
+
+}  // namespace tandem::cuda_backend

@@ -1,0 +1,24 @@
+#include "tandem/ops/random.h"
+
+#include "tandem/ops/cuda/kernels.h"
+#include "tandem/ops/cuda/launch.h"
+#include "tandem/runtime/parallel.h"
+
+namespace tandem::cuda_backend {
+
+KernelPtr prepare_random(const KernelRequest& request) {
+  const DType dtype = request.outputs[0].dtype();
+  const bool is_normal = &request.op == &ops::random_normal;
+  const DType exact = is_normal ? compute_dtype(dtype) : dtype;
+  const int bits = exact == f64 ? 53 : exact == f32 ? 24 : exact == f16 ? 11 : 8;
+  const Function draw(
+      Gpu::of(request), "random.cuh", "RandomParams",
+      fmt::format("random_values<{}, {}, {}>(p);", type_name(dtype), bits, is_normal));
+  return make_kernel([draw, count = request.outputs[0].numel(),
+                      per_block = dtype == f64 ? 2 : 4](const Buffers& buffers) {
+    const RandomParams params{buffers.inputs[0], buffers.outputs[0], count};
+    draw.launch(&params, ceil_div(count, per_block));
+  });
+}
+
+}  // namespace tandem::cuda_backend

@@ -1,0 +1,230 @@
+// The ops that device/reduce.cuh has a rule for.
+#include "tandem/ops/reduce.h"
+
+#include <bit>
+
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/cuda/kernels.h"
+#include "tandem/ops/cuda/launch.h"
+#include "tandem/ops/index.h"
+#include "tandem/ops/math.h"
+#include "tandem/ops/norm.h"
+#include "tandem/ops/sequence.h"
+#include "tandem/ops/softmax.h"
+#include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/parallel.h"
+
+namespace tandem::cuda_backend {
+namespace {
+
+constexpr int64_t state_bytes = 16;
+constexpr int64_t elements_per_lane = 4;
+constexpr int64_t warp = 32;
+
+// At least 1, and at most `most`.
+int64_t power_of_two(int64_t count, int64_t most) {
+  return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(count, 1, most)));
+}
+
+Loops loops_over(const Spec& x, const Spec& other, int64_t mask, bool reduced) {
+  Dims axes;
+  for (const int64_t axis : x.memory_order()) {
+    if (ReduceAttrs{mask, 0}.reduces(axis) == reduced) axes.push_back(axis);
+  }
+  return {x.shape(), axes, {x.strides(), other.strides()}};
+}
+
+// Outputs are numbered in the memory order of `x`. If a few blocks would have all the work, each
+// output is split among many, and a second launch merges their states.
+class Reduction {
+ public:
+  Reduction(Gpu& gpu, std::string_view rule, const Spec& x, const Spec& other, int64_t mask)
+      : function_(gpu, "reduce.cuh", "ReduceParams", fmt::format("reduce<{}>(p);", rule)) {
+    const Loops kept = loops_over(x, other, mask, false);
+    const Loops reduced = loops_over(x, other, mask, true);
+    params_.kept = space_of(kept);
+    params_.reduced = space_of(reduced);
+    for (const size_t i : {0, 1}) {
+      params_.inputs[i] = strides_of(kept, i);
+      std::ranges::copy(strides_of(reduced, i).strides, params_.reduced_strides[i]);
+    }
+    first_ = layout_for(reduced.count(), kept.stride(0) != 1);
+    const int64_t useful = reduced.count() / (4 * elements_per_lane * first_.lanes);
+    splits_ = std::clamp<int64_t>(std::min(int64_t{8} * gpu.processors() / first_.blocks, useful),
+                                  1, 1024);
+    second_ = layout_for(splits_, true);
+  }
+
+  Reduction(Gpu& gpu, std::string_view rule, const Spec& x, int64_t mask)
+      : Reduction(gpu, rule, x, x, mask) {}
+
+  int64_t workspace_bytes() const {
+    return splits_ == 1 ? 0
+                        : round_up(params_.kept.count * splits_ * state_bytes, Backend::alignment);
+  }
+
+  struct Operands {
+    std::array<const void*, 2> inputs;
+    std::array<void*, 2> outputs;
+    std::array<Int, 4> words = {};
+    const void* extra = nullptr;
+  };
+
+  void operator()(const Operands& operands, void* workspace) const {
+    ReduceParams params = params_;
+    for (const size_t i : {0, 1}) params.inputs[i].data = operands.inputs[i];
+    std::ranges::copy(operands.outputs, params.outputs);
+    std::ranges::copy(operands.words, params.words);
+    params.extra = operands.extra;
+    params.partials = workspace;
+    launch(params, first_, splits_);
+    params.merged_partials = splits_;
+    if (splits_ > 1) launch(params, second_, 1);
+  }
+
+ private:
+  struct Layout {
+    int64_t lanes, columns, blocks;
+    bool lanes_are_inner;
+  };
+
+  // Neighbouring threads take the axis that is inner in memory.
+  Layout layout_for(int64_t length, bool lanes_are_inner) const {
+    const int64_t outputs = params_.kept.count;
+    const int64_t least_columns = lanes_are_inner ? 1 : power_of_two(outputs, warp);
+    const int64_t lanes = power_of_two(length / elements_per_lane, block_threads / least_columns);
+    const int64_t columns = power_of_two(outputs, block_threads / lanes);
+    return {lanes, columns, ceil_div(outputs, columns), lanes_are_inner};
+  }
+
+  void launch(ReduceParams& params, const Layout& layout, int64_t splits) const {
+    params.lanes = layout.lanes;
+    params.lanes_are_inner = layout.lanes_are_inner ? 1 : 0;
+    function_.launch(&params, dim3(layout.blocks, splits), layout.lanes * layout.columns);
+  }
+
+  Function function_;
+  ReduceParams params_{};
+  Layout first_{}, second_{};
+  int64_t splits_;
+};
+
+int64_t last_axis(const Spec& x) { return int64_t{1} << (x.rank() - 1); }
+
+std::string with_total(const Spec& x) {
+  return fmt::format("{}, {}", type_name(x.dtype()), is_float(x.dtype()) ? "double" : "Int");
+}
+
+}  // namespace
+
+KernelPtr prepare_sum(const KernelRequest& request) {
+  const Spec& x = request.inputs[0];
+  const Reduction sum(Gpu::of(request), "Sum<" + with_total(x) + ">", x, request.attrs[0]);
+  return make_kernel(
+      [sum](const Buffers& buffers) {
+        sum({{buffers.inputs[0]}, {buffers.outputs[0]}}, buffers.workspace);
+      },
+      sum.workspace_bytes());
+}
+
+// A top k is k searches, each for the first after the one before.
+KernelPtr prepare_first(const KernelRequest& request) {
+  const Op* op = &request.op;
+  const Spec& x = request.inputs[0];
+  const bool is_top = op == &ops::top_indices;
+  const Reduction search(Gpu::of(request), fmt::format("First<{}>", type_name(x.dtype())), x,
+                         is_top ? last_axis(x) : request.attrs[0]);
+  const Int k = is_top ? request.attrs[0] : 1;
+  const Int largest =
+      is_top ? request.attrs[1] : static_cast<Int>(op == &ops::max || op == &ops::argmax);
+  const Int nan_is_first = is_top ? largest : 1;
+  const size_t slot = op == &ops::max || op == &ops::min ? 0 : 1;
+  const auto body = [=](const Buffers& buffers) {
+    std::array<void*, 2> outputs{};
+    outputs[slot] = buffers.outputs[0];
+    for (Int found = 0; found < k; ++found)
+      search({{buffers.inputs[0]}, outputs, {largest, nan_is_first, k, found}}, buffers.workspace);
+  };
+  return make_kernel(body, search.workspace_bytes());
+}
+
+KernelPtr prepare_channel_sums(const KernelRequest& request) {
+  const bool moments = &request.op == &ops::channel_moments;
+  const size_t x = moments ? 0 : 1;
+  const Spec& first = request.inputs[0];
+  const Reduction sums(Gpu::of(request),
+                       fmt::format("ChannelSums<{}, {}>", type_name(first.dtype()), moments), first,
+                       request.inputs[x], ~int64_t{2});
+  const Int centre_stride = moments ? 0 : request.inputs[2].strides()[0];
+  const auto body = [=](const Buffers& buffers) {
+    sums({{buffers.inputs[0], buffers.inputs[x]},
+          {buffers.outputs[0], buffers.outputs[1]},
+          {centre_stride},
+          moments ? nullptr : buffers.inputs[2]},
+         buffers.workspace);
+  };
+  return make_kernel(body, sums.workspace_bytes());
+}
+
+KernelPtr prepare_softmax(const KernelRequest& request) {
+  Gpu& gpu = Gpu::of(request);
+  const Spec& x = request.inputs[0];
+  const DType dtype = x.dtype();
+  const bool logarithm = &request.op == &ops::log_softmax;
+  const Reduction sums(gpu, fmt::format("SoftmaxSums<{}>", type_name(dtype)), x, last_axis(x));
+  Shape rows = x.shape();
+  rows[rows.size() - 1] = 1;
+  const Spec row_values(dtype, rows, x.device());
+  Program program{3, {{&ops::subtract, {0, 1}, dtype}}, {}, x};
+  if (logarithm) {
+    program.steps.push_back({&ops::subtract, {3, 2}, dtype});
+  } else {
+    program.steps.insert(program.steps.end(),
+                         {{&ops::exp, {3}, dtype}, {&ops::divide, {4, 2}, dtype}});
+  }
+  program.outputs = {2 + static_cast<int>(program.steps.size())};
+  const SharedKernel normalise =
+      prepare_program(gpu, program, std::array{x, row_values, row_values});
+  const auto body = [=, row_bytes = row_values.bytes()](const Buffers& buffers) {
+    std::byte* largest = buffers.workspace + sums.workspace_bytes();
+    sums({{buffers.inputs[0]}, {largest, largest + row_bytes}, {logarithm ? 1 : 0}},
+         buffers.workspace);
+    const std::array<const void*, 3> inputs{buffers.inputs[0], largest, largest + row_bytes};
+    normalise->run({inputs.data(), buffers.outputs, nullptr});
+  };
+  return make_kernel(body, sums.workspace_bytes() + (2 * row_values.bytes()));
+}
+
+KernelPtr prepare_check(const KernelRequest& request) {
+  Gpu* gpu = &Gpu::of(request);
+  const Reduction search(*gpu, "CheckIndices", request.inputs[0], ~int64_t{0});
+  const auto body = [=, attrs = request.attrs,
+                     is_offset = &request.op == &ops::slice_offset](const Buffers& buffers) {
+    const auto range = attrs.as<IndexRange>();
+    const std::array<Int, 4> bounds{is_offset ? 0 : range.lowest(),
+                                    is_offset ? attrs[1] - attrs[0] + 1 : range.size};
+    void* verdict = buffers.workspace + search.workspace_bytes();
+    search({{buffers.inputs[0]}, {buffers.outputs[0], verdict}, bounds}, buffers.workspace);
+    struct {
+      int64_t position, index;
+    } first{};
+    gpu->download(&first, verdict, sizeof(first));
+    if (first.position < 0) return;
+    if (is_offset) detail::refuse_slice_offset(first.index, attrs[0], attrs[1]);
+    range.refuse(first.index, first.position);
+  };
+  return make_kernel(body, search.workspace_bytes() + state_bytes);
+}
+
+KernelPtr prepare_cumsum(const KernelRequest& request) {
+  const Spec& x = request.inputs[0];
+  const Function scan(Gpu::of(request), "reduce.cuh", "ScanParams",
+                      "cumsum<" + with_total(x) + ">(p);");
+  return make_kernel([scan, length = x.shape().back(), count = x.numel(),
+                      reverse = request.attrs[0]](const Buffers& buffers) {
+    const ScanParams params{buffers.inputs[0], buffers.outputs[0], count / length, length, reverse};
+    scan.launch(&params, params.rows);
+  });
+}
+
+}  // namespace tandem::cuda_backend

@@ -1,0 +1,69 @@
+#include <dlfcn.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "tandem/runtime/backend.h"
+#include "tandem/runtime/internal/context.h"
+#include "tandem/runtime/internal/format.h"
+
+// Null unless the program has linked it.
+#pragma weak tandem_open_cuda
+
+namespace tandem {
+namespace {
+
+std::array<std::atomic<Backend*>, 256> gpus{};
+std::atomic<int> gpus_end = 0;  // One past the last that is open.
+
+// NVIDIA's libraries take most of a second to load, so they wait until a GPU is asked for.
+auto* cuda_entry() {
+  if (&tandem_open_cuda != nullptr) return &tandem_open_cuda;
+  void* library = dlopen("libtandem_cuda.so.0", RTLD_NOW);
+  void* entry = library != nullptr ? dlsym(library, "tandem_open_cuda") : nullptr;
+  if (entry == nullptr) {
+    fail(
+        "cuda: the back end cannot be loaded ({}); build Tandem where the CUDA toolkit and cuDNN "
+        "are installed, and put their libraries on LD_LIBRARY_PATH",
+        std::string_view(dlerror()));
+  }
+  return reinterpret_cast<decltype(&tandem_open_cuda)>(entry);
+}
+
+}  // namespace
+
+Device cuda(int index) {
+  if (index < 0 || index >= std::ssize(gpus)) fail("cuda: there is no GPU {}; count from 0", index);
+  if (gpus[index] == nullptr) {
+    static std::mutex mutex;
+    const std::scoped_lock lock(mutex);
+    if (gpus[index] == nullptr) gpus[index] = cuda_entry()(index);
+    gpus_end = std::max(gpus_end.load(), index + 1);
+  }
+  return {DeviceKind::cuda, static_cast<uint8_t>(index)};
+}
+
+std::string to_string(Device device) {
+  return device.is_cpu() ? "cpu" : fmt::format("cuda:{}", device.index);
+}
+
+Backend& backend_of(Device device) {
+  Backend* backend = device.is_cpu() ? nullptr : gpus[device.index].load(std::memory_order_acquire);
+  if (backend == nullptr)
+    fail("{} has no back end open; get a GPU from td::cuda", to_string(device));
+  return *backend;
+}
+
+void detail::synchronize_devices() {
+  for (int index = 0; index < gpus_end; ++index) {
+    if (Backend* backend = gpus[index]) backend->synchronize();
+  }
+}
+
+DeviceScope::DeviceScope(Device device) : before_(std::exchange(detail::context.device, device)) {}
+
+DeviceScope::~DeviceScope() { detail::context.device = before_; }
+
+Device default_device() { return detail::context.device; }
+
+}  // namespace tandem

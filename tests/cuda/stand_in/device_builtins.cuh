@@ -1,0 +1,32 @@
+// What NVRTC gives a kernel without being asked, for the host's compiler.
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(threads)
+#define __shared__ static
+
+struct Dim {
+  unsigned x, y, z;
+};
+
+extern "C" {
+Dim threadIdx, blockIdx, blockDim, gridDim;
+void (*__syncthreads)();
+}
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+#define UNARY(name)                                             \
+  inline float name(float x) { return __builtin_##name##f(x); } \
+  inline double name(double x) { return __builtin_##name(x); }
+#define BINARY(name)                                                        \
+  inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
+  inline double name(double x, double y) { return __builtin_##name(x, y); }
+
+// clang-format off
+UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(erf) UNARY(floor) UNARY(tanh)
+BINARY(pow) BINARY(hypot)
+
+template <class Params> Params params_of(void (*)(Params));
+// clang-format on

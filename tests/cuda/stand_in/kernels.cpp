@@ -1,0 +1,230 @@
+// NVRTC and launches. A kernel's source is compiled for the host, and its "cubin" is the path of
+// that library. A block's threads run one after another, last first, and take turns at each
+// barrier.
+#include <dlfcn.h>
+#include <nvrtc.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include "tandem/tests/cuda/stand_in/machine.h"
+
+// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name,bugprone-reserved-identifier):
+// NVIDIA's names
+struct _nvrtcProgram {
+  std::string source, library = {}, log = {};
+};
+
+struct CUkern_st {
+  void (*enter)(const void* params);
+  size_t params_bytes;
+  uint3 *thread, *block, *block_size, *grid_size;
+  bool has_barriers;
+};
+
+namespace stand_in {
+namespace {
+
+std::string text_of(const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
+}
+
+// Compiled kernels stay in the build folder, for the next test program.
+bool compile(_nvrtcProgram& program) {
+  const bool has_barriers = program.source.find("__syncthreads") != std::string::npos;
+  const std::string source = text_of(STAND_IN_BUILTINS) + program.source +
+                             "using Params = decltype(params_of(run));\n"
+                             "extern \"C\" { void enter(const Params* p) { run(*p); }\n"
+                             "unsigned long params_bytes = sizeof(Params);\n"
+                             "bool has_barriers = " +
+                             (has_barriers ? "true" : "false") + "; }\n";
+  const std::string name = std::to_string(std::hash<std::string>()(source));
+  if (const char* folder = std::getenv("STAND_IN_KEEP_SOURCES"))
+    std::ofstream(std::filesystem::path(folder) / (name + ".cu")) << program.source;
+  program.library = STAND_IN_CACHE "/" + name + ".so";
+  if (std::filesystem::exists(program.library)) return true;
+
+  std::filesystem::create_directories(STAND_IN_CACHE);
+  const std::string own = program.library + std::to_string(getpid());
+  std::ofstream(own + ".cpp") << source;
+  const std::string command =
+      "'" STAND_IN_COMPILER
+      "' -std=c++17 -O1 -pipe -w -fwrapv -ffp-contract=off -fno-strict-aliasing "
+      "-fno-exceptions -shared -fPIC -nostdlib -Wl,-Bsymbolic '" +
+      own + ".cpp' -o '" + own + "' -lgcc 2>'" + own + ".log'";
+  const bool succeeded = std::system(command.c_str()) == 0;
+  program.log = text_of(own + ".log");
+  if (succeeded) std::filesystem::rename(own, program.library);
+  for (const char* extension : {".cpp", ".log"}) std::filesystem::remove(own + extension);
+  return succeeded;
+}
+
+class Block {
+ public:
+  static void barrier() {
+    if (running != nullptr)
+      swapcontext(&running->threads_[running->kernel_->thread->x].context, &running->scheduler_);
+  }
+
+  void run(const CUkern_st& kernel, const void* params) {
+    const unsigned count = kernel.block_size->x;
+    running = nullptr;
+    if (!kernel.has_barriers || count == 1) {  // A lone thread has no one to wait for.
+      for (kernel.thread->x = count; kernel.thread->x-- > 0;) kernel.enter(params);
+      return;
+    }
+    running = this;
+    kernel_ = &kernel;
+    params_ = params;
+    for (unsigned i = 0; i < count; ++i) start(threads_[i]);
+    for (unsigned ended = 0; ended == 0;) {
+      ended_ = 0;
+      for (kernel.thread->x = count; kernel.thread->x-- > 0;)
+        swapcontext(&scheduler_, &threads_[kernel.thread->x].context);
+      ended = ended_;
+      require(ended == 0 || ended == count, "only some of a block's threads reach a barrier");
+    }
+  }
+
+ private:
+  struct Thread {
+    ucontext_t context;
+    std::array<char, 32768> stack;
+  };
+
+  void start(Thread& thread) {
+    if (thread.context.uc_link == nullptr) getcontext(&thread.context);
+    thread.context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
+    thread.context.uc_link = &scheduler_;
+    makecontext(
+        &thread.context,
+        [] {
+          running->kernel_->enter(running->params_);
+          ++running->ended_;
+        },
+        0);
+  }
+
+  static inline Block* running = nullptr;
+  std::array<Thread, 1024> threads_;
+  ucontext_t scheduler_;
+  const CUkern_st* kernel_;
+  const void* params_;
+  unsigned ended_;
+};
+
+}  // namespace
+}  // namespace stand_in
+
+using namespace stand_in;
+
+const char* nvrtcGetErrorString(nvrtcResult /*result*/) { return last_refusal().c_str(); }
+
+nvrtcResult nvrtcVersion(int* major, int* minor) {
+  *major = *minor = 0;
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* /*name*/,
+                               int /*headers*/, const char* const* /*texts*/,
+                               const char* const* /*names*/) {
+  *program = new _nvrtcProgram{source};
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
+  delete *program;
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
+  return answer(NVRTC_ERROR_COMPILATION, [&] {
+    require(count > 0 && options[0] == std::string_view("--gpu-architecture=sm_90"),
+            "the target is not the GPU's");
+    require(program->source.find("#include") == std::string::npos, "NVRTC has no headers");
+    require(compile(*program), "the host's compiler refused it");
+  });
+}
+
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t* size) {
+  *size = program->log.size() + 1;
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char* log) {
+  std::memcpy(log, program->log.c_str(), program->log.size() + 1);
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) {
+  *size = program->library.size() + 1;
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* cubin) {
+  std::memcpy(cubin, program->library.c_str(), program->library.size() + 1);
+  return NVRTC_SUCCESS;
+}
+
+cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* code,
+                                cudaJitOption* /*options*/, void** /*values*/, unsigned /*count*/,
+                                cudaLibraryOption* /*library_options*/, void** /*library_values*/,
+                                unsigned /*library_count*/) {
+  return answer(cudaErrorInvalidKernelImage, [&] {
+    *library = static_cast<cudaLibrary_t>(dlopen(static_cast<const char*>(code), RTLD_NOW));
+    require(*library != nullptr, dlerror());
+  });
+}
+
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name) {
+  return answer(cudaErrorSymbolNotFound, [&] {
+    require(dlsym(library, name) != nullptr, "there is no such kernel");
+    const auto index = [&](const char* symbol) {
+      return static_cast<uint3*>(dlsym(library, symbol));
+    };
+    *static_cast<void (**)()>(dlsym(library, "__syncthreads")) = Block::barrier;
+    *kernel = new CUkern_st{reinterpret_cast<void (*)(const void*)>(dlsym(library, "enter")),
+                            *static_cast<size_t*>(dlsym(library, "params_bytes")),
+                            index("threadIdx"),
+                            index("blockIdx"),
+                            index("blockDim"),
+                            index("gridDim"),
+                            *static_cast<bool*>(dlsym(library, "has_barriers"))};
+  });
+}
+
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
+                             size_t /*shared*/, cudaStream_t stream) {
+  return answer(cudaErrorInvalidConfiguration, [&] {
+    const auto* kernel = static_cast<const CUkern_st*>(function);
+    require(grid.x >= 1 && grid.x <= INT32_MAX && grid.y >= 1 && grid.y <= 65535 && grid.z == 1,
+            "the grid's size is out of range");
+    require(block.x >= 1 && block.x <= 256 && block.y == 1 && block.z == 1,
+            "the block is empty, or beyond the kernel's bounds");
+    require(kernel->params_bytes <= 4096, "the parameters are too large");
+    // Every field is a word, and only an address is this large.
+    std::vector<void*> params(kernel->params_bytes / sizeof(void*));
+    std::memcpy(static_cast<void*>(params.data()), arguments[0], kernel->params_bytes);
+    for (void*& word : params) {
+      if (reinterpret_cast<intptr_t>(word) >= intptr_t{1} << 40) word = memory_at(word, 0);
+    }
+    ++counts().launches;
+    enqueue(stream, [=] {
+      static Block threads;
+      *kernel->grid_size = grid;
+      *kernel->block_size = block;
+      for (unsigned i = grid.x * grid.y; i-- > 0;) {
+        *kernel->block = {i % grid.x, i / grid.x, 0};
+        threads.run(*kernel, static_cast<const void*>(params.data()));
+      }
+    });
+  });
+}
+// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name,bugprone-reserved-identifier)

@@ -1,0 +1,157 @@
+// What NVIDIA's real libraries can check with no GPU.
+#include <cuda_runtime_api.h>
+
+#include <future>
+#include <iostream>
+#include <set>
+
+#include "tandem/ops/cuda/compiler.h"
+#include "tandem/ops/cuda/conv_plan.h"
+#include "tandem/tests/bench/program.h"
+
+namespace {
+
+namespace backend = td::cuda_backend;
+
+// Runs a program that is linked to the stand-in, which keeps each kernel's source in `folder`.
+void collect_sources(const ScratchFolder& folder, const std::string& command) {
+  const std::string log = folder / "log";
+  const int status = std::system(
+      ("STAND_IN_KEEP_SOURCES='" + folder / "" + "' " + command + " >'" + log + "' 2>&1").c_str());
+  CHECK_MESSAGE(status == 0, command, "\n", read_file(log));
+}
+
+size_t compile_sources(const ScratchFolder& folder) {
+  const auto for_architecture = [&](int architecture) {
+    size_t count = 0;
+    for (const auto& file : std::filesystem::directory_iterator(folder / "")) {
+      if (file.path().extension() == ".cu")
+        count += backend::compile(read_file(file), architecture).starts_with("\177ELF") ? 1 : 0;
+    }
+    return count;
+  };
+  std::future<size_t> ampere = std::async(std::launch::async, for_architecture, 80);
+  const size_t count = for_architecture(90);
+  CHECK(ampere.get() == count);
+  return count;
+}
+
+// Those that are not among `seen` yet.
+std::vector<backend::ConvProblem> convolutions_in(const td::Graph& graph,
+                                                  std::set<std::string>& seen) {
+  std::vector<backend::ConvProblem> problems;
+  for (const td::Node& node : graph.nodes) {
+    if (!std::string_view(node.op->name).starts_with("conv2d")) continue;
+    const std::array inputs{graph.values[node.inputs[0]], graph.values[node.inputs[1]]};
+    std::string key = node.op->name + to_string(inputs[0]) + to_string(inputs[1]);
+    for (const int64_t word : node.attrs.words()) key += " " + std::to_string(word);
+    if (seen.insert(key).second)
+      problems.emplace_back(td::KernelRequest{
+          *node.op, inputs, {&graph.values[node.outputs[0]], 1}, node.attrs, 1, {}});
+  }
+  return problems;
+}
+
+// The convolutions of a training step, with the first layer's input gradient.
+std::vector<backend::ConvProblem> convolutions_of(const td::zoo::ModelInfo& info, int64_t batch,
+                                                  std::set<std::string>& seen) {
+  const td::nn::ShapesOnly shapes_only;
+  const td::nn::AnyModule model = info.make(info.size);
+  const auto step = [&](const Tensor& x) {
+    td::Tape tape;
+    tape.watch(x);
+    const Tensor loss = td::sum(model(x));
+    std::vector<Variable> parameters = model.parameters();
+    td::PoolVector<td::Source> sources(parameters.begin(), parameters.end());
+    sources.emplace_back(x);
+    return tape.gradient(loss, sources);
+  };
+  const td::Graph graph = td::graph_of(
+      step, td::zeros({batch, info.size.channels, info.size.image.height, info.size.image.width}));
+  return convolutions_in(graph, seen);
+}
+
+// With the fallback for operands that are not aligned, which must fit the same workspace.
+void check_plans(backend::ConvProblem problem, std::initializer_list<td::DType> dtypes) {
+  static const std::string h100 = read_file(TANDEM_SOURCE_DIR "/tests/cuda/cudnn-sm90.json");
+  for (const td::DType dtype : dtypes) {
+    for (const td::Dims& order : {td::Dims{0, 1, 2, 3}, td::Dims{0, 2, 3, 1}}) {
+      problem.dtype = dtype;
+      problem.order = order;
+      INFO(order);
+      CHECK_NOTHROW(backend::ConvPlan(
+          problem, {nullptr, h100}, size_of(dtype),
+          backend::ConvPlan(problem, {nullptr, h100}, 16, 1 << 30).workspace_bytes()));
+    }
+  }
+}
+
+}  // namespace
+
+TEST_CASE(
+    "every workload runs on the stand-in, and NVRTC compiles its kernels for sm_80 and sm_90") {
+  const ScratchFolder folder;
+  const auto run = [&](const std::string& arguments) {
+    collect_sources(folder, "'" STAND_IN_BENCH "' " + arguments + " --device cuda");
+  };
+  for (const json& listed : rows(folder, "list")) {
+    const std::string name = listed.at("workload");
+    const std::string small = name.starts_with("resnet") ? " --image-size 32 --mode graph" : "";
+    const std::string command =
+        std::string("run ").append(name).append(small).append(" --warmup 0 --iters 1");
+    run(command + " --batch 1");
+    if (name != "chain")
+      run(command + " --task train --batch " + (name == "add" || name == "gpt-tiny" ? "1" : "4"));
+  }
+  run("run cnn --task train --batch 4 --dtype bf16 --data-format nhwc --feed host --mode "
+      "eager,async,replay,graph --warmup 1 --iters 1");
+  run("run mlp --task train --batch 4 --trace-scope split --warmup 2 --iters 1");
+  run("fit cnn --data synthetic --samples 6 --batch 4 --image-size 8 --dtype f16 --optimizer adamw "
+      "--clip-norm 1 --log-dir '" +
+      folder / "logs" + "'");
+  run("profile mlp --warmup 0 --iters 1");
+  run("dispatch all --elements 4 --mode eager --iters 1");
+  run("dqn --episodes 3 --batch 4");
+  collect_sources(folder, "'" STAND_IN_TESTS "' --test-case='casts and*'");
+  CHECK(compile_sources(folder) > 100);
+}
+
+TEST_CASE("cuDNN plans every zoo convolution for an H100, in all three directions") {
+  std::set<std::string> seen;
+  for (const td::zoo::ModelInfo& info : td::zoo::models()) {
+    for (const backend::ConvProblem& problem : convolutions_of(info, 16, seen))
+      check_plans(problem, {td::f32, td::f16, td::bf16});
+  }
+  CHECK(seen.size() > 90);
+}
+
+TEST_CASE("cuDNN plans grouped, dilated and unevenly padded convolutions") {
+  std::set<std::string> seen;
+  for (const td::ConvOptions& options :
+       {td::ConvOptions{.stride = {2, 1}, .padding = {0, 1, 2, 0}},
+        td::ConvOptions{.padding = 2, .dilation = 2, .groups = 2},
+        td::ConvOptions{.stride = 2, .padding = {0, 1, 0, 1}, .groups = 4},
+        td::ConvOptions{.stride = 3, .padding = 4}}) {
+    const auto step = [&](const Tensor& x, const Tensor& w) {
+      td::Tape tape;
+      tape.watch(x);
+      tape.watch(w);
+      return tape.gradient(td::sum(td::conv2d(x, w, {}, options)), {x, w});
+    };
+    const td::Graph graph =
+        td::graph_of(step, td::zeros({3, 4, 7, 8}), td::zeros({4, 4 / options.groups, 3, 3}));
+    for (const backend::ConvProblem& problem : convolutions_in(graph, seen))
+      check_plans(problem, {td::f32, td::f64, td::f16, td::bf16});
+  }
+}
+
+TEST_CASE("with no driver, --device cuda ends with status 1 and says why") {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaErrorInsufficientDriver) {
+    std::cout << "skipped: this machine has a driver\n";
+    return;
+  }
+  const Outcome outcome = bench(ScratchFolder(), "run mlp --device cuda");
+  CHECK(outcome.status == 1);
+  CHECK(outcome.err.find("no NVIDIA driver") != std::string::npos);
+}
