@@ -49,8 +49,9 @@ std::vector<Spec> gather_shape(const Signature& call) {
 
 void gather_gradient(GradientCall& call) {
   const Spec x = call.input_spec(0);
-  call.set(0, add_at(broadcast_to(Scalar(0).to_tensor(x.dtype(), "gather"), x.shape()),
-                     call.input(1), call.upstream(), call.attrs()[0]));
+  const Tensor zero = Scalar(0).to_tensor(x.dtype(), "gather").to(x.device());
+  call.set(0,
+           add_at(broadcast_to(zero, x.shape()), call.input(1), call.upstream(), call.attrs()[0]));
 }
 
 void scatter_add_gradient(GradientCall& call) {

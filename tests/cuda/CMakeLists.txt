@@ -16,8 +16,8 @@ target_compile_definitions(stand_in PRIVATE STAND_IN_COMPILER="${CMAKE_CXX_COMPI
 add_executable(stand_in_tests stand_in_test.cpp)
 tandem_warnings(stand_in_tests)
 target_link_libraries(stand_in_tests PRIVATE ${on_device} stand_in cuda_objects)
-foreach(file IN ITEMS op_table pitfalls device stand_in)
-  add_test(NAME "cuda stand-in: ${file}" COMMAND stand_in_tests --source-file=*/${file}_test.cpp)
+foreach(files IN ITEMS ops/ pitfalls cuda/)
+  add_test(NAME "cuda stand-in: ${files}" COMMAND stand_in_tests --source-file=*tests/${files}*)
 endforeach()
 
 add_executable(gpu_tests)

@@ -214,9 +214,11 @@ TEST_CASE("every op gives the CPU's values and gradients on a device" * doctest:
       return Tensors{entry.call(x), entry.is_differentiable ? gradients(entry, x) : x[0]};
     };
     const Tensors inputs = sample(entry, td::f32, 3);
+    const Tensors narrow = sample(entry, td::bf16, 3);
+    const td::DeviceScope on_host(td::cpu());  // So an op's own tensors must follow its operands.
     const Tensors there = both(inputs);
-    CHECK(there[0].device() == td::default_device());
-    const td::DeviceScope on_host(td::cpu());
+    CHECK(there[0].device() == td::cuda());
+    CHECK(both(narrow)[1].device() == td::cuda());
     const Tensors here = both(each(inputs, [](const Tensor& x) { return x.to(td::cpu()); }));
     CHECK(relative_error(there[0], here[0]) <= tolerance(td::f32));
     CHECK(relative_error(there[1], here[1]) <= 2e-5);  // As between f32 and f64, above.
