@@ -94,7 +94,9 @@ class Comparison:
         slowest = max(max(row["median_s"] for row in ours), 200e-6)
         run += ["--iters", max(1, round(self.options.seconds / slowest))]
         run += ["--warmup", min(100, 1 + round(0.1 / slowest))]
-        shared = {key: ours[0][key] for key in ("workload", "task", "batch", "dtype", "device", "threads")}
+        shared = {
+            key: ours[0][key] for key in ("workload", "task", "batch", "dtype", "device", "threads")
+        }
         samples: dict[tuple[str, str], list[float]] = {}
         with ExitStack() as stack:
             workers = []
