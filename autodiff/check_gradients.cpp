@@ -20,6 +20,7 @@ void check_gradients(const std::function<Tensor(const std::vector<Tensor>&)>& fu
   // Unequal weights, because a plain sum hides errors that cancel, as all of softmax's would.
   const auto scalar = [&](const std::vector<Tensor>& arguments) {
     const Tensor output = function(arguments);
+    const DeviceScope beside(output.device());
     return sum(output * (rand(output.shape(), f64, Generator(1)) + 0.5));
   };
 
@@ -34,7 +35,7 @@ void check_gradients(const std::function<Tensor(const std::vector<Tensor>&)>& fu
         std::vector<double> values = point[index].to_vector<double>();
         values[element] += by;
         std::vector<Tensor> arguments = point;
-        arguments[index] = tensor(values, point[index].shape());
+        arguments[index] = tensor(values, point[index].shape()).to(point[index].device());
         return scalar(arguments).item<double>();
       };
       const double expected = (nudged(options.step) - nudged(-options.step)) / (2 * options.step);

@@ -18,6 +18,7 @@ void run_step(const Schedule& schedule, const Step& step, std::vector<Tensor>& t
       tensors[id] = copy_to(schedule.variables[buffer.index].state().value, schedule.device);
     if (buffer.home == Home::constant) tensors[id] = schedule.constants[buffer.index];
   }
+  pointers.reserve(step.inputs.size() + step.outputs.size());
   for (const auto [id, offset] : step.inputs)
     pointers.push_back(values_of("trace", tensors[id]) + offset);
   for (const BufferId output : step.outputs) {

@@ -82,8 +82,8 @@ class Tensor {
   /// A negative axis counts from the end.
   int64_t size(int axis) const { return shape()[resolve_axis("size", axis, spec())]; }
 
-  /// A copy on `device`, or itself if it is there. Gradients flow back through it.
-  Tensor to(Device device) const;
+  /// A copy on `target`, or itself if it is there. Gradients flow back through it.
+  Tensor to(Device target) const;
 
   /// The value of a one-element tensor of any shape, converted to T.
   template <class T>

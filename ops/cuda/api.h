@@ -22,10 +22,13 @@ class CurrentGpu {
  public:
   explicit CurrentGpu(int index) : index_(index) {
     check(cudaGetDevice(&before_), "cudaGetDevice");
-    if (before_ != index_) check(cudaSetDevice(index_), "cudaSetDevice");
+    // A new thread reports GPU 0, but has no context for cuBLAS or cuDNN until one is set.
+    thread_local bool has_context = false;
+    if (before_ != index_ || !has_context) check(cudaSetDevice(index_), "cudaSetDevice");
+    has_context = true;
   }
   ~CurrentGpu() {
-    if (before_ != index_) cudaSetDevice(before_);
+    if (before_ != index_ && cudaSetDevice(before_) != cudaSuccess) cudaGetLastError();
   }
   CurrentGpu(const CurrentGpu&) = delete;
   CurrentGpu& operator=(const CurrentGpu&) = delete;

@@ -78,6 +78,9 @@ class Convolution final : public ContractionKernel {
           problem_, PlanTarget{cudnn_->handle}, size_of(problem_.dtype), plan_->workspace_bytes());
     }
     check(cudnnSetStream(cudnn_->handle, gpu->stream()), "cudnnSetStream");
+    // A capture's stream ends with it, so the handle must not keep that one.
+    const auto put_back = [&](cudnnHandle_t handle) { cudnnSetStream(handle, gpu->own_stream()); };
+    const std::unique_ptr<cudnnContext, decltype(put_back)> lent(cudnn_->handle, put_back);
     (is_aligned ? *plan_ : *unaligned_plan_).run(cudnn_->handle, addresses, workspace);
   }
 

@@ -134,6 +134,7 @@ std::vector<Descriptor> engine_configs(const Descriptor& heuristic) {
         "counting a convolution's engines");
   std::vector<Descriptor> configs;
   std::vector<void*> raw;
+  raw.reserve(count);
   for (int64_t i = 0; i < count; ++i)
     raw.push_back(
         configs.emplace_back(Builder(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR).descriptor).get());

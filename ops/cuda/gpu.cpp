@@ -26,7 +26,7 @@ Owned<cudaEvent_t, cudaEventDestroy> new_event() {
 Gpu::Gpu(int index)
     : index_(index),
       stream_(new_stream()),
-      blocks_(index),
+      blocks_(index, stream_),
       pinned_(stream_),
       constants_(static_cast<uint64_t*>(blocks_.allocate(max_constants * sizeof(uint64_t)))) {
   check(cudaGetDeviceProperties(&properties_, index), "cudaGetDeviceProperties");

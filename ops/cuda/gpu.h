@@ -21,6 +21,7 @@ class Gpu final : public Backend {
 
   /// Where this thread queues work: the GPU's one stream, unless it is capturing.
   cudaStream_t stream() const;
+  cudaStream_t own_stream() const { return stream_; }
 
   /// The function `run` of `source`. Each source is compiled once.
   cudaKernel_t compiled(const std::string& source);

@@ -69,8 +69,8 @@ void BlockCache::trim() {
   free_cached();
 }
 
-// cudaFree waits for the work that still uses a block.
 void BlockCache::free_cached() {
+  check(cudaStreamSynchronize(stream_), "the queued work");  // It may still use them.
   stats_.cached_bytes = 0;
   for (const auto& [bytes, list] : std::exchange(cached_, {})) {
     for (void* block : list) check(cudaFree(block), "cudaFree");

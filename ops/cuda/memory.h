@@ -13,7 +13,7 @@ namespace tandem::cuda_backend {
 /// behind its last, and it can be handed out again at once.
 class BlockCache {
  public:
-  explicit BlockCache(int gpu) : gpu_(gpu) {}
+  BlockCache(int gpu, cudaStream_t stream) : gpu_(gpu), stream_(stream) {}
 
   void* allocate(size_t bytes);
   void deallocate(void* block, size_t bytes);
@@ -25,6 +25,7 @@ class BlockCache {
   void free_cached();
 
   int gpu_;
+  cudaStream_t stream_;
   std::mutex mutex_;
   std::unordered_map<size_t, std::vector<void*>> cached_;
   MemoryStats stats_;

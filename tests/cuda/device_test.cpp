@@ -60,6 +60,7 @@ TEST_CASE(
     }
   }
   const Tensor there = td::ones({3}).to(td::cuda());
+  CHECK_NOTHROW(td::check_gradients([](const Tensors& x) { return x[0] * x[1]; }, {there, there}));
   check_error([&] { there + weight; }, {"add:", "is on cpu", "is on cuda:0", ".to(device)"});
   check_error([&] { there.span<float>(); }, {"span:", "cuda:0"});
   CHECK(td::to_string(there) == "f32[3] on cuda:0 [1, 1, 1]");

@@ -168,7 +168,10 @@ cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
   return call([&] { *handle = new cudnnContext; });
 }
 cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
-  return call([&] { handle->stream = stream; });
+  return call([&] {
+    if (handle->stream != nullptr) require_live(handle->stream);
+    handle->stream = stream;
+  });
 }
 
 cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type, void** descriptor) {

@@ -48,6 +48,8 @@ bool is_device_address(const void* address);
 /// The host memory behind `bytes` of a live block of the current GPU.
 std::byte* memory_at(const void* address, size_t bytes);
 
+void require_live(cudaStream_t stream);
+
 /// Queues `work`, or records it if the stream is capturing. Afterwards, the ends of the blocks that
 /// `memory_at` has found since the last call are checked for stray writes.
 void enqueue(cudaStream_t stream, std::function<void()> work);

@@ -69,6 +69,7 @@ State& state() {
 }
 
 thread_local int current_gpu = 0;
+thread_local bool has_context = false;
 thread_local CUgraph_st* own_capture = nullptr;
 
 void forbid_in_capture() {
@@ -131,14 +132,19 @@ std::byte* memory_at(const void* address, size_t bytes) {
   return block.memory->data() + guard_bytes + (at - start);
 }
 
+void require_live(cudaStream_t stream) {
+  require(std::ranges::count(state().streams, stream) == 1,
+          "the stream is the default one, or has ended");
+}
+
 void enqueue(cudaStream_t stream, std::function<void()> work) {
   auto checked = [work = std::move(work), touched = std::exchange(state().touched, {})] {
     work();
     for (const Block& block : touched)
       require(block.has_whole_guards(), "a write missed its block");
   };
-  require(std::ranges::count(state().streams, stream) == 1,
-          "the stream is the default one, or has ended");
+  require(has_context, "this thread has set no GPU");
+  require_live(stream);
   require(stream->gpu == current_gpu, "the stream belongs to another GPU");
   if (stream->capture != nullptr) {
     stream->capture->nodes.emplace_back(std::move(checked));
@@ -199,6 +205,7 @@ cudaError_t cudaSetDevice(int gpu) {
   return call([&] {
     require(gpu >= 0 && gpu < gpu_count, "there is no such GPU");
     current_gpu = gpu;
+    has_context = true;
   });
 }
 
