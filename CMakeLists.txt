@@ -4,6 +4,7 @@ project(tandem VERSION 0.1.0 LANGUAGES CXX)
 option(BUILD_SHARED_LIBS "Build shared libraries" ON)
 option(TANDEM_ONEDNN "Use oneDNN 3 where it is the better kernel" ON)
 option(TANDEM_CUDA "Build tandem::cuda if the CUDA toolkit and cuDNN are found" ON)
+option(TANDEM_ONNX "Build tandem::onnx if ONNX and protobuf are found" ON)
 option(TANDEM_BENCH "Build the bench program" ${PROJECT_IS_TOP_LEVEL})
 option(TANDEM_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TANDEM_WERROR "Treat compiler warnings as errors" OFF)
@@ -50,6 +51,19 @@ endif()
 tandem_sources(data_sources models/data)
 tandem_library(tandem_data data ${data_sources})
 target_link_libraries(tandem_data PUBLIC tandem PRIVATE fmt::fmt JPEG::JPEG PNG::PNG ZLIB::ZLIB)
+
+if(TANDEM_ONNX)
+  tandem_sources(onnx_sources models/onnx)
+  tandem_library(tandem_onnx onnx ${onnx_sources})
+  target_link_libraries(tandem_onnx PUBLIC tandem
+    PRIVATE fmt::fmt ${tandem_onnx_proto} protobuf::libprotobuf)
+  # It only calls ops, so it is built for size and a quick compile.
+  target_compile_options(tandem_onnx PRIVATE $<$<CONFIG:Release>:-O1>)
+  if(NOT BUILD_SHARED_LIBS)
+    # bench's reference to it is weak, which takes nothing from an archive.
+    target_link_options(tandem_onnx INTERFACE LINKER:-u,tandem_onnx_entry)
+  endif()
+endif()
 
 tandem_sources(study_sources bench/study)
 tandem_library(tandem_study study ${study_sources})

@@ -1,5 +1,5 @@
 // Everything but pictures and their datasets, which are in tandem/models/data/. To call td::study,
-// link tandem::study.
+// link tandem::study; for td::load_onnx and td::export_onnx, tandem::onnx.
 #pragma once
 
 #include "tandem/autodiff/check_gradients.h"
@@ -24,6 +24,8 @@
 #include "tandem/models/nn/optimizers.h"
 #include "tandem/models/nn/sequential.h"
 #include "tandem/models/nn/transformer.h"
+#include "tandem/models/onnx/export.h"
+#include "tandem/models/onnx/model.h"
 #include "tandem/models/train/augment.h"
 #include "tandem/models/train/callback.h"
 #include "tandem/models/train/callbacks.h"
@@ -33,9 +35,12 @@
 #include "tandem/models/train/logs.h"
 #include "tandem/models/train/reporting.h"
 #include "tandem/models/zoo/catalog.h"
+#include "tandem/models/zoo/classifiers.h"
+#include "tandem/models/zoo/densenet.h"
 #include "tandem/models/zoo/gpt.h"
 #include "tandem/models/zoo/resnet.h"
 #include "tandem/models/zoo/small.h"
+#include "tandem/models/zoo/yolo.h"
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/attention.h"

@@ -66,6 +66,7 @@ void classify(const Flags& flags) {
   const ModelDescription stored = read_description(flags.weights).value_or(ModelDescription());
   const std::string usual = zoo::find_model(stored.model) != nullptr ? stored.model : "resnet18";
   const zoo::ModelInfo& info = require_model(flags.workload.empty() ? usual : flags.workload);
+  if (!info.is_classifier()) throw UsageError(fmt::format("{} is no classifier", info.name));
   const zoo::ModelSize sizes = model_size(info, flags);
   const Size2d size = sizes.image;
   std::vector<std::string> names = flags.labels.empty()

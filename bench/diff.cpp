@@ -29,8 +29,8 @@ bool is_slower_beyond_noise(const Json& before, const Json& after, const char* f
 
 std::vector<Change> changes_between(const Json& before, const Json& after, double tolerance) {
   std::vector<Change> changes;
-  for (const char* field :
-       {"median_s", "eager_s", "graph_s", "wall_s", "kernels", "peak_bytes", "arena_bytes"}) {
+  for (const char* field : {"median_s", "eager_s", "graph_s", "wall_s", "wall_time", "kernels",
+                            "peak_bytes", "arena_bytes"}) {
     if (!before.contains(field) || !after.contains(field)) continue;
     Change change{field, before[field], after[field], false};
     const bool is_time = std::string_view(field).ends_with("_s");
@@ -50,7 +50,7 @@ std::string value_text(std::string_view field, double value) {
 
 std::string label_of(const Json& row) {
   std::string label;
-  for (const char* key : {"workload", "framework", "task", "batch", "elements", "mode"}) {
+  for (const char* key : {"workload", "framework", "label", "task", "batch", "elements", "mode"}) {
     if (row.contains(key))
       label += (label.empty() ? "" : " ") +
                (row[key].is_string() ? row[key].get<std::string>() : row[key].dump());

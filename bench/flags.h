@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <stdexcept>
@@ -54,6 +55,19 @@ struct FitFlags {
   bool checks_nans = false;
 };
 
+struct SuiteFlags {
+  std::vector<std::string> models, labels;
+};
+
+struct KerasFlags {
+  int64_t epochs = 2;
+  std::optional<int64_t> images, train_images, eval_images;
+  std::optional<int> gpus;
+  bool is_eager = false, is_synthetic = true, distributes = false;
+  std::vector<std::string> callbacks{"ExamplesPerSecondCallback", "LoggingMetricCallback"};
+  std::string logger, log_dir, test_id;
+};
+
 /// The command line's values. Each command reads those that it offers.
 struct Flags {
   std::string workload;
@@ -81,6 +95,7 @@ struct Flags {
 
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
+  std::map<std::string, int64_t> dims;
   std::string dump_graph;
   std::string save_case;
   std::string trace;
@@ -101,6 +116,9 @@ struct Flags {
   std::vector<std::string> passed_on;
 
   FitFlags fit;
+  bool is_quick = false;
+  SuiteFlags suite;
+  KerasFlags keras;
   std::set<std::string> given;  ///< The flags that were typed, such as "--seed".
 
   std::vector<Mode> modes_or(const std::vector<Mode>& usual) const {

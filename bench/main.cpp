@@ -144,14 +144,34 @@ void add_step_flags(CLI::App& command, Flags& flags) {
       ->transform(one_of({"forward", "split", "step"}));
 }
 
+void add_dim_flag(CLI::App& command, Flags& flags) {
+  const auto set_dims = [&flags](const std::vector<std::string>& settings) {
+    for (const std::string& text : settings) {
+      const size_t equals = text.rfind('=');
+      int64_t size = 0;
+      if (equals == std::string::npos ||
+          !CLI::detail::lexical_cast(text.substr(equals + 1), size) || size < 1)
+        throw CLI::ValidationError("--dim", text + " is not NAME=N, with N from 1 up");
+      flags.dims[text.substr(0, equals)] = size;
+    }
+  };
+  command
+      .add_option_function<std::vector<std::string>>("--dim", set_dims,
+                                                     "NAME=N, for a symbolic size of an ONNX file")
+      ->allow_extra_args(false);
+}
+
 void add_workload_flags(CLI::App& command, Flags& flags) {
-  command.add_option("workload", flags.workload, "A name from `bench list`")->required();
+  command.add_option("workload", flags.workload, "A name from `bench list`, or an ONNX file")
+      ->required();
+  add_dim_flag(command, flags);
   command.add_option("--task", flags.task, "Inference, or a whole step of plain SGD")
       ->transform(one_of({"infer", "train"}));
   add_step_flags(command, flags);
   add_model_flags(command, flags);
   add_timing_flags(command, flags);
-  command.add_option("--input", flags.inputs, "An .npy file, once for each input, in order")
+  command
+      .add_option("--input", flags.inputs, "An .npy file for each input, in order or as NAME=FILE")
       ->allow_extra_args(false);
 }
 
@@ -159,7 +179,9 @@ void define_run(CLI::App& command, Flags& flags) {
   add_workload_flags(command, flags);
   command.add_option("--save-case", flags.save_case,
                      "A safetensors file for the weights, the inputs and the output");
-  command.add_option("--output", flags.outputs, "An .npy file, once for each output wanted")
+  command
+      .add_option("--output", flags.outputs,
+                  "An .npy file for each output wanted, in order or as NAME=FILE")
       ->allow_extra_args(false);
   command.add_option("--dump-graph", flags.dump_graph,
                      "A folder for the graph after each pass, as text and Graphviz");
@@ -198,8 +220,11 @@ void define_fit(CLI::App& command, Flags& flags) {
       return number >= 0 && number <= most ? "" : fmt::format("{} is not 0 to {}", text, most);
     });
   };
-  command.add_option("model", flags.workload, "A zoo model from `bench list`, or gpt-tiny")
+  command
+      .add_option("model", flags.workload,
+                  "A classifier from `bench list`, gpt-tiny, or an ONNX file")
       ->required();
+  add_dim_flag(command, flags);
   command
       .add_option(
           "--data", fit.data,
@@ -260,6 +285,102 @@ void define_dqn(CLI::App& command, Flags& flags) {
   add_execution_flags(command, flags);
 }
 
+void define_list(CLI::App& command, Flags& flags) {
+  command.add_option("model", flags.workload, "List the Variables of this model or ONNX file");
+  add_output_flags(command, flags);
+}
+
+void define_export(CLI::App& command, Flags& flags) {
+  command.add_option("model", flags.workload, "A name from `bench list`, or an ONNX file")
+      ->required();
+  command.add_option("--output", flags.output, "The ONNX file to write")->required();
+  command.add_option("--batch", flags.batch, "A fixed size, in place of the symbolic one")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
+  command.add_option("--seed", flags.seed, "Of random weights")->check(CLI::NonNegativeNumber);
+  add_model_flags(command, flags);
+  add_dim_flag(command, flags);
+}
+
+void add_suite_flags(CLI::App& command, Flags& flags) {
+  command.add_flag("--quick", flags.is_quick, "Small sizes, which end within two minutes");
+  add_batch_flags(command, flags);
+  add_model_flags(command, flags);
+  command.remove_option(command.get_option("--weights"));
+}
+
+// For the suites that time iterations of each of `models`.
+void add_iterating_suite_flags(CLI::App& command, Flags& flags,
+                               const std::vector<std::string>& models) {
+  command.preparse_callback([&flags, models](size_t) { flags.suite.models = models; });
+  command.add_option("--model", flags.suite.models, "Only these, with commas")
+      ->delimiter(',')
+      ->transform(one_of(models));
+  command.add_option("--task", flags.task, "Only this one")->transform(one_of({"infer", "train"}));
+  add_suite_flags(command, flags);
+  add_timing_flags(command, flags);
+  command.get_option("--warmup")->description("By default, as published");
+  command.get_option("--iters")->description("By default, as published");
+  for (const char* flag : {"--feed", "--weights-dtype"})
+    command.remove_option(command.get_option(flag));
+}
+
+void define_eager_suite(CLI::App& command, Flags& flags) {
+  add_iterating_suite_flags(command, flags, {"resnet50", "densenet"});
+  command.add_option("--label", flags.suite.labels, "Only these, such as eager_train, with commas")
+      ->delimiter(',');
+}
+
+void define_precision_suite(CLI::App& command, Flags& flags) {
+  add_iterating_suite_flags(command, flags, {"vgg16", "resnet152", "densenet161"});
+  command.get_option("--dtype")
+      ->description("What f32 is set against; by default, f16")
+      ->check(one_of({"f16", "bf16"}));
+}
+
+// With the original's names, which take --name=value, and for a bool --name and --noname too.
+void define_keras_suite(CLI::App& command, Flags& flags) {
+  KerasFlags& keras = flags.keras;
+  const auto count = [&](const char* name, auto& value, const char* help) {
+    command.add_option(name, value, help)->check(CLI::Range(int64_t{1}, int64_t{1} << 31));
+  };
+  const auto boolean = [&](const std::string& name, bool& value, const char* help) {
+    command.add_option("--" + name, value, help)->expected(0, 1)->default_str("true");
+    command.add_flag_callback("--no" + name, [&value] { value = false; })->group("");
+  };
+  command.add_option("--model", flags.workload,
+                     "Such as resnet50; with --quick, mobilenet by default");
+  boolean("eager", keras.is_eager, "Train op by op, not as a graph");
+  count("--batch_size", flags.batch, "By default, 32");
+  count("--train_epochs", keras.epochs, "By default, 2");
+  count("--num_images", keras.images, "Both of the next two");
+  count("--num_train_images", keras.train_images, "By default, 1000");
+  count("--num_eval_images", keras.eval_images, "By default, 50");
+  command.add_option("--num_gpus", keras.gpus, "By default 1 if there is one, else 0; -1 for all")
+      ->check(CLI::Range(-1, 1 << 20));
+  command.add_option("--callbacks", keras.callbacks, "With commas; by default, both")
+      ->delimiter(',')
+      ->transform(one_of({"ExamplesPerSecondCallback", "LoggingMetricCallback", "none"}));
+  boolean("use_synthetic_data", keras.is_synthetic, "It must stay true");
+  boolean("dist_strat", keras.distributes, "Changes nothing, but excludes --eager");
+  command.add_option("--benchmark_log_dir", keras.log_dir, "For metric.log and benchmark_run.log");
+  command.add_option("--benchmark_logger_type", keras.logger, "The folder alone selects files")
+      ->transform(one_of({"BaseBenchmarkLogger", "BenchmarkFileLogger"}));
+  command.add_option("--benchmark_test_id", keras.test_id, "For benchmark_run.log");
+  for (const std::string name :
+       {"--data_format", "--loss_scale", "--data_dir", "--model_dir",
+        "--inter_op_parallelism_threads", "--intra_op_parallelism_threads"}) {
+    const auto ignore = [name](const std::string&) {
+      std::fprintf(stderr, "bench: warning: %s is ignored, as in the original\n", name.c_str());
+    };
+    command.add_option_function<std::string>(name, ignore)->group("");
+  }
+  add_suite_flags(command, flags);
+  add_execution_flags(command, flags);
+  command.get_option("--dtype")->transform(
+      [](const std::string& name) { return name.starts_with("fp") ? "f" + name.substr(2) : name; });
+  command.remove_option(command.get_option("--weights-dtype"));
+}
+
 void define_compare(CLI::App& command, Flags& flags) {
   command.add_option("--python", flags.python, "The interpreter that has the peers");
   command.set_help_flag();
@@ -316,11 +437,13 @@ int run_command(int argc, char** argv) {
   app.require_subcommand(0, 1);
   add_timing_flags(app, flags);
   void (*chosen)(const Flags&) = tour;
+  CLI::App* parent = &app;
   const auto add_command = [&](const char* name, const char* summary, auto* command, auto* define) {
-    define(*app.add_subcommand(name, summary)->callback([&chosen, command] { chosen = command; }),
-           flags);
+    define(
+        *parent->add_subcommand(name, summary)->callback([&chosen, command] { chosen = command; }),
+        flags);
   };
-  add_command("list", "List the workloads and models", list, add_output_flags);
+  add_command("list", "List the workloads and models", list, define_list);
   add_command("run", "Time one workload in each mode", run, define_run);
   add_command("profile", "Show where the time goes, and what tracing buys", profile_command,
               define_profile);
@@ -333,6 +456,12 @@ int run_command(int argc, char** argv) {
   add_command("report", "Turn result files into a page of charts", report, define_report);
   add_command("diff", "Fail if a result got slower or larger", diff, define_diff);
   add_command("classify", "Print the five best classes of each picture", classify, define_classify);
+  add_command("export", "Write a model as an ONNX file", export_command, define_export);
+  parent = app.add_subcommand("suite", "Run a published benchmark protocol")->require_subcommand(1);
+  add_command("eager", "TensorFlow's eager ResNet50 and DenseNet", eager_suite, define_eager_suite);
+  add_command("keras", "TensorFlow's Keras application benchmark", keras_suite, define_keras_suite);
+  add_command("precision", "32 bits against 16, in both data formats", precision_suite,
+              define_precision_suite);
   try {
     // Often an unset shell variable, which would pass for a flag that was left out.
     if (std::any_of(argv, argv + argc, [](const char* word) { return *word == 0; }))
@@ -341,7 +470,8 @@ int run_command(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  for (const CLI::App* command : app.get_subcommands()) {
+  for (const CLI::App* command = &app; !command->get_subcommands().empty();) {
+    command = command->get_subcommands()[0];
     for (const CLI::Option* option : command->parse_order()) flags.given.insert(option->get_name());
   }
   if (flags.weights_dtype != "f32" && app.count("--dtype") == 0 &&

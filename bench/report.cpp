@@ -24,6 +24,7 @@ std::string case_name(const Json& row) {
     name += row.contains(key) ? ", " + field_text(row, key) : "";
   if (row.contains("batch")) name += ", batch " + count_label(row["batch"]);
   if (row.value("dtype", "f32") != "f32") name += ", " + field_text(row, "dtype");
+  if (row.value("data_format", "nchw") != "nchw") name += ", " + field_text(row, "data_format");
   if (row.contains("step_losses")) name += ", to step " + field_text(row, "steps");
   const double delay = row.value("dispatch_delay_s", 0.0);
   return delay == 0 ? name : fmt::format("{}, delayed {}", name, seconds_text(delay));
@@ -31,7 +32,7 @@ std::string case_name(const Json& row) {
 
 std::string runner_name(const Json& row) {
   return (row.contains("framework") ? field_text(row, "framework") + " " : "") +
-         field_text(row, "mode");
+         field_text(row, row.contains("wall_time") ? "label" : "mode");
 }
 
 // The rows that have `field`, by case, in order of appearance.
@@ -92,7 +93,7 @@ std::string savings_by_cause(const Rows& rows) {
 
 std::string time_bars(const Rows& rows, bool of_peers) {
   std::string charts;
-  for (const char* field : {"median_s", "wall_s"}) {
+  for (const char* field : {"median_s", "wall_s", "wall_time"}) {
     for (const auto& [name, members] : cases_with(rows, field)) {
       std::vector<Bar> bars;
       for (const Json& row : members) {

@@ -64,30 +64,13 @@ ResultFile read_results(const std::string& path) {
 
 Json identity_of(const Json& row) {
   Json identity = Json::object();
-  for (const char* key : {"workload",
-                          "mode",
-                          "task",
-                          "batch",
-                          "elements",
-                          "image_size",
-                          "dtype",
-                          "data_format",
-                          "device",
-                          "threads",
-                          "kernel_library",
-                          "winograd",
-                          "feed",
-                          "tf32",
-                          "deterministic",
-                          "trace_scope",
-                          "dispatch_delay_s",
-                          "env",
-                          "framework",
-                          "weights_dtype",
-                          "data",
-                          "optimizer",
-                          "first_step",
-                          "steps"}) {
+  for (
+      const char* key :
+      {"workload",         "mode",     "task",      "batch",         "elements",      "image_size",
+       "input_shapes",     "label",    "dtype",     "data_format",   "device",        "threads",
+       "kernel_library",   "winograd", "feed",      "tf32",          "deterministic", "trace_scope",
+       "dispatch_delay_s", "env",      "framework", "weights_dtype", "data",          "optimizer",
+       "first_step",       "steps"}) {
     if (row.contains(key)) identity[key] = row[key];
   }
   return identity;

@@ -26,6 +26,15 @@ TraceOptions dumping_to(const std::filesystem::path& folder) {
   }};
 }
 
+std::map<size_t, std::string> output_files(const Workload& workload, const Flags& flags) {
+  if (flags.outputs.empty()) return {};
+  std::vector<std::string> names = workload.output_names;
+  const size_t count = graph_of(workload.subject.step, workload.subject.inputs).results.size();
+  while (names.size() < count)
+    names.push_back(count == 1 ? "output" : fmt::format("output_{}", names.size()));
+  return match_files("--output", flags.outputs, names);
+}
+
 void save_case(const std::string& path, const Workload& workload, const Tensor& output) {
   TensorFile contents{{{"output", output}}};
   for (const auto& [name, variable] : workload.state) contents.tensors["state." + name] = variable;
@@ -37,20 +46,17 @@ void save_case(const std::string& path, const Workload& workload, const Tensor& 
 }  // namespace
 
 void run(const Flags& flags) {
-  if (flags.outputs.size() > 1)
-    throw UsageError(fmt::format("{} has one output, but --output is given {} times",
-                                 flags.workload, flags.outputs.size()));
   if (!flags.dump_graph.empty() && !flags.modes.empty() &&
       std::ranges::count(flags.modes, Mode::graph) == 0) {
     throw UsageError("--dump-graph needs graph among the modes");
   }
-  for (const std::string& path : flags.outputs) const detail::OutputFile can_be_written(path);
-
   Workload workload = make_workload(flags);
+  const std::map<size_t, std::string> files = output_files(workload, flags);
+  for (const auto& [index, path] : files) const detail::OutputFile can_be_written(path);
   if (!flags.dump_graph.empty()) workload.options.trace = dumping_to(flags.dump_graph);
   const Study result = study(workload.options, workload.subject);
   const TensorList& outputs = result.runs.back().outputs;
-  for (size_t i = 0; i < flags.outputs.size(); ++i) save_npy(flags.outputs[i], outputs[i]);
+  for (const auto& [index, path] : files) save_npy(path, outputs[index]);
   if (!flags.save_case.empty()) save_case(flags.save_case, workload, outputs[0]);
   fmt::print("{}", flags.json ? result.json() : result.text());
 }

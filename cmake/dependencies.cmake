@@ -24,6 +24,22 @@ if(TANDEM_CUDA)
   endif()
 endif()
 
+if(TANDEM_ONNX)
+  # Older releases of protobuf come with no package file, and of ONNX with no namespace.
+  find_package(Protobuf CONFIG QUIET)
+  if(NOT Protobuf_FOUND)
+    find_package(Protobuf MODULE QUIET)
+  endif()
+  if(Protobuf_FOUND)
+    find_package(ONNX 1.12 QUIET)
+  endif()
+  set(tandem_onnx_proto $<IF:$<TARGET_EXISTS:ONNX::onnx_proto>,ONNX::onnx_proto,onnx_proto>)
+  if(NOT ONNX_FOUND)
+    message(NOTICE "Tandem: no ONNX with protobuf was found, so tandem::onnx is not built")
+    set(TANDEM_ONNX OFF)
+  endif()
+endif()
+
 # Highway compiles its files once per instruction set, so only these are kept.
 set(tandem_vector_targets "HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR")
 if(hwy_VERSION VERSION_GREATER_EQUAL 1.0.5)

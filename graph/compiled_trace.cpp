@@ -60,7 +60,8 @@ bool CompiledTrace::matches(const CallKey& key) const {
         (is_taped_ && is_tracked(argument.impl().id) != call_.is_tracked[i]))
       return false;
   }
-  return still_hold(call_.switches_read) && has_own_generator();
+  return still_hold(call_.switches_read) && has_own_generator() &&
+         (call_.arguments_read.empty() || call_.has_values_read(key.arguments));
 }
 
 std::string CompiledTrace::difference(const CallKey& key) const {
@@ -89,6 +90,8 @@ std::string CompiledTrace::difference(const CallKey& key) const {
   if (context.device != default_device_) return "it is under another DeviceScope";
   if (!still_hold(call_.switches_read))
     return "a switch changed, such as train or eval, or a Variable's trainable flag";
+  if (!call_.has_values_read(key.arguments))
+    return "an argument that is read on the host, such as a shape, has other values";
   if (!has_own_generator())
     return "it draws from the default generator, and each thread has its own";
   return "a tape watches other values";

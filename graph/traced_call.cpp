@@ -28,6 +28,7 @@ TracedCall::TracedCall(FlatFunction function, const Flat& arguments, bool is_tap
   for (const Tensor& argument : arguments.tensors)
     is_tracked.push_back(detail::is_tracked(argument.impl().id));
   GraphTracer tracer(graph);
+  tracer.arguments = arguments.tensors;
   std::optional<Tape> tape;
   if (is_taped) tape.emplace();
   Flat placeholders = arguments;
@@ -45,6 +46,7 @@ TracedCall::TracedCall(FlatFunction function, const Flat& arguments, bool is_tap
   has_backward = tape && trace_backward(tracer, *tape, placeholders);
   if (tape && !has_backward) graph = backward = {};
   result_structure.tensors.clear();
+  arguments_read = std::move(tracer.arguments_read);
   switches_read = std::move(tracer.switches_read);
   switches_written = std::move(tracer.switches_written);
   captured_tensors = std::move(tracer.captured_tensors);
@@ -98,6 +100,13 @@ bool TracedCall::trace_backward(GraphTracer& tracer, Tape& tape, const Flat& pla
   backward.arguments.insert(backward.arguments.end(), upstream_values.begin(),
                             upstream_values.end());
   return true;
+}
+
+bool TracedCall::has_values_read(const Flat& arguments) const {
+  const NoGrad no_grad;
+  return std::ranges::all_of(arguments_read, [&](const auto& read) {
+    return has_same_bits(read.second, arguments.tensors[read.first]);
+  });
 }
 
 std::string TracedCall::change_in(const TracedCall& later) const {

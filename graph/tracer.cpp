@@ -95,6 +95,20 @@ void GraphTracer::apply(const Op& op, Inputs inputs, const Attrs& attrs,
   graph_->nodes.push_back(std::move(node));
 }
 
+Tensor GraphTracer::specialize(const Tensor& argument) {
+  if (!stands_for_a_value(argument)) return argument;
+  const auto position = static_cast<size_t>(
+      std::ranges::find(graph_->arguments, value_of(argument)) - graph_->arguments.begin());
+  if (position >= arguments.size()) {
+    fail(
+        "specialize: {} is computed in the trace, so its values are not known; pass it as an "
+        "argument of the traced function",
+        argument.spec());
+  }
+  values_of("specialize", arguments[position]);
+  return arguments_read.try_emplace(position, owned_copy(arguments[position])).first->second;
+}
+
 Graph::Capture& GraphTracer::capture_of(const Variable& variable) {
   const auto [found, is_new] = captures_.try_emplace(variable.id(), graph_->variables.size());
   if (is_new) {

@@ -31,6 +31,8 @@ Tensor relu(const Tensor& x) { return apply_to_floats(ops::relu, x); }
 Tensor sigmoid(const Tensor& x) { return apply_to_floats(ops::sigmoid, x); }
 Tensor tanh(const Tensor& x) { return apply_to_floats(ops::tanh, x); }
 
+Tensor relu6(const Tensor& x) { return minimum(relu(x), 6); }
+
 Tensor leaky_relu(const Tensor& x, double slope) { return where(x > 0, x, x * slope); }
 
 Tensor silu(const Tensor& x) { return x * sigmoid(x); }

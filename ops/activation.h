@@ -6,6 +6,8 @@
 namespace tandem {
 
 Tensor relu(const Tensor& x);
+/// ReLU, capped at 6.
+Tensor relu6(const Tensor& x);
 Tensor leaky_relu(const Tensor& x, double slope = 0.01);
 Tensor sigmoid(const Tensor& x);
 Tensor tanh(const Tensor& x);

@@ -1,7 +1,9 @@
 #include "tandem/ops/conv.h"
 
+#include "tandem/ops/arithmetic.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/reduce.h"
+#include "tandem/ops/view.h"
 
 namespace tandem {
 namespace {
@@ -127,6 +129,35 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
   const Tensor image = as_kernel_image(cast(x, dtype));
   if (!bias.defined()) return apply(ops::conv2d, {image, weight}, attrs);
   return apply(ops::conv2d, {image, weight, contiguous(cast(bias, dtype))}, attrs);
+}
+
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const ConvOptions& options, Size2d output_padding) {
+  constexpr const char* name = "conv_transpose2d";
+  detail::require_image(name, x.spec());
+  const DType dtype = detail::contraction_dtype(name, x, weight, bias);
+  const auto& [stride, padding, dilation, groups] = options;
+  if (weight.rank() != 4 || weight.size(0) != x.size(1) || groups < 1 || x.size(1) % groups != 0) {
+    fail(
+        "{}: the weight {} in {} group(s) does not suit {}; it must be "
+        "[in,out/groups,height,width]",
+        name, weight.spec(), groups, x.spec());
+  }
+  const auto side = [&](int axis, int64_t Size2d::* field, int64_t cut) {
+    return ((x.size(axis) - 1) * stride.*field) + ((weight.size(axis) - 1) * dilation.*field) + 1 +
+           output_padding.*field - cut;
+  };
+  const Window window{{weight.size(2), weight.size(3)}, stride, padding, dilation};
+  const Size2d image{side(2, &Size2d::height, padding.top + padding.bottom),
+                     side(3, &Size2d::width, padding.left + padding.right)};
+  if (std::min(image.height, image.width) < 1)
+    fail("{}: the padding leaves nothing of {}; pad by less", name, x.spec());
+  const Size2d places = window.positions(name, Spec(dtype, {1, 1, image.height, image.width}));
+  if (places.height != x.size(2) || places.width != x.size(3))
+    fail("{}: the output padding must be 0 or more, and less than the stride", name);
+  const Tensor y = apply(ops::conv2d_input_gradient, {as_kernel_image(cast(x, dtype)), weight},
+                         Attrs::of(ConvAttrs{0, window, groups, image}));
+  return bias.defined() ? y + reshape(cast(bias, dtype), {y.size(1), 1, 1}) : y;
 }
 
 }  // namespace tandem

@@ -18,6 +18,11 @@ struct ConvOptions {
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
               const ConvOptions& options = {});
 
+/// The transpose of that convolution, for `weight` [C,out/groups,kh,kw]. `output_padding` adds rows
+/// and columns at the bottom and the right.
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                        const ConvOptions& options = {}, Size2d output_padding = 0);
+
 /// Shared by the convolution and its two gradients, which are each other's gradients too.
 struct ConvAttrs {
   int64_t epilogue = 0;

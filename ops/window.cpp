@@ -4,6 +4,16 @@
 
 namespace tandem {
 
+Padding2d same_padding(Size2d image, Size2d size, Size2d stride, Size2d dilation) {
+  const auto total = [&](int64_t Size2d::* axis) {
+    const int64_t extent = ((size.*axis - 1) * dilation.*axis) + 1;
+    const int64_t left_over = ((image.*axis - 1) % std::max<int64_t>(stride.*axis, 1)) + 1;
+    return std::max<int64_t>(extent - left_over, 0);
+  };
+  const Size2d both{total(&Size2d::height), total(&Size2d::width)};
+  return {both.height / 2, (both.height + 1) / 2, both.width / 2, (both.width + 1) / 2};
+}
+
 Size2d Window::positions(const char* op, const Spec& image) const {
   constexpr int64_t limit = int64_t{1} << 24;
   const auto require = [&](const char* what, const Dims& values, int64_t least) {

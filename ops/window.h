@@ -26,6 +26,10 @@ struct Padding2d {
   int64_t top, bottom, left, right;
 };
 
+/// TensorFlow's SAME: the least padding that gives ceil(side / stride) places, with any odd row or
+/// column after the image.
+Padding2d same_padding(Size2d image, Size2d size, Size2d stride, Size2d dilation = 1);
+
 struct Window {
   Size2d size;
   Size2d stride;

@@ -49,6 +49,10 @@ NameScope::~NameScope() {
   if (path_ != nullptr) path_->resize(length_before_);
 }
 
+Tensor specialize(const Tensor& x) {
+  return is_tracing() ? detail::context.tracer->specialize(x) : x;
+}
+
 bool is_tracing() { return context.tracer != nullptr; }
 
 bool wants_names() { return context.scope != nullptr; }

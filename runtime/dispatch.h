@@ -69,6 +69,10 @@ class NameScope {
 
 /// Whether this thread is inside a trace.
 bool is_tracing();
+/// `x` with values that the host can read, also in a trace. There it must be one of the traced
+/// function's own arguments, and the trace is reused only for these values.
+Tensor specialize(const Tensor& x);
+
 /// Whether a trace or a profiler wants this thread's NameScopes.
 bool wants_names();
 

@@ -45,6 +45,7 @@ class Tracer {
 
   virtual void apply(const Op& op, Inputs inputs, const Attrs& attrs,
                      std::span<Tensor> outputs) = 0;
+  virtual Tensor specialize(const Tensor& argument) = 0;
   virtual Tensor read(const Variable& variable) = 0;
   virtual void write(const Variable& variable, const Tensor& value) = 0;
   virtual bool read(const Switch& flag) = 0;

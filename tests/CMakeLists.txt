@@ -41,11 +41,18 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   tandem_test(malloc no_malloc_test.cpp)
 endif()
 
+if(TANDEM_ONNX)
+  tandem_sources(sources onnx)
+  tandem_test(onnx ${sources})
+  target_link_libraries(onnx_tests PRIVATE tandem_onnx ${tandem_onnx_proto} protobuf::libprotobuf)
+endif()
+
 if(TANDEM_BENCH)
   tandem_sources(sources bench)
   tandem_test(bench ${sources})
   target_link_libraries(bench_tests PRIVATE tandem_study PNG::PNG nlohmann_json::nlohmann_json)
-  target_compile_definitions(bench_tests PRIVATE BENCH_PROGRAM="$<TARGET_FILE:bench>")
+  target_compile_definitions(bench_tests PRIVATE BENCH_PROGRAM="$<TARGET_FILE:bench>"
+    TANDEM_ONNX=$<BOOL:${TANDEM_ONNX}>)
   add_dependencies(bench_tests bench)
 endif()
 

@@ -46,7 +46,9 @@ int64_t steady_allocations(const std::function<void()>& call) {
 TEST_CASE("a steady one-thread call makes no malloc") {
   td::set_num_threads(1);
   REQUIRE(steady_allocations([] { td::ones({99}).to_vector<float>(); }) == 1);
-  for (const td::zoo::ModelInfo& info : td::zoo::models()) {
+  // Depthwise convolutions are left out, because oneDNN runs them.
+  for (const char* name : {"mlp", "cnn", "resnet18", "resnet50-v1.5", "densenet121"}) {
+    const td::zoo::ModelInfo& info = *td::zoo::find_model(name);
     const td::nn::AnyModule model = info.make({info.size.channels, 32, 10});
     const td::nn::Adam adam(model.parameters());
     const Tensor x = td::randn({2, info.size.channels, 32, 32});

@@ -10,6 +10,7 @@
 #include "tandem/ops/compare.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/runtime/async.h"
+#include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem::bench {
@@ -155,8 +156,9 @@ double max_rel_error(std::span<const Tensor> actual, std::span<const Tensor> exp
   double magnitude = 0;
   for (size_t i = 0; i < expected.size(); ++i) {
     if (expected[i].numel() == 0) continue;
-    difference = larger_or_nan(difference, max(abs(actual[i] - expected[i])).item<double>());
-    magnitude = larger_or_nan(magnitude, max(abs(expected[i])).item<double>());
+    const Tensor wanted = is_float(expected[i].dtype()) ? expected[i] : cast(expected[i], f64);
+    difference = larger_or_nan(difference, max(abs(actual[i] - wanted)).item<double>());
+    magnitude = larger_or_nan(magnitude, max(abs(wanted)).item<double>());
   }
   return difference == 0 ? 0 : difference / magnitude;
 }

@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "tandem/bench/workloads/onnx.h"
 #include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/data/idx.h"
 #include "tandem/models/data/image_folder.h"
@@ -155,15 +156,63 @@ nn::AnyModule with_new_head(const zoo::ModelInfo& info, const zoo::ModelSize& si
   return model;
 }
 
+LabelledSplit labelled_images(const zoo::ModelInfo& info, zoo::ModelSize& size,
+                              const Flags& flags) {
+  LabelledSplit images = is_synthetic(flags)             ? synthetic_images(size, flags)
+                         : is_idx_folder(flags.fit.data) ? idx_images(info, size, flags)
+                                                         : folder_images(info, size, flags);
+  hold_out(images.data, flags);
+  augment_and_lay_out(images.data, size, flags);
+  return images;
+}
+
+// The file has one input, of images or of flat square grey ones, and gives logits.
+Problem onnx_problem(Flags flags) {
+  flags.task = "train";
+  flags.batch = flags.batch.value_or(1);
+  const OnnxModel model = load_model_file(flags);
+  const auto refuse = [&] {
+    fail(
+        "{}: fit needs one f32 input, [batch,channels,height,width] or [batch,pixels], and a first "
+        "output [batch,classes]; train other models with the library",
+        flags.workload);
+  };
+  if (model.inputs().size() != 1 || model.inputs()[0].dtype != f32) refuse();
+  Shape shape = input_shapes(model, flags, TensorList(1))[0];
+  const Graph graph = graph_of(model, detail::stand_in(shape));
+  const Shape& logits = graph.values[graph.results[0]].shape();
+  if (logits.size() != 2 || (shape.size() != 2 && shape.size() != 4)) refuse();
+  const int64_t side = std::llround(std::sqrt(shape[1]));
+  const zoo::ModelSize own =
+      shape.size() == 4         ? zoo::ModelSize{shape[1], {shape[2], shape[3]}, logits[1]}
+      : side * side == shape[1] ? zoo::ModelSize{1, side, logits[1]}
+                                : zoo::ModelSize{1, {1, shape[1]}, logits[1]};
+  // As with --weights, the data must take the model's size.
+  Flags fixed = flags;
+  fixed.weights = flags.workload;
+  const zoo::ModelInfo info{.name = flags.workload, .size = own};
+  zoo::ModelSize size = own;
+  auto [data, names] = labelled_images(info, size, fixed);
+  if (size.classes > own.classes)
+    fail("{}: gives {} classes, but {} has {}", flags.workload, own.classes, flags.fit.data,
+         size.classes);
+  shape.erase(0);
+  const SampleTransform as_declared = [shape](const Sample& sample, const Generator&) -> Sample {
+    return {reshape(sample.input, shape), sample.target};
+  };
+  return {{with(data.training, as_declared), with(data.held_out, as_declared)},
+          {std::filesystem::path(flags.workload).filename().string()},
+          [model] { return model.to(default_device()); }};
+}
+
 Problem image_problem(const zoo::ModelInfo& info, const Flags& flags) {
+  if (!info.is_classifier())
+    throw UsageError(
+        fmt::format("fit trains classifiers and gpt-tiny, and {} is neither", info.name));
   const zoo::ModelSize stored = model_size(info, flags);
   zoo::ModelSize size = stored;
   size.classes = flags.fit.classes.value_or(size.classes);
-  auto [data, names] = is_synthetic(flags)             ? synthetic_images(size, flags)
-                       : is_idx_folder(flags.fit.data) ? idx_images(info, size, flags)
-                                                       : folder_images(info, size, flags);
-  hold_out(data, flags);
-  augment_and_lay_out(data, size, flags);
+  auto [data, names] = labelled_images(info, size, flags);
 
   bool needs_head = false;
   if (!flags.weights.empty()) {
@@ -210,6 +259,7 @@ Problem make_problem(const Flags& flags) {
   if (flags.given.contains("--samples") && !is_synthetic(flags))
     throw UsageError("--samples is for --data synthetic");
   if (flags.workload == "gpt-tiny") return language_problem(flags);
+  if (is_model_file(flags.workload)) return onnx_problem(starting_from(flags));
   return image_problem(require_model(flags.workload), starting_from(flags));
 }
 

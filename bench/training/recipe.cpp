@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "tandem/bench/workloads/onnx.h"
 #include "tandem/models/train/callbacks.h"
 #include "tandem/models/zoo/catalog.h"
 #include "tandem/runtime/internal/format.h"
@@ -119,7 +120,7 @@ Flags complete_recipe(Flags flags) {
   if (fit.schedule.empty()) fit.schedule = fit.epochs ? "linear" : "constant";
   if (fit.loss_scale.empty()) fit.loss_scale = flags.dtype == "f16" ? "dynamic" : "none";
   if (!fit.learning_rate) {
-    const bool fine_tunes = !flags.weights.empty();
+    const bool fine_tunes = !flags.weights.empty() || is_model_file(flags.workload);
     fit.learning_rate = (fit.optimizer == "sgd" ? 1e-2 : 1e-3) / (fine_tunes ? 10 : 1);
   }
   if (fit.momentum != 0 && fit.optimizer != "sgd")

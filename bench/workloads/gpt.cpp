@@ -45,7 +45,7 @@ Workload gpt_workload(const Flags& flags) {
   };
   Workload workload;
   workload.options.batch = tokens.size(0);
-  workload.options.parameters = count_parameters(any);
+  workload.options.parameters = count_parameters(any.state());
   workload.subject = {decode, {contiguous(slice(tokens, 1, last, last + 1)), tensor(last)}};
   workload.state = any.state();
   for (size_t i = 0; i < cache.size(); ++i) {

@@ -42,7 +42,7 @@ Workload dqn_workload(const Flags& flags) {
   const int64_t batch = flags.batch.value_or(default_dqn_batch);
   const nn::AnyModule online = make_model(dqn_model, flags);
   Workload workload{
-      {.task = "train", .batch = batch, .parameters = count_parameters(online)},
+      {.task = "train", .batch = batch, .parameters = count_parameters(online.state())},
       q_update(online, online.clone(), 0.9, flags.workload == "dqn-sliced", flags.trace_scope),
       online.state()};
   const Generator noise(~flags.seed);

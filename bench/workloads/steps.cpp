@@ -11,14 +11,39 @@ constexpr double learning_rate = 1e-3;
 
 using Update = std::function<void(const TensorList& gradients)>;
 
-Step step_of(const Forward& forward, const Loss& loss, const std::vector<Variable>& parameters,
-             const Update& update) {
-  return [=](const TensorList& inputs) {
-    Tape tape;
-    const Tensor value = loss(forward(inputs[0]), inputs);
-    update(tape.gradient(value, PoolVector<Source>(parameters.begin(), parameters.end())));
-    return TensorList{value};
+using LossOfAll = std::function<Tensor(const TensorList& outputs, const TensorList& inputs)>;
+
+// The model takes the first `model_inputs` of the step's inputs.
+Subject training_subject(const Step& forward, size_t model_inputs, const LossOfAll& loss,
+                         const std::shared_ptr<const nn::Optimizer>& optimizer,
+                         const std::string& scope, TensorList inputs) {
+  const auto step_of = [=, parameters = optimizer->parameters()](const Step& model,
+                                                                 const Update& update) -> Step {
+    return [=](const TensorList& all) {
+      Tape tape;
+      const Tensor value = loss(model({all.data(), all.data() + model_inputs}), all);
+      update(tape.gradient(value, PoolVector<Source>(parameters.begin(), parameters.end())));
+      return TensorList{value};
+    };
   };
+  const Update update = [optimizer](const TensorList& gradients) { optimizer->step(gradients); };
+  Subject subject{step_of(forward, update), std::move(inputs)};
+  if (scope == "step") return subject;
+  subject.trace_parts = [=](const Variant& variant) {
+    const auto traced = trace(forward, variant.mode, variant.options);
+    const Update own_update =
+        scope == "split" ? Update(trace(update, variant.mode, variant.options)) : update;
+    return TracedStep{step_of(traced, own_update), [traced] { return traced.stats().plan; }};
+  };
+  return subject;
+}
+
+Tensor mean_squares(const TensorList& outputs, const TensorList& /*inputs*/) {
+  Tensor total = zeros({});
+  for (const Tensor& output : outputs) {
+    if (is_float(output.dtype())) total += mean(square(cast(output, f32)));
+  }
+  return total;
 }
 
 }  // namespace
@@ -26,17 +51,39 @@ Step step_of(const Forward& forward, const Loss& loss, const std::vector<Variabl
 Subject training_step(const Forward& forward, const Loss& loss,
                       const std::shared_ptr<const nn::Optimizer>& optimizer,
                       const std::string& scope, TensorList inputs) {
-  const Update update = [optimizer](const TensorList& gradients) { optimizer->step(gradients); };
-  Subject subject{step_of(forward, loss, optimizer->parameters(), update), std::move(inputs)};
-  if (scope == "step") return subject;
-  subject.trace_parts = [=](const Variant& variant) {
-    const auto traced = trace(forward, variant.mode, variant.options);
-    const Update own_update =
-        scope == "split" ? Update(trace(update, variant.mode, variant.options)) : update;
-    return TracedStep{step_of(traced, loss, optimizer->parameters(), own_update),
-                      [traced] { return traced.stats().plan; }};
-  };
-  return subject;
+  return training_subject(
+      [forward](const TensorList& own) { return TensorList{forward(own[0])}; }, 1,
+      [loss](const TensorList& outputs, const TensorList& all) { return loss(outputs[0], all); },
+      optimizer, scope, std::move(inputs));
+}
+
+Workload network_workload(const std::vector<nn::NamedVariable>& state, const Step& forward,
+                          TensorList inputs, const Flags& flags) {
+  const bool is_batched = !inputs.empty() && inputs[0].rank() > 0;
+  Workload workload{
+      {.batch = is_batched ? inputs[0].size(0) : 1, .parameters = count_parameters(state)},
+      {forward, inputs},
+      state};
+  if (!flags.trains()) return workload;
+  std::vector<Variable> parameters;
+  for (const auto& [name, variable] : state) {
+    if (variable.trainable()) parameters.push_back(variable);
+  }
+  if (parameters.empty()) fail("{}: has no weights to train", flags.workload);
+  const size_t model_inputs = inputs.size();
+  const Graph graph = graph_of(forward, inputs);
+  LossOfAll loss = mean_squares;
+  if (const Spec& first = graph.values[graph.results[0]];
+      is_float(first.dtype()) && first.rank() == 2 && first.shape()[1] > 1) {
+    inputs.push_back(randint(0, first.shape()[1], {first.shape()[0]}));
+    loss = [](const TensorList& outputs, const TensorList& all) {
+      return cross_entropy(outputs[0], all.back());
+    };
+  }
+  workload.subject = training_subject(forward, model_inputs, loss,
+                                      std::make_shared<nn::SGD>(parameters, learning_rate),
+                                      flags.trace_scope, std::move(inputs));
+  return workload;
 }
 
 Workload classifier_workload(const nn::AnyModule& model, const Forward& forward,
@@ -44,7 +91,7 @@ Workload classifier_workload(const nn::AnyModule& model, const Forward& forward,
                              const Flags& flags) {
   require_at_most_inputs(flags, flags.trains() ? 2 : 1);
   Workload workload{
-      {.batch = input.size(0), .parameters = count_parameters(model)}, {}, model.state()};
+      {.batch = input.size(0), .parameters = count_parameters(model.state())}, {}, model.state()};
   model.train(flags.trains());
   if (!flags.trains()) {
     workload.subject = {[=](const TensorList& inputs) { return TensorList{forward(inputs[0])}; },

@@ -21,6 +21,11 @@ Workload classifier_workload(const nn::AnyModule& model, const Forward& forward,
                              const Tensor& input, const Shape& labels_shape, int64_t classes,
                              const Flags& flags);
 
+/// Inference, or training with plain SGD. Where the first output is [batch,classes], the loss is
+/// the cross-entropy of random labels; otherwise it is each float output's mean square.
+Workload network_workload(const std::vector<nn::NamedVariable>& state, const Step& forward,
+                          TensorList inputs, const Flags& flags);
+
 Tensor load_float_input(const std::string& path);
 void require_at_most_inputs(const Flags& flags, size_t count);
 /// Throws if `--batch` contradicts the input file.

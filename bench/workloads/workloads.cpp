@@ -1,6 +1,9 @@
 #include "tandem/bench/workloads/workloads.h"
 
+#include <fmt/ranges.h>
+
 #include "tandem/bench/rows.h"
+#include "tandem/bench/workloads/onnx.h"
 #include "tandem/bench/workloads/steps.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
@@ -64,7 +67,19 @@ Workload model_workload(const zoo::ModelInfo& info, const Flags& flags) {
   const Forward forward = [model, is_nhwc = flags.is_nhwc()](const Tensor& x) {
     return call_model(model, x, is_nhwc);
   };
-  Workload workload = classifier_workload(model, forward, images, {shape[0]}, size.classes, flags);
+  const Step raw_outputs = [model, is_nhwc = flags.is_nhwc()](const TensorList& inputs) {
+    TensorList outputs;
+    for (const Tensor& output :
+         model.outputs(is_nhwc ? transpose(inputs[0], {0, 3, 1, 2}) : inputs[0]))
+      outputs.push_back(cast(output, f32));
+    return outputs;
+  };
+  model.train(flags.trains());
+  if (!info.is_classifier()) require_at_most_inputs(flags, 1);
+  Workload workload =
+      info.is_classifier()
+          ? classifier_workload(model, forward, images, {shape[0]}, size.classes, flags)
+          : network_workload(model.state(), raw_outputs, {images}, flags);
   workload.options.name = info.name;
   workload.options.settings["image_size"] = fmt::format("{}x{}", image.height, image.width);
   return workload;
@@ -78,8 +93,12 @@ Workload make_workload(const Flags& flags) {
   const auto* other = std::ranges::find(others, flags.workload, &WorkloadInfo::name);
   if (other != others.end() && flags.image_size)
     throw UsageError(fmt::format("{} takes no images; leave out --image-size", other->name));
+  if (!flags.dims.empty() && !is_model_file(flags.workload))
+    throw UsageError("--dim is for an ONNX file");
   Workload workload = other != others.end() ? other->make(flags)
-                                            : model_workload(require_model(flags.workload), flags);
+                      : is_model_file(flags.workload)
+                          ? onnx_workload(flags)
+                          : model_workload(require_model(flags.workload), flags);
   StudyOptions& options = workload.options;
   if (options.name.empty()) options.name = flags.workload;
   if (flags.trains()) options.task = flags.task;
@@ -121,10 +140,38 @@ Tensor call_model(const nn::AnyModule& model, const Tensor& images, bool is_nhwc
   return cast(is_nhwc ? model(transpose(images, {0, 3, 1, 2})) : model(images), f32);
 }
 
-int64_t count_parameters(const nn::AnyModule& model) {
+int64_t count_parameters(const std::vector<nn::NamedVariable>& state) {
   int64_t count = 0;
-  for (const auto& entry : model.state()) count += entry.variable.spec().numel();
+  for (const auto& entry : state) count += entry.variable.spec().numel();
   return count;
+}
+
+std::map<size_t, std::string> match_files(const char* flag, const std::vector<std::string>& files,
+                                          const std::vector<std::string>& names) {
+  const std::string listed = fmt::format("{}", fmt::join(names, ", "));
+  if (files.size() > names.size())
+    throw UsageError(fmt::format("{} is given {} times, for [{}]", flag, files.size(), listed));
+  std::map<size_t, std::string> matched;
+  std::vector<std::string> unnamed;
+  for (const std::string& file : files) {
+    const auto named = std::ranges::find_if(
+        names, [&](const std::string& name) { return file.starts_with(name + "="); });
+    if (named != names.end()) {
+      if (!matched.emplace(named - names.begin(), file.substr(named->size() + 1)).second)
+        throw UsageError(fmt::format("{} names {} twice", flag, *named));
+    } else if (file.find('=') < file.find('/')) {
+      throw UsageError(
+          fmt::format("{} {} names none of [{}]; write a file with = in its name as ./FILE", flag,
+                      file, listed));
+    } else {
+      unnamed.push_back(file);
+    }
+  }
+  size_t place = 0;
+  for (const std::string& file : unnamed) {
+    while (!matched.emplace(place, file).second) ++place;
+  }
+  return matched;
 }
 
 }  // namespace tandem::bench

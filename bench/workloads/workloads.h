@@ -1,4 +1,4 @@
-// The built-in workloads: `chain`, the small-op ones, and each zoo model's inference or training.
+// The workloads: `chain`, the small-op ones, and a zoo model's or a file's inference or training.
 #pragma once
 
 #include <span>
@@ -14,6 +14,8 @@ struct Workload {
   StudyOptions options;
   Subject subject;
   std::vector<nn::NamedVariable> state = {};
+  std::vector<std::string> input_names = {}, output_names = {};  ///< If it has any.
+  bool has_open_batch = true;
 };
 
 /// A workload that is not a zoo model.
@@ -41,6 +43,11 @@ nn::AnyModule make_model(const std::function<nn::AnyModule()>& make, const Flags
 Tensor call_model(const nn::AnyModule& model, const Tensor& images, bool is_nhwc);
 
 /// Weights, and batch norm's means and variances.
-int64_t count_parameters(const nn::AnyModule& model);
+int64_t count_parameters(const std::vector<nn::NamedVariable>& state);
+
+/// The files of `flag`, by position among `names`. Each is NAME=FILE, or else takes the first place
+/// that is free.
+std::map<size_t, std::string> match_files(const char* flag, const std::vector<std::string>& files,
+                                          const std::vector<std::string>& names);
 
 }  // namespace tandem::bench

@@ -18,10 +18,14 @@ struct TracedCall {
   /// How a later trace of the same signature differs, or nothing.
   std::string change_in(const TracedCall& later) const;
 
+  /// Whether arguments with the traced specs also have the values that `specialize` gave.
+  bool has_values_read(const Flat& arguments) const;
+
   Graph graph;
   Flat result_structure;  ///< With no tensors.
   size_t result_count = 0;
 
+  ArgumentValues arguments_read;
   SwitchValues switches_read;
   SwitchValues switches_written;
   std::vector<uint64_t> captured_tensors;

@@ -12,6 +12,8 @@
 namespace tandem::detail {
 
 using SwitchValues = std::vector<std::pair<Switch, bool>>;
+/// By position among the tensor arguments.
+using ArgumentValues = std::map<size_t, Tensor>;
 
 /// Appends this thread's ops to a graph while it lives. Passes use it too, to write new nodes with
 /// public ops.
@@ -25,11 +27,15 @@ class GraphTracer final : public Tracer {
   ValueId value_of(const Tensor& tensor);
 
   void apply(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> outputs) override;
+  Tensor specialize(const Tensor& argument) override;
   Tensor read(const Variable& variable) override;
   void write(const Variable& variable, const Tensor& value) override;
   bool read(const Switch& flag) override;
   void write(const Switch& flag, bool value) override;
 
+  /// The values of the graph's arguments in the call being traced.
+  std::span<const Tensor> arguments;
+  ArgumentValues arguments_read;
   SwitchValues switches_read;
   SwitchValues switches_written;
   /// The ids of the tensors from outside that the function used.

@@ -57,6 +57,13 @@ uint64_t InputFile::read_little_endian(int bytes, std::string_view what) {
   return value;
 }
 
+void InputFile::skip(uint64_t count, std::string_view what) {
+  require(count, what);
+  if (fseeko(file_.get(), static_cast<off_t>(count), SEEK_CUR) != 0)
+    fail("reading failed ({})", system_reason());
+  remaining_ -= count;
+}
+
 Tensor InputFile::read_tensor(const Spec& spec, std::string_view what, bool is_big_endian) {
   require(spec.bytes(), what);
   Tensor tensor = allocate_tensor(spec);

@@ -55,6 +55,10 @@ Tensor init::glorot_uniform(const Shape& shape, DType dtype) {
   return uniform(shape, std::sqrt(6 / (fan_in(shape) + fan_out(shape))), dtype);
 }
 
+Tensor init::he_normal(const Shape& shape, DType dtype) {
+  return normal(shape, std::sqrt(2 / fan_in(shape)), dtype);
+}
+
 Tensor init::kaiming_normal(const Shape& shape, DType dtype) {
   return normal(shape, std::sqrt(2 / fan_out(shape)), dtype);
 }

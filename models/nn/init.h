@@ -33,6 +33,8 @@ Tensor standard_normal(const Shape& shape, DType dtype);
 /// PyTorch's default: uniform within 1 / sqrt(fan in).
 Tensor fan_in_uniform(const Shape& shape, DType dtype);
 Tensor glorot_uniform(const Shape& shape, DType dtype);
+/// He's, by fan in. Unlike Keras's, it is not truncated.
+Tensor he_normal(const Shape& shape, DType dtype);
 /// He's, by fan out, as torchvision's ResNets use.
 Tensor kaiming_normal(const Shape& shape, DType dtype);
 

@@ -4,6 +4,7 @@
 
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/create.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/ops/norm.h"
@@ -53,7 +54,8 @@ Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2d kernel_size,
     : weight(options.init(filter_shape(in_channels, out_channels, kernel_size, options.groups),
                           options.dtype)),
       bias(bias_for(weight, options.bias)),
-      options{options.stride, options.padding, options.dilation, options.groups} {}
+      options{options.stride, options.padding, options.dilation, options.groups},
+      pads_same(options.pads_same) {}
 
 void Conv2d::members(Members& m) {
   m("weight", weight);
@@ -61,26 +63,31 @@ void Conv2d::members(Members& m) {
 }
 
 Tensor Conv2d::forward(const Tensor& x) const {
-  return conv2d(x, weight, value_if_any(bias), options);
+  if (!pads_same || x.rank() != 4) return conv2d(x, weight, value_if_any(bias), options);
+  ConvOptions padded = options;
+  padded.padding = same_padding({x.size(2), x.size(3)}, {weight.shape()[2], weight.shape()[3]},
+                                options.stride, options.dilation);
+  return conv2d(x, weight, value_if_any(bias), padded);
 }
 
 BatchNorm::BatchNorm(int64_t channels, const BatchNormOptions& options)
-    : weight(init::constant({channels}, 1, options.dtype)),
-      bias(init::constant({channels}, 0, options.dtype)),
+    : bias(init::constant({channels}, 0, options.dtype)),
       running_mean(init::constant({channels}, 0, compute_dtype(options.dtype)), false),
       running_var(init::constant({channels}, 1, compute_dtype(options.dtype)), false),
-      options(options) {}
+      options(options) {
+  if (options.scale) weight.emplace(init::constant({channels}, 1, options.dtype));
+}
 
 void BatchNorm::members(Members& m) {
-  m.precise("weight", weight);
+  if (weight) m.precise("weight", *weight);
   m.precise("bias", bias);
   m.buffer("running_mean", running_mean);
   m.buffer("running_var", running_var);
 }
 
-Tensor BatchNorm::forward(const Tensor& x) const {
-  if (!is_training()) return batch_norm(x, running_mean, running_var, weight, bias, options.eps);
-  const BatchNormResult batch = batch_norm_training(x, weight, bias, options.eps);
+void update_running_statistics(const Variable& mean, const Variable& variance,
+                               const BatchNormResult& batch, double momentum) {
+  const Tensor& x = batch.output;
   const auto count = static_cast<double>(x.numel()) / static_cast<double>(x.size(1));
   if (count < 2) {
     fail(
@@ -89,10 +96,17 @@ Tensor BatchNorm::forward(const Tensor& x) const {
         x.spec());
   }
   const NoGrad no_grad;
-  const double kept = 1 - options.momentum;
-  running_mean.assign(multiply_add(batch.mean, options.momentum, running_mean * kept));
-  running_var.assign(
-      multiply_add(batch.variance, options.momentum * count / (count - 1), running_var * kept));
+  const double kept = 1 - momentum;
+  mean.assign(multiply_add(batch.mean, momentum, mean * kept));
+  variance.assign(multiply_add(batch.variance, momentum * count / (count - 1), variance * kept));
+}
+
+Tensor BatchNorm::forward(const Tensor& x) const {
+  const Tensor scale = weight ? weight->value() : full_like(bias.spec(), 1);
+  if (!is_training()) return batch_norm(x, running_mean, running_var, scale, bias, options.eps);
+  const BatchNormResult batch = batch_norm_training(x, scale, bias, options.eps);
+
+  update_running_statistics(running_mean, running_var, batch, options.momentum);
   return batch.output;
 }
 

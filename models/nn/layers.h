@@ -6,6 +6,7 @@
 #include "tandem/models/nn/init.h"
 #include "tandem/models/nn/module.h"
 #include "tandem/ops/conv.h"
+#include "tandem/ops/norm.h"
 #include "tandem/ops/pool.h"
 
 namespace tandem::nn {
@@ -33,6 +34,7 @@ struct Conv2dOptions {
   bool bias = true;
   init::Initializer init = init::fan_in_uniform;
   DType dtype = f32;
+  bool pads_same = false;  ///< Whether `same_padding` for each input replaces `padding`.
 };
 
 struct Conv2d : Module<Conv2d> {
@@ -44,12 +46,14 @@ struct Conv2d : Module<Conv2d> {
   Variable weight;  ///< [out,in/groups,height,width]
   std::optional<Variable> bias;
   ConvOptions options;
+  bool pads_same;
 };
 
 struct BatchNormOptions {
   double eps = 1e-5;
   double momentum = 0.1;  ///< The weight of the new batch in the running statistics.
   DType dtype = f32;
+  bool scale = true;  ///< Whether it has a `weight`.
 };
 
 /// Normalises axis 1 of an input of any rank from 2 up. The running variance is unbiased, so
@@ -59,11 +63,16 @@ struct BatchNorm : Module<BatchNorm> {
   void members(Members& m);
   Tensor forward(const Tensor& x) const;
 
-  Variable weight, bias, running_mean, running_var;
+  std::optional<Variable> weight;
+  Variable bias, running_mean, running_var;
   BatchNormOptions options;
 };
 using BatchNorm1d = BatchNorm;
 using BatchNorm2d = BatchNorm;
+
+/// What a BatchNorm does with a training batch's statistics.
+void update_running_statistics(const Variable& mean, const Variable& variance,
+                               const BatchNormResult& batch, double momentum);
 
 template <Tensor (*Pool)(const Tensor&, Size2d, const PoolOptions&)>
 struct Pool2d : Module<Pool2d<Pool>> {

@@ -7,7 +7,7 @@
 
 namespace tandem::nn {
 
-/// Holds any module from one tensor to one tensor, and adds nothing to its names.
+/// Holds any module from one tensor to one, or to a vector of them, and adds nothing to its names.
 class AnyModule : public Module<AnyModule> {
  public:
   template <std::derived_from<ModuleBase> Held>
@@ -20,7 +20,9 @@ class AnyModule : public Module<AnyModule> {
   AnyModule& operator=(AnyModule&&) = default;
 
   void members(Members& m) { holder_->members(m); }
+  /// Throws if the held module has several outputs.
   Tensor forward(const Tensor& x) const { return holder_->call(x); }
+  std::vector<Tensor> outputs(const Tensor& x) const { return holder_->call_for_all(x); }
 
   /// Throws unless it holds a `Held`.
   template <class Held>
@@ -31,11 +33,18 @@ class AnyModule : public Module<AnyModule> {
   }
 
  private:
+  static Tensor only(Tensor output) { return output; }
+  static Tensor only(const std::vector<Tensor>& outputs) {
+    if (outputs.size() != 1) throw Error("the module has several outputs, where one is needed");
+    return outputs[0];
+  }
+
   struct Interface {
     virtual ~Interface() = default;
     virtual std::unique_ptr<Interface> copy() const = 0;
     virtual void members(Members& m) = 0;
     virtual Tensor call(const Tensor& x) const = 0;
+    virtual std::vector<Tensor> call_for_all(const Tensor& x) const = 0;
   };
 
   template <class Held>
@@ -43,7 +52,8 @@ class AnyModule : public Module<AnyModule> {
     explicit Holder(Held module) : module(std::move(module)) {}
     std::unique_ptr<Interface> copy() const override { return std::make_unique<Holder>(module); }
     void members(Members& m) override { m("", module); }
-    Tensor call(const Tensor& x) const override { return module(x); }
+    Tensor call(const Tensor& x) const override { return only(module(x)); }
+    std::vector<Tensor> call_for_all(const Tensor& x) const override { return {module(x)}; }
     Held module;
   };
 

@@ -86,6 +86,8 @@ Json machine_config() {
 ScalarWriter::ScalarWriter(const std::filesystem::path& file)
     : file_(std::make_unique<detail::AppendedFile>(in_a_folder(file))) {}
 
+ScalarWriter::ScalarWriter() = default;
+
 ScalarWriter::~ScalarWriter() = default;
 
 void ScalarWriter::append(std::string_view record) { file_->append(record); }

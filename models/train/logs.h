@@ -22,6 +22,8 @@ class ScalarWriter {
   virtual void scalar(const std::string& name, double value, int64_t step) = 0;
 
  protected:
+  ScalarWriter();
+  /// For one that calls `append`.
   explicit ScalarWriter(const std::filesystem::path& file);
   void append(std::string_view record);
 

@@ -4,8 +4,11 @@
 #include <charconv>
 
 #include "tandem/models/io/safetensors.h"
+#include "tandem/models/zoo/classifiers.h"
+#include "tandem/models/zoo/densenet.h"
 #include "tandem/models/zoo/resnet.h"
 #include "tandem/models/zoo/small.h"
+#include "tandem/models/zoo/yolo.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem::zoo {
@@ -16,8 +19,18 @@ using nn::AnyModule;
 // That of timm's "a1" ResNet weights.
 constexpr Preprocessing imagenet{0.95, {0.485F, 0.456F, 0.406F}, {0.229F, 0.224F, 0.225F}};
 
+constexpr Preprocessing torchvision{0.875, imagenet.mean, imagenet.stddev};
+constexpr Preprocessing signed_unit{0.875, {0.5F, 0.5F, 0.5F}, {0.5F, 0.5F, 0.5F}};
+
 constexpr ModelSize digits{1, 28, 10};
 constexpr ModelSize photos{3, 224, 1000};
+constexpr ModelSize large_photos{3, 299, 1000};
+constexpr ModelSize scenes{3, 416, 80};
+
+template <auto Make>
+AnyModule of_classes(const ModelSize& size) {
+  return Make(size.classes);
+}
 
 // clang-format off
 constexpr auto catalog = std::to_array<ModelInfo>({
@@ -25,10 +38,32 @@ constexpr auto catalog = std::to_array<ModelInfo>({
      [](const ModelSize& size) -> AnyModule { return mlp(size.classes, size.image, size.channels); }},
     {"cnn", "two convolutions and two dense layers", digits, {}, "12",
      [](const ModelSize& size) -> AnyModule { return cnn(size.classes, size.image, size.channels); }},
-    {"resnet18", "torchvision's ResNet-18", photos, imagenet, "fc",
-     [](const ModelSize& size) -> AnyModule { return resnet18(size.classes); }},
-    {"resnet50-v1.5", "torchvision's ResNet-50", photos, imagenet, "fc",
-     [](const ModelSize& size) -> AnyModule { return resnet50_v1_5(size.classes); }},
+    {"vgg16", "VGG-16", photos, torchvision, "classifier.6",
+     [](const ModelSize& size) { return vgg16(size.classes, size.image); }},
+    {"vgg19", "VGG-19", photos, torchvision, "classifier.6",
+     [](const ModelSize& size) { return vgg19(size.classes, size.image); }},
+    {"resnet18", "torchvision's ResNet-18", photos, imagenet, "fc", of_classes<resnet18>},
+    {"resnet50-v1.5", "torchvision's ResNet-50", photos, imagenet, "fc", of_classes<resnet50_v1_5>},
+    {"resnet50", "Keras's ResNet-50", photos, torchvision, "fc", of_classes<resnet50>},
+    {"resnet152", "Keras's ResNet-152", photos, torchvision, "fc", of_classes<resnet152>},
+    {"resnet50-tf", "the ResNet-50 of TensorFlow's eager benchmark", photos, torchvision, "fc",
+     [](const ModelSize& size) -> AnyModule {
+       return ResNet({.origin = ResNetOptions::Origin::tensorflow, .classes = size.classes}); }},
+    {"mobilenet", "MobileNet, version 1", photos, signed_unit, "fc", of_classes<mobilenet>},
+    {"densenet121", "Keras's DenseNet-121", photos, torchvision, "classifier", of_classes<densenet121>},
+    {"densenet161", "torchvision's DenseNet-161", photos, torchvision, "classifier", of_classes<densenet161>},
+    {"densenet169", "Keras's DenseNet-169", photos, torchvision, "classifier", of_classes<densenet169>},
+    {"densenet201", "Keras's DenseNet-201", photos, torchvision, "classifier", of_classes<densenet201>},
+    {"densenet121-tf", "the DenseNet of TensorFlow's eager benchmark", photos, torchvision, "classifier",
+     [](const ModelSize& size) -> AnyModule {
+       return DenseNet({.output_classes = size.classes, .pool_initial = true}); }},
+    {"xception", "Xception", large_photos, signed_unit, "fc", of_classes<xception>},
+    {"inceptionv3", "Inception v3", large_photos, signed_unit, "fc", of_classes<inception_v3>},
+    {"inceptionresnetv2", "Inception-ResNet v2", large_photos, signed_unit, "fc", of_classes<inception_resnet_v2>},
+    {"nasnetmobile", "NASNet-A, 4 @ 1056", photos, signed_unit, "fc", of_classes<nasnet_mobile>},
+    {"nasnetlarge", "NASNet-A, 6 @ 4032", {3, 331, 1000}, signed_unit, "fc", of_classes<nasnet_large>},
+    {"yolov3", "YOLOv3's network, with three raw outputs", scenes, {}, "", of_classes<yolov3>},
+    {"yolov3-tiny", "YOLOv3-tiny's network, with two raw outputs", scenes, {}, "", of_classes<yolov3_tiny>},
 });
 // clang-format on
 
@@ -71,6 +106,7 @@ ModelSize stored_size(const ModelInfo& info, const std::filesystem::path& path) 
     if (error != std::errc() || *end != 0 || value < 1 || value > most)
       fail("{}: its setting {} is '{}', but must be 1 to {}", path.string(), name, text, most);
   };
+  if (!info.is_classifier()) read("classes", size.classes, int64_t{1} << 20);
   read("channels", size.channels, 3);
   read("height", size.image.height, max_image_side);
   read("width", size.image.width, max_image_side);

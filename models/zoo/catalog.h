@@ -33,8 +33,10 @@ struct ModelInfo {
   std::string_view description;
   ModelSize size;  ///< The usual one.
   Preprocessing preprocessing;
-  std::string_view head;  ///< The name of the layer that gives the logits.
+  std::string_view head;  ///< The name of the layer that gives the logits, if there is one.
   nn::AnyModule (*make)(const ModelSize& size);
+
+  bool is_classifier() const { return !head.empty(); }
 };
 
 std::span<const ModelInfo> models();

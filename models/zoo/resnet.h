@@ -1,4 +1,4 @@
-// ResNets (He et al., 2015) with torchvision's structure and tensor names. They return logits.
+// ResNets (He et al., 2015), with torchvision's tensor names.
 #pragma once
 
 #include <array>
@@ -8,21 +8,43 @@
 
 namespace tandem::zoo {
 
-struct ResNet : nn::Module<ResNet> {
+struct ResNetOptions {
   enum class Block : uint8_t { basic, bottleneck };
+  enum class Origin : uint8_t {
+    torchvision,  ///< Version 1.5: a bottleneck strides in its 3x3 convolution. No biases.
+    keras,        ///< It strides in its first 1x1, as in the paper. Convolutions have biases.
+    tensorflow,   ///< The eager example: Keras's, but its stem pads as SAME, and its pool not at
+                  ///< all.
+  };
+  /// What follows the last block.
+  enum class Top : uint8_t { logits, feature_map, average, maximum };
 
-  ResNet(Block block, const std::array<int, 4>& depths, int64_t classes);
+  Origin origin = Origin::torchvision;
+  Block block = Block::bottleneck;
+  std::array<int, 4> depths{3, 4, 6, 3};
+  int64_t classes = 1000;
+  /// `feature_map` is the average as [N,C,1,1]; the two pools give [N,C].
+  Top top = Top::logits;
+};
+
+struct ResNet : nn::Module<ResNet> {
+  explicit ResNet(const ResNetOptions& options);
   void members(nn::Members& m);
   Tensor forward(const Tensor& images) const;
 
+  ResNetOptions options;
   nn::Conv2d conv1;
   nn::BatchNorm2d bn1;
   std::array<nn::Sequential, 4> layers;
-  nn::Linear fc;
+  std::optional<nn::Linear> fc;
 };
 
+/// torchvision's.
 ResNet resnet18(int64_t classes = 1000);
-/// Version 1.5 strides in a bottleneck's 3x3 convolution, where the paper does in its first 1x1.
 ResNet resnet50_v1_5(int64_t classes = 1000);
+
+/// Keras's.
+ResNet resnet50(int64_t classes = 1000);
+ResNet resnet152(int64_t classes = 1000);
 
 }  // namespace tandem::zoo

@@ -3,8 +3,14 @@
 
 TEST_CASE("list counts weights and batch norm statistics") {
   const json listed = rows(ScratchFolder(), "list");
-  CHECK(listed.back().at("workload") == "resnet50-v1.5");
-  CHECK(listed.back().at("parameters") == 25'557'032 + 53'120);
+  const auto resnet = std::ranges::find(listed, "resnet50-v1.5",
+                                        [](const json& row) { return row.at("workload"); });
+  REQUIRE(resnet != listed.end());
+  CHECK(resnet->at("parameters") == 25'557'032 + 53'120);
+  const json variables = rows(ScratchFolder(), "list resnet50-tf");
+  CHECK(variables.size() == 320);
+  CHECK(variables.at(0).at("variable") == "conv1.weight");
+  CHECK(variables.at(0).at("shape") == json{64, 3, 7, 7});
 }
 
 TEST_CASE("run gives a row for each mode, in the order asked") {
@@ -108,9 +114,8 @@ TEST_CASE("eager, async and replay agree bit for bit on every workload and trace
                                 "gpt-tiny --weights-dtype f16"};
   for (const json& listed : rows(folder, "list")) {
     const std::string name = listed.at("workload");
-    const std::string size = name.starts_with("resnet") ? " --image-size 32 --batch 2"
-                             : name == "gpt-tiny"       ? " --batch 2"
-                                                        : "";
+    if (takes_photos(listed)) continue;  // The zoo's own test has them.
+    const std::string size = name == "gpt-tiny" ? " --batch 2" : "";
     if (name != "chain") runs.push_back(std::string(name).append(size).append(" --task train"));
     if (name != "chain") runs.push_back(name + size);
   }

@@ -20,6 +20,11 @@ inline Outcome bench(const ScratchFolder& folder, const std::string& arguments) 
           read_file(folder / "err")};
 }
 
+/// For a row of `bench list`.
+inline bool takes_photos(const json& listed) {
+  return listed.at("input").get<std::string>().starts_with("Nx3x");
+}
+
 inline json rows(const ScratchFolder& folder, const std::string& arguments) {
   const Outcome outcome = bench(folder, arguments + " --json");
   REQUIRE_MESSAGE(outcome.status == 0, outcome.err);

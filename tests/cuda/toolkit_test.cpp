@@ -13,6 +13,9 @@ namespace {
 
 namespace backend = td::cuda_backend;
 
+// The whole zoo takes too long for every run of the tests.
+bool takes_whole_zoo() { return std::getenv("TANDEM_TEST_WHOLE_ZOO") != nullptr; }
+
 // Runs a program that is linked to the stand-in, which keeps each kernel's source in `folder`.
 void collect_sources(const ScratchFolder& folder, const std::string& command) {
   const std::string log = folder / "log";
@@ -60,7 +63,8 @@ std::vector<backend::ConvProblem> convolutions_of(const td::zoo::ModelInfo& info
   const auto step = [&](const Tensor& x) {
     td::Tape tape;
     tape.watch(x);
-    const Tensor loss = td::sum(model(x));
+    Tensor loss = td::zeros({});
+    for (const Tensor& output : model.outputs(x)) loss += td::sum(output);
     std::vector<Variable> parameters = model.parameters();
     td::PoolVector<td::Source> sources(parameters.begin(), parameters.end());
     sources.emplace_back(x);
@@ -88,15 +92,19 @@ void check_plans(backend::ConvProblem problem, std::initializer_list<td::DType> 
 
 }  // namespace
 
-TEST_CASE(
-    "every workload runs on the stand-in, and NVRTC compiles its kernels for sm_80 and sm_90") {
+TEST_CASE("workloads run on the stand-in, and NVRTC compiles their kernels for sm_80 and sm_90") {
   const ScratchFolder folder;
   const auto run = [&](const std::string& arguments) {
     collect_sources(folder, "'" STAND_IN_BENCH "' " + arguments + " --device cuda");
   };
   for (const json& listed : rows(folder, "list")) {
     const std::string name = listed.at("workload");
-    const std::string small = name.starts_with("resnet") ? " --image-size 32 --mode graph" : "";
+    if (takes_photos(listed) && !takes_whole_zoo() && name != "resnet50-v1.5" &&
+        name != "yolov3-tiny")
+      continue;
+    const std::string small = !takes_photos(listed)           ? ""
+                              : name.starts_with("inception") ? " --image-size 75 --mode graph"
+                                                              : " --image-size 32 --mode graph";
     const std::string command =
         std::string("run ").append(name).append(small).append(" --warmup 0 --iters 1");
     run(command + " --batch 1");
@@ -116,9 +124,12 @@ TEST_CASE(
   CHECK(compile_sources(folder) > 100);
 }
 
-TEST_CASE("cuDNN plans every zoo convolution for an H100, in all three directions") {
+TEST_CASE("cuDNN plans the zoo's convolutions for an H100, in all three directions") {
   std::set<std::string> seen;
   for (const td::zoo::ModelInfo& info : td::zoo::models()) {
+    if (!takes_whole_zoo() && !info.name.starts_with("resnet") && info.name != "cnn" &&
+        info.name != "mobilenet")
+      continue;
     for (const backend::ConvProblem& problem : convolutions_of(info, 16, seen))
       check_plans(problem, {td::f32, td::f16, td::bf16});
   }

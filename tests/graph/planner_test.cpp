@@ -31,7 +31,10 @@ TEST_CASE("planned buffers never overlap while they are live") {
 }
 
 TEST_CASE("the zoo's arenas are within a tenth of their bound") {
-  for (const td::zoo::ModelInfo& info : td::zoo::models()) {
+  const td::nn::ShapesOnly shapes_only;
+  for (const char* name :
+       {"mlp", "cnn", "resnet18", "resnet50-v1.5", "vgg16", "mobilenet", "inceptionv3"}) {
+    const td::zoo::ModelInfo& info = *td::zoo::find_model(name);
     const td::nn::AnyModule model = info.make(info.size);
     const td::nn::SGD sgd(model.parameters(), 0.01);
     const auto step = td::trace([&](const Tensor& x) {
@@ -44,7 +47,7 @@ TEST_CASE("the zoo's arenas are within a tenth of their bound") {
     for (const bool training : {false, true}) {
       INFO(info.name, " training: ", training);
       model.train(training);
-      step(td::randn({2, info.size.channels, info.size.image.height, info.size.image.width}));
+      step.prepare(Shape{2, info.size.channels, info.size.image.height, info.size.image.width});
       CHECK(step.stats().plan.arena_bytes * 10 <= step.stats().plan.arena_bound_bytes * 11);
     }
   }

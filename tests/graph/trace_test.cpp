@@ -211,3 +211,20 @@ TEST_CASE("under a tape, a result that gets no gradient has no effect") {
   }
   CHECK(same(backward_calls, {2}));
 }
+
+TEST_CASE("an argument that is specialized is read on the host, and joins the key") {
+  int64_t rows = 2;
+  const auto folded = td::trace([](const Tensor& x, const Tensor& count) {
+    return td::reshape(x + 1, {td::specialize(count).item<int64_t>(), -1});
+  });
+  const Tensor borrowed = td::from_buffer(&rows, {});
+  for (const int64_t count : {2, 3, 2, 3}) {
+    rows = count;
+    CHECK(folded(td::zeros({6}), borrowed).shape() == Shape{count, 6 / count});
+  }
+  CHECK(folded.stats().traces == 2);
+  CHECK(folded.stats().last_retrace_reason.find("read on the host") != std::string::npos);
+  check_error(
+      [] { td::trace([](const Tensor& x) { return td::specialize(x + 1); })(td::ones({})); },
+      {"specialize", "computed in the trace"});
+}

@@ -118,26 +118,3 @@ TEST_CASE("an optimizer passes over frozen parameters, and explains misuse") {
   check_error([&] { sgd.step({w}); }, {"1 gradient(s) for 2"});
   check_error([&] { sgd.set_learning_rate(-1); }, {"learning rate is -1"});
 }
-
-TEST_CASE("zoo models have their published sizes and names, and return logits") {
-  const std::vector<int64_t> trainable{101'770, 421'866, 11'689'512, 25'557'032};
-  REQUIRE(td::zoo::models().size() == trainable.size());
-  for (size_t i = 0; i < trainable.size(); ++i) {
-    const td::zoo::ModelInfo& info = td::zoo::models()[i];
-    const td::nn::AnyModule model = info.make(info.size);
-    int64_t count = 0;
-    for (const Variable& parameter : model.parameters()) count += parameter.spec().numel();
-    CHECK(count == trainable[i]);
-    model.eval();
-    const Tensor x =
-        td::randn({1, info.size.channels, info.size.image.height, info.size.image.width});
-    CHECK(model(x).shape() == Shape{1, info.size.classes});
-    CHECK(relative_error(td::trace(model)(x), model(x)) <= 1e-5);
-  }
-  const td::nn::ShapesOnly scope;
-  const std::string names = names_of(td::zoo::resnet50_v1_5().state());
-  CHECK(names.starts_with(
-      "conv1.weight bn1.weight bn1.bias bn1.running_mean bn1.running_var layer1.0.conv1.weight"));
-  CHECK(names.find(" layer2.0.downsample.1.running_var ") != std::string::npos);
-  CHECK(names.ends_with("layer4.2.bn3.running_var fc.weight fc.bias "));
-}

@@ -172,3 +172,18 @@ TEST_CASE("Winograd's convolutions and both their gradients match f64, and can b
   td::set_winograd(false);
   CHECK(nans() == 0);
 }
+
+TEST_CASE("conv_transpose2d is the adjoint of conv2d") {
+  const td::ConvOptions options{
+      .stride = {2, 3}, .padding = {1, 0, 2, 1}, .dilation = {2, 1}, .groups = 2};
+  const Tensor x = td::randn({2, 4, 9, 10}, td::f64);
+  const Tensor weight = td::randn({6, 2, 3, 2}, td::f64);
+  const Tensor y = td::conv2d(x, weight, {}, options);
+  const Tensor upstream = td::randn(y.shape(), td::f64);
+  const Tensor back = td::conv_transpose2d(upstream, weight, {}, options, {1, 2});
+  REQUIRE(back.shape() == x.shape());
+  CHECK(relative_error(td::sum(back * x), td::sum(upstream * y)) < 1e-12);
+  check_error([&] { td::conv_transpose2d(upstream, weight, {}, options, 2); },
+              {"less than the stride"});
+  check_error([&] { td::conv_transpose2d(x, weight); }, {"does not suit"});
+}

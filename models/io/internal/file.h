@@ -25,6 +25,7 @@ class InputFile {
   /// These check the size against the file's before they allocate.
   std::string read_bytes(uint64_t count, std::string_view what);
   uint64_t read_little_endian(int bytes, std::string_view what);
+  void skip(uint64_t count, std::string_view what);
   /// `spec` is dense. Bools other than 0 become 1.
   Tensor read_tensor(const Spec& spec, std::string_view what, bool is_big_endian = false);
 

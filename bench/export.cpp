@@ -1,0 +1,21 @@
+#include "tandem/bench/commands.h"
+#include "tandem/bench/workloads/onnx.h"
+#include "tandem/models/io/internal/file.h"
+
+namespace tandem::bench {
+
+void export_command(const Flags& flags) {
+  const detail::OnnxEntry& onnx = onnx_library();
+  {
+    const detail::OutputFile can_be_written(flags.output);
+  }
+  Workload workload = make_workload(flags);
+  const OnnxExportOptions options{workload.has_open_batch && !flags.batch, workload.input_names,
+                                  workload.output_names, workload.state};
+  onnx.save(flags.output, options, detail::flat_function<TensorList>(workload.subject.step),
+            detail::flatten_all(workload.subject.inputs));
+  if (flags.weights.empty() && !is_model_file(flags.workload) && !workload.state.empty())
+    warn(fmt::format("with no --weights, {} has the random ones of --seed", flags.output));
+}
+
+}  // namespace tandem::bench

@@ -1,0 +1,232 @@
+#include "tandem/graph/passes/passes.h"
+#include "tandem/models/onnx/internal/emitter.h"
+#include "tandem/ops/compare.h"
+#include "tandem/ops/reduce.h"
+#include "tandem/ops/view.h"
+#include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem::onnx_format {
+namespace {
+
+constexpr int64_t written_opset = 18;
+
+[[noreturn]] void refuse_batch(std::string_view what) {
+  fail("export_onnx: {} with the batch size, so that cannot be symbolic; export a fixed one", what);
+}
+
+bool are_alike(const Graph& a, const Graph& b) {
+  return std::ranges::equal(a.nodes, b.nodes,
+                            [](const tandem::Node& x, const tandem::Node& y) {
+                              return x.op == y.op && x.inputs == y.inputs && x.outputs == y.outputs;
+                            }) &&
+         std::ranges::equal(a.constants, b.constants, {}, &Graph::Constant::value,
+                            &Graph::Constant::value) &&
+         a.results == b.results;
+}
+
+Graph traced(detail::FlatFunction function, detail::Flat arguments, std::optional<int64_t> batch) {
+  for (Tensor& argument : arguments.tensors) {
+    Shape shape = argument.shape();
+    if (batch && !shape.empty()) shape[0] = *batch;
+    argument = detail::stand_in(Spec(argument.dtype(), shape, argument.device()));
+  }
+  Graph graph = detail::trace_graph(function, arguments);
+  if (std::ranges::any_of(graph.variables, &Graph::Capture::is_written)) {
+    fail(
+        "export_onnx: the function writes a Variable or draws random numbers, and a frozen graph "
+        "cannot; call eval() on its modules");
+  }
+  passes::fold_batch_norm(graph);
+  passes::remove_dead_code(graph);
+  return graph;
+}
+
+}  // namespace
+
+Emitter::Emitter(std::vector<Graph> graphs, const OnnxExportOptions& options)
+    : graphs_(std::move(graphs)),
+      document_{.opset = written_opset},
+      known_(graphs_[0].values.size()),
+      names_(known_.size()),
+      origins_(known_.size()) {
+  const Graph& graph = graphs_[0];
+  if (!are_alike(graph, graphs_.back()) || !are_alike(graph, graphs_[graphs_.size() / 2]))
+    refuse_batch("the function's ops change");
+  for (const std::string& name : names_for("input", options.input_names, graph.arguments.size())) {
+    const ValueId argument = graph.arguments[document_.inputs.size()];
+    document_.inputs.push_back(declare(names_[argument] = name, argument));
+  }
+  output_names_ = names_for("output", options.output_names, graph.results.size());
+  std::map<uint64_t, std::string> weight_names;
+  for (const auto& [name, variable] : options.state) weight_names.try_emplace(variable.id(), name);
+  for (const Graph::Capture& capture : graph.variables) {
+    known_[capture.initial] = capture.variable.value();
+    origins_[capture.initial] =
+        weight_names.try_emplace(capture.variable.id(), "weight").first->second;
+  }
+}
+
+Document Emitter::finish() && {
+  const Graph& graph = graphs_[0];
+  for (size_t index = 0; index < graph.constants.size(); ++index) take_constant(index);
+  for (node_ = 0; node_ < graph.nodes.size(); ++node_) take_node();
+  for (size_t i = 0; i < graph.results.size(); ++i) {
+    const ValueId result = graph.results[i];
+    const std::string computed = value(result, spec(result).dtype());
+    document_.nodes.push_back({"Identity", output_names_[i], {computed}, {output_names_[i]}, {}});
+    document_.outputs.push_back(declare(output_names_[i], result));
+  }
+  return std::move(document_);
+}
+
+std::vector<std::string> Emitter::names_for(const std::string& kind, std::vector<std::string> given,
+                                            size_t count) {
+  for (size_t i = 0, wanted = given.empty() ? count : 0; i < wanted; ++i)
+    given.push_back(count == 1 ? kind : fmt::format("{}_{}", kind, i));
+  if (given.size() != count)
+    fail("export_onnx: got {} {} name(s) for {}", given.size(), kind, count);
+  for (const std::string& name : given) {
+    if (name.empty() || unique(name) != name)
+      fail("export_onnx: the name '{}' is empty or used twice; give each its own", name);
+  }
+  return given;
+}
+
+std::string Emitter::unique(const std::string& name) {
+  const int earlier = uses_of_names_[name]++;
+  return earlier == 0 ? name : unique(fmt::format("{}_{}", name, earlier));
+}
+
+OnnxValue Emitter::declare(const std::string& name, ValueId value) const {
+  std::vector<OnnxDim> shape;
+  for (int axis = 0; axis < spec(value).rank(); ++axis) {
+    const int64_t first = spec(value).shape()[axis];
+    const int64_t last = graphs_.back().values[value].shape()[axis];
+    const bool is_batch = first == traced_batches.front() && last == traced_batches.back();
+    shape.push_back({first == last ? std::optional(first) : std::nullopt, is_batch ? "batch" : ""});
+  }
+  return {name, spec(value).dtype(), shape};
+}
+
+// One that grows with the batch must repeat along those axes, as zeros do.
+void Emitter::take_constant(size_t index) {
+  const auto& [value, tensor] = graphs_[0].constants[index];
+  const Shape& largest = graphs_.back().values[value].shape();
+  Tensor once = tensor;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (largest[axis] != tensor.size(axis)) once = slice(once, axis, 0, 1);
+  }
+  for (const Graph& graph : graphs_) {
+    const Tensor& other = graph.constants[index].tensor;
+    if (!all(logical_or(other == once, logical_and(isnan(other), isnan(once)))).item<bool>())
+      refuse_batch("a constant changes");
+  }
+  if (largest == tensor.shape()) {
+    known_[value] = tensor;
+  } else {
+    names_[value] = repeated(once, value);
+  }
+}
+
+void Emitter::take_node() {
+  const tandem::Node& node = graphs_[0].nodes[node_];
+  const bool is_known =
+      std::ranges::all_of(node.inputs, [&](ValueId input) { return known_[input].defined(); }) &&
+      node.attrs == graphs_.back().nodes[node_].attrs;
+  if (!is_known) {
+    names_[node.outputs[0]] = translate(node, *this);
+    return;
+  }
+  std::vector<TensorRef> inputs;
+  std::string origin;
+  for (const ValueId input : node.inputs) {
+    inputs.emplace_back(known_[input]);
+    if (origin.empty()) origin = origins_[input];
+  }
+  std::vector<Tensor> outputs(node.outputs.size());
+  dispatch(*node.op, inputs, node.attrs, outputs);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    known_[node.outputs[i]] = outputs[i];
+    origins_[node.outputs[i]] = origin;
+  }
+}
+
+std::string Emitter::repeated(const Tensor& tensor, ValueId value) {
+  std::vector<Dims> shapes;
+  for (const Graph& graph : graphs_) shapes.push_back(graph.values[value].shape());
+  return add("Expand", {constant(tensor, value), list_of(shapes, false)});
+}
+
+std::string Emitter::value(ValueId value, DType dtype) {
+  if (names_[value].empty()) {
+    Tensor once = known_[value];
+    for (int axis = 0; axis < once.rank() && once.numel() != 0; ++axis) {
+      if (once.strides()[axis] == 0) once = slice(once, axis, 0, 1);
+    }
+    names_[value] =
+        once.shape() == spec(value).shape() ? constant(once, value) : repeated(once, value);
+  }
+  if (dtype == spec(value).dtype()) return names_[value];
+  return add("Cast", {names_[value]}, {{"to", code_of(dtype)}});
+}
+
+std::string Emitter::constant(const Tensor& tensor, std::optional<ValueId> source) {
+  const bool is_named = source && !origins_[*source].empty();
+  return document_.initializers
+      .emplace_back(unique(is_named ? origins_[*source] : "constant"), tensor)
+      .first;
+}
+
+std::string Emitter::add(const std::string& op, std::vector<std::string> inputs,
+                         Attributes attributes, int outputs) {
+  const std::vector<tandem::Node>& nodes = graphs_[0].nodes;
+  const std::string name = node_ < nodes.size() ? nodes[node_].scope + "/" + op : op;
+  Node node{op, "", std::move(inputs), {}, std::move(attributes)};
+  while (std::ssize(node.outputs) < outputs) node.name = node.outputs.emplace_back(unique(name));
+  return document_.nodes.emplace_back(std::move(node)).name;
+}
+
+std::string Emitter::sizes(const Sizes& of, bool may_infer) {
+  std::vector<Dims> samples;
+  for (const Graph& graph : graphs_) samples.push_back(of(graph, graph.nodes[node_]));
+  return list_of(samples, may_infer);
+}
+
+std::string Emitter::list_of(const std::vector<Dims>& samples, bool may_infer) {
+  std::vector<int64_t> slopes;
+  std::vector<int64_t> offsets;
+  for (int i = 0; i < samples[0].size(); ++i) {
+    slopes.push_back(samples[samples.size() / 2][i] - samples[0][i]);
+    offsets.push_back(samples[0][i] - (slopes[i] * traced_batches.front()));
+    if (samples.back()[i] != offsets[i] + (slopes[i] * traced_batches.back()))
+      refuse_batch("a size does not grow in step");
+  }
+  const auto growing = std::ranges::count_if(slopes, [](int64_t slope) { return slope != 0; });
+  if (growing == 0 || (growing == 1 && may_infer)) {
+    for (size_t i = 0; i < slopes.size(); ++i) offsets[i] = slopes[i] != 0 ? -1 : offsets[i];
+    return constant(tensor(offsets));
+  }
+  if (batch_.empty()) {
+    const auto batched = std::ranges::find_if(
+        graphs_[0].arguments, [&](ValueId input) { return spec(input).rank() > 0; });
+    batch_ = add("Shape", {names_[*batched]}, {{"end", int64_t{1}}});
+  }
+  const std::string grown = add("Mul", {batch_, constant(tensor(slopes))});
+  return add("Add", {grown, constant(tensor(offsets))});
+}
+
+}  // namespace tandem::onnx_format
+
+void tandem::detail::export_flat(const std::filesystem::path& path,
+                                 const OnnxExportOptions& options, FlatFunction function,
+                                 const Flat& arguments) {
+  using namespace onnx_format;
+  const NoGrad no_grad;
+  std::vector<Graph> graphs;
+  if (!options.symbolic_batch) graphs.push_back(traced(function, arguments, std::nullopt));
+  for (size_t i = 0; options.symbolic_batch && i < traced_batches.size(); ++i)
+    graphs.push_back(traced(function, arguments, traced_batches[i]));
+  if (graphs[0].results.empty()) fail("export_onnx: the function returns no tensor");
+  write_document(path, Emitter(std::move(graphs), options).finish());
+}

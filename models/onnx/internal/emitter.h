@@ -1,0 +1,62 @@
+// Writes traced graphs as a document. With a symbolic batch there are three, traced at different
+// batch sizes: whatever differs between them must be a size of the form a * batch + b.
+#pragma once
+
+#include <functional>
+
+#include "tandem/graph/graph.h"
+#include "tandem/models/onnx/export.h"
+#include "tandem/models/onnx/internal/document.h"
+
+namespace tandem::onnx_format {
+
+/// Two give the form, and the third checks it.
+inline constexpr std::array<int64_t, 3> traced_batches{6, 7, 13};
+
+class Emitter {
+ public:
+  Emitter(std::vector<Graph> graphs, const OnnxExportOptions& options);
+  Document finish() &&;
+
+  // For a translation, which sees the first graph.
+  const Spec& spec(ValueId value) const { return graphs_[0].values[value]; }
+  /// Undefined unless it follows from weights and constants alone.
+  const Tensor& known(ValueId value) const { return known_[value]; }
+  /// Its name, once it has been cast.
+  std::string value(ValueId value, DType dtype);
+  /// An initializer, named after the weight that `source` comes from.
+  std::string constant(const Tensor& tensor, std::optional<ValueId> source = std::nullopt);
+  /// Adds a node, and gives the name of its last output.
+  std::string add(const std::string& op, std::vector<std::string> inputs,
+                  Attributes attributes = {}, int outputs = 1);
+
+  using Sizes = std::function<Dims(const Graph&, const tandem::Node&)>;
+  /// An i64 list, from the node being translated as each graph has it. With `may_infer`, a lone
+  /// size that depends on the batch is -1.
+  std::string sizes(const Sizes& of, bool may_infer = false);
+
+ private:
+  std::string unique(const std::string& name);
+  std::vector<std::string> names_for(const std::string& kind, std::vector<std::string> given,
+                                     size_t count);
+  std::string list_of(const std::vector<Dims>& samples, bool may_infer);
+  std::string repeated(const Tensor& tensor, ValueId value);
+  OnnxValue declare(const std::string& name, ValueId value) const;
+  void take_constant(size_t index);
+  void take_node();
+
+  std::vector<Graph> graphs_;
+  Document document_;
+  std::vector<Tensor> known_;
+  std::vector<std::string> names_;    // Empty until it is in the document.
+  std::vector<std::string> origins_;  // The first weight that a known value comes from.
+  std::vector<std::string> output_names_;
+  std::map<std::string, int> uses_of_names_;
+  std::string batch_;
+  size_t node_ = 0;
+};
+
+/// Gives the name of the node's one output. Throws if ONNX has no counterpart.
+std::string translate(const tandem::Node& node, Emitter& out);
+
+}  // namespace tandem::onnx_format

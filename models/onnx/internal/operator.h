@@ -1,0 +1,92 @@
+// An ONNX operator is a function of public ops, and a statement of the forms that it supports.
+#pragma once
+
+#include <functional>
+
+#include "tandem/models/onnx/internal/document.h"
+#include "tandem/runtime/internal/format.h"
+
+namespace tandem::onnx_format {
+
+using Integers = std::vector<int64_t>;
+
+/// One run of one node. Whatever is missing or of the wrong kind throws.
+struct Call {
+  const Node& node;
+  int64_t opset;
+  std::span<const Tensor> inputs;  ///< Undefined where left out.
+  /// For each input, the Variable that it was read from, or null.
+  std::span<const Variable* const> variables;
+  bool is_training;       ///< The module's mode.
+  bool is_training_file;  ///< Whether the file was exported for training.
+
+  bool has(size_t input) const { return input < inputs.size() && inputs[input].defined(); }
+  const Tensor& operator[](size_t input) const {
+    if (!has(input)) fail("input {} is missing", input);
+    return inputs[input];
+  }
+  Tensor optional(size_t input) const { return has(input) ? inputs[input] : Tensor(); }
+
+  template <class T>
+  const T* find(std::string_view name) const {
+    const auto found = node.attributes.find(name);
+    if (found == node.attributes.end()) return nullptr;
+    if (!std::holds_alternative<T>(found->second))
+      fail("the attribute {} has the wrong type", name);
+    return &std::get<T>(found->second);
+  }
+  template <class T>
+  T get(std::string_view name, std::optional<T> otherwise = std::nullopt) const {
+    if (const T* value = find<T>(name)) return *value;
+    if (!otherwise) fail("the attribute {} is missing", name);
+    return *otherwise;
+  }
+  bool flag(std::string_view name, bool otherwise = false) const {
+    return get<int64_t>(name, otherwise) != 0;
+  }
+  /// The attribute "axis", counted from 0 among those of input 0.
+  int axis(std::optional<int64_t> otherwise) const {
+    return resolve_axis("axis", get<int64_t>("axis", otherwise), (*this)[0].spec());
+  }
+  /// What older opsets give as an attribute, and newer ones as an input. Empty if it is neither.
+  Integers list(std::string_view name, size_t input) const {
+    return has(input) ? inputs[input].to_vector<int64_t>() : get<Integers>(name, Integers());
+  }
+};
+
+struct Outputs : TensorList {
+  Outputs(Tensor only) { push_back(std::move(only)); }
+  Outputs(std::span<const Tensor> all) : TensorList(all.begin(), all.end()) {}
+};
+
+struct Operator {
+  static constexpr size_t any = SIZE_MAX;
+
+  std::string_view name;
+  int64_t since;  ///< The oldest opset in which it means this.
+  /// Those that it supports, with spaces between. "mode=a|b" allows only these values, for each
+  /// item of a list, and "pads#4" only so many items.
+  std::string_view attributes;
+  std::function<Outputs(const Call&)> run;
+  size_t first_host_input = any;  ///< It reads the values of this input and all later ones.
+  size_t most_outputs = 1;
+  size_t most_inputs = any;
+};
+
+/// `shape`, with the axes from `begin` up to `end` as one.
+Shape merged(const Shape& shape, int begin, int end);
+
+// The families of operators/.
+std::vector<Operator> elementwise_operators();
+std::vector<Operator> shape_operators();
+std::vector<Operator> index_operators();
+std::vector<Operator> reduction_operators();
+std::vector<Operator> product_operators();
+std::vector<Operator> window_operators();
+std::vector<Operator> norm_operators();
+std::vector<Operator> resize_operators();
+
+/// Null if the node is unsupported; then every reason joins `unsupported`.
+const Operator* find_operator(const Node& node, int64_t opset, std::set<std::string>& unsupported);
+
+}  // namespace tandem::onnx_format

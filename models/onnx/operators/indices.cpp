@@ -1,0 +1,147 @@
+// Operators that pick elements by position.
+#include "tandem/models/onnx/internal/operator.h"
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/compare.h"
+#include "tandem/ops/create.h"
+#include "tandem/ops/index.h"
+#include "tandem/ops/join.h"
+#include "tandem/ops/math.h"
+#include "tandem/ops/view.h"
+#include "tandem/runtime/core_ops.h"
+
+namespace tandem::onnx_format {
+namespace {
+
+Tensor slice_axis(const Tensor& x, int axis, int64_t begin, int64_t end, int64_t step) {
+  if (step >= 0) return slice(x, axis, begin, end, step);
+  const int64_t size = x.size(axis);
+  if (size == 0) return x;
+  begin = std::clamp<int64_t>(begin < 0 ? begin + size : begin, 0, size - 1);
+  end = std::clamp<int64_t>(end < 0 ? end + size : end, -1, size - 1);
+  return take(x, arange(begin, end, std::max(step, -size)), axis);
+}
+
+Tensor sliced(const Call& c) {
+  const Integers starts = c.list("starts", 1);
+  const Integers ends = c.list("ends", 2);
+  const Integers axes = c.list("axes", 3);
+  const Integers steps = c.list("steps", 4);
+  for (const Integers* list : {&ends, &axes, &steps}) {
+    if (list->size() != starts.size() && (list == &ends || !list->empty()))
+      fail("its starts, ends, axes and steps differ in length");
+  }
+  Tensor x = c[0];
+  for (int i = 0; i < std::ssize(starts); ++i) {
+    const int axis = resolve_axis("Slice", axes.empty() ? i : axes[i], x.spec());
+    x = slice_axis(x, axis, starts[i], ends[i], steps.empty() ? 1 : steps[i]);
+  }
+  return x;
+}
+
+// The indices may be shorter than the data on any axis.
+Tensor gathered_elements(const Call& c) {
+  const int axis = c.axis(0);
+  Tensor x = c[0];
+  for (int other = 0; other < x.rank(); ++other) {
+    if (other == axis) continue;
+    if (c[1].size(other) > x.size(other)) fail("{} is larger than {}", c[1].spec(), x.spec());
+    x = slice(x, other, 0, c[1].size(other));
+  }
+  return gather(x, c[1], axis);
+}
+
+// The rows that the last axis of `indices` names, were the first axes of `x` merged.
+Tensor row_numbers(const Tensor& x, const Tensor& indices) {
+  if (indices.size(-1) < 1 || indices.size(-1) > x.rank())
+    fail("the indices {} do not suit {}", indices.spec(), x.spec());
+  Tensor rows;
+  for (int axis = 0; axis < indices.size(-1); ++axis) {
+    // Taking checks each index, and counts a negative one from the end.
+    const Tensor own = take(arange(x.size(axis)), squeeze(slice(indices, -1, axis, axis + 1), -1));
+    rows = axis == 0 ? own : rows * x.size(axis) + own;
+  }
+  return rows;
+}
+
+Tensor as_rows(const Tensor& x, const Tensor& indices) {
+  return reshape(x, merged(x.shape(), 0, static_cast<int>(indices.size(-1))));
+}
+
+Tensor gathered_rows(const Call& c) {
+  const Tensor rows = row_numbers(c[0], c[1]);
+  return take(as_rows(c[0], c[1]), rows);
+}
+
+// ONNX forbids a repeated index here, so a sum tells each row which update is its own.
+Tensor scattered_rows(const Call& c) {
+  const Tensor rows = flatten(row_numbers(c[0], c[1]));
+  if (rows.numel() == 0) return c[0];
+  const Tensor old = as_rows(c[0], c[1]);
+  const int64_t count = old.size(0);
+  Shape updates = old.shape();
+  updates[0] = rows.numel();
+  const Tensor repeats = scatter_add(zeros({count}, i64), rows, ones({rows.numel()}, i64), 0);
+  const Tensor update = scatter_add(zeros({count}, i64), rows, arange(rows.numel()), 0);
+  // A repeat becomes an index that is out of range.
+  const Tensor source =
+      where(repeats == 0, arange(count), update + repeats * count + (repeats - 1) * rows.numel());
+  return reshape(take(concat({old, reshape(c[2], updates)}), source), c[0].shape());
+}
+
+// Where each place of a padded axis reads, in the modes that repeat the data.
+Tensor padded_positions(const std::string& mode, int64_t size, int64_t before, int64_t after) {
+  const Tensor places = arange(-before, size + after);
+  if (mode == "edge" || size == 1) return clip(places, 0, size - 1);
+  const int64_t period = mode == "wrap" ? size : 2 * (size - 1);
+  const Tensor within = places - cast(floor(cast(places, f64) / period), i64) * period;
+  return where(within < size, within, period - within);
+}
+
+Tensor padded(const Call& c) {
+  Tensor x = c[0];
+  const Integers widths = c.list("pads", 1);
+  const Dims axes = c.has(3) ? Dims(c[3].to_vector<int64_t>()) : all_axes(x.rank());
+  if (std::ssize(widths) != 2 * int64_t{axes.size()}) fail("its pads do not suit {}", x.spec());
+  const auto mode = c.get<std::string>("mode", "constant");
+  const Scalar value = !c.has(2)
+                           ? is_float(x.dtype()) ? Scalar(c.get<double>("value", 0)) : Scalar(0)
+                       : is_float(x.dtype()) ? Scalar(c[2].item<double>())
+                                             : Scalar(c[2].item<int64_t>());
+  for (int i = 0; i < axes.size(); ++i) {
+    const int axis = resolve_axis("Pad", axes[i], x.spec());
+    const int64_t before = widths[i];
+    const int64_t after = widths[i + axes.size()];
+    if (std::max(before, after) > INT32_MAX || std::min(before, after) < -x.size(axis))
+      fail("the pads {} and {} do not suit {}", before, after, x.spec());
+    x = slice(x, axis, std::max<int64_t>(-before, 0), x.size(axis) + std::min<int64_t>(after, 0));
+    std::vector<std::pair<int64_t, int64_t>> added(x.rank());
+    const auto [first, last] =
+        added[axis] = {std::max<int64_t>(before, 0), std::max<int64_t>(after, 0)};
+    if (first + last == 0) continue;
+    x = mode == "constant" ? pad(x, added, value)
+                           : take(x, padded_positions(mode, x.size(axis), first, last), axis);
+  }
+  return x;
+}
+
+Tensor triangle(const Call& c) {
+  const int64_t diagonal = c.has(1) ? c[1].item<int64_t>() : 0;
+  const Tensor offsets = arange(c[0].size(-1)) - expand_dims(arange(c[0].size(-2)), 1);
+  return where(c.flag("upper", true) ? offsets >= diagonal : offsets <= diagonal, c[0], false);
+}
+
+}  // namespace
+
+std::vector<Operator> index_operators() {
+  return {
+      {"Slice", 1, "starts ends axes", sliced, 1},
+      {"Gather", 1, "axis", [](const Call& c) { return take(c[0], c[1], c.axis(0)); }},
+      {"GatherElements", 11, "axis", gathered_elements},
+      {"GatherND", 11, "batch_dims=0", gathered_rows},
+      {"ScatterND", 11, "reduction=none", scattered_rows},
+      {"Pad", 2, "pads value mode=constant|reflect|edge|wrap", padded, 1},
+      {"Trilu", 14, "upper", triangle, 1},
+  };
+}
+
+}  // namespace tandem::onnx_format

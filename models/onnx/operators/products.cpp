@@ -1,0 +1,147 @@
+// Operators that come down to matmuls.
+#include "tandem/models/onnx/internal/operator.h"
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/attention.h"
+#include "tandem/ops/matmul.h"
+#include "tandem/ops/reduce.h"
+#include "tandem/ops/view.h"
+#include "tandem/runtime/core_ops.h"
+
+namespace tandem::onnx_format {
+namespace {
+
+Tensor scaled(const Tensor& x, double factor) {
+  return factor == 1 ? x : cast(x * factor, x.dtype());
+}
+
+Tensor gemm(const Call& c) {
+  const Tensor a = c.flag("transA") ? transpose(c[0]) : c[0];
+  const Tensor weight = c.flag("transB") ? c[1] : transpose(c[1]);
+  const auto alpha = c.get<double>("alpha", 1);
+  if (!c.has(2)) return scaled(linear(a, weight), alpha);
+  const Tensor bias = scaled(c[2], c.get<double>("beta", 1));
+  if (alpha == 1 && bias.shape() == Shape{weight.size(0)}) return linear(a, weight, bias);
+  return scaled(linear(a, weight), alpha) + bias;
+}
+
+// A tensor whose axes have letters.
+struct Term {
+  Tensor value;
+  std::string letters;
+
+  bool has(char letter) const { return letters.find(letter) != std::string::npos; }
+
+  std::string those(const std::function<bool(char)>& is_wanted) const {
+    std::string kept;
+    std::ranges::copy_if(letters, std::back_inserter(kept), is_wanted);
+    return kept;
+  }
+
+  // Sums over the letters that `wanted` lacks.
+  Term in_order(const std::string& wanted) const {
+    Dims order;
+    for (const char letter :
+         wanted + those([&](char own) { return wanted.find(own) == std::string::npos; })) {
+      if (!has(letter)) fail("its equation gives the letter {}, which no input has", letter);
+      order.push_back(static_cast<int64_t>(letters.find(letter)));
+    }
+    Tensor result = transpose(value, order);
+    while (std::cmp_greater(result.rank(), wanted.size())) result = sum(result, -1);
+    return {cast(result, value.dtype()), wanted};
+  }
+};
+
+// `needed` has the letters that the output or a later input has.
+Term contract(const Term& a, const Term& b, const Term& needed) {
+  const std::string batch = a.those([&](char x) { return b.has(x) && needed.has(x); });
+  const std::string inner = a.those([&](char x) { return b.has(x) && !needed.has(x); });
+  const std::string rows = a.those([&](char x) { return !b.has(x) && needed.has(x); });
+  const std::string columns = b.those([&](char x) { return !a.has(x) && needed.has(x); });
+  const auto matrices = [&](const Term& term, const std::string& first, const std::string& second) {
+    const Tensor x = term.in_order(batch + first + second).value;
+    const auto middle = static_cast<int>(batch.size() + first.size());
+    return reshape(
+        x, merged(merged(x.shape(), middle, x.rank()), static_cast<int>(batch.size()), middle));
+  };
+  const Tensor product = matmul(matrices(a, rows, inner), matrices(b, inner, columns));
+  Shape shape(std::span(product.shape().begin(), batch.size()));
+  for (const char letter : rows + columns) {
+    const Term& owner = a.has(letter) ? a : b;
+    shape.push_back(owner.value.shape()[static_cast<int64_t>(owner.letters.find(letter))]);
+  }
+  return {reshape(product, shape), batch + rows + columns};
+}
+
+// An ellipsis becomes digits, which count down so that they broadcast from the right.
+std::string without_ellipsis(std::string letters, size_t axes) {
+  const size_t at = letters.find("...");
+  const std::string_view digits = "76543210";
+  if (at != std::string::npos) letters.replace(at, 3, digits.substr(8 - std::min<size_t>(axes, 8)));
+  return letters;
+}
+
+Tensor einsum(const Call& c) {
+  auto equation = c.get<std::string>("equation");
+  std::erase(equation, ' ');
+  const size_t arrow = equation.find("->");
+  if (arrow == std::string::npos) fail("the equation {} needs an explicit output", equation);
+  std::vector<Term> terms;
+  size_t unnamed = 0;
+  for (size_t begin = 0, end = 0; begin <= arrow; begin = end + 1) {
+    end = std::min(equation.find(',', begin), arrow);
+    const Tensor& x = c[terms.size()];
+    const std::string letters =
+        without_ellipsis(equation.substr(begin, end - begin), x.rank() + 3 - (end - begin));
+    if (std::ssize(letters) != x.rank() ||
+        std::ssize(std::set(letters.begin(), letters.end())) != x.rank())
+      fail("the equation {} needs one letter, not repeated, for each axis of {}", equation,
+           x.spec());
+    terms.push_back({x, letters});
+    unnamed =
+        std::max(unnamed, terms.back().those([](char letter) { return letter <= '9'; }).size());
+  }
+  const std::string output = without_ellipsis(equation.substr(arrow + 2), unnamed);
+  Term result = terms[0];
+  for (size_t i = 1; i < terms.size(); ++i) {
+    Term needed{{}, output};
+    for (size_t later = i + 1; later < terms.size(); ++later)
+      needed.letters += terms[later].letters;
+    result = contract(result, terms[i], needed);
+  }
+  return result.in_order(output).value;
+}
+
+Tensor attention(const Call& c) {
+  const auto by_head = [&](const Tensor& x, const char* heads) {
+    if (x.rank() != 3) return x;
+    return swapaxes(reshape(x, {x.size(0), x.size(1), c.get<int64_t>(heads), -1}), 1, 2);
+  };
+  const Tensor query = by_head(c[0], "q_num_heads");
+  // Several heads of the query may share one of the key and the value.
+  const auto shared = [&](const Tensor& given) {
+    const Tensor x = by_head(given, "kv_num_heads");
+    const Shape copies{x.size(0), x.size(1), query.size(1) / std::max<int64_t>(x.size(1), 1),
+                       x.size(2), x.size(3)};
+    return reshape(broadcast_to(expand_dims(x, 2), copies), merged(copies, 1, 3));
+  };
+  const auto* scale = c.find<double>("scale");
+  const Tensor y =
+      scaled_dot_product_attention(query, shared(c[1]), shared(c[2]),
+                                   {c.optional(3), c.flag("is_causal"),
+                                    scale != nullptr ? std::optional(*scale) : std::nullopt});
+  return c[0].rank() == 3 ? flatten(swapaxes(y, 1, 2), 2) : y;
+}
+
+}  // namespace
+
+std::vector<Operator> product_operators() {
+  return {
+      {"MatMul", 1, "", [](const Call& c) { return matmul(c[0], c[1]); }},
+      {"Gemm", 1, "alpha beta transA transB broadcast", gemm},
+      {"Einsum", 12, "equation", einsum},
+      {"Attention", 23, "is_causal q_num_heads kv_num_heads scale softcap=0 qk_matmul_output_mode",
+       attention, Operator::any, 1, 4},
+  };
+}
+
+}  // namespace tandem::onnx_format

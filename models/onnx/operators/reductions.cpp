@@ -1,0 +1,127 @@
+// Operators that combine the values along some axes.
+#include "tandem/models/onnx/internal/operator.h"
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/create.h"
+#include "tandem/ops/index.h"
+#include "tandem/ops/join.h"
+#include "tandem/ops/math.h"
+#include "tandem/ops/reduce.h"
+#include "tandem/ops/sequence.h"
+#include "tandem/ops/softmax.h"
+#include "tandem/ops/view.h"
+#include "tandem/runtime/core_ops.h"
+
+namespace tandem::onnx_format {
+namespace {
+
+// `reduce` keeps the axes.
+Operator reduction(std::string_view name, Tensor (*reduce)(const Tensor&, const Dims&)) {
+  const auto run = [reduce](const Call& c) {
+    const Tensor& x = c[0];
+    std::set<int64_t> listed;
+    for (const int64_t axis : c.list("axes", 1))
+      listed.insert(resolve_axis("axes", axis, x.spec()));
+    const Dims axes = listed.empty() && !c.flag("noop_with_empty_axes")
+                          ? all_axes(x.rank())
+                          : Dims(Integers(listed.begin(), listed.end()));
+    const Tensor y = cast(reduce(x, axes), x.dtype());
+    Shape shape = y.shape();
+    for (int i = c.flag("keepdims", true) ? 0 : axes.size(); i-- > 0;)
+      shape.erase(static_cast<int>(axes[i]));
+    return reshape(y, shape);
+  };
+  return {name, 1, "axes keepdims noop_with_empty_axes", run, 1};
+}
+
+// Multiplies the halves until one item is left.
+Tensor product_over(const Tensor& all, const Dims& axes) {
+  Tensor x = all;
+  for (const int64_t listed : axes) {
+    const auto axis = static_cast<int>(listed);
+    while (x.size(axis) != 1) {
+      std::vector<std::pair<int64_t, int64_t>> widths(x.rank());
+      widths[axis].second = x.size(axis) == 0 ? 2 : x.size(axis) % 2;
+      const std::vector<Tensor> halves = split(pad(x, widths, 1), 2, axis);
+      x = halves[0] * halves[1];
+    }
+  }
+  return x;
+}
+
+Operator position_of(std::string_view name,
+                     Tensor (*find)(const Tensor&, std::optional<int>, bool)) {
+  const auto run = [find](const Call& c) {
+    const int axis = c.axis(0);
+    const bool keeps = c.flag("keepdims", true);
+    if (!c.flag("select_last_index")) return find(c[0], axis, keeps);
+    const int64_t last = c[0].size(axis) - 1;
+    return last - find(take(c[0], arange(last, -1, -1), axis), axis, keeps);
+  };
+  return {name, 1, "axis keepdims select_last_index", run};
+}
+
+// Before opset 13 it spans every axis from `axis` on.
+Operator normalising(std::string_view name, Tensor (*normalise)(const Tensor&, int)) {
+  const auto run = [normalise](const Call& c) {
+    const Tensor& x = c[0];
+    if (c.opset >= 13) return normalise(x, c.axis(-1));
+    return reshape(normalise(flatten(x, c.axis(1)), -1), x.shape());
+  };
+  return {name, 1, "axis", run};
+}
+
+Tensor running_sum(const Call& c) {
+  const int axis = resolve_axis("CumSum", c[1].item<int64_t>(), c[0].spec());
+  const bool reverse = c.flag("reverse");
+  Tensor x = c[0];
+  if (c.flag("exclusive")) {
+    std::vector<std::pair<int64_t, int64_t>> widths(x.rank());
+    (reverse ? widths[axis].second : widths[axis].first) = 1;
+    const int64_t first = reverse ? 1 : 0;
+    x = slice(pad(x, widths), axis, first, first + x.size(axis));
+  }
+  return cast(cumsum(x, axis, reverse), x.dtype());
+}
+
+Outputs top(const Call& c) {
+  const TopK found = topk(c[0], c.has(1) ? c[1].item<int64_t>() : c.get<int64_t>("k"), c.axis(-1),
+                          c.flag("largest", true));
+  return {std::array{found.values, found.indices}};
+}
+
+Dims spatial_axes(const Tensor& x) {
+  Dims axes;
+  for (int axis = 2; axis < x.rank(); ++axis) axes.push_back(axis);
+  return axes;
+}
+
+}  // namespace
+
+std::vector<Operator> reduction_operators() {
+  using X = const Tensor&;
+  using A = const Dims&;
+  return {
+      reduction("ReduceSum", [](X x, A axes) { return sum(x, axes, true); }),
+      reduction(
+          "ReduceMean",
+          [](X x, A axes) { return mean(is_float(x.dtype()) ? x : cast(x, f64), axes, true); }),
+      reduction("ReduceMax", [](X x, A axes) { return max(x, axes, true); }),
+      reduction("ReduceMin", [](X x, A axes) { return min(x, axes, true); }),
+      reduction("ReduceProd", product_over),
+      reduction("ReduceL1", [](X x, A axes) { return sum(abs(x), axes, true); }),
+      reduction("ReduceL2", [](X x, A axes) { return sqrt(sum(square(x), axes, true)); }),
+      reduction("ReduceSumSquare", [](X x, A axes) { return sum(square(x), axes, true); }),
+      reduction("ReduceLogSumExp", [](X x, A axes) { return logsumexp(x, axes, true); }),
+      position_of("ArgMax", argmax),
+      position_of("ArgMin", argmin),
+      normalising("Softmax", softmax),
+      normalising("LogSoftmax", log_softmax),
+      {"CumSum", 11, "exclusive reverse", running_sum, 1},
+      {"TopK", 1, "axis k largest sorted", top, 1, 2},
+      {"GlobalAveragePool", 1, "",
+       [](const Call& c) { return mean(c[0], spatial_axes(c[0]), true); }},
+      {"GlobalMaxPool", 1, "", [](const Call& c) { return max(c[0], spatial_axes(c[0]), true); }},
+  };
+}
+
+}  // namespace tandem::onnx_format

@@ -1,0 +1,192 @@
+#include <onnx/onnx_pb.h>
+
+#include <charconv>
+#include <climits>
+
+#include "tandem/models/io/internal/file.h"
+#include "tandem/models/onnx/internal/document.h"
+#include "tandem/runtime/core_ops.h"
+
+namespace tandem::onnx_format {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::InputFile;
+
+bool is_own_domain(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
+
+bool lies_within(const fs::path& path, const fs::path& folder) {
+  return std::ranges::mismatch(folder, path).in1 == folder.end();
+}
+
+template <class Stored, class Field>
+Tensor from_field(const Field& field, const Spec& spec) {
+  const std::vector<Stored> values(field.begin(), field.end());
+  return tensor(values.data(), values.size(), spec.dtype(), spec.shape());
+}
+
+class Reader {
+ public:
+  explicit Reader(const fs::path& path) : path_(path), file_(path) {}
+
+  Document read() {
+    if (file_.remaining() > INT_MAX)
+      file_.fail("is over the 2 GB that an ONNX file can have; save it with external data");
+    onnx::ModelProto model;
+    if (!model.ParseFromString(file_.read_bytes(file_.remaining(), "the model")) ||
+        !model.has_graph() || model.graph().output().empty())
+      refuse_format();
+    for (const auto& opset : model.opset_import()) {
+      if (is_own_domain(opset.domain())) document_.opset = opset.version();
+    }
+    onnx::GraphProto& graph = *model.mutable_graph();
+    if (!graph.sparse_initializer().empty()) document_.unsupported.insert("sparse initializers");
+    std::set<std::string> initialized;
+    for (onnx::TensorProto& stored : *graph.mutable_initializer()) {
+      initialized.insert(stored.name());
+      document_.initializers.emplace_back(stored.name(), tensor_of(stored));
+      onnx::TensorProto().Swap(&stored);  // So that memory holds the weights only once.
+    }
+    for (const auto& input : graph.input()) {
+      if (!initialized.contains(input.name())) document_.inputs.push_back(value_of(input));
+    }
+    for (const auto& output : graph.output()) document_.outputs.push_back(value_of(output));
+    for (const auto& node : graph.node()) document_.nodes.push_back(node_of(node));
+    return std::move(document_);
+  }
+
+ private:
+  [[noreturn]] void refuse_format() const {
+    if (path_.extension() != ".pb" && path_.extension() != ".PB")
+      file_.fail("is not an ONNX model, or is cut off; export or download it again");
+    file_.fail(
+        "is not an ONNX model. If it is TensorFlow's, convert it: pip install tf2onnx, then\n"
+        "  python -m tf2onnx.convert --graphdef FILE.pb --inputs NAME:0 --outputs NAME:0 --output "
+        "model.onnx\nor, for a SavedModel, pass --saved-model FOLDER in place of the first three");
+  }
+
+  std::optional<DType> dtype_of(int code) {
+    if (!dtype_for(code)) {
+      document_.unsupported.insert(
+          fmt::format("the type {}", onnx::TensorProto::DataType_IsValid(code)
+                                         ? onnx::TensorProto::DataType_Name(code)
+                                         : std::to_string(code)));
+    }
+    return dtype_for(code);
+  }
+
+  OnnxValue value_of(const onnx::ValueInfoProto& info) {
+    OnnxValue value{info.name(), f32, std::nullopt};
+    if (!info.type().has_tensor_type()) {
+      document_.unsupported.insert("inputs or outputs that are not tensors");
+      return value;
+    }
+    const auto& type = info.type().tensor_type();
+    value.dtype = dtype_of(type.elem_type()).value_or(f32);
+    if (!type.has_shape()) return value;
+    std::vector<OnnxDim>& shape = value.shape.emplace();
+    for (const auto& dim : type.shape().dim()) {
+      const bool is_fixed = dim.has_dim_value() && dim.dim_value() >= 0;
+      shape.push_back({is_fixed ? std::optional(dim.dim_value()) : std::nullopt, dim.dim_param()});
+    }
+    return value;
+  }
+
+  Node node_of(const onnx::NodeProto& stored) {
+    Node node{(is_own_domain(stored.domain()) ? "" : stored.domain() + ".") + stored.op_type(),
+              stored.name(),
+              {stored.input().begin(), stored.input().end()},
+              {stored.output().begin(), stored.output().end()},
+              {}};
+    for (const auto& attribute : stored.attribute())
+      node.attributes[attribute.name()] = attribute_of(attribute);
+    return node;
+  }
+
+  Attribute attribute_of(const onnx::AttributeProto& stored) {
+    switch (stored.type()) {
+      case onnx::AttributeProto::INT: return stored.i();
+      case onnx::AttributeProto::FLOAT: return double{stored.f()};
+      case onnx::AttributeProto::STRING: return stored.s();
+      case onnx::AttributeProto::TENSOR: return tensor_of(stored.t());
+      case onnx::AttributeProto::INTS:
+        return std::vector<int64_t>(stored.ints().begin(), stored.ints().end());
+      case onnx::AttributeProto::FLOATS:
+        return std::vector<double>(stored.floats().begin(), stored.floats().end());
+      default: return {};
+    }
+  }
+
+  // Undefined if its type is unsupported.
+  Tensor tensor_of(const onnx::TensorProto& stored) {
+    const std::optional<DType> dtype = dtype_of(stored.data_type());
+    if (!dtype) return {};
+    const std::string what = fmt::format("the tensor '{}'", stored.name());
+    const Spec spec = file_.checked_spec(
+        *dtype, std::vector<int64_t>(stored.dims().begin(), stored.dims().end()), what);
+    if (stored.data_location() == onnx::TensorProto::EXTERNAL) return external(stored, spec, what);
+    try {
+      return *dtype == boolean ? cast(embedded(stored, Spec(u8, spec.shape())), boolean)
+                               : embedded(stored, spec);
+    } catch (const Error& error) {
+      file_.fail("{} is damaged ({})", what, error.what());
+    }
+  }
+
+  static Tensor embedded(const onnx::TensorProto& stored, const Spec& spec) {
+    if (stored.has_raw_data()) {
+      const std::string& bytes = stored.raw_data();
+      if (std::ssize(bytes) != spec.bytes()) fail("{} bytes for {}", bytes.size(), spec);
+      return tensor(bytes.data(), spec.numel(), spec.dtype(), spec.shape());
+    }
+    switch (spec.dtype()) {
+      case f32: return from_field<float>(stored.float_data(), spec);
+      case f64: return from_field<double>(stored.double_data(), spec);
+      case i64: return from_field<int64_t>(stored.int64_data(), spec);
+      case i32: return from_field<int32_t>(stored.int32_data(), spec);
+      case u8: return from_field<uint8_t>(stored.int32_data(), spec);
+      default: return from_field<uint16_t>(stored.int32_data(), spec);  // Bit patterns.
+    }
+  }
+
+  Tensor external(const onnx::TensorProto& stored, const Spec& spec,
+                  const std::string& what) const {
+    std::map<std::string, std::string> fields;
+    for (const auto& entry : stored.external_data()) fields[entry.key()] = entry.value();
+    const auto number = [&](const char* key, uint64_t value) {
+      const std::string& text = fields[key];
+      const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+      if (!text.empty() && (error != std::errc() || *end != 0))
+        file_.fail("{} has the {} '{}', which is no number", what, key, text);
+      return value;
+    };
+    if (std::cmp_not_equal(number("length", spec.bytes()), spec.bytes()))
+      file_.fail("{} is {}, but its external data has {} bytes", what, spec, fields["length"]);
+    const fs::path folder = fs::canonical(fs::absolute(path_).parent_path());
+    std::error_code error;
+    const fs::path data = fs::canonical(folder / fields["location"], error);
+    if (error) {
+      file_.fail("{} is in the file '{}' ({}); put that beside the model", what, fields["location"],
+                 error.message());
+    }
+    // A download cache links both files to another folder.
+    if (!lies_within(data, folder) && !lies_within(data, fs::canonical(path_).parent_path()))
+      file_.fail("{} is in '{}', outside the model's folder", what, fields["location"]);
+    InputFile source(data);
+    source.skip(number("offset", 0), what);
+    return source.read_tensor(spec, what);
+  }
+
+  fs::path path_;
+  InputFile file_;
+  Document document_;
+};
+
+}  // namespace
+
+Document read_document(const fs::path& path) {
+  const DeviceScope on_host(cpu());
+  return Reader(path).read();
+}
+
+}  // namespace tandem::onnx_format
