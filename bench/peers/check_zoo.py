@@ -41,7 +41,8 @@ def lively_weights(bench: Bench, model: str) -> dict[str, Array]:
     for row in bench.rows("list", model):
         name, shape = row["variable"], row["shape"]
         if len(shape) > 1:
-            gain = 1 if shape[1] == 1 or "yolo" in model else 2
+            has_no_relu = shape[1] == 1 and model != "mobilenet"
+            gain = 1 if has_no_relu or "yolo" in model else 2
             values = RANDOM.normal(0, (gain / np.prod(shape[1:])) ** 0.5, shape)
         elif name.endswith(("weight", "running_var")):
             values = RANDOM.uniform(0.8, 1.2, shape) * (0.3 if "bn3.weight" in name else 1)

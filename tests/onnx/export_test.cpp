@@ -1,0 +1,96 @@
+// Round trips. bench/peers/check_zoo.py has ONNX Runtime read the exports.
+#include "tandem/tests/support/checks.h"
+
+namespace {
+
+// It is exported with a symbolic batch, and run at other sizes.
+template <class Function>
+void check_round_trip(const Function& function, Shape shape) {
+  const ScratchFolder folder;
+  td::export_onnx(folder / "f.onnx", {.symbolic_batch = true}, function, td::randn(shape));
+  const td::OnnxModel imported = td::load_onnx(folder / "f.onnx");
+  for (const int64_t batch : {1, 3}) {
+    shape[0] = batch;
+    const Tensor x = td::randn(shape);
+    const Tensors expected{function(x)};
+    const Tensors actual = imported(Tensors{x});
+    REQUIRE(actual.size() == expected.size());
+    for (size_t i = 0; i < expected.size(); ++i) {
+      INFO("output ", i);
+      CHECK(actual[i].shape() == expected[i].shape());
+      CHECK(actual[i].dtype() == expected[i].dtype());
+      CHECK(relative_error(actual[i], expected[i]) < 1e-5);
+    }
+  }
+}
+
+}  // namespace
+
+TEST_CASE("an export computes what its function does, at any batch size") {
+  const Variable weight(td::randn({4, 2, 3, 3}));
+  const Variable token(td::randn({1, 1, 5}));
+  check_round_trip(
+      [&](const Tensor& x) {
+        const int64_t batch = x.size(0);
+        const Tensor rows = td::reshape(x, {batch, -1, 5});
+        const Tensor with_token = td::concat({td::broadcast_to(token, {batch, 1, 5}), rows}, 1);
+        const td::TopK top = td::topk(rows, 2);
+        return Tensors{
+            td::conv2d(x, weight, {}, {.stride = 2, .padding = {0, 1, 2, 1}, .groups = 2}),
+            td::conv_transpose2d(x, weight, td::ones({2}), {.stride = 2, .padding = 1}, {1, 0}),
+            td::avg_pool2d(td::pad(x, {{0, 0}, {0, 0}, {1, 0}, {0, 2}}), 3, {2, 1, false}),
+            td::max_pool2d(td::leaky_relu(x), 2),
+            td::scaled_dot_product_attention(with_token, with_token, with_token,
+                                             {.is_causal = true}),
+            td::layer_norm(td::gelu(rows), td::ones({5})) + td::zeros({batch, 1, 1}),
+            td::slice(td::reshape(x, {batch * 4, 6, 5}), 0, 1, batch * 4, 1),
+            top.values,
+            top.indices,
+            td::argmax(x, 1),
+            td::argmin(x),
+            td::cumsum(x > 0, 2, true),
+            td::logical_and(x > 0, x != 1),
+            td::softplus(td::max(x, {1, 3})),
+            td::log_softmax(x, 1),
+            td::take(x, td::tensor({2, -1}), 2),
+            td::slice_at(x, 3, td::tensor(1), 2),
+            x};
+      },
+      {2, 4, 6, 5});
+}
+
+TEST_CASE("a module's export keeps its names, and can be fine-tuned") {
+  const td::nn::Sequential model = td::zoo::cnn(3, 8);
+  model(td::randn({8, 1, 8, 8}) * 3 + 1);  // Gives its batch norms some statistics.
+  const ScratchFolder folder;
+  check_error([&] { td::export_onnx(folder / "f.onnx", {}, model, td::ones({2, 1, 8, 8})); },
+              {"eval()"});
+  CHECK_FALSE(std::filesystem::exists(folder / "f.onnx"));
+  model.eval();
+  check_round_trip(model, {1, 1, 8, 8});
+
+  const Tensor images = td::randn({12, 1, 8, 8});
+  td::export_onnx(folder / "f.onnx", {.input_names = {"images"}}, model, images);
+  const td::OnnxModel imported = td::load_onnx(folder / "f.onnx");
+  CHECK(imported.inputs()[0].name == "images");
+  CHECK(imported.state()[0].name == "0.weight");
+  const td::FitResult result =
+      td::fit(imported, td::nn::Adam(imported.parameters()), td::cross_entropy,
+              td::TensorDataset(images, td::randint(0, 3, {12})), {.batch = 12, .epochs = 30});
+  CHECK(result.step_losses.back() < result.step_losses[0] / 10);
+}
+
+TEST_CASE("what depends on the batch size by more than a shape cannot be symbolic") {
+  const ScratchFolder folder;
+  const auto refused = [&](const auto& function, const std::string& why) {
+    check_error(
+        [&] {
+          td::export_onnx(folder / "f.onnx", {.symbolic_batch = true}, function, td::ones({4, 2}));
+        },
+        {why});
+  };
+  refused([](const Tensor& x) { return td::mean(x); }, "a constant changes");
+  refused([](const Tensor& x) { return td::slice(x, 0, 0, x.size(0) / 2); },
+          "does not grow in step");
+  refused([](const Tensor& x) { return x.size(0) > 8 ? x : -x; }, "ops change");
+}
