@@ -15,7 +15,7 @@ void dqn(const Flags& flags);
 void eager_suite(const Flags& given);
 void keras_suite(const Flags& given);
 void precision_suite(const Flags& flags);
-void export_command(const Flags& flags);
+void export_command(const Flags& given);
 void compare_command(const Flags& flags);
 void report(const Flags& flags);
 void diff(const Flags& flags);

@@ -4,7 +4,9 @@
 
 namespace tandem::bench {
 
-void export_command(const Flags& flags) {
+void export_command(const Flags& given) {
+  Flags flags = given;
+  flags.is_exporting = true;
   const detail::OnnxEntry& onnx = onnx_library();
   {
     const detail::OutputFile can_be_written(flags.output);

@@ -176,6 +176,7 @@ void fit_command(const Flags& given) {
     return make_problem(flags);
   }();
   if (problem.has_new_head) adapt_to_new_head(flags);
+  if (problem.batch) flags.batch = problem.batch;
   problem.description.settings.merge(recipe_settings(flags));
   Json rows = Json::array();
   for (const Mode mode : flags.modes_or({Mode::graph})) {

@@ -116,6 +116,7 @@ struct Flags {
   std::vector<std::string> passed_on;
 
   FitFlags fit;
+  bool is_exporting = false;
   bool is_quick = false;
   SuiteFlags suite;
   KerasFlags keras;

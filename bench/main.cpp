@@ -152,7 +152,8 @@ void add_dim_flag(CLI::App& command, Flags& flags) {
       if (equals == std::string::npos ||
           !CLI::detail::lexical_cast(text.substr(equals + 1), size) || size < 1)
         throw CLI::ValidationError("--dim", text + " is not NAME=N, with N from 1 up");
-      flags.dims[text.substr(0, equals)] = size;
+      if (flags.dims.try_emplace(text.substr(0, equals), size).first->second != size)
+        throw CLI::ValidationError("--dim", text + " contradicts an earlier one");
     }
   };
   command
@@ -381,6 +382,20 @@ void define_keras_suite(CLI::App& command, Flags& flags) {
   command.remove_option(command.get_option("--weights-dtype"));
 }
 
+// The original also takes a single dash, short names, and an empty list.
+std::string with_usual_spelling(const std::string& word) {
+  if (word == "--callbacks=") return word + "none";
+  if (word.size() < 3 || word[0] != '-' || std::isalpha(static_cast<unsigned char>(word[1])) == 0)
+    return word;
+  const std::map<std::string, std::string> long_names{{"-bs", "-batch_size"},
+                                                      {"-te", "-train_epochs"},
+                                                      {"-ng", "-num_gpus"},
+                                                      {"-synth", "-use_synthetic_data"},
+                                                      {"-bld", "-benchmark_log_dir"}};
+  const std::string name = word.substr(0, word.find('='));
+  return "-" + (long_names.contains(name) ? long_names.at(name) : name) + word.substr(name.size());
+}
+
 void define_compare(CLI::App& command, Flags& flags) {
   command.add_option("--python", flags.python, "The interpreter that has the peers");
   command.set_help_flag();
@@ -466,7 +481,11 @@ int run_command(int argc, char** argv) {
     // Often an unset shell variable, which would pass for a flag that was left out.
     if (std::any_of(argv, argv + argc, [](const char* word) { return *word == 0; }))
       throw CLI::ValidationError("an argument is empty");
-    app.parse(argc, argv);
+    std::vector<std::string> words(argv + 1, argv + argc);
+    if (words.size() > 2 && words[0] == "suite" && words[1] == "keras")
+      std::ranges::transform(words, words.begin(), with_usual_spelling);
+    std::ranges::reverse(words);  // CLI11 takes them from the back.
+    app.parse(words);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

@@ -166,10 +166,18 @@ LabelledSplit labelled_images(const zoo::ModelInfo& info, zoo::ModelSize& size,
   return images;
 }
 
+DatasetPtr in_whole_batches(const DatasetPtr& data, int64_t batch, uint64_t seed) {
+  const int64_t spare = data ? data->size() % batch : 0;
+  if (spare == 0) return data;
+  if (spare == data->size())
+    fail("{} samples do not fill the model's fixed batch of {}", spare, batch);
+  warn(fmt::format("the model's batch is fixed at {}, so {} sample(s) are left out", batch, spare));
+  return random_split(data, static_cast<double>(spare) / static_cast<double>(data->size()), seed)
+      .training;
+}
+
 // The file has one input, of images or of flat square grey ones, and gives logits.
 Problem onnx_problem(Flags flags) {
-  flags.task = "train";
-  flags.batch = flags.batch.value_or(1);
   const OnnxModel model = load_model_file(flags);
   const auto refuse = [&] {
     fail(
@@ -178,6 +186,10 @@ Problem onnx_problem(Flags flags) {
         flags.workload);
   };
   if (model.inputs().size() != 1 || model.inputs()[0].dtype != f32) refuse();
+  const std::optional<std::vector<OnnxDim>>& declared = model.inputs()[0].shape;
+  const std::optional<int64_t> fixed_batch =
+      declared && !declared->empty() ? declared->front().size : std::nullopt;
+  if (fixed_batch && !flags.given.contains("--batch")) flags.batch = fixed_batch;
   Shape shape = input_shapes(model, flags, TensorList(1))[0];
   const Graph graph = graph_of(model, detail::stand_in(shape));
   const Shape& logits = graph.values[graph.results[0]].shape();
@@ -200,9 +212,13 @@ Problem onnx_problem(Flags flags) {
   const SampleTransform as_declared = [shape](const Sample& sample, const Generator&) -> Sample {
     return {reshape(sample.input, shape), sample.target};
   };
-  return {{with(data.training, as_declared), with(data.held_out, as_declared)},
-          {std::filesystem::path(flags.workload).filename().string()},
-          [model] { return model.to(default_device()); }};
+  Problem problem{{with(data.training, as_declared), with(data.held_out, as_declared)},
+                  {std::filesystem::path(flags.workload).filename().string()},
+                  [model] { return model.to(default_device()); }};
+  problem.batch = fixed_batch;
+  for (DatasetPtr* part : {&problem.data.training, &problem.data.held_out})
+    *part = in_whole_batches(*part, fixed_batch.value_or(1), flags.seed);
+  return problem;
 }
 
 Problem image_problem(const zoo::ModelInfo& info, const Flags& flags) {

@@ -14,6 +14,7 @@ struct Problem {
   /// Each call gives the same first weights, in a module of its own.
   std::function<nn::AnyModule()> make_model;
   bool has_new_head = false;
+  std::optional<int64_t> batch = std::nullopt;  ///< If the model takes only one size.
 };
 
 /// `flags` is a complete recipe.

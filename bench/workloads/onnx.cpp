@@ -43,8 +43,9 @@ class Sizes {
  public:
   Sizes(const OnnxModel& model, const Flags& flags) : file_(flags.workload) {
     for (const OnnxValue& input : model.inputs()) {
-      for (size_t axis = 0; input.shape && axis < input.shape->size(); ++axis) {
-        if (!(*input.shape)[axis].size) open_.insert(name_of(input, axis));
+      const std::vector<OnnxDim> dims = input.shape.value_or(std::vector<OnnxDim>());
+      for (size_t axis = 0; axis < dims.size(); ++axis) {
+        if (!dims[axis].size) open_.insert(name_of(input, axis));
       }
     }
     for (const auto& [name, size] : flags.dims) {
@@ -77,8 +78,7 @@ class Sizes {
       const std::string name = name_of(input, shape.size());
       if (!dim.size && shape.empty()) sizes_.try_emplace(name, usual_batch, "the default");
       if (!dim.size && !sizes_.contains(name))
-        fail("{}: the input '{}' has a symbolic size; pass --dim {}=N, or an --input", file_,
-             input.name, name);
+        fail("{}: the input '{}' has a symbolic size; pass --dim {}=N", file_, input.name, name);
       shape.push_back(dim.size ? *dim.size : sizes_[name].first);
     }
     return shape;
@@ -99,6 +99,27 @@ class Sizes {
 
 bool has_open_batch(const OnnxValue& input) {
   return input.shape && !input.shape->empty() && !input.shape->front().size;
+}
+
+bool shares_open_batch(const std::vector<OnnxValue>& inputs) {
+  std::set<std::string> names;
+  for (const OnnxValue& input : inputs) {
+    if (!input.shape || !has_open_batch(input)) return false;
+    names.insert(input.shape->front().name);
+  }
+  return names.size() == 1;
+}
+
+void warn_of_fixed_sizes(const std::vector<OnnxValue>& inputs, const std::vector<Shape>& shapes,
+                         bool keeps_batch) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const std::vector<OnnxDim> dims = inputs[i].shape.value_or(std::vector<OnnxDim>());
+    for (int axis = keeps_batch ? 1 : 0; axis < std::ssize(dims); ++axis) {
+      if (!dims[axis].size)
+        warn(fmt::format("axis {} of '{}' is symbolic, but is exported as {}", axis, inputs[i].name,
+                         shapes[i][axis]));
+    }
+  }
 }
 
 }  // namespace
@@ -166,7 +187,7 @@ Workload onnx_workload(const Flags& flags) {
     if (!inputs[i].defined()) inputs[i] = noise(shapes[i], model.inputs()[i].dtype, generator);
     inputs[i] = inputs[i].to(default_device());
   }
-  if (flags.trains()) model.train();
+  if (flags.trains() || flags.is_exporting) model.train(flags.trains());
   const Step forward = [model](const TensorList& given) {
     const std::vector<Tensor> outputs = model(std::vector(given.begin(), given.end()));
     return TensorList(outputs.begin(), outputs.end());
@@ -175,7 +196,8 @@ Workload onnx_workload(const Flags& flags) {
   for (const Shape& shape : shapes) workload.options.settings["input_shapes"] += to_string(shape);
   workload.input_names = names;
   if (!flags.trains()) workload.output_names = names_of(model.outputs());
-  workload.has_open_batch = std::ranges::all_of(model.inputs(), has_open_batch);
+  workload.has_open_batch = shares_open_batch(model.inputs());
+  if (flags.is_exporting) warn_of_fixed_sizes(model.inputs(), shapes, workload.has_open_batch);
   return workload;
 }
 

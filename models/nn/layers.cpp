@@ -97,8 +97,10 @@ void update_running_statistics(const Variable& mean, const Variable& variance,
   }
   const NoGrad no_grad;
   const double kept = 1 - momentum;
-  mean.assign(multiply_add(batch.mean, momentum, mean * kept));
-  variance.assign(multiply_add(batch.variance, momentum * count / (count - 1), variance * kept));
+  mean.assign(cast(multiply_add(batch.mean, momentum, mean * kept), mean.dtype()));
+  variance.assign(
+      cast(multiply_add(batch.variance, momentum * count / (count - 1), variance * kept),
+           variance.dtype()));
 }
 
 Tensor BatchNorm::forward(const Tensor& x) const {

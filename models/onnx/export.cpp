@@ -154,6 +154,7 @@ void Emitter::take_node() {
 
 std::string Emitter::repeated(const Tensor& tensor, ValueId value) {
   std::vector<Dims> shapes;
+  shapes.reserve(graphs_.size());
   for (const Graph& graph : graphs_) shapes.push_back(graph.values[value].shape());
   return add("Expand", {constant(tensor, value), list_of(shapes, false)});
 }
@@ -189,6 +190,7 @@ std::string Emitter::add(const std::string& op, std::vector<std::string> inputs,
 
 std::string Emitter::sizes(const Sizes& of, bool may_infer) {
   std::vector<Dims> samples;
+  samples.reserve(graphs_.size());
   for (const Graph& graph : graphs_) samples.push_back(of(graph, graph.nodes[node_]));
   return list_of(samples, may_infer);
 }
@@ -223,8 +225,9 @@ void tandem::detail::export_flat(const std::filesystem::path& path,
                                  const Flat& arguments) {
   using namespace onnx_format;
   const NoGrad no_grad;
-  std::vector<Graph> graphs;
-  if (!options.symbolic_batch) graphs.push_back(traced(function, arguments, std::nullopt));
+  // Its own sizes first, so that an error that has nothing to do with the batch says so.
+  std::vector<Graph> graphs{traced(function, arguments, std::nullopt)};
+  if (options.symbolic_batch) graphs.clear();
   for (size_t i = 0; options.symbolic_batch && i < traced_batches.size(); ++i)
     graphs.push_back(traced(function, arguments, traced_batches[i]));
   if (graphs[0].results.empty()) fail("export_onnx: the function returns no tensor");

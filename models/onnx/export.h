@@ -28,12 +28,13 @@ void export_flat(const std::filesystem::path& path, const OnnxExportOptions& opt
 /// Traces `function(inputs...)` and writes it in opset 18. Only the inputs' shapes and dtypes
 /// matter. The function may not write a Variable, so put a module in evaluation mode first.
 template <class Function, class... Inputs>
-void export_onnx(const std::filesystem::path& path, OnnxExportOptions options, Function function,
-                 const Inputs&... inputs) {
+void export_onnx(const std::filesystem::path& path, const OnnxExportOptions& options,
+                 Function function, const Inputs&... inputs) {
+  std::optional<OnnxExportOptions> named;
   if constexpr (std::derived_from<Function, nn::ModuleBase>) {
-    if (options.state.empty()) options.state = function.state();
+    if (options.state.empty()) named.emplace(options).state = function.state();
   }
-  detail::export_flat(path, options, detail::flat_function<Inputs...>(function),
+  detail::export_flat(path, named.value_or(options), detail::flat_function<Inputs...>(function),
                       detail::flatten_all(inputs...));
 }
 

@@ -19,6 +19,14 @@ bool lies_within(const fs::path& path, const fs::path& folder) {
   return std::ranges::mismatch(folder, path).in1 == folder.end();
 }
 
+[[noreturn]] void refuse_tensorflow(const fs::path& path) {
+  fail(
+      "{}: is not an ONNX model. If it is TensorFlow's, convert it: pip install tf2onnx, then\n"
+      "  python -m tf2onnx.convert --graphdef FILE.pb --inputs NAME:0 --outputs NAME:0 --output "
+      "model.onnx\nor, for a SavedModel, pass --saved-model FOLDER in place of the first three",
+      path.string());
+}
+
 template <class Stored, class Field>
 Tensor from_field(const Field& field, const Spec& spec) {
   const std::vector<Stored> values(field.begin(), field.end());
@@ -57,12 +65,8 @@ class Reader {
 
  private:
   [[noreturn]] void refuse_format() const {
-    if (path_.extension() != ".pb" && path_.extension() != ".PB")
-      file_.fail("is not an ONNX model, or is cut off; export or download it again");
-    file_.fail(
-        "is not an ONNX model. If it is TensorFlow's, convert it: pip install tf2onnx, then\n"
-        "  python -m tf2onnx.convert --graphdef FILE.pb --inputs NAME:0 --outputs NAME:0 --output "
-        "model.onnx\nor, for a SavedModel, pass --saved-model FOLDER in place of the first three");
+    if (path_.extension() == ".pb" || path_.extension() == ".PB") refuse_tensorflow(path_);
+    file_.fail("is not an ONNX model, or is cut off; export or download it again");
   }
 
   std::optional<DType> dtype_of(int code) {
@@ -185,6 +189,8 @@ class Reader {
 }  // namespace
 
 Document read_document(const fs::path& path) {
+  if (std::error_code ignored; fs::exists(path / "saved_model.pb", ignored))
+    refuse_tensorflow(path);
   const DeviceScope on_host(cpu());
   return Reader(path).read();
 }

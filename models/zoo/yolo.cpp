@@ -78,6 +78,7 @@ std::vector<Tensor> Yolo::forward(const Tensor& images) const {
   if (images.size(2) % 32 != 0 || images.size(3) % 32 != 0)
     fail("Yolo: got {}; the height and the width must be multiples of 32", images.spec());
   std::vector<Tensor> skips;
+  skips.reserve(darknet.size());
   for (const nn::AnyModule& layers : darknet)
     skips.push_back(layers(skips.empty() ? images : skips.back()));
   std::vector<Tensor> outputs;

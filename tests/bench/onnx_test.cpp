@@ -27,6 +27,11 @@ TEST_CASE("bench exports a model, then runs, profiles and trains the file" *
   rows(folder, "run tuned.onnx --input x.npy --output z.npy" + once);
   CHECK(relative_error(td::load_npy(folder / "z.npy"), td::load_npy(folder / "y.npy")) > 0.1);
 
+  REQUIRE(bench(folder, "export mlp --batch 3 --output fixed.onnx").status == 0);
+  const json fixed = rows(folder, "fit fixed.onnx --data synthetic --samples 8 --epochs 1").at(0);
+  CHECK(fixed.at("batch") == 3);
+  CHECK(fixed.at("steps") == 2);
+
   folder.write("frozen.pb", "\n\x03\n\x01x");
   for (const auto& [arguments, reason] : std::map<std::string, std::string>{
            {"cnn.onnx --dim length=3", "[batch]"},

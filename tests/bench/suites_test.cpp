@@ -55,7 +55,7 @@ TEST_CASE("suite keras takes the original's flags, and writes its logs") {
   CHECK(run.at("dataset").at("name") == "ImageNet_Synthetic");
   CHECK(run.at("run_parameters").at(1) == json{{"name", "num_eval_images"}, {"long_value", 5}});
 
-  for (const char* flag : {"", "--noeager", "--eager=false"})
+  for (const char* flag : {"--callbacks=", "-noeager -synth", "--eager=false"})
     CHECK(rows(folder, small + "--num_images 2 --train_epochs 1 " + flag).at(0).at("mode") ==
           "graph");
   for (const char* mistake : {"--nouse_synthetic_data", "--use_synthetic_data=False",

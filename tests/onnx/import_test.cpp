@@ -149,3 +149,31 @@ TEST_CASE("a damaged file, or one of TensorFlow's, gets an error") {
     check_error([&] { td::load_onnx(folder.write("cut.onnx", whole.substr(0, length))); },
                 {"cut.onnx"});
 }
+
+TEST_CASE("corners that ONNX's own cases leave out") {
+  const auto run = [](int64_t opset, td::onnx_format::Node node, const Tensors& inputs) {
+    Document document{.opset = opset, .outputs = {open_value("y", inputs[0].dtype())}};
+    for (const Tensor& input : inputs) {
+      node.inputs.push_back("x" + std::to_string(node.inputs.size()));
+      document.inputs.push_back(open_value(node.inputs.back(), input.dtype()));
+    }
+    node.outputs = {"y"};
+    document.nodes = {node};
+    return load(document)(inputs)[0];
+  };
+  const Tensor row = td::cast(td::arange(8), td::f32);
+  CHECK(same(run(10, {"Resize"}, {row, td::tensor({0.7F})}), {0, 2, 3, 5, 6}));  // ONNX Runtime's.
+  CHECK(same(run(10, {"Resize"}, {row, td::tensor({1.1F})}), values(row)));
+  CHECK(same(run(13, {"ReduceL2"}, {td::cast(td::tensor({300.F, 400.F}), td::f16)}), {500}));
+  CHECK(same(run(11, {"Softmax"}, {td::zeros({1, 2, 2})}), {0.25, 0.25, 0.25, 0.25}));
+  CHECK(same(run(13, {"Softmax"}, {td::zeros({1, 2, 2})}), {0.5, 0.5, 0.5, 0.5}));
+  const Tensor x = td::tensor({1.F, 2.F}, {1, 1, 2, 1});
+  CHECK(same(run(23, {.op = "Attention", .attributes = {{"is_causal", int64_t{1}}}},
+                 {x, x, x, td::tensor({false, true}, {1, 2})}),
+             {0, 2}));
+
+  Document narrow = norm_layer(true);
+  narrow.inputs[0].dtype = td::f16;
+  for (auto& [name, value] : narrow.initializers) value = td::cast(value, td::f16);
+  CHECK(same(load(narrow)(td::ones({3, 2}, td::f16)), {0, 0, 0, 0, 0, 0}));
+}

@@ -2,6 +2,8 @@
 #include "tandem/models/onnx/internal/operator.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/attention.h"
+#include "tandem/ops/compare.h"
+#include "tandem/ops/create.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
@@ -124,11 +126,20 @@ Tensor attention(const Call& c) {
                        x.size(2), x.size(3)};
     return reshape(broadcast_to(expand_dims(x, 2), copies), merged(copies, 1, 3));
   };
-  const auto* scale = c.find<double>("scale");
-  const Tensor y =
-      scaled_dot_product_attention(query, shared(c[1]), shared(c[2]),
-                                   {c.optional(3), c.flag("is_causal"),
-                                    scale != nullptr ? std::optional(*scale) : std::nullopt});
+  const Tensor key = shared(c[1]);
+  AttentionOptions options{c.optional(3), c.flag("is_causal")};
+  if (const auto* scale = c.find<double>("scale")) options.scale = *scale;
+  // A query that sees no key, as in left padding, gives zeros.
+  Tensor is_blind;
+  if (options.mask.defined() && options.mask.dtype() == boolean) {
+    if (std::exchange(options.is_causal, false))
+      options.mask =
+          logical_and(options.mask, arange(key.size(2)) <= expand_dims(arange(query.size(2)), 1));
+    is_blind = logical_not(any(options.mask, -1, true));
+    options.mask = logical_or(options.mask, is_blind);
+  }
+  Tensor y = scaled_dot_product_attention(query, key, shared(c[2]), options);
+  if (is_blind.defined()) y = where(is_blind, 0, y);
   return c[0].rank() == 3 ? flatten(swapaxes(y, 1, 2), 2) : y;
 }
 

@@ -24,7 +24,7 @@ Operator reduction(std::string_view name, Tensor (*reduce)(const Tensor&, const 
     const Dims axes = listed.empty() && !c.flag("noop_with_empty_axes")
                           ? all_axes(x.rank())
                           : Dims(Integers(listed.begin(), listed.end()));
-    const Tensor y = cast(reduce(x, axes), x.dtype());
+    const Tensor y = cast(reduce(cast(x, compute_dtype(x.dtype())), axes), x.dtype());
     Shape shape = y.shape();
     for (int i = c.flag("keepdims", true) ? 0 : axes.size(); i-- > 0;)
       shape.erase(static_cast<int>(axes[i]));

@@ -21,7 +21,7 @@ struct Method {
       : mode(c.get<std::string>("mode", "nearest")),
         coordinates(c.get<std::string>("coordinate_transformation_mode",
                                        c.opset < 11 ? "asymmetric" : "half_pixel")),
-        rounding(c.get<std::string>("nearest_mode", c.opset < 11 ? "floor" : "round_prefer_floor")),
+        rounding(c.get<std::string>("nearest_mode", c.opset < 11 ? "" : "round_prefer_floor")),
         cubic_coefficient(c.get<double>("cubic_coeff_a", -0.75)) {}
 
   int taps() const { return mode == "nearest" ? 1 : mode == "linear" ? 2 : 4; }
@@ -35,9 +35,11 @@ struct Method {
     return ((place + 0.5F) / scale) - 0.5F;
   }
 
-  double first_tap(double at) const {
+  double first_tap(double at, float scale) const {
     if (taps() > 1 || rounding == "floor") return std::floor(at) - (taps() == 4 ? 1 : 0);
     if (rounding == "ceil") return std::ceil(at);
+    // Old opsets do not say. This is what ONNX Runtime does.
+    if (rounding.empty()) return scale < 1 ? std::ceil(at) : std::floor(at);
     return rounding == "round_prefer_ceil" ? std::floor(at + 0.5) : std::ceil(at - 0.5);
   }
 
@@ -60,7 +62,7 @@ Tensor resize_axis(const Tensor& x, int axis, int64_t size, float scale, const M
     for (int64_t place = 0; place < size; ++place) {
       const double at =
           method.source(static_cast<float>(place), from, static_cast<float>(size), scale);
-      const double index = method.first_tap(at) + tap;
+      const double index = method.first_tap(at, scale) + tap;
       indices.push_back(static_cast<int64_t>(std::clamp<double>(index, 0, from - 1)));
       weights.push_back(method.weight(std::abs(at - index)));
     }
@@ -97,7 +99,7 @@ Tensor resized(const Call& c) {
       fail("runtimes disagree on the corners of {} items; export it with sizes, not scales", to);
     x = resize_axis(x, axis, static_cast<int64_t>(to), has_sizes ? to / from : stated, method);
   }
-  return x;
+  return x.shape() == c[0].shape() ? c[0] : x;
 }
 
 }  // namespace
