@@ -95,6 +95,7 @@ class Convolution final : public ContractionKernel {
 }  // namespace
 
 KernelPtr prepare_conv(const KernelRequest& request) {
+  if (KernelPtr kernel = prepare_patch_conv(request)) return kernel;
   return std::make_unique<Convolution>(request);
 }
 
