@@ -25,7 +25,7 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 tandem_sources(core_sources runtime ops autodiff graph models/nn models/io models/train
-  models/zoo)
+  models/zoo models/detection)
 list(FILTER core_sources EXCLUDE REGEX "/ops/cuda/")
 if(NOT TANDEM_ONEDNN)
   list(FILTER core_sources EXCLUDE REGEX "/onednn\\.cpp$")
@@ -50,7 +50,8 @@ endif()
 
 tandem_sources(data_sources models/data)
 tandem_library(tandem_data data ${data_sources})
-target_link_libraries(tandem_data PUBLIC tandem PRIVATE fmt::fmt JPEG::JPEG PNG::PNG ZLIB::ZLIB)
+target_link_libraries(tandem_data PUBLIC tandem PRIVATE fmt::fmt JPEG::JPEG PNG::PNG ZLIB::ZLIB
+  pugixml::pugixml)
 
 if(TANDEM_ONNX)
   tandem_sources(onnx_sources models/onnx)

@@ -1,5 +1,4 @@
 #include <numeric>
-#include <sstream>
 
 #include "tandem/bench/commands.h"
 #include "tandem/bench/rows.h"
@@ -7,34 +6,13 @@
 #include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/data/image.h"
 #include "tandem/models/io/checkpoint.h"
-#include "tandem/models/io/internal/file.h"
+#include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
 namespace tandem::bench {
 namespace {
 
 constexpr size_t shown_classes = 5;
-constexpr uint64_t max_labels_bytes = uint64_t{16} << 20U;
-
-std::vector<std::string> read_names(const std::string& path, std::string_view model,
-                                    int64_t classes) {
-  std::vector<std::string> names;
-  detail::InputFile file(path);
-  if (file.remaining() > max_labels_bytes)
-    file.fail("has {} bytes; a labels file may have {}", file.remaining(), max_labels_bytes);
-  std::string text = file.read_bytes(file.remaining(), "the labels");
-  if (text.find('\0') != std::string::npos) file.fail("is not UTF-8 text; save it as UTF-8");
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  std::ranges::replace(text, '\r', '\n');
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines >> std::ws, line);)
-    names.push_back(line.erase(line.find_last_not_of(" \t") + 1));
-  if (std::ssize(names) != classes) {
-    file.fail("has {} name(s), but {} has {} classes; give one name on each line, in class order",
-              names.size(), model, classes);
-  }
-  return names;
-}
 
 Json best_classes(const Tensor& probabilities, const std::vector<std::string>& names) {
   const std::vector<float> scores = probabilities.to_vector<float>();
@@ -69,11 +47,9 @@ void classify(const Flags& flags) {
   if (!info.is_classifier()) throw UsageError(fmt::format("{} is no classifier", info.name));
   const zoo::ModelSize sizes = model_size(info, flags);
   const Size2d size = sizes.image;
-  std::vector<std::string> names = flags.labels.empty()
-                                       ? stored.class_names
-                                       : read_names(flags.labels, info.name, sizes.classes);
+  const std::vector<std::string> names = class_names(flags, stored, sizes.classes);
   const nn::AnyModule model = make_model([&] { return info.make(sizes); }, flags);
-  while (std::ssize(names) < sizes.classes) names.push_back(std::to_string(names.size()));
+
   model.eval();
   const auto predict = [&](const Tensor& images) {
     return softmax(call_model(model, images, flags.is_nhwc()));

@@ -10,6 +10,8 @@ void run(const Flags& flags);
 void profile_command(const Flags& flags);
 void dispatch_command(const Flags& flags);
 void classify(const Flags& flags);
+void detect(const Flags& flags);
+void yolo_suite(const Flags& flags);
 void fit_command(const Flags& given);
 void dqn(const Flags& flags);
 void eager_suite(const Flags& given);

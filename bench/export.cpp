@@ -1,5 +1,7 @@
 #include "tandem/bench/commands.h"
+#include "tandem/bench/workloads/detectors.h"
 #include "tandem/bench/workloads/onnx.h"
+#include "tandem/models/io/darknet.h"
 #include "tandem/models/io/internal/file.h"
 
 namespace tandem::bench {
@@ -7,6 +9,14 @@ namespace tandem::bench {
 void export_command(const Flags& given) {
   Flags flags = given;
   flags.is_exporting = true;
+  if (is_darknet_file(flags.output)) {
+    const Detector detector = make_detector(require_model(flags.workload), flags);
+    save_darknet_weights(detector.state(), flags.output);
+    fmt::print(stderr, "{} holds only weights; its size is {}x{}, and its anchors are {}\n",
+               flags.output, detector.size.height, detector.size.width,
+               anchors_text(detector.anchors));
+    return;
+  }
   const detail::OnnxEntry& onnx = onnx_library();
   {
     const detail::OutputFile can_be_written(flags.output);

@@ -95,9 +95,8 @@ Json row_of(const FitResult& result, const FitOptions& options, const Problem& p
               {"data_wait_fraction", per_second(result.data_wait_s)}});
   if (const auto& settings = problem.description.settings; settings.contains("height"))
     row["image_size"] = settings.at("height") + "x" + settings.at("width");
-  if (!result.validation.empty())
-    row.update({{"accuracy", result.validation.at("accuracy")},
-                {"val_loss", result.validation.at("loss")}});
+  for (const auto& [name, value] : result.validation)
+    row[name == "loss" ? "val_loss" : name] = value;
   if (options.scaler) {
     row.update({{"loss_scale", options.scaler->current_scale()},
                 {"skipped_steps", options.scaler->skipped_steps()}});
@@ -114,7 +113,10 @@ Json train(Mode mode, const Problem& problem, const Flags& flags) {
   FitOptions options = fit_options(*problem.data.training, flags);
   options.mode = mode;
   options.validation = problem.data.held_out.get();
-  options.metrics["accuracy"] = accuracy;
+  options.metrics = problem.metrics;
+  // A detector's epochs are many and short.
+  if (problem.final_scores && !flags.fit.patience)
+    options.validate_every = std::max<int64_t>(flags.fit.epochs.value_or(0) / 10, 1);
   options.interrupt = &is_interrupted;
   options.callbacks.push_back(std::make_shared<ProgressBar>(std::cerr, isatty(STDERR_FILENO) != 0));
   if (flags.fit.patience) {
@@ -134,19 +136,36 @@ Json train(Mode mode, const Problem& problem, const Flags& flags) {
 
   std::optional<NanCheck> nan_check;
   if (flags.fit.checks_nans) nan_check.emplace();
-  const FitResult result = fit(model, *optimizer, cross_entropy, *problem.data.training, options);
+  const FitResult result =
+      fit(model, *optimizer, problem.loss(model), *problem.data.training, options);
   if (result.was_interrupted) {
     fmt::print(stderr, "stopped after step {}; to go on, add --checkpoint {} --resume\n",
                result.steps, checkpoint);
   }
   Json row = row_of(result, options, problem, flags);
+  if (problem.final_scores && !result.was_interrupted) row.update(problem.final_scores(model));
   row["checkpoint"] = checkpoint;
   return row;
 }
 
+std::string class_table(const Json& row) {
+  Table table({fmt::format("{} split, {} mode", row["map50_split"].get<std::string>(),
+                           row["mode"].get<std::string>()),
+               ">objects", ">detections", ">AP50"});
+  for (const Json& own : row["classes"]) {
+    table.add(
+        {own["label"], count_text(own["objects"]), count_text(own["detections"]),
+         own["ap50"].is_null() ? "" : fmt::format("{:.1f}%", 100 * own["ap50"].get<double>())});
+  }
+  return table.text();
+}
+
 std::string table_of(const Json& rows) {
-  Table table({"model", "mode", "dtype", ">steps", ">last step's loss", ">held-out accuracy",
-               ">time", ">examples/s", ">waiting for data"});
+  const bool detects = rows[0].contains("map50");
+  std::string by_class;
+  Table table({"model", "mode", "dtype", ">steps", ">last step's loss",
+               detects ? ">mAP50" : ">held-out accuracy", ">time", ">examples/s",
+               ">waiting for data"});
   for (const Json& row : rows) {
     const auto percent = [&](const char* field) {
       return row.contains(field) ? fmt::format("{:.1f}%", 100 * row[field].get<double>()) : "";
@@ -154,11 +173,12 @@ std::string table_of(const Json& rows) {
     const Json& losses = row["step_losses"];
     table.add({row["workload"], row["mode"], row["dtype"], count_text(row["steps"]),
                losses.empty() ? "" : fmt::format("{:.4g}", losses.back().get<double>()),
-               percent("accuracy"), seconds_text(row["wall_s"]),
+               percent(detects ? "map50" : "accuracy"), seconds_text(row["wall_s"]),
                count_text(std::llround(row["items_per_s"].get<double>())),
                percent("data_wait_fraction")});
+    if (row.contains("map50")) by_class += "\n" + class_table(row);
   }
-  return Machine::current().summary() + "\n\n" + table.text();
+  return Machine::current().summary() + "\n\n" + table.text() + by_class;
 }
 
 }  // namespace
@@ -176,6 +196,7 @@ void fit_command(const Flags& given) {
     return make_problem(flags);
   }();
   if (problem.has_new_head) adapt_to_new_head(flags);
+  if (problem.final_scores) adapt_to_detection(flags, *problem.data.training);
   if (problem.batch) flags.batch = problem.batch;
   problem.description.settings.merge(recipe_settings(flags));
   Json rows = Json::array();

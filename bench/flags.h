@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tandem/graph/options.h"
+#include "tandem/ops/suppression.h"
 #include "tandem/ops/window.h"
 #include "tandem/runtime/dtype.h"
 
@@ -42,6 +43,7 @@ struct FitFlags {
   double momentum = 0;
   std::optional<double> weight_decay, clip_norm;
   int64_t accumulate = 1;
+  std::string loss;
   std::string loss_scale;
   std::string freeze, augment;  ///< Lists, with commas.
   std::optional<int64_t> patience;
@@ -102,6 +104,8 @@ struct Flags {
 
   std::vector<std::string> files;  ///< Pictures or results.
   std::string labels;
+  std::string anchors;
+  SuppressionOptions suppression;
   std::string output;
   double tolerance = 0.05;
 

@@ -112,7 +112,8 @@ CLI::Option* add_model_flags(CLI::App& command, Flags& flags) {
   command.add_option_function<std::string>(
       "--image-size",
       [&flags](const std::string& text) { flags.image_size = parse_image_size(text); }, "N or HxW");
-  return command.add_option("--weights", flags.weights, "A safetensors file");
+  return command.add_option("--weights", flags.weights,
+                            "A safetensors file, or Darknet's .weights");
 }
 
 void add_batch_flags(CLI::App& command, Flags& flags) {
@@ -223,13 +224,13 @@ void define_fit(CLI::App& command, Flags& flags) {
   };
   command
       .add_option("model", flags.workload,
-                  "A classifier from `bench list`, gpt-tiny, or an ONNX file")
+                  "A zoo model from `bench list`, gpt-tiny, or an ONNX file")
       ->required();
   add_dim_flag(command, flags);
   command
-      .add_option(
-          "--data", fit.data,
-          "synthetic, a folder of IDX files or of class folders, or for gpt-tiny a text file")
+      .add_option("--data", fit.data,
+                  "synthetic; a folder of IDX files, of class folders or of VOC annotations; for "
+                  "gpt-tiny, a text")
       ->required();
   count("--epochs", fit.epochs, 0, "In all; by default 3, unless --steps is given");
   count("--steps", fit.steps, 0, "In all, those before a --resume included");
@@ -253,7 +254,12 @@ void define_fit(CLI::App& command, Flags& flags) {
   command.add_option(
       "--freeze", fit.freeze,
       "none, norms, backbone, or layers' names, with commas; with a new last layer, norms");
-  command.add_option("--augment", fit.augment, "flip, shift, or both with a comma");
+  command.add_option("--augment", fit.augment,
+                     "With commas: flip, shift; for a detector also vflip, scale, colour, or none");
+  command.add_option("--loss", fit.loss, "A detector's; by default, standard")
+      ->transform(one_of({"standard", "published"}));
+  command.add_option("--anchors", flags.anchors, "A detector's: fitted, published, or W,H,W,H,...");
+  command.add_option("--labels", flags.labels, "A detector's classes, one on each line");
   count("--patience", fit.patience, 1, "Stop after this many epochs with no lower loss");
   count("--classes", fit.classes, 1, "Of IDX labels (10) or synthetic ones (the model's)");
   count("--samples", fit.samples, 1, "In a synthetic epoch; by default 1024");
@@ -294,7 +300,9 @@ void define_list(CLI::App& command, Flags& flags) {
 void define_export(CLI::App& command, Flags& flags) {
   command.add_option("model", flags.workload, "A name from `bench list`, or an ONNX file")
       ->required();
-  command.add_option("--output", flags.output, "The ONNX file to write")->required();
+  command
+      .add_option("--output", flags.output, "The ONNX file to write, or for YOLO a .weights file")
+      ->required();
   command.add_option("--batch", flags.batch, "A fixed size, in place of the symbolic one")
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
   command.add_option("--seed", flags.seed, "Of random weights")->check(CLI::NonNegativeNumber);
@@ -426,6 +434,41 @@ void define_classify(CLI::App& command, Flags& flags) {
   add_execution_flags(command, flags);
 }
 
+void define_detect(CLI::App& command, Flags& flags) {
+  command.add_option("image", flags.files, "JPEG or PNG files")->required();
+  command.add_option("--model", flags.workload,
+                     "yolov3 or yolov3-tiny; by default, what the weights fit");
+  add_model_flags(command, flags)->required();
+  command.add_option("--labels", flags.labels, "A text file with one class name on each line");
+  command.add_option(
+      "--anchors", flags.anchors,
+      "W,H,W,H,... in pixels; by default a checkpoint's, or else the published ones");
+  const auto fraction = [&](const char* name, double& value, const char* help) {
+    command.add_option(name, value, help)
+        ->capture_default_str()
+        ->check([](const std::string& text) {
+          const double number = std::strtod(text.c_str(), nullptr);
+          return number >= 0 && number <= 1 ? "" : text + " is not 0 to 1";
+        });
+  };
+  fraction("--score-threshold", flags.suppression.score_threshold,
+           "The score that a box must beat");
+  fraction("--iou-threshold", flags.suppression.iou_threshold,
+           "The overlap above which a better box of its class suppresses one");
+  command.add_option("--output", flags.output,
+                     "A PNG or JPEG file with the boxes drawn; for several pictures, a folder");
+  add_execution_flags(command, flags);
+}
+
+void define_yolo_suite(CLI::App& command, Flags& flags) {
+  add_iterating_suite_flags(command, flags, {"yolov3", "yolov3-tiny"});
+  command.add_option("--data", flags.fit.data, "A VOC folder to train on; by default, synthetic");
+  command
+      .add_option("--samples", flags.fit.samples,
+                  "In a synthetic epoch; by default 5717, as in VOC2012")
+      ->check(CLI::Range(int64_t{2}, int64_t{1} << 31));
+}
+
 void apply_settings(const Flags& flags) {
   const std::map<std::string, KernelLibrary> libraries{{"automatic", KernelLibrary::automatic},
                                                        {"builtin", KernelLibrary::builtin},
@@ -471,12 +514,15 @@ int run_command(int argc, char** argv) {
   add_command("report", "Turn result files into a page of charts", report, define_report);
   add_command("diff", "Fail if a result got slower or larger", diff, define_diff);
   add_command("classify", "Print the five best classes of each picture", classify, define_classify);
+  add_command("detect", "Find the objects in each picture", detect, define_detect);
   add_command("export", "Write a model as an ONNX file", export_command, define_export);
   parent = app.add_subcommand("suite", "Run a published benchmark protocol")->require_subcommand(1);
   add_command("eager", "TensorFlow's eager ResNet50 and DenseNet", eager_suite, define_eager_suite);
   add_command("keras", "TensorFlow's Keras application benchmark", keras_suite, define_keras_suite);
   add_command("precision", "32 bits against 16, in both data formats", precision_suite,
               define_precision_suite);
+  add_command("yolo", "YOLOv3's inference, and an epoch in four ways", yolo_suite,
+              define_yolo_suite);
   try {
     // Often an unset shell variable, which would pass for a flag that was left out.
     if (std::any_of(argv, argv + argc, [](const char* word) { return *word == 0; }))

@@ -22,6 +22,8 @@ std::string case_name(const Json& row) {
   std::string name = field_text(row, "workload");
   for (const char* key : {"env", "task"})
     name += row.contains(key) ? ", " + field_text(row, key) : "";
+  if (row.contains("label") && row.contains("image_size"))
+    name += ", " + field_text(row, "image_size");
   if (row.contains("batch")) name += ", batch " + count_label(row["batch"]);
   if (row.value("dtype", "f32") != "f32") name += ", " + field_text(row, "dtype");
   if (row.value("data_format", "nchw") != "nchw") name += ", " + field_text(row, "data_format");
@@ -32,7 +34,7 @@ std::string case_name(const Json& row) {
 
 std::string runner_name(const Json& row) {
   return (row.contains("framework") ? field_text(row, "framework") + " " : "") +
-         field_text(row, row.contains("wall_time") ? "label" : "mode");
+         field_text(row, row.contains("label") && !row.contains("median_s") ? "label" : "mode");
 }
 
 // The rows that have `field`, by case, in order of appearance.

@@ -15,6 +15,7 @@
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/sequence.h"
 #include "tandem/ops/softmax.h"
+#include "tandem/ops/suppression.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
 
@@ -87,6 +88,7 @@ std::span<const Op* const> registered_ops() {
                                                         &ops::log_softmax,
                                                         &ops::cumsum,
                                                         &ops::top_indices,
+                                                        &ops::non_max_suppression,
                                                         &ops::reshape,
                                                         &ops::transpose,
                                                         &ops::broadcast_to,

@@ -50,7 +50,7 @@ endif()
 if(TANDEM_BENCH)
   tandem_sources(sources bench)
   tandem_test(bench ${sources})
-  target_link_libraries(bench_tests PRIVATE tandem_study PNG::PNG nlohmann_json::nlohmann_json)
+  target_link_libraries(bench_tests PRIVATE tandem_study tandem_data PNG::PNG nlohmann_json::nlohmann_json)
   target_compile_definitions(bench_tests PRIVATE BENCH_PROGRAM="$<TARGET_FILE:bench>"
     TANDEM_ONNX=$<BOOL:${TANDEM_ONNX}>)
   add_dependencies(bench_tests bench)

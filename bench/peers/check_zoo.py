@@ -10,8 +10,7 @@ import onnx
 import onnxruntime
 import torch
 import torchvision
-from checking import Array, Bench, error_of, main
-from safetensors.numpy import save_file
+from checking import RANDOM, Array, Bench, error_of, lively_weights, main
 
 os.environ["KERAS_BACKEND"] = "torch"
 
@@ -32,25 +31,6 @@ KERAS = {
 TORCHVISION = ["vgg16", "densenet161"]
 OTHERS = ["mlp", "cnn", "resnet18", "resnet50-v1.5", "resnet50-tf", "densenet121-tf"]
 DETECTORS = ["yolov3", "yolov3-tiny"]
-RANDOM = np.random.default_rng(0)
-
-
-def lively_weights(bench: Bench, model: str) -> dict[str, Array]:
-    """In the model's order. They keep a signal's scale, and no two layers are alike."""
-    weights = {}
-    for row in bench.rows("list", model):
-        name, shape = row["variable"], row["shape"]
-        if len(shape) > 1:
-            has_no_relu = shape[1] == 1 and model != "mobilenet"
-            gain = 1 if has_no_relu or "yolo" in model else 2
-            values = RANDOM.normal(0, (gain / np.prod(shape[1:])) ** 0.5, shape)
-        elif name.endswith(("weight", "running_var")):
-            values = RANDOM.uniform(0.8, 1.2, shape) * (0.3 if "bn3.weight" in name else 1)
-        else:
-            values = RANDOM.normal(0, 0.05, shape)
-        weights[name] = values.astype(np.float32)
-    save_file(weights, bench.folder / "weights")
-    return weights
 
 
 def images_for(bench: Bench, model: str, batch: int) -> Array:

@@ -9,9 +9,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from safetensors.numpy import save_file
 
 Array = Any
 TOLERANCE = 1e-4
+RANDOM = np.random.default_rng(0)
 
 
 class Bench:
@@ -47,6 +49,24 @@ class Bench:
         return [np.load(output) for output in outputs]
 
 
+def lively_weights(bench: Bench, model: str) -> dict[str, Array]:
+    """In the model's order. They keep a signal's scale, and no two layers are alike."""
+    weights = {}
+    for row in bench.rows("list", model):
+        name, shape = row["variable"], row["shape"]
+        if len(shape) > 1:
+            has_no_relu = shape[1] == 1 and model != "mobilenet"
+            gain = 1 if has_no_relu or "yolo" in model else 2
+            values = RANDOM.normal(0, (gain / np.prod(shape[1:])) ** 0.5, shape)
+        elif name.endswith(("weight", "running_var")):
+            values = RANDOM.uniform(0.8, 1.2, shape) * (0.3 if "bn3.weight" in name else 1)
+        else:
+            values = RANDOM.normal(0, 0.05, shape)
+        weights[name] = values.astype(np.float32)
+    save_file(weights, bench.folder / "weights")
+    return weights
+
+
 def error_of(actual: Sequence[Array], expected: Sequence[Array]) -> float:
     """The worst output's largest difference, over its largest magnitude."""
     pairs = list(zip(actual, expected, strict=True))
@@ -55,7 +75,7 @@ def error_of(actual: Sequence[Array], expected: Sequence[Array]) -> float:
     return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 
 
-def main(checks: Mapping[str, Callable[[Bench], float]]) -> None:
+def main(checks: Mapping[str, Callable[[Bench], float]], tolerances: Mapping[str, float] | None = None) -> None:
     """Usage: SCRIPT BENCH [WORD...]. Runs the checks whose names have one of the words."""
     failures = 0
     for name, check in checks.items():
@@ -67,6 +87,7 @@ def main(checks: Mapping[str, Callable[[Bench], float]]) -> None:
                 verdict = f"{error:.1e}"
             except RuntimeError as refusal:
                 error, verdict = float("inf"), str(refusal)[:400]
-        failures += not error <= TOLERANCE
-        print(f"{'ok' if error <= TOLERANCE else 'FAILED'} {name}: {verdict}", flush=True)
+        passes = error <= (tolerances or {}).get(name, TOLERANCE)
+        failures += not passes
+        print(f"{'ok' if passes else 'FAILED'} {name}: {verdict}", flush=True)
     sys.exit(1 if failures else 0)

@@ -35,13 +35,6 @@ class Synthetic final : public Dataset {
 
 bool is_synthetic(const Flags& flags) { return flags.fit.data == "synthetic"; }
 
-std::vector<std::string> items_of(const std::string& list) {
-  std::vector<std::string> items;
-  std::istringstream stream(list);
-  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
-  return items;
-}
-
 void hold_out(DatasetSplit& data, const Flags& flags) {
   if (!flags.fit.validation_split) return;
   if (data.held_out)
@@ -222,9 +215,6 @@ Problem onnx_problem(Flags flags) {
 }
 
 Problem image_problem(const zoo::ModelInfo& info, const Flags& flags) {
-  if (!info.is_classifier())
-    throw UsageError(
-        fmt::format("fit trains classifiers and gpt-tiny, and {} is neither", info.name));
   const zoo::ModelSize stored = model_size(info, flags);
   zoo::ModelSize size = stored;
   size.classes = flags.fit.classes.value_or(size.classes);
@@ -254,10 +244,23 @@ Problem image_problem(const zoo::ModelInfo& info, const Flags& flags) {
 
 }  // namespace
 
+DatasetPtr synthetic_samples(const Flags& flags, std::function<Sample(const Generator&)> draw) {
+  return std::make_shared<Synthetic>(flags, std::move(draw));
+}
+
+std::vector<std::string> items_of(const std::string& list) {
+  std::vector<std::string> items;
+  std::istringstream stream(list);
+  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
+  return items;
+}
+
 void freeze(const nn::AnyModule& model, const Flags& flags) {
   const zoo::ModelInfo* info = zoo::find_model(flags.workload);
   for (const std::string& part : items_of(flags.fit.freeze)) {
-    if (part == "backbone" && info != nullptr) {
+    if (part == "backbone" && info != nullptr && !info->is_classifier()) {
+      model.freeze("darknet");
+    } else if (part == "backbone" && info != nullptr) {
       model.freeze();
       model.unfreeze(info->head);
     } else if (part == "norms") {
@@ -274,6 +277,13 @@ void freeze(const nn::AnyModule& model, const Flags& flags) {
 Problem make_problem(const Flags& flags) {
   if (flags.given.contains("--samples") && !is_synthetic(flags))
     throw UsageError("--samples is for --data synthetic");
+  if (const zoo::ModelInfo* info = zoo::find_model(flags.workload);
+      info != nullptr && !info->is_classifier())
+    return detection_problem(*info, starting_from(flags));
+  for (const char* flag : {"--loss", "--anchors", "--labels"}) {
+    if (flags.given.contains(flag))
+      throw UsageError(fmt::format("{} is for yolov3 and yolov3-tiny", flag));
+  }
   if (flags.workload == "gpt-tiny") return language_problem(flags);
   if (is_model_file(flags.workload)) return onnx_problem(starting_from(flags));
   return image_problem(require_model(flags.workload), starting_from(flags));

@@ -6,6 +6,7 @@
 #include "tandem/models/train/callbacks.h"
 #include "tandem/models/zoo/catalog.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/parallel.h"
 
 namespace tandem::bench {
 namespace {
@@ -30,6 +31,7 @@ void for_each_remembered(Flags& flags, const auto& visit) {
   visit("weight-decay", fit.weight_decay);
   visit("clip-norm", fit.clip_norm);
   visit("accumulate", fit.accumulate);
+  visit("loss", fit.loss);
   visit("loss-scale", fit.loss_scale);
   visit("freeze", fit.freeze);
   visit("augment", fit.augment);
@@ -114,13 +116,17 @@ Flags complete_recipe(Flags flags) {
   }
 
   const zoo::ModelInfo* info = zoo::find_model(flags.workload);
-  if (!flags.batch) flags.batch = info != nullptr && info->size.channels == 1 ? 128 : 32;
-  if (!fit.epochs && !fit.steps) fit.epochs = default_epochs;
+  const bool detects = info != nullptr && !info->is_classifier();
+  if (!flags.batch)
+    flags.batch = detects ? 8 : info != nullptr && info->size.channels == 1 ? 128 : 32;
+  if (detects && fit.augment.empty()) fit.augment = "flip,scale,shift,colour";
+  if (detects && fit.schedule.empty() && (fit.epochs || !fit.steps)) fit.schedule = "cosine";
+  if (!detects && !fit.epochs && !fit.steps) fit.epochs = default_epochs;
   // A constant rate lets a run of some steps be extended, and be the same as a longer one.
   if (fit.schedule.empty()) fit.schedule = fit.epochs ? "linear" : "constant";
   if (fit.loss_scale.empty()) fit.loss_scale = flags.dtype == "f16" ? "dynamic" : "none";
   if (!fit.learning_rate) {
-    const bool fine_tunes = !flags.weights.empty() || is_model_file(flags.workload);
+    const bool fine_tunes = (!flags.weights.empty() && !detects) || is_model_file(flags.workload);
     fit.learning_rate = (fit.optimizer == "sgd" ? 1e-2 : 1e-3) / (fine_tunes ? 10 : 1);
   }
   if (fit.momentum != 0 && fit.optimizer != "sgd")
@@ -137,6 +143,20 @@ void adapt_to_new_head(Flags& flags) {
     fit.head_learning_rate = 100 * fit.learning_rate.value_or(0);
 }
 
+void adapt_to_detection(Flags& flags, const Dataset& data) {
+  constexpr int64_t usual_images = 20'000;
+  constexpr int64_t fewest_epochs = 20;
+  constexpr int64_t most_epochs = 300;
+  constexpr int64_t usual_warmup = 100;
+  FitFlags& fit = flags.fit;
+  if (!fit.epochs && !fit.steps)
+    fit.epochs = std::clamp(ceil_div(usual_images, data.size()), fewest_epochs, most_epochs);
+  if (!fit.epochs || fit.resume || flags.given.contains("--warmup-steps")) return;
+  fit.warmup_steps =
+      std::min(usual_warmup,
+               total_steps(data, {.batch = flags.batch.value_or(1), .epochs = fit.epochs}) / 10);
+}
+
 std::map<std::string, std::string> recipe_settings(Flags flags) {
   std::map<std::string, std::string> settings;
   for_each_remembered(flags, [&](const std::string& name, const auto& value) {
@@ -151,8 +171,8 @@ std::unique_ptr<nn::Optimizer> make_optimizer(const nn::AnyModule& model, const 
   nn::ParameterGroups parameters = model.trainable_parameters();
   if (fit.head_learning_rate) {
     const zoo::ModelInfo* info = zoo::find_model(flags.workload);
-    if (info == nullptr || rate == 0)
-      throw UsageError("--head-lr needs a zoo model, and an --lr above 0");
+    if (info == nullptr || !info->is_classifier() || rate == 0)
+      throw UsageError("--head-lr needs a zoo classifier, and an --lr above 0");
     for (const auto& [name, variable] : model.state()) {
       if (nn::is_within(name, info->head))
         parameters.add({variable}, {.learning_rate = *fit.head_learning_rate / rate});

@@ -13,6 +13,9 @@ Flags complete_recipe(Flags flags);
 /// Sets the defaults for pretrained weights whose last layer is replaced.
 void adapt_to_new_head(Flags& flags);
 
+/// Sets a detector's epochs and warm-up from the data's size, unless they are given.
+void adapt_to_detection(Flags& flags, const Dataset& data);
+
 /// The flags that a checkpoint remembers, as its settings.
 std::map<std::string, std::string> recipe_settings(Flags flags);
 

@@ -3,8 +3,10 @@
 #include <fmt/ranges.h>
 
 #include "tandem/bench/rows.h"
+#include "tandem/bench/workloads/detectors.h"
 #include "tandem/bench/workloads/onnx.h"
 #include "tandem/bench/workloads/steps.h"
+#include "tandem/models/io/internal/file.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -122,7 +124,14 @@ const zoo::ModelInfo& require_model(const std::string& name) {
 }
 
 zoo::ModelSize model_size(const zoo::ModelInfo& info, const Flags& flags) {
-  zoo::ModelSize size = flags.weights.empty() ? info.size : zoo::stored_size(info, flags.weights);
+  zoo::ModelSize size = info.size;
+  if (is_darknet_file(flags.weights)) {
+    if (info.is_classifier())
+      fail("{}: Darknet's weights are for yolov3 and yolov3-tiny", flags.weights);
+    size.classes = darknet_classes(info, flags.weights).value_or(size.classes);
+  } else if (!flags.weights.empty()) {
+    size = zoo::stored_size(info, flags.weights);
+  }
   size.image = flags.image_size.value_or(size.image);
   return size;
 }
@@ -132,8 +141,28 @@ nn::AnyModule make_model(const std::function<nn::AnyModule()>& make, const Flags
   std::optional<nn::ShapesOnly> shapes_only;
   if (!flags.weights.empty()) shapes_only.emplace();
   const nn::AnyModule model = make();
-  if (shapes_only) load_weights(model, flags.weights);
+  if (shapes_only) load_model_weights(model, flags.weights);
   return model.with_weights_dtype(float_dtype(flags.weights_dtype));
+}
+
+void load_model_weights(const nn::AnyModule& model, const std::string& path) {
+  if (is_darknet_file(path)) {
+    load_darknet_weights(model.state(), path);
+  } else {
+    load_weights(model, path);
+  }
+}
+
+std::vector<std::string> class_names(const Flags& flags, const ModelDescription& stored,
+                                     int64_t classes) {
+  std::vector<std::string> names =
+      flags.labels.empty() ? stored.class_names : detail::read_lines(flags.labels);
+  if (!flags.labels.empty() && std::ssize(names) != classes) {
+    fail("{}: has {} name(s), but {} has {} classes; give one name on each line, in class order",
+         flags.labels, names.size(), flags.weights, classes);
+  }
+  while (std::ssize(names) < classes) names.push_back(std::to_string(names.size()));
+  return names;
 }
 
 Tensor call_model(const nn::AnyModule& model, const Tensor& images, bool is_nhwc) {

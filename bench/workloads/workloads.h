@@ -39,6 +39,13 @@ zoo::ModelSize model_size(const zoo::ModelInfo& info, const Flags& flags);
 /// With the weights of `--weights`, or else seeded random ones, in `--weights-dtype`.
 nn::AnyModule make_model(const std::function<nn::AnyModule()>& make, const Flags& flags);
 
+/// From safetensors, or a Darknet file.
+void load_model_weights(const nn::AnyModule& model, const std::string& path);
+
+/// Those of `--labels`, or else those stored, or else the classes' numbers.
+std::vector<std::string> class_names(const Flags& flags, const ModelDescription& stored,
+                                     int64_t classes);
+
 /// The f32 logits of images in the format of `--data-format`.
 Tensor call_model(const nn::AnyModule& model, const Tensor& images, bool is_nhwc);
 

@@ -47,14 +47,14 @@ std::vector<Filter> filters_along(int64_t pixels, int64_t size, double spacing) 
 }
 
 // From u8 to f32, both [height,width,3]. Rows are blended first, because that vectorises.
-Tensor resample(const Tensor& image, Size2d size, double spacing) {
+Tensor resample(const Tensor& image, Size2d size, double down, double across) {
   const Tensor stored = contiguous(image.to(cpu()));
   const int64_t pitch = 3 * image.size(1);
-  const std::vector<Filter> columns = filters_along(image.size(1), size.width, spacing);
+  const std::vector<Filter> columns = filters_along(image.size(1), size.width, across);
   std::vector<float> result;
   result.reserve(size.height * size.width * 3);
   std::vector<float> line;
-  for (const auto& [top, row_weights] : filters_along(image.size(0), size.height, spacing)) {
+  for (const auto& [top, row_weights] : filters_along(image.size(0), size.height, down)) {
     line.assign(pitch, 0);
     const uint8_t* row = &stored.span<uint8_t>()[top * pitch];
     for (const float weight : row_weights) {
@@ -85,11 +85,20 @@ Tensor load_image(const std::filesystem::path& path) {
   file.fail("is not a JPEG or a PNG; convert it to one of those");
 }
 
+Tensor resize_image(const Tensor& image, Size2d size) {
+  detail::require_picture("resize_image", image);
+  if (size.height < 1 || size.width < 1)
+    fail("resize_image: the size is {}x{}; use 1 or more", size.height, size.width);
+  const DeviceScope on_host(cpu());
+  const auto spacing = [&](int axis, int64_t side) {
+    return static_cast<double>(image.size(axis)) / static_cast<double>(side);
+  };
+  return cast(resample(image, size, spacing(0, size.height), spacing(1, size.width)) + 0.5, u8);
+}
+
 Tensor preprocess_image(const Tensor& image, int64_t channels, Size2d size,
                         const zoo::Preprocessing& steps) {
-  if (image.dtype() != u8 || image.rank() != 3 || image.size(2) != 3 || image.numel() == 0) {
-    fail("preprocess_image: got {}; pass u8[height,width,3], as load_image gives", image.spec());
-  }
+  detail::require_picture("preprocess_image", image);
   if ((channels != 1 && channels != 3) || size.height < 1 || size.width < 1 ||
       !(steps.crop_fraction > 0) || steps.crop_fraction > 1) {
     fail(
@@ -102,7 +111,7 @@ Tensor preprocess_image(const Tensor& image, int64_t channels, Size2d size,
       steps.crop_fraction *
       std::min(static_cast<double>(image.size(0)) / static_cast<double>(size.height),
                static_cast<double>(image.size(1)) / static_cast<double>(size.width));
-  Tensor pixels = resample(image, size, spacing) / 255;
+  Tensor pixels = resample(image, size, spacing, spacing) / 255;
   if (channels == 1) pixels = sum(pixels * tensor({0.299F, 0.587F, 0.114F}), -1, true);
   pixels = (pixels - tensor(std::span(steps.mean).first(channels))) /
            tensor(std::span(steps.stddev).first(channels));

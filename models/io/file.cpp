@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cerrno>
+#include <sstream>
 #include <system_error>
 
 #include "tandem/runtime/core_ops.h"
@@ -85,6 +86,22 @@ Spec InputFile::checked_spec(DType dtype, std::span<const int64_t> shape,
   } catch (const Error& error) {
     fail("{}: {}", what, error.what());
   }
+}
+
+std::vector<std::string> read_lines(const std::filesystem::path& path) {
+  constexpr uint64_t max_bytes = uint64_t{16} << 20U;
+  InputFile file(path);
+  if (file.remaining() > max_bytes)
+    file.fail("has {} bytes; a list may have {}", file.remaining(), max_bytes);
+  std::string text = file.read_bytes(file.remaining(), "the list");
+  if (text.find('\0') != std::string::npos) file.fail("is not UTF-8 text; save it as UTF-8");
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  std::ranges::replace(text, '\r', '\n');
+  std::istringstream stream(text);
+  std::vector<std::string> lines;
+  for (std::string line; std::getline(stream >> std::ws, line);)
+    lines.push_back(line.erase(line.find_last_not_of(" \t") + 1));
+  return lines;
 }
 
 OutputFile::OutputFile(const std::filesystem::path& path) : path_(path) {

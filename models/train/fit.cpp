@@ -179,7 +179,11 @@ class Run {
   bool validate() {
     if (is_interrupted(*options_)) return false;
     progress_.epoch_scores = means_.get();
-    if (options_->validation != nullptr) {
+    const int64_t period =
+        progress_.steps_per_epoch * std::max<int64_t>(options_->validate_every, 1);
+    const bool is_due =
+        progress_.step % period == 0 || progress_.step >= progress_.total_steps || progress_.stops;
+    if (options_->validation != nullptr && is_due) {
       // Or a run that ended within an epoch would resume with other random numbers.
       const Tensor random_state = default_generator().state();
       std::optional<Scores> scores;

@@ -42,6 +42,7 @@ struct FitOptions {
 
   /// Measured after each epoch, and at the end. It must outlive the call.
   const Dataset* validation = nullptr;
+  int64_t validate_every = 1;  ///< Epochs. Those between have no `val_` scores.
   std::map<std::string, ScoreFunction> metrics = {};
   std::vector<std::shared_ptr<Callback>> callbacks = {};
 

@@ -96,8 +96,11 @@ ModelSize stored_size(const ModelInfo& info, const std::filesystem::path& path) 
          other->name, info.name);
   ModelSize size = info.size;
   const TensorFile file = peek_safetensors(path);
-  const auto head = file.tensors.find(std::string(info.head) + ".weight");
-  if (head != file.tensors.end() && head->second.rank() > 0) size.classes = head->second.size(0);
+  const auto head = file.tensors.find(info.is_classifier() ? std::string(info.head) + ".weight"
+                                                           : "output_0.1.weight");
+  if (head != file.tensors.end() && head->second.rank() > 0)
+    size.classes = info.is_classifier() ? head->second.size(0)
+                                        : std::max<int64_t>((head->second.size(0) / 3) - 5, 1);
   const auto read = [&](const char* name, int64_t& value, int64_t most) {
     const auto found = stored.settings.find(name);
     if (found == stored.settings.end()) return;
@@ -106,7 +109,7 @@ ModelSize stored_size(const ModelInfo& info, const std::filesystem::path& path) 
     if (error != std::errc() || *end != 0 || value < 1 || value > most)
       fail("{}: its setting {} is '{}', but must be 1 to {}", path.string(), name, text, most);
   };
-  if (!info.is_classifier()) read("classes", size.classes, int64_t{1} << 20);
+
   read("channels", size.channels, 3);
   read("height", size.image.height, max_image_side);
   read("width", size.image.width, max_image_side);

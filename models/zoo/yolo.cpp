@@ -11,8 +11,9 @@ namespace {
 
 using namespace notation;
 
+// Batch norm has the epsilon of Darknet on a GPU, where its published weights were trained.
 Layer unit(int64_t width, int64_t kernel, const ConvStyle& style = {}) {
-  return chain({conv(width, kernel, style), norm(),
+  return chain({conv(width, kernel, style), norm({}),
                 mapped([](const Tensor& x) { return leaky_relu(x, 0.1); })});
 }
 

@@ -12,6 +12,7 @@
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/sequence.h"
 #include "tandem/ops/softmax.h"
+#include "tandem/ops/suppression.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/prepare.h"
 
@@ -79,6 +80,7 @@ PrepareKernel detail::load_cpu_backend() {
   install(prepare_scatter_add, {&ops::scatter_add});
   install(prepare_check_indices, {&ops::check_indices});
   install(prepare_cumsum, {&ops::cumsum});
+  install(prepare_suppression, {&ops::non_max_suppression});
   install(prepare_top_indices, {&ops::top_indices});
   install(also_16_bits<onednn_or<prepare_matmul>>, {&ops::matmul});
   install(also_16_bits<onednn_or<own_conv>>, {&ops::conv2d, &ops::conv2d_input_gradient});

@@ -34,6 +34,7 @@ KernelPtr prepare_gather(const KernelRequest& request);
 KernelPtr prepare_scatter_add(const KernelRequest& request);
 KernelPtr prepare_check_indices(const KernelRequest& request);
 KernelPtr prepare_cumsum(const KernelRequest& request);
+KernelPtr prepare_suppression(const KernelRequest& request);
 KernelPtr prepare_top_indices(const KernelRequest& request);
 
 KernelPtr prepare_matmul(const KernelRequest& request);

@@ -9,6 +9,7 @@
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/sequence.h"
 #include "tandem/ops/softmax.h"
+#include "tandem/ops/suppression.h"
 #include "tandem/runtime/core_ops.h"
 
 namespace tandem::cuda_backend {
@@ -27,6 +28,7 @@ void install_kernels() {
   install(prepare_softmax, {&ops::softmax, &ops::log_softmax});
   install(prepare_check, {&ops::check_indices, &ops::slice_offset});
   install(prepare_cumsum, {&ops::cumsum});
+  install(prepare_suppression, {&ops::non_max_suppression});
   install(prepare_concat, {&ops::concat});
   install(prepare_slice_at, {&ops::slice_at});
   install(prepare_assign_slice, {&ops::assign_slice});

@@ -30,6 +30,7 @@ KernelPtr prepare_softmax(const KernelRequest& request);
 /// check_indices and slice_offset. They wait for the GPU, so that they can throw.
 KernelPtr prepare_check(const KernelRequest& request);
 KernelPtr prepare_cumsum(const KernelRequest& request);
+KernelPtr prepare_suppression(const KernelRequest& request);
 
 KernelPtr prepare_concat(const KernelRequest& request);
 KernelPtr prepare_slice_at(const KernelRequest& request);

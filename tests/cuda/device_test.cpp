@@ -230,3 +230,12 @@ TEST_CASE("a convolution with few pixels and many filters gives the CPU's values
     }
   }
 }
+
+TEST_CASE("suppression among many boxes keeps the CPU's") {
+  const Tensor corners = td::rand({2, 900, 2});
+  const Tensor boxes = td::concat({corners, corners + 0.4}, 2);
+  const Tensor scores = td::floor(td::rand({2, 900, 3}) * 64) / 64;  // With ties.
+  const td::SuppressionOptions options{0.9, 0.3, 40};
+  CHECK(values(td::non_max_suppression(boxes, scores, options)) ==
+        values(td::non_max_suppression(boxes.to(td::cpu()), scores.to(td::cpu()), options)));
+}

@@ -34,6 +34,35 @@ OpCase ranking(const char* name, bool largest, bool gives_indices) {
   return {name, {{{varied, 7, 2}}}, call, reference, true, !gives_indices};
 }
 
+OpCase suppression() {
+  constexpr int64_t boxes = 9, classes = 3, most = 8;
+  const auto call = [](const Tensors& x) {
+    return td::non_max_suppression(td::concat({x[0], x[1]}, 2), x[2], {0.25, 0.5, most});
+  };
+  const auto reference = [](const Arrays& x) {
+    Array kept{{x[0].shape[0], most}, {}};
+    for (int64_t n = 0; n < x[0].shape[0]; ++n) {
+      const auto shared_area = [&](int64_t a, int64_t b) {
+        double area = 1;
+        for (const int64_t axis : {0, 1})
+          area *= std::min(x[1]({n, a, axis}), x[1]({n, b, axis})) - std::max(x[0]({n, a, axis}), x[0]({n, b, axis}));
+        return area;
+      };
+      Values scores(x[2].data.begin() + (n * boxes * classes), x[2].data.begin() + ((n + 1) * boxes * classes));
+      for (int64_t round = 0; round < most; ++round) {
+        const int64_t best = std::ranges::max_element(scores) - scores.begin();
+        kept.data.push_back(scores[best] > 0.25 ? static_cast<double>(best) : -1);
+        for (int64_t a = 0, b = best / classes; a < boxes; ++a) {
+          if (3 * shared_area(a, b) > shared_area(a, a) + shared_area(b, b)) scores[(a * classes) + (best % classes)] = 0;
+        }
+      }
+    }
+    return kept;
+  };
+  return {"non_max_suppression", {{{varied, boxes, 2}, 0, 1}, {{varied, boxes, 2}, 1.2, 2}, {{varied, boxes, classes}, 0, 1}},
+          call, reference, false, false};
+}
+
 Array normalised_rows(const Arrays& x) {
   return generate(x[0].shape, [&](const Index& i) {
     double mean = 0;
@@ -77,7 +106,7 @@ void add_sequence_ops(OpTable& table) {
         [](const Tensors& x) { return td::cumsum(x[0], 1, true); },
         [](const Arrays& x) { return running_sums(x[0], true); },
         true},
-       ranking("topk", true, false),
+       suppression(), ranking("topk", true, false),
        ranking("topk's indices", true, true),
        ranking("the smallest k's indices", false, true),
        piecewise_constant({"one_hot",
@@ -116,7 +145,8 @@ void add_sequence_ops(OpTable& table) {
   table.bad_calls.insert(
       table.bad_calls.end(),
       {{[=] { td::topk(x, 4); }, {"topk:", "k is 4", "f32[2,3]", "use 0 to 3"}},
-       {[=] { td::cumsum(x, 2); }, {"cumsum:", "axis 2", "use -2 to 1"}},
+       {[=] { td::non_max_suppression(x, x); }, {"non_max_suppression:", "f32[2,3]", "[N,B,4]"}},
+{[=] { td::cumsum(x, 2); }, {"cumsum:", "axis 2", "use -2 to 1"}},
        {[] { td::arange(0, 5, 0); }, {"arange:", "by 0", "other than 0"}},
        {[] { td::one_hot(td::tensor({3}), 3); }, {"one_hot:", "label 3", "use 0 to 2"}},
        {[=] { td::embedding(td::tensor({-1}), x); }, {"embedding:", "index -1", "use 0 to 1"}},

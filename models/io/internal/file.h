@@ -47,6 +47,9 @@ class InputFile {
   uint64_t remaining_ = 0;
 };
 
+/// The lines of a UTF-8 text of up to 16 MiB, trimmed, without those that are blank.
+std::vector<std::string> read_lines(const std::filesystem::path& path);
+
 /// Writes beside `path`, and takes its place only on `commit`.
 class OutputFile {
  public:

@@ -85,6 +85,15 @@ struct PatchParams {
   Int image_size[2], output_size[2], window[2], stride[2], padding[2], dilation[2];
 };
 
+struct SuppressionParams {
+  const float* boxes;
+  const float* scores;
+  Int* output;
+  int* lists;  ///< One for each score.
+  Int boxes_per_image, classes, most;
+  Int score_threshold, iou_threshold;  ///< The bits of floats, as every field is a word.
+};
+
 struct RandomParams {
   const void* state;
   void* output;

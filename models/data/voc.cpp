@@ -1,0 +1,237 @@
+#include "tandem/models/data/voc.h"
+
+#include <pugixml.hpp>
+
+#include <charconv>
+#include <cmath>
+#include <map>
+
+#include "tandem/models/data/image.h"
+#include "tandem/models/data/internal/folders.h"
+#include "tandem/models/io/internal/file.h"
+
+namespace tandem {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::InputFile;
+using detail::lower_case;
+
+constexpr uint64_t max_annotation_bytes = uint64_t{16} << 20U;
+
+// The files or folders of one folder, by name in lower case.
+class Listing {
+ public:
+  explicit Listing(const fs::path& folder) : folder(folder) {
+    for (const fs::path& path : detail::visible_entries(folder))
+      entries.emplace(lower_case(path.filename()), path);
+  }
+
+  // Empty if there is none.
+  fs::path first_of(const std::vector<std::string>& names) const {
+    for (const std::string& name : names) {
+      if (const auto found = entries.find(lower_case(name)); found != entries.end())
+        return found->second;
+    }
+    return {};
+  }
+
+  std::vector<fs::path> annotations() const {
+    std::vector<fs::path> paths;
+    for (const auto& [name, path] : entries) {
+      if (name.ends_with(".xml")) paths.push_back(path);
+    }
+    return paths;
+  }
+
+  fs::path folder;
+  std::map<std::string, fs::path> entries;
+};
+
+// Tools often leave a stale name in the file, so the annotation's own comes first.
+fs::path picture_for(const fs::path& annotation, std::string stated, const Listing& pictures) {
+  stated.erase(0, stated.find_last_of("/\\") + 1);
+  const std::string stem = annotation.stem();
+  fs::path found =
+      pictures.first_of({stem + ".jpg", stem + ".jpeg", stem + ".png", stated, stated + ".jpg"});
+  if (found.empty()) {
+    fail("{}: its picture is missing: {} has no {}", annotation.string(), pictures.folder.string(),
+         stated.empty() ? stem + ".jpg" : stated);
+  }
+  return found;
+}
+
+float coordinate(const InputFile& file, const pugi::xml_node& box, const char* name) {
+  const std::string_view text = box.child_value(name);
+  float value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error != std::errc() || end != text.end() || !std::isfinite(value))
+    file.fail("an object's {} is '{}', but must be a number", name, text);
+  return value;
+}
+
+// Until all the names are known, labels count them in the order that they are met.
+class Reader {
+ public:
+  explicit Reader(std::vector<std::string> names)
+      : names(std::move(names)), is_closed(!this->names.empty()) {}
+
+  AnnotatedPictures read(const std::vector<fs::path>& annotations, const Listing& pictures) {
+    AnnotatedPictures all;
+    for (const fs::path& annotation : annotations) all.push_back(read(annotation, pictures));
+    return all;
+  }
+
+  void close(AnnotatedPictures& training) {
+    if (std::exchange(is_closed, true)) return;
+    const std::vector<std::string> as_met = names;
+    std::ranges::sort(names);
+    for (AnnotatedPicture& picture : training) {
+      for (Box& box : picture.objects)
+        box.label = std::ranges::find(names, as_met[box.label]) - names.begin();
+    }
+  }
+
+  std::vector<std::string> names;
+  bool is_closed;
+
+ private:
+  int64_t label_of(const InputFile& file, const std::string& name) {
+    if (name.empty()) file.fail("an object has no name");
+    auto found = std::ranges::find(names, name);
+    if (found == names.end()) found = std::ranges::find(names, lower_case(name), lower_case);
+    if (found != names.end()) return found - names.begin();
+    if (is_closed) {
+      file.fail(
+          "has the unknown class '{}'; the classes are those of the labels, or else of the "
+          "training pictures",
+          name);
+    }
+    names.push_back(name);
+    return std::ssize(names) - 1;
+  }
+
+  AnnotatedPicture read(const fs::path& path, const Listing& pictures) {
+    InputFile file(path);
+    if (file.remaining() > max_annotation_bytes)
+      file.fail("has {} bytes; an annotation may have {}", file.remaining(), max_annotation_bytes);
+    const std::string bytes = file.read_bytes(file.remaining(), "the annotation");
+    pugi::xml_document document;
+    const auto parsed = document.load_buffer(bytes.data(), bytes.size(),
+                                             pugi::parse_default | pugi::parse_trim_pcdata);
+    const pugi::xml_node root = document.child("annotation");
+    if (!parsed || !root)
+      file.fail("is not a VOC annotation ({})",
+                parsed ? "it has no <annotation>" : parsed.description());
+
+    AnnotatedPicture picture{picture_for(path, root.child_value("filename"), pictures), {}, {}};
+    const Tensor image = load_image(picture.path);  // The stated size is often wrong, or 0.
+    picture.size = {image.size(0), image.size(1)};
+    for (const pugi::xml_node& object : root.children("object")) {
+      const auto span = [&](const char* low, const char* high, int64_t pixels) {
+        const auto fraction = [&](const char* name) {
+          return std::clamp(
+              coordinate(file, object.child("bndbox"), name) / static_cast<float>(pixels), 0.F,
+              1.F);
+        };
+        return std::minmax({fraction(low), fraction(high)});
+      };
+      const auto [x1, x2] = span("xmin", "xmax", picture.size.width);
+      const auto [y1, y2] = span("ymin", "ymax", picture.size.height);
+      const std::string name = object.child_value("name");
+      if (x1 == x2 || y1 == y2) {
+        warn(fmt::format("{}: a box of {} has no area in the picture, and is skipped",
+                         path.string(), name));
+        continue;
+      }
+      picture.objects.push_back(
+          {x1, y1, x2, y2, label_of(file, name), 1, object.child("difficult").text().as_bool()});
+    }
+    if (std::ssize(picture.objects) > max_objects_in_a_picture)
+      file.fail("has {} objects; a picture may have {}", picture.objects.size(),
+                max_objects_in_a_picture);
+    return picture;
+  }
+};
+
+// A line names a picture, with or without its folder and extension.
+std::vector<fs::path> listed_annotations(const fs::path& list, const Listing& annotations) {
+  std::vector<fs::path> paths;
+  for (const std::string& line :
+       list.empty() ? std::vector<std::string>() : detail::read_lines(list)) {
+    paths.push_back(annotations.first_of({line + ".xml", fs::path(line).stem().string() + ".xml"}));
+    if (paths.back().empty())
+      fail("{}: lists {}, but {} has no {}.xml", list.string(), line, annotations.folder.string(),
+           line);
+  }
+  return paths;
+}
+
+struct Split {
+  std::vector<fs::path> annotations;
+  std::optional<Listing> pictures;
+};
+
+// For training, validation and testing.
+std::array<Split, 3> find_splits(const Listing& root) {
+  std::array<Split, 3> splits;
+  const std::array<std::vector<std::string>, 3> names{
+      {{"train"}, {"val", "valid", "validation"}, {"test"}}};
+  const fs::path annotations = root.first_of({"Annotations"});
+  if (annotations.empty()) {
+    for (size_t i = 0; i < splits.size(); ++i) {
+      fs::path own = root.first_of(names[i]);
+      if (i == 0 && own.empty()) own = root.folder;
+      if (!own.empty()) splits[i] = {Listing(own).annotations(), Listing(own)};
+    }
+    return splits;
+  }
+  const fs::path pictures = root.first_of({"JPEGImages", "images"});
+  if (pictures.empty())
+    fail("{}: has no folder JPEGImages beside its annotations", root.folder.string());
+  const Listing all(annotations);
+  const fs::path sets = root.first_of({"ImageSets"});
+  const fs::path main = sets.empty() ? sets : Listing(sets).first_of({"Main"});
+  const Listing lists(main.empty() ? sets.empty() ? annotations : sets : main);
+  for (size_t i = 0; i < splits.size(); ++i) {
+    std::vector<std::string> files;
+    for (const std::string& name : names[i]) files.push_back(name + ".txt");
+    splits[i] = {listed_annotations(lists.first_of(files), all), Listing(pictures)};
+  }
+  if (!lists.first_of({"train.txt"}).empty()) return splits;
+  const fs::path both = lists.first_of({"trainval.txt"});
+  splits[0].annotations = both.empty() ? all.annotations() : listed_annotations(both, all);
+  std::erase_if(splits[0].annotations, [&](const fs::path& path) {
+    return std::ranges::count(splits[1].annotations, path) +
+               std::ranges::count(splits[2].annotations, path) !=
+           0;
+  });
+  return splits;
+}
+
+}  // namespace
+
+VocFolder load_voc_folder(const fs::path& folder, std::vector<std::string> class_names) {
+  const std::array<Split, 3> splits = find_splits(Listing(folder));
+  if (splits[0].annotations.empty()) {
+    fail(
+        "{}: has no annotations to train on; give the folder that holds Annotations and "
+        "JPEGImages, "
+        "or XML files beside their pictures",
+        folder.string());
+  }
+  Reader reader(std::move(class_names));
+  const auto read = [&](const Split& split) {
+    return split.pictures ? reader.read(split.annotations, *split.pictures) : AnnotatedPictures();
+  };
+  VocFolder data{read(splits[0]), {}, {}, {}};
+  reader.close(data.training);
+  if (reader.names.empty())
+    fail("{}: its training pictures have no objects, so there are no classes", folder.string());
+  data.validation = read(splits[1]);
+  data.test = read(splits[2]);
+  data.class_names = std::move(reader.names);
+  return data;
+}
+
+}  // namespace tandem
