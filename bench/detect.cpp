@@ -18,11 +18,10 @@ const zoo::ModelInfo& model_for(const Flags& flags, const ModelDescription& stor
     return require_model(flags.workload.empty() ? stored.model : flags.workload);
   const zoo::ModelInfo& full = require_model("yolov3");
   const zoo::ModelInfo& tiny = require_model("yolov3-tiny");
-  const bool is_tiny =
-      is_darknet_file(flags.weights)
-          ? !darknet_classes(full, flags.weights) && darknet_classes(tiny, flags.weights)
-          : !peek_safetensors(flags.weights).tensors.contains("output_2.1.bias");
-  return is_tiny ? tiny : full;
+  if (!is_darknet_file(flags.weights))
+    return peek_safetensors(flags.weights).tensors.contains("output_2.1.bias") ? full : tiny;
+  // Far more than the tiny network has, and half of the other's backbone.
+  return count_darknet_values(flags.weights) > 20'000'000 ? full : tiny;
 }
 
 // One picture goes to the file `--output`, and several into that folder.

@@ -12,6 +12,7 @@
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/training/problem.h"
 #include "tandem/bench/training/recipe.h"
+#include "tandem/models/io/darknet.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -188,6 +189,9 @@ void fit_command(const Flags& given) {
     throw UsageError("a checkpoint holds one run; give one --mode");
   if (given.fit.checkpoint_every != 0 && given.fit.checkpoint.empty() && !given.fit.resume)
     throw UsageError("--checkpoint-every needs --checkpoint FILE");
+  if (is_darknet_file(given.fit.checkpoint))
+    throw UsageError(
+        "a checkpoint is a safetensors file; `bench export` makes a Darknet one from it");
   if (given.fit.checks_nans) warn("--check-nans runs op by op in every mode, so times mean little");
   stop_on_signals();
   Flags flags = complete_recipe(given);

@@ -41,7 +41,9 @@ def tiny_network(weights: dict[str, Any], x: Any) -> list[Any]:
     def unit(name: str, x: Any) -> Any:
         kernel = weights[f"{name}.0.weight"]
         x = F.conv2d(x, kernel, padding="same")
-        x = F.batch_norm(x, None, None, weights[f"{name}.1.weight"], weights[f"{name}.1.bias"], True)
+        x = F.batch_norm(
+            x, None, None, weights[f"{name}.1.weight"], weights[f"{name}.1.bias"], True
+        )
         return F.leaky_relu(x, 0.1)
 
     def head(name: str, x: Any) -> Any:
@@ -156,7 +158,9 @@ def check_precision(bench: Bench) -> float:
     for name, result in zip(names, results, strict=True):
         detections += [box(name, p["label"], *p["box"], p["score"]) for p in result["predictions"]]
         for node in ElementTree.parse(data / f"Annotations/{name}.xml").findall("object"):
-            corners = [node.findtext(f"bndbox/{key}", "") for key in ["xmin", "ymin", "xmax", "ymax"]]
+            corners = [
+                node.findtext(f"bndbox/{key}", "") for key in ["xmin", "ymin", "xmax", "ymax"]
+            ]
             if corners[0] != corners[2] and corners[1] != corners[3]:
                 objects.append(box(name, node.findtext("name"), *map(float, corners)))
     by_class = podm.metrics.get_pascal_voc_metrics(objects, detections, 0.5)

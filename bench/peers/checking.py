@@ -75,7 +75,9 @@ def error_of(actual: Sequence[Array], expected: Sequence[Array]) -> float:
     return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 
 
-def main(checks: Mapping[str, Callable[[Bench], float]], tolerances: Mapping[str, float] | None = None) -> None:
+def main(
+    checks: Mapping[str, Callable[[Bench], float]], tolerances: Mapping[str, float] | None = None
+) -> None:
     """Usage: SCRIPT BENCH [WORD...]. Runs the checks whose names have one of the words."""
     failures = 0
     for name, check in checks.items():

@@ -13,7 +13,8 @@
 namespace tandem::bench {
 namespace {
 
-constexpr int64_t quick_side = 32;
+// Any smaller, and the last batch norms see so few values that their gradients overflow f16.
+constexpr int64_t quick_side = 64;
 
 // The flags of each run on one model. Within a task, the first is the baseline of the rest.
 std::vector<Flags> settings_to_run(Flags flags) {

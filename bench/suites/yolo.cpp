@@ -45,6 +45,7 @@ Flags training_flags(Flags flags) {
   flags.workload = "yolov3-tiny";
   flags.task = "train";
   flags.anchors = "published";
+  flags.data_format = "nhwc";
   flags.batch = flags.batch.value_or(8);
   flags.image_size = flags.image_size.value_or(flags.is_quick ? 128 : 416);
   FitFlags& fit = flags.fit;

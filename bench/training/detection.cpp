@@ -58,12 +58,38 @@ void hold_out(VocFolder& pictures, const Flags& flags) {
         .push_back(all[index]);
 }
 
+// Data whose classes the weights all know keeps their numbers.
+void renumber(VocFolder& pictures, const std::vector<std::string>& known) {
+  std::vector<int64_t> numbers;
+  for (const std::string& name : pictures.class_names) {
+    if (numbers.emplace_back(std::ranges::find(known, name) - known.begin()) == std::ssize(known))
+      return;
+  }
+  for (AnnotatedPictures* part : {&pictures.training, &pictures.validation, &pictures.test}) {
+    for (AnnotatedPicture& picture : *part) {
+      for (Box& box : picture.objects) box.label = numbers[box.label];
+    }
+  }
+  pictures.class_names = known;
+}
+
+std::vector<std::string> read_labels(const std::string& path) {
+  std::vector<std::string> names = detail::read_lines(path);
+  if (names.empty() || std::set(names.begin(), names.end()).size() != names.size())
+    fail("{}: must name each class once, one on each line", path);
+  return names;
+}
+
 BoxData voc_data(const Flags& flags, const std::vector<std::string>& names,
-                 std::optional<Size2d> size) {
+                 const std::vector<std::string>& known, std::optional<Size2d> size) {
   if (flags.fit.classes)
     throw UsageError("the annotations or --labels give the classes; leave out --classes");
   BoxData data{load_voc_folder(flags.fit.data, names)};
+  if (names.empty()) renumber(data.pictures, known);
   hold_out(data.pictures, flags);
+  fmt::print(stderr, "{} has {} annotated pictures to train on, {} to validate and {} to test\n",
+             flags.fit.data, data.pictures.training.size(), data.pictures.validation.size(),
+             data.pictures.test.size());
   data.size = size.value_or(usual_size(data.pictures.training));
   const auto dataset = [&](const AnnotatedPictures& part) {
     return part.empty() ? nullptr : box_dataset(part, data.size);
@@ -113,6 +139,9 @@ void start_from(const Detector& detector, const zoo::ModelInfo& info, const Flag
   const bool is_darknet = is_darknet_file(path);
   if (is_same_task) {
     load_model_weights(detector, path);
+    if (is_darknet)
+      fmt::print(stderr, "{} has this many classes, so all of it is kept, with the anchors {}\n",
+                 path, anchors_text(detector.anchors));
   } else if (is_darknet && !darknet_classes(info, path)) {
     fmt::print(stderr, "{} gives the first {} convolutions\n", path,
                load_darknet_weights(detector.state(), path, true));
@@ -181,7 +210,7 @@ Problem detection_problem(const zoo::ModelInfo& info, const Flags& flags) {
       is_darknet ? zoo::ModelSize{3, flags.image_size.value_or(info.size.image),
                                   darknet_classes(info, flags.weights).value_or(0)}
                  : model_size(info, flags);
-  const std::vector<std::string> given = !flags.labels.empty() ? detail::read_lines(flags.labels)
+  const std::vector<std::string> given = !flags.labels.empty() ? read_labels(flags.labels)
                                          : flags.fit.resume    ? stored.class_names
                                                                : std::vector<std::string>();
   const bool has_size = flags.image_size || stored.settings.contains("height");
@@ -189,7 +218,8 @@ Problem detection_problem(const zoo::ModelInfo& info, const Flags& flags) {
       flags.fit.data == "synthetic"
           ? synthetic_data(flags, given,
                            {3, usual.image, usual.classes != 0 ? usual.classes : info.size.classes})
-          : voc_data(flags, given, has_size ? std::optional(usual.image) : std::nullopt);
+          : voc_data(flags, given, stored.class_names,
+                     has_size ? std::optional(usual.image) : std::nullopt);
   const std::vector<std::string>& names = data.pictures.class_names;
   const zoo::ModelSize size{3, data.size, std::ssize(names)};
   const bool is_same_task = !flags.weights.empty() && usual.classes == size.classes &&
@@ -217,6 +247,11 @@ Problem detection_problem(const zoo::ModelInfo& info, const Flags& flags) {
   Problem problem{{augmented(data.training, flags.fit.augment), data.validation},
                   zoo::describe(info, size, names)};
   problem.description.settings["anchors"] = anchors_text(anchors);
+  for (const char* name : {"anchors", "height", "width"}) {
+    if (flags.fit.resume && problem.description.settings[name] != stored.settings[name])
+      fail("{}: was trained with the {} {}; to change that, pass it as --weights", flags.weights,
+           name, stored.settings[name]);
+  }
   problem.make_model = [=, &info]() -> nn::AnyModule {
     const Detector detector(make_network(), size.image, anchors);
     if (flags.fit.loss != "published") detector.expect_background();

@@ -148,6 +148,7 @@ void adapt_to_detection(Flags& flags, const Dataset& data) {
   constexpr int64_t fewest_epochs = 20;
   constexpr int64_t most_epochs = 300;
   constexpr int64_t usual_warmup = 100;
+  flags.data_format = "nhwc";  // As its samples lie in memory.
   FitFlags& fit = flags.fit;
   if (!fit.epochs && !fit.steps)
     fit.epochs = std::clamp(ceil_div(usual_images, data.size()), fewest_epochs, most_epochs);

@@ -12,12 +12,9 @@ namespace {
 Anchors parse_anchors(const std::string& source, std::string text, size_t levels) {
   std::ranges::replace(text, ',', ' ');
   std::istringstream numbers(text + " end");
-  Anchors anchors;
-  Anchor anchor{};
-  std::string rest;
-  while (numbers >> anchor.width && numbers >> anchor.height) anchors.push_back(anchor);
-  numbers.clear();
-  if (!(numbers >> rest) || rest != "end" || anchors.size() != 3 * levels)
+  Anchors anchors(3 * levels);
+  for (auto& [width, height] : anchors) numbers >> width >> height;
+  if (std::string rest; !(numbers >> rest) || rest != "end")
     fail("{}: the anchors must be {} widths and heights, as in 10,14,23,27,...", source,
          3 * levels);
   return anchors;
@@ -63,6 +60,8 @@ Detector make_detector(const zoo::ModelInfo& info, const Flags& flags) {
   const zoo::ModelSize size = model_size(info, flags);
   const zoo::Yolo network = make_model([&] { return info.make(size); }, flags).as<zoo::Yolo>();
   const size_t levels = network.levels.size();
+  if (is_darknet_file(flags.weights) && flags.anchors.empty())
+    fmt::print(stderr, "{} holds no anchors, so the published ones are used\n", flags.weights);
   const Detector detector(network, size.image,
                           chosen_anchors(flags, stored_description(flags.weights), levels)
                               .value_or(published_anchors(levels)));

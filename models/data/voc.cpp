@@ -17,14 +17,14 @@ namespace fs = std::filesystem;
 using detail::InputFile;
 using detail::lower_case;
 
+constexpr int nesting = 4;
 constexpr uint64_t max_annotation_bytes = uint64_t{16} << 20U;
 
-// The files or folders of one folder, by name in lower case.
+// What lies in a folder, down to `depth` levels, by its path from there in lower case.
 class Listing {
  public:
-  explicit Listing(const fs::path& folder) : folder(folder) {
-    for (const fs::path& path : detail::visible_entries(folder))
-      entries.emplace(lower_case(path.filename()), path);
+  explicit Listing(const fs::path& folder, int depth = 1) : folder(folder) {
+    add(folder, "", depth);
   }
 
   // Empty if there is none.
@@ -46,12 +46,32 @@ class Listing {
 
   fs::path folder;
   std::map<std::string, fs::path> entries;
+
+ private:
+  void add(const fs::path& inner, const std::string& prefix, int depth) {
+    for (const fs::path& path : detail::visible_entries(inner)) {
+      const std::string name = prefix + lower_case(path.filename());
+      entries.emplace(name, path);
+      if (depth > 1 && detail::is_folder(path)) add(path, name + "/", depth - 1);
+    }
+  }
 };
 
-// Tools often leave a stale name in the file, so the annotation's own comes first.
-fs::path picture_for(const fs::path& annotation, std::string stated, const Listing& pictures) {
+struct Split {
+  std::vector<fs::path> annotations;
+  fs::path root;  // An annotation's path from here is its picture's among the pictures.
+  std::optional<Listing> pictures;
+};
+
+// Tools often leave a stale name in the file. So the annotation's own comes first, and the stated
+// one does not count if that picture has an annotation too.
+fs::path picture_for(const fs::path& annotation, std::string stated, const Listing& pictures,
+                     const fs::path& root) {
   stated.erase(0, stated.find_last_of("/\\") + 1);
-  const std::string stem = annotation.stem();
+  if (std::error_code ignored;
+      fs::exists((annotation.parent_path() / stated).replace_extension(".xml"), ignored))
+    stated.clear();
+  const std::string stem = annotation.lexically_relative(root).replace_extension();
   fs::path found =
       pictures.first_of({stem + ".jpg", stem + ".jpeg", stem + ".png", stated, stated + ".jpg"});
   if (found.empty()) {
@@ -76,9 +96,11 @@ class Reader {
   explicit Reader(std::vector<std::string> names)
       : names(std::move(names)), is_closed(!this->names.empty()) {}
 
-  AnnotatedPictures read(const std::vector<fs::path>& annotations, const Listing& pictures) {
+  AnnotatedPictures read(const Split& split) {
     AnnotatedPictures all;
-    for (const fs::path& annotation : annotations) all.push_back(read(annotation, pictures));
+    if (!split.pictures) return all;
+    for (const fs::path& annotation : split.annotations)
+      all.push_back(read(annotation, *split.pictures, split.root));
     return all;
   }
 
@@ -111,7 +133,7 @@ class Reader {
     return std::ssize(names) - 1;
   }
 
-  AnnotatedPicture read(const fs::path& path, const Listing& pictures) {
+  AnnotatedPicture read(const fs::path& path, const Listing& pictures, const fs::path& folder) {
     InputFile file(path);
     if (file.remaining() > max_annotation_bytes)
       file.fail("has {} bytes; an annotation may have {}", file.remaining(), max_annotation_bytes);
@@ -124,9 +146,19 @@ class Reader {
       file.fail("is not a VOC annotation ({})",
                 parsed ? "it has no <annotation>" : parsed.description());
 
-    AnnotatedPicture picture{picture_for(path, root.child_value("filename"), pictures), {}, {}};
+    AnnotatedPicture picture{
+        picture_for(path, root.child_value("filename"), pictures, folder), {}, {}};
     const Tensor image = load_image(picture.path);  // The stated size is often wrong, or 0.
     picture.size = {image.size(0), image.size(1)};
+    const auto stated = [&](const char* side) {
+      return root.child("size").child(side).text().as_llong();
+    };
+    if (stated("width") != 0 &&
+        (stated("width") != image.size(1) || stated("height") != image.size(0))) {
+      warn(fmt::format(
+          "{}: states a size of {}x{}, but its boxes are read in the upright picture's {}x{}",
+          path.string(), stated("width"), stated("height"), image.size(1), image.size(0)));
+    }
     for (const pugi::xml_node& object : root.children("object")) {
       const auto span = [&](const char* low, const char* high, int64_t pixels) {
         const auto fraction = [&](const char* name) {
@@ -139,7 +171,9 @@ class Reader {
       const auto [x1, x2] = span("xmin", "xmax", picture.size.width);
       const auto [y1, y2] = span("ymin", "ymax", picture.size.height);
       const std::string name = object.child_value("name");
-      if (x1 == x2 || y1 == y2) {
+      const float longest = std::max((x2 - x1) * static_cast<float>(image.size(1)),
+                                     (y2 - y1) * static_cast<float>(image.size(0)));
+      if (x1 == x2 || y1 == y2 || longest < 0.99F) {
         warn(fmt::format("{}: a box of {} has no area in the picture, and is skipped",
                          path.string(), name));
         continue;
@@ -159,18 +193,14 @@ std::vector<fs::path> listed_annotations(const fs::path& list, const Listing& an
   std::vector<fs::path> paths;
   for (const std::string& line :
        list.empty() ? std::vector<std::string>() : detail::read_lines(list)) {
-    paths.push_back(annotations.first_of({line + ".xml", fs::path(line).stem().string() + ".xml"}));
+    paths.push_back(annotations.first_of({line + ".xml", fs::path(line).replace_extension(".xml"),
+                                          fs::path(line).stem().string() + ".xml"}));
     if (paths.back().empty())
       fail("{}: lists {}, but {} has no {}.xml", list.string(), line, annotations.folder.string(),
            line);
   }
   return paths;
 }
-
-struct Split {
-  std::vector<fs::path> annotations;
-  std::optional<Listing> pictures;
-};
 
 // For training, validation and testing.
 std::array<Split, 3> find_splits(const Listing& root) {
@@ -180,23 +210,25 @@ std::array<Split, 3> find_splits(const Listing& root) {
   const fs::path annotations = root.first_of({"Annotations"});
   if (annotations.empty()) {
     for (size_t i = 0; i < splits.size(); ++i) {
-      fs::path own = root.first_of(names[i]);
-      if (i == 0 && own.empty()) own = root.folder;
-      if (!own.empty()) splits[i] = {Listing(own).annotations(), Listing(own)};
+      const fs::path own = root.first_of(names[i]);
+      if (i != 0 && own.empty()) continue;
+      const Listing files = own.empty() ? root : Listing(own, nesting);
+      splits[i] = {files.annotations(), files.folder, files};
     }
     return splits;
   }
   const fs::path pictures = root.first_of({"JPEGImages", "images"});
   if (pictures.empty())
     fail("{}: has no folder JPEGImages beside its annotations", root.folder.string());
-  const Listing all(annotations);
+  const Listing all(annotations, nesting);
   const fs::path sets = root.first_of({"ImageSets"});
   const fs::path main = sets.empty() ? sets : Listing(sets).first_of({"Main"});
   const Listing lists(main.empty() ? sets.empty() ? annotations : sets : main);
   for (size_t i = 0; i < splits.size(); ++i) {
     std::vector<std::string> files;
     for (const std::string& name : names[i]) files.push_back(name + ".txt");
-    splits[i] = {listed_annotations(lists.first_of(files), all), Listing(pictures)};
+    splits[i] = {listed_annotations(lists.first_of(files), all), annotations,
+                 Listing(pictures, nesting)};
   }
   if (!lists.first_of({"train.txt"}).empty()) return splits;
   const fs::path both = lists.first_of({"trainval.txt"});
@@ -221,15 +253,12 @@ VocFolder load_voc_folder(const fs::path& folder, std::vector<std::string> class
         folder.string());
   }
   Reader reader(std::move(class_names));
-  const auto read = [&](const Split& split) {
-    return split.pictures ? reader.read(split.annotations, *split.pictures) : AnnotatedPictures();
-  };
-  VocFolder data{read(splits[0]), {}, {}, {}};
+  VocFolder data{reader.read(splits[0]), {}, {}, {}};
   reader.close(data.training);
   if (reader.names.empty())
     fail("{}: its training pictures have no objects, so there are no classes", folder.string());
-  data.validation = read(splits[1]);
-  data.test = read(splits[2]);
+  data.validation = reader.read(splits[1]);
+  data.test = reader.read(splits[2]);
   data.class_names = std::move(reader.names);
   return data;
 }

@@ -44,8 +44,9 @@ bool is_darknet_file(const std::filesystem::path& path) {
   std::string name = path.filename();
   for (char& letter : name)
     letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return name.ends_with(".weights") ||
-         (name.find(".conv.") != std::string::npos && !name.ends_with(".safetensors"));
+  if (name.ends_with(".weights") || name.ends_with(".backup")) return true;
+  const size_t number = name.find_last_not_of("0123456789") + 1;
+  return number < name.size() && name.substr(0, number).ends_with(".conv.");
 }
 
 int64_t count_darknet_values(const std::filesystem::path& path) {

@@ -9,7 +9,7 @@
 
 namespace tandem {
 
-/// By its name, which ends in .weights or has .conv. in it.
+/// By its name, which ends in .weights, .backup, or .conv. and a number.
 bool is_darknet_file(const std::filesystem::path& path);
 
 /// The numbers after the header, which has 16 or 20 bytes.

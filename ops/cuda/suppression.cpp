@@ -1,8 +1,9 @@
 #include "tandem/ops/suppression.h"
 
+#include <bit>
+
 #include "tandem/ops/cuda/kernels.h"
 #include "tandem/ops/cuda/launch.h"
-#include <bit>
 
 namespace tandem::cuda_backend {
 
@@ -11,15 +12,16 @@ KernelPtr prepare_suppression(const KernelRequest& request) {
   const Spec& scores = request.inputs[1];
   const auto body = [suppress, shape = scores.shape(),
                      options = request.attrs.as<SuppressionOptions>()](const Buffers& buffers) {
-    const SuppressionParams params{buffers.in<float>(0),
-                                   buffers.in<float>(1),
-                                   buffers.out<Int>(),
-                                   reinterpret_cast<int*>(buffers.workspace),
-                                   shape[1],
-                                   shape[2],
-                                   options.most,
-                                   std::bit_cast<unsigned>(static_cast<float>(options.score_threshold)),
-                                   std::bit_cast<unsigned>(static_cast<float>(options.iou_threshold))};
+    const SuppressionParams params{
+        buffers.in<float>(0),
+        buffers.in<float>(1),
+        buffers.out<Int>(),
+        reinterpret_cast<int*>(buffers.workspace),
+        shape[1],
+        shape[2],
+        options.most,
+        std::bit_cast<unsigned>(static_cast<float>(options.score_threshold)),
+        std::bit_cast<unsigned>(static_cast<float>(options.iou_threshold))};
     suppress.launch(&params, dim3(shape[0]),
                     std::clamp<int64_t>(shape[1] * shape[2] / 8, 1, block_threads));
   };

@@ -118,7 +118,7 @@ TEST_CASE("workloads run on the stand-in, and NVRTC compiles their kernels for s
       "--clip-norm 1 --log-dir '" +
       folder / "logs" + "'");
   run("fit yolov3-tiny --data synthetic --samples 2 --classes 2 --epochs 1 --image-size 32");
- run("profile mlp --warmup 0 --iters 1");
+  run("profile mlp --warmup 0 --iters 1");
   run("dispatch all --elements 4 --mode eager --iters 1");
   run("dqn --episodes 3 --batch 4");
   collect_sources(folder, "'" STAND_IN_TESTS "' --test-case='casts and*'");

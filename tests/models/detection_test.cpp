@@ -10,7 +10,9 @@ using td::Boxes;
 // 64 high and 96 wide: 2x3 cells, then 4x6, so 18 + 72 predictions.
 td::Detector small_detector(int64_t classes) {
   const td::nn::ShapesOnly shapes_only;
-  return {td::zoo::yolov3_tiny(classes), {64, 96}, {{4, 4}, {8, 8}, {12, 24}, {24, 16}, {48, 32}, {90, 60}}};
+  return {td::zoo::yolov3_tiny(classes),
+          {64, 96},
+          {{4, 4}, {8, 8}, {12, 24}, {24, 16}, {48, 32}, {90, 60}}};
 }
 
 // No prediction has an object, but for those set here.
@@ -32,7 +34,8 @@ TEST_CASE("detections are decoded by row and column, and suppressed within a cla
   const Tensor predictions = predictions_with(
       {{16, {0, 0, 0, 0, 30, 1, 2}}, {15, {0, 0, std::log(2.F), std::log(2.F), 30, -30, 1.5}}});
   for (const td::Mode mode : modes) {
-    const Boxes found = td::boxes_in(td::squeeze(td::trace([&](const Tensor& x) { return detector.detections(x); }, mode)(predictions), 0));
+    const Boxes found = td::boxes_in(td::squeeze(
+        td::trace([&](const Tensor& x) { return detector.detections(x); }, mode)(predictions), 0));
     REQUIRE(found.size() == 2);
     CHECK(relative_error({found[0].x1, found[0].y1, found[0].x2, found[0].y2, found[0].score},
                          {object.x1, 0.5, 1, 1, 1 / (1 + std::exp(-2))}) < 1e-6);
@@ -59,17 +62,19 @@ TEST_CASE("the loss has each of its terms, and excuses a near miss") {
   CHECK(loss({{16, {0, 0, 0, 0, 30, -30, 30}}}, {earlier, object}) == Approx(0));
 
   // Prediction 84 is of the fine level, and stretched to cover the object.
-  const std::map<int64_t, std::array<float, 7>> near{{16, {0, 0, 0, 0, 30, -30, 30}},
-                                                     {84, {30, -30, std::log(12.F), std::log(8.F), 0, 0, 0}}};
+  const std::map<int64_t, std::array<float, 7>> near{
+      {16, {0, 0, 0, 0, 30, -30, 30}}, {84, {30, -30, std::log(12.F), std::log(8.F), 0, 0, 0}}};
   CHECK(loss(near, {object}) == Approx(0));
   CHECK(loss(near, {object}, td::YoloLoss::published) == Approx(ln2));
 }
 
 TEST_CASE("average precision takes duplicates as wrong, and passes over difficult objects") {
-  const auto at = [](float x, float score, bool is_difficult = false) { return td::Box{x, 0, x + 0.1F, 0.1F, 0, score, is_difficult}; };
-  const td::Precision precision = td::mean_average_precision(
-      {{at(0, 0.9F), at(0, 0.8F), at(0.4F, 0.7F)}, {at(0.2F, 0.6F)}},
-      {{at(0, 1), at(0.4F, 1, true)}, {at(0.2F, 1), at(0.6F, 1)}}, 2);
+  const auto at = [](float x, float score, bool is_difficult = false) {
+    return td::Box{x, 0, x + 0.1F, 0.1F, 0, score, is_difficult};
+  };
+  const td::Precision precision =
+      td::mean_average_precision({{at(0, 0.9F), at(0, 0.8F), at(0.4F, 0.7F)}, {at(0.2F, 0.6F)}},
+                                 {{at(0, 1), at(0.4F, 1, true)}, {at(0.2F, 1), at(0.6F, 1)}}, 2);
   CHECK(precision.classes[0].objects == 3);
   CHECK(precision.mean.value_or(0) == doctest::Approx((1 + (2.0 / 3)) / 3));
   CHECK_FALSE(precision.classes[1].average_precision);
@@ -78,7 +83,8 @@ TEST_CASE("average precision takes duplicates as wrong, and passes over difficul
 TEST_CASE("anchors settle on the data's shapes") {
   std::vector<Boxes> objects(5);
   for (Boxes& boxes : objects) {
-    for (const float side : {0.6F, 0.1F, 0.3F, 0.2F, 0.5F, 0.4F}) boxes.push_back({0, 0, side, side});
+    for (const float side : {0.6F, 0.1F, 0.3F, 0.2F, 0.5F, 0.4F})
+      boxes.push_back({0, 0, side, side});
   }
   const td::Anchors anchors = td::fit_anchors(objects, {100, 200}, 2);
   for (int i = 0; i < 6; ++i) {
@@ -89,7 +95,8 @@ TEST_CASE("anchors settle on the data's shapes") {
 
 TEST_CASE("augmented boxes stay on their objects") {
   const Tensor image = td::pad(td::ones({3, 12, 20}), {{0, 0}, {10, 42}, {50, 26}});
-  const td::Sample sample{image, td::box_rows({{50.F / 96, 10.F / 64, 70.F / 96, 22.F / 64, 3}}, 2)};
+  const td::Sample sample{image,
+                          td::box_rows({{50.F / 96, 10.F / 64, 70.F / 96, 22.F / 64, 3}}, 2)};
   const td::SampleTransform augment = td::augment_boxes({.flips_vertically = true});
   for (uint64_t seed = 0; seed < 12; ++seed) {
     const td::Sample moved = augment(sample, td::Generator(seed));
@@ -99,14 +106,17 @@ TEST_CASE("augmented boxes stay on their objects") {
       return Values{static_cast<double>(std::ranges::find(lit, 1) - lit.begin()),
                     static_cast<double>(lit.rend() - std::find(lit.rbegin(), lit.rend(), 1))};
     };
-    for (const auto& [seen, stated] : {std::pair(extent(1)[0], box.x1 * 96), {extent(1)[1], box.x2 * 96},
-                                       {extent(2)[0], box.y1 * 64}, {extent(2)[1], box.y2 * 64}})
+    for (const auto& [seen, stated] : {std::pair(extent(1)[0], box.x1 * 96),
+                                       {extent(1)[1], box.x2 * 96},
+                                       {extent(2)[0], box.y1 * 64},
+                                       {extent(2)[1], box.y2 * 64}})
       CHECK(std::abs(seen - stated) < 1);
   }
 }
 
 TEST_CASE("Darknet's weights have its order, either header, and nothing left over") {
-  const td::nn::Sequential model{td::nn::Conv2d(1, 1, {1, 2}, {.bias = false}), td::nn::BatchNorm(1), td::nn::Conv2d(1, 1, 1)};
+  const td::nn::Sequential model{td::nn::Conv2d(1, 1, {1, 2}, {.bias = false}),
+                                 td::nn::BatchNorm(1), td::nn::Conv2d(1, 1, 1)};
   const auto bytes_of = [](const auto& numbers) {
     return std::string(reinterpret_cast<const char*>(numbers.data()), 4 * numbers.size());
   };
@@ -114,7 +124,8 @@ TEST_CASE("Darknet's weights have its order, either header, and nothing left ove
   const std::string header = bytes_of(std::vector{0, 2, 0, 0, 0});
   const ScratchFolder folder;
   const auto load = [&](const std::string& bytes, bool may_be_partial = false) {
-    return td::load_darknet_weights(model.state(), folder.write("w.weights", bytes), may_be_partial);
+    return td::load_darknet_weights(model.state(), folder.write("w.weights", bytes),
+                                    may_be_partial);
   };
   for (const std::string& own : {bytes_of(std::vector{0, 1, 0, 77}), header}) {
     CHECK(load(own + body) == 2);
@@ -129,6 +140,7 @@ TEST_CASE("Darknet's weights have its order, either header, and nothing left ove
   check_error([&] { load(header + body.substr(0, 28), true); }, {"has 7 numbers", "cut off"});
   check_error([&] { load(header + body + "1234"); }, {"class count"});
   check_error([&] { load("<html>not found</html>"); }, {"not a Darknet"});
-  check_error([&] { load(header + bytes_of(std::vector<float>{9, 2, 3, -4, 5, 6, 7, 8})); }, {"running_var"});
+  check_error([&] { load(header + bytes_of(std::vector<float>{9, 2, 3, -4, 5, 6, 7, 8})); },
+              {"running_var"});
   CHECK(same(model.state()[2].variable, {1}));
 }

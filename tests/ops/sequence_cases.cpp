@@ -45,22 +45,30 @@ OpCase suppression() {
       const auto shared_area = [&](int64_t a, int64_t b) {
         double area = 1;
         for (const int64_t axis : {0, 1})
-          area *= std::min(x[1]({n, a, axis}), x[1]({n, b, axis})) - std::max(x[0]({n, a, axis}), x[0]({n, b, axis}));
+          area *= std::min(x[1]({n, a, axis}), x[1]({n, b, axis})) -
+                  std::max(x[0]({n, a, axis}), x[0]({n, b, axis}));
         return area;
       };
-      Values scores(x[2].data.begin() + (n * boxes * classes), x[2].data.begin() + ((n + 1) * boxes * classes));
+      Values scores(x[2].data.begin() + (n * boxes * classes),
+                    x[2].data.begin() + ((n + 1) * boxes * classes));
       for (int64_t round = 0; round < most; ++round) {
         const int64_t best = std::ranges::max_element(scores) - scores.begin();
         kept.data.push_back(scores[best] > 0.25 ? static_cast<double>(best) : -1);
         for (int64_t a = 0, b = best / classes; a < boxes; ++a) {
-          if (3 * shared_area(a, b) > shared_area(a, a) + shared_area(b, b)) scores[(a * classes) + (best % classes)] = 0;
+          if (3 * shared_area(a, b) > shared_area(a, a) + shared_area(b, b))
+            scores[(a * classes) + (best % classes)] = 0;
         }
       }
     }
     return kept;
   };
-  return {"non_max_suppression", {{{varied, boxes, 2}, 0, 1}, {{varied, boxes, 2}, 1.2, 2}, {{varied, boxes, classes}, 0, 1}},
-          call, reference, false, false};
+  return {
+      "non_max_suppression",
+      {{{varied, boxes, 2}, 0, 1}, {{varied, boxes, 2}, 1.2, 2}, {{varied, boxes, classes}, 0, 1}},
+      call,
+      reference,
+      false,
+      false};
 }
 
 Array normalised_rows(const Arrays& x) {
@@ -106,7 +114,8 @@ void add_sequence_ops(OpTable& table) {
         [](const Tensors& x) { return td::cumsum(x[0], 1, true); },
         [](const Arrays& x) { return running_sums(x[0], true); },
         true},
-       suppression(), ranking("topk", true, false),
+       suppression(),
+       ranking("topk", true, false),
        ranking("topk's indices", true, true),
        ranking("the smallest k's indices", false, true),
        piecewise_constant({"one_hot",
@@ -146,7 +155,7 @@ void add_sequence_ops(OpTable& table) {
       table.bad_calls.end(),
       {{[=] { td::topk(x, 4); }, {"topk:", "k is 4", "f32[2,3]", "use 0 to 3"}},
        {[=] { td::non_max_suppression(x, x); }, {"non_max_suppression:", "f32[2,3]", "[N,B,4]"}},
-{[=] { td::cumsum(x, 2); }, {"cumsum:", "axis 2", "use -2 to 1"}},
+       {[=] { td::cumsum(x, 2); }, {"cumsum:", "axis 2", "use -2 to 1"}},
        {[] { td::arange(0, 5, 0); }, {"arange:", "by 0", "other than 0"}},
        {[] { td::one_hot(td::tensor({3}), 3); }, {"one_hot:", "label 3", "use 0 to 2"}},
        {[=] { td::embedding(td::tensor({-1}), x); }, {"embedding:", "index -1", "use 0 to 1"}},

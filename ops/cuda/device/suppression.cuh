@@ -25,7 +25,8 @@ __device__ inline void suppress(const SuppressionParams& p) {
   };
   Int length = 0;
   for (Int i = threadIdx.x; i < count; i += blockDim.x) {
-    if (scores[i] > __uint_as_float(p.score_threshold)) own[blockDim.x * length++] = static_cast<int>(i);
+    if (scores[i] > __uint_as_float(p.score_threshold))
+      own[blockDim.x * length++] = static_cast<int>(i);
   }
   Int found = 0;
   for (int pick = -1; found < p.most; ++found) {
@@ -33,9 +34,9 @@ __device__ inline void suppress(const SuppressionParams& p) {
     Int left = 0;
     for (Int i = 0; i < length; ++i) {
       const int item = own[blockDim.x * i];
-      if (item == pick ||
-          (pick >= 0 && item % p.classes == pick % p.classes &&
-           overlap(boxes + pick / p.classes * 4, boxes + item / p.classes * 4, __uint_as_float(p.iou_threshold))))
+      if (item == pick || (pick >= 0 && item % p.classes == pick % p.classes &&
+                           overlap(boxes + pick / p.classes * 4, boxes + item / p.classes * 4,
+                                   __uint_as_float(p.iou_threshold))))
         continue;
       own[blockDim.x * left++] = item;
       offer = better(offer, item);
