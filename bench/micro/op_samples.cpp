@@ -87,6 +87,11 @@ void add_elementwise(Makers& makers) {
   on_vectors("argmin", 1, [](In x) { return argmin(x[0]); });
   on_vectors("cumsum", 1, [](In x) { return apply(ops::cumsum, {x[0]}, {0}); });
   on_vectors("top_indices", 1, [](In x) { return apply(ops::top_indices, {x[0]}, {1, 1}); });
+  makers["non_max_suppression"] = [](int64_t n) {
+    const Tensor corners = positive({1, n, 2});
+    return OpSample{{concat({corners, corners + 0.2}, 2), rand({1, n, 1})},
+                    [](In x) { return non_max_suppression(x[0], x[1]); }, false};
+  };
   on_vectors("softmax", 1, [](In x) { return softmax(x[0]); });
   on_vectors("log_softmax", 1, [](In x) { return log_softmax(x[0]); });
   on_vectors("reshape", 1, [](In x) { return reshape(x[0], {1, -1}); });
