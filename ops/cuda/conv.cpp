@@ -95,7 +95,6 @@ class Convolution final : public ContractionKernel {
 }  // namespace
 
 KernelPtr prepare_conv(const KernelRequest& request) {
-  if (KernelPtr kernel = prepare_patch_conv(request)) return kernel;
   return std::make_unique<Convolution>(request);
 }
 

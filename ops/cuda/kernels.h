@@ -42,8 +42,6 @@ KernelPtr prepare_scatter_add(const KernelRequest& request);
 KernelPtr prepare_matmul(const KernelRequest& request);
 /// All three convolution ops.
 KernelPtr prepare_conv(const KernelRequest& request);
-/// Null unless the convolution is better done as a matmul.
-KernelPtr prepare_patch_conv(const KernelRequest& request);
 KernelPtr prepare_pool(const KernelRequest& request);
 KernelPtr prepare_random(const KernelRequest& request);
 

@@ -209,28 +209,6 @@ TEST_CASE(
                        {graph.validation.at("loss")}) <= 1e-4);
 }
 
-TEST_CASE("a convolution with few pixels and many filters gives the CPU's values") {
-  const td::Device gpu = td::default_device();
-  const td::DeviceScope on_host(td::cpu());
-  for (const auto& [size, options] : std::vector<std::pair<td::Size2d, td::ConvOptions>>{
-           {1, {}},
-           {1, {.stride = 2}},
-           {1, {.padding = 1}},
-           {{7, 6}, {}},
-           {{3, 2}, {.stride = {2, 1}, .padding = {0, 1, 2, 1}, .dilation = {1, 2}}}}) {
-    const Tensor weight = td::randn({33, 5, size.height, size.width});
-    const Tensor bias = td::randn({33});
-    const auto layer = [&, options = options](const Tensor& x) {
-      return td::relu(td::conv2d(x, weight.to(x.device()), bias.to(x.device()), options));
-    };
-    for (const td::Dims& order : {td::Dims{0, 1, 2, 3}, td::Dims{0, 2, 3, 1}}) {
-      const Tensor x = td::with_memory_order(td::randn({2, 5, 7, 6}), order);
-      CHECK(relative_error(layer(x.to(gpu)), layer(x)) < 1e-5);
-      CHECK(relative_error(td::trace(layer)(x.to(gpu)), layer(x)) < 1e-5);
-    }
-  }
-}
-
 TEST_CASE("suppression among many boxes keeps the CPU's") {
   const Tensor corners = td::rand({2, 900, 2});
   const Tensor boxes = td::concat({corners, corners + 0.4}, 2);

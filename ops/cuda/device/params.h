@@ -77,14 +77,6 @@ struct PoolParams {
   Int count_include_pad;
 };
 
-struct PatchParams {
-  const void* image;
-  void* patches;
-  Int image_strides[4];
-  Int count, channels, is_channels_last;
-  Int image_size[2], output_size[2], window[2], stride[2], padding[2], dilation[2];
-};
-
 struct SuppressionParams {
   const float* boxes;
   const float* scores;
