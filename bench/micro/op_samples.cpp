@@ -90,7 +90,8 @@ void add_elementwise(Makers& makers) {
   makers["non_max_suppression"] = [](int64_t n) {
     const Tensor corners = positive({1, n, 2});
     return OpSample{{concat({corners, corners + 0.2}, 2), rand({1, n, 1})},
-                    [](In x) { return non_max_suppression(x[0], x[1]); }, false};
+                    [](In x) { return non_max_suppression(x[0], x[1]); },
+                    false};
   };
   on_vectors("softmax", 1, [](In x) { return softmax(x[0]); });
   on_vectors("log_softmax", 1, [](In x) { return log_softmax(x[0]); });

@@ -66,7 +66,8 @@ TEST_CASE("suite keras takes the original's flags, and writes its logs") {
 
 TEST_CASE("suite precision sets 16 bits against 32, in both formats") {
   const json all =
-      rows(ScratchFolder(), "suite precision --quick --model vgg16 --image-size 32 --warmup 1 --iters 2");
+      rows(ScratchFolder(),
+           "suite precision --quick --model vgg16 --image-size 32 --warmup 1 --iters 2");
   REQUIRE(all.size() == 8);
   for (const json& row : all) {
     CHECK(row.at("weights_dtype") == row.at("dtype"));
