@@ -2,27 +2,39 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from peer import LEARNING_RATE, Array, Function, Peer, Weights
+from peer import LEARNING_RATE, Array, Function, Padding, Peer, Weights
 
 
-def conv(x: Array, weight: Array, stride: int, padding: int) -> Array:
-    layouts = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(
-        x, weight, [stride] * 2, [(padding, padding)] * 2, dimension_numbers=layouts
+def conv(x: Array, weight: Array, bias: Array, stride: int, padding: Padding) -> Array:
+    y = jax.lax.conv_general_dilated(
+        x,
+        weight,
+        [stride] * 2,
+        [padding] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=x.shape[3] // weight.shape[2],
     )
+    return y if bias is None else y + bias
 
 
-def batch_norm(x: Array, mean: Array, var: Array, scale: Array, shift: Array, train: bool) -> Array:
+def batch_norm(
+    x: Array, mean: Array, var: Array, scale: Array, shift: Array, train: bool, eps: float
+) -> Array:
     if train:
         axes = tuple(range(x.ndim - 1))
         mean, var = x.mean(axes), x.var(axes)
-    return (x - mean) * (scale * jax.lax.rsqrt(var + 1e-5)) + shift
+    return (x - mean) * (scale * jax.lax.rsqrt(var + eps)) + shift
 
 
 def max_pool(x: Array, size: int, stride: int, padding: int) -> Array:
     pads = [(0, 0), (padding, padding), (padding, padding), (0, 0)]
     window, strides = (1, size, size, 1), (1, stride, stride, 1)
     return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, strides, pads)
+
+
+def avg_pool(x: Array, size: int) -> Array:
+    window = (1, size, size, 1)
+    return jax.lax.reduce_window(x, 0.0, jax.lax.add, window, window, "VALID") / size**2
 
 
 def layer_norm(x: Array, weight: Array, bias: Array) -> Array:
@@ -68,6 +80,10 @@ class Jax(Peer):
         self.relu, self.abs, self.mean, self.stack = jax.nn.relu, jnp.abs, jnp.mean, jnp.stack
         self.sigmoid, self.tanh = jax.nn.sigmoid, jnp.tanh
         self.conv, self.batch_norm, self.max_pool = conv, batch_norm, max_pool
+        self.relu6, self.leaky_relu, self.avg_pool = jax.nn.relu6, jax.nn.leaky_relu, avg_pool
+        self.depthwise = lambda x, weight, stride, padding: conv(x, weight, None, stride, padding)
+        self.doubled = lambda x: x.repeat(2, 1).repeat(2, 2)
+        self.concat = lambda images: jnp.concatenate(images, 3)
         self.linear = lambda x, weight, bias: x @ weight if bias is None else x @ weight + bias
         self.global_mean = lambda x: x.mean((1, 2))
         self.flatten = lambda x: x.transpose(0, 3, 1, 2).reshape(x.shape[0], -1)
@@ -83,9 +99,19 @@ class Jax(Peer):
     def weight(self, values: Array) -> Array:
         return jnp.array(values.transpose(2, 3, 1, 0) if values.ndim == 4 else values.T)
 
+    def on_host(self, result: Array) -> Array:
+        return result.transpose(0, 3, 1, 2) if result.ndim == 4 else result
+
     def inference(self, function: Function, weights: Weights) -> Function:
         compiled = jax.jit(partial(function, weights))
-        return lambda *inputs: compiled(*inputs).block_until_ready()
+
+        def call(*inputs: Array) -> Array:
+            result = compiled(*inputs)
+            if isinstance(result, tuple):
+                return jax.block_until_ready(result)
+            return result.block_until_ready()  # Cheaper than walking a tree.
+
+        return call
 
     def training(self, loss: Function, weights: Weights, optimizer: str) -> Function:
         def update(weights: Weights, state: Array, *inputs: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 Array = Any
 Weights = dict[str, Array]
 Function = Callable[..., Array]  # Of the weights, then the inputs.
+Padding = tuple[int, int]  # Before and after, of both the rows and the columns.
 
 LEARNING_RATE = 1e-3
 
@@ -21,13 +22,19 @@ class Peer(ABC):
     version: str
     compile: Callable[[Function], Function]  # As the mode does; it may be the identity.
     relu: Function
+    relu6: Function
+    leaky_relu: Function  # (x, slope)
     abs: Function
     sigmoid: Function
     tanh: Function
     linear: Function  # (x, weight, bias or None)
-    conv: Function  # (x, weight, stride, padding)
-    batch_norm: Function  # (x, mean, variance, weight, bias, is_training)
+    conv: Function  # (x, weight, bias or None, stride, Padding)
+    depthwise: Function  # (x, weight, stride, Padding)
+    batch_norm: Function  # (x, mean, variance, weight, bias, is_training, epsilon)
     max_pool: Function  # (x, size, stride, padding)
+    avg_pool: Function  # (x, size), which is also the stride
+    doubled: Function  # In height and width, by nearest neighbours.
+    concat: Function  # (images), along the channels
     global_mean: Function
     flatten: Function  # In NCHW order.
     # For a transformer, on [batch, positions, width].
@@ -63,11 +70,12 @@ class Peer(ABC):
         """Until the device has done what was queued."""
 
     def on_host(self, result: Array) -> Array:
+        """Ready for NumPy; an image as NCHW."""
         return result
 
     @abstractmethod
     def inference(self, function: Function, weights: Weights) -> Function:
-        """A call on the inputs, whose result is ready after `wait`."""
+        """A call on the inputs, whose result, or sequence of results, is ready after `wait`."""
 
     def training(self, loss: Function, weights: Weights, optimizer: str) -> Function:
         """A step of "sgd" or "adam" on the inputs, which returns the loss."""

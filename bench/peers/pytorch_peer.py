@@ -1,7 +1,15 @@
+import os
+
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-from peer import LEARNING_RATE, Array, Function, Peer, Weights, is_trainable
+from peer import LEARNING_RATE, Array, Function, Padding, Peer, Weights, is_trainable
+
+
+def conv(x: Array, weight: Array, bias: Array, stride: int, pad: Padding, groups: int = 1) -> Array:
+    if pad[0] == pad[1]:
+        return F.conv2d(x, weight, bias, stride, pad[0], 1, groups)
+    return F.conv2d(F.pad(x, pad * 2), weight, bias, stride, 0, 1, groups)
 
 
 def attention(mixed: Array, heads: int, cache: tuple[Array, ...]) -> Array:
@@ -20,11 +28,19 @@ class PyTorch(Peer):
         torch.set_num_threads(threads)
         self.version = torch.__version__
         self.compile = torch.compile if mode == "compile" else lambda function: function
-        self.relu, self.abs, self.mean = torch.relu, torch.abs, torch.mean
+        self.abs, self.mean = torch.abs, torch.mean
         self.sigmoid, self.tanh, self.stack = torch.sigmoid, torch.tanh, torch.stack
         self.linear, self.max_pool = F.linear, F.max_pool2d
-        self.batch_norm = F.batch_norm
-        self.conv = lambda x, weight, stride, padding: F.conv2d(x, weight, None, stride, padding)
+        # In place, as torchvision's are: nothing else reads their inputs.
+        self.relu, self.leaky_relu = torch.relu_, F.leaky_relu_
+        self.relu6 = lambda x: F.relu6(x, inplace=True)
+        self.batch_norm = lambda x, mean, var, weight, bias, train, eps: F.batch_norm(
+            x, mean, var, weight, bias, train, eps=eps
+        )
+        self.conv, self.avg_pool = conv, F.avg_pool2d
+        self.depthwise = lambda x, w, stride, pad: conv(x, w, None, stride, pad, w.shape[0])
+        self.doubled = lambda x: F.interpolate(x, scale_factor=2)
+        self.concat = lambda images: torch.cat(images, 1)
         self.global_mean = lambda x: F.adaptive_avg_pool2d(x, 1).flatten(1)
         self.flatten = lambda x: x.flatten(1)
         self.cross_entropy = lambda x, labels: F.cross_entropy(x.flatten(0, -2), labels.flatten())
@@ -65,6 +81,8 @@ class PyTorch(Peer):
         options = {"capturable": self.is_captured} if optimizer == "adam" else {}
         updater = kind(self.trained, lr=LEARNING_RATE, fused=True, **options)
         forward = self.compile(loss)
+        if os.environ.get("TANDEM_PEER_DTYPE") == "bf16":
+            forward = torch.autocast("cpu", torch.bfloat16)(forward)
 
         def step(*inputs: Array) -> Array:
             updater.zero_grad()

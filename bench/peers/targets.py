@@ -15,8 +15,8 @@ import jax
 import numpy as np
 import torch
 import torchvision
-from compare import compile_with_libtorch, output_of
 from huggingface_hub import hf_hub_download
+from processes import compile_with_libtorch, output_of
 from safetensors.torch import load_file
 
 MODELS = {"resnet18": "resnet18", "resnet50-v1.5": "resnet50"}

@@ -1,10 +1,30 @@
 import numpy as np
 import tensorflow as tf
-from peer import LEARNING_RATE, Array, Function, Peer, Weights, is_trainable
+from peer import LEARNING_RATE, Array, Function, Padding, Peer, Weights, is_trainable
 
 
-def padded(padding: int) -> list[list[int]]:
-    return [[0, 0], [padding, padding], [padding, padding], [0, 0]]
+def padded(padding: Padding, size: int, stride: int) -> str | list[list[int]]:
+    """By name where there is one, as Keras gives it. Strided images must have even sizes."""
+    if padding == (0, 0):
+        return "VALID"
+    if padding == ((size - stride) // 2, (size - stride + 1) // 2):
+        return "SAME"
+    return [[0, 0], list(padding), list(padding), [0, 0]]
+
+
+def conv(x: Array, weight: Array, bias: Array, stride: int, padding: Padding) -> Array:
+    y = tf.nn.conv2d(x, weight, stride, padded(padding, weight.shape[0], stride))
+    return y if bias is None else tf.nn.bias_add(y, bias)
+
+
+def depthwise(x: Array, weight: Array, stride: int, padding: Padding) -> Array:
+    size = weight.shape[0]
+    filters = tf.reshape(weight, [size, size, -1, 1])
+    return tf.nn.depthwise_conv2d(x, filters, [1, stride, stride, 1], padded(padding, size, stride))
+
+
+def max_pool(x: Array, size: int, stride: int, padding: int) -> Array:
+    return tf.nn.max_pool2d(x, size, stride, padded((padding, padding), size, stride))
 
 
 def linear(x: Array, weight: Array, bias: Array) -> Array:
@@ -12,10 +32,12 @@ def linear(x: Array, weight: Array, bias: Array) -> Array:
     return product if bias is None else tf.nn.bias_add(product, bias)
 
 
-def batch_norm(x: Array, mean: Array, var: Array, scale: Array, shift: Array, train: bool) -> Array:
+def batch_norm(
+    x: Array, mean: Array, var: Array, scale: Array, shift: Array, train: bool, eps: float
+) -> Array:
     image = x if len(x.shape) == 4 else x[:, None, None]
     y = tf.raw_ops.FusedBatchNormV3(
-        x=image, scale=scale, offset=shift, mean=mean, variance=var, epsilon=1e-5, is_training=train
+        x=image, scale=scale, offset=shift, mean=mean, variance=var, epsilon=eps, is_training=train
     )[0]
     return y if len(x.shape) == 4 else y[:, 0, 0]
 
@@ -45,9 +67,11 @@ class TensorFlow(Peer):
         self.compile = tf.function if mode == "function" else lambda function: function
         self.relu, self.abs, self.sigmoid, self.tanh = tf.nn.relu, tf.abs, tf.sigmoid, tf.tanh
         self.mean, self.stack, self.linear = tf.reduce_mean, tf.stack, linear
-        self.batch_norm = batch_norm
-        self.conv = lambda x, weight, stride, pad: tf.nn.conv2d(x, weight, stride, padded(pad))
-        self.max_pool = lambda x, size, stride, pad: tf.nn.max_pool2d(x, size, stride, padded(pad))
+        self.relu6, self.leaky_relu, self.batch_norm = tf.nn.relu6, tf.nn.leaky_relu, batch_norm
+        self.conv, self.depthwise, self.max_pool = conv, depthwise, max_pool
+        self.avg_pool = lambda x, size: tf.nn.avg_pool2d(x, size, size, "VALID")
+        self.doubled = lambda x: tf.image.resize(x, [2 * x.shape[1], 2 * x.shape[2]], "nearest")
+        self.concat = lambda images: tf.concat(images, 3)
         self.global_mean = lambda x: tf.reduce_mean(x, [1, 2])
         self.flatten = lambda x: tf.reshape(tf.transpose(x, [0, 3, 1, 2]), [x.shape[0], -1])
         self.cross_entropy = lambda logits, labels: tf.reduce_mean(
@@ -64,6 +88,9 @@ class TensorFlow(Peer):
 
     def weight(self, values: Array) -> Array:
         return tf.constant(values.transpose(2, 3, 1, 0) if values.ndim == 4 else values.T)
+
+    def on_host(self, result: Array) -> Array:
+        return tf.transpose(result, [0, 3, 1, 2]) if result.ndim == 4 else result
 
     def inference(self, function: Function, weights: Weights) -> Function:
         compiled: Function = self.compile(lambda *inputs: function(weights, *inputs))

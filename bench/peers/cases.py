@@ -1,0 +1,55 @@
+"""The cases and the frameworks, and the rules for which framework sits which case out."""
+
+from dataclasses import dataclass
+
+# Each framework's Python packages, and its modes.
+FRAMEWORKS = {
+    "libtorch": (["torch"], ["eager"]),
+    "pytorch": (["torch"], ["eager", "compile"]),
+    "tensorflow": (["tensorflow"], ["eager", "function"]),
+    "jax": (["jax"], ["jit"]),
+    "onnxruntime": (["onnxruntime", "onnx"], ["graph"]),
+    "openvino": (["openvino", "onnx"], ["graph"]),
+    "ncnn": (["ncnn", "pnnx", "onnx"], ["graph"]),
+}
+GPU_FRAMEWORKS = {"pytorch": (["torch"], ["eager", "compile", "cudagraph"])}
+
+ELEMENTWISE_CASES = ["add", "chain"]  # Timed as inference, whatever the task.
+ZOO_CASES = ["vgg16", "densenet121", "mobilenet", "yolov3"]
+INFERENCE_CASES = ["vgg16", "mobilenet", "yolov3"]
+PICTURE_CASES = ["mlp", "cnn", "resnet18", "resnet50-v1.5", *ZOO_CASES]
+USUAL_CASES = [*ELEMENTWISE_CASES, "mlp", "lstm", "dqn", "dqn-sliced", "gpt-tiny", "resnet18"]
+TIMED_CASES = [*USUAL_CASES, "cnn", "resnet50-v1.5", *ZOO_CASES]
+CASES = [*TIMED_CASES, "dqn-run", "cnn-epoch"]
+BF16_CASES = ["mlp", "lstm", "gpt-tiny", "resnet18", "cnn", "resnet50-v1.5", "densenet121"]
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: str
+    task: str  # "infer", "train", or "whole" for a run from start to end.
+    batch: int
+    dtype: str
+    holds_back_avx512: bool
+
+
+def reason_to_leave_out(framework: str, mode: str, case: Case) -> str | None:
+    rules = {
+        "only pytorch is run in bf16": case.dtype == "bf16" and framework != "pytorch",
+        "it does not train": (
+            framework in ("onnxruntime", "openvino", "ncnn") and case.task != "infer"
+        ),
+        "the case is not written for it": (
+            framework == "libtorch" and (case.task == "whole" or case.workload in ZOO_CASES)
+        ),
+        "it runs only picture networks, at batch 1": (
+            framework == "ncnn" and (case.workload not in PICTURE_CASES or case.batch != 1)
+        ),
+        "it has no switch that turns AVX-512 off": (
+            framework in ("onnxruntime", "ncnn") and case.holds_back_avx512
+        ),
+        "the indexing waits for the device, which a capture forbids": (
+            mode == "cudagraph" and case.workload == "dqn-sliced"
+        ),
+    }
+    return next((reason for reason, applies in rules.items() if applies), None)

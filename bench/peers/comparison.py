@@ -1,0 +1,164 @@
+"""Runs Tandem and the peers on one case after another, checks them, and gathers their rows."""
+
+import argparse
+import json
+import statistics
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from cases import ELEMENTWISE_CASES, Case, reason_to_leave_out
+from processes import (
+    HERE,
+    Worker,
+    compile_with_libtorch,
+    falls_idle,
+    output_and_peak_of,
+    peak_of,
+    start,
+)
+from table import PEAK, Row, name_of
+from vectors import cpu_has
+
+# With bf16's 8 bits a rounding is off by up to 2^-8, and the sides may round opposite ways.
+TOLERANCES = {"f32": 1e-4, "bf16": 2 * 2**-8}
+
+
+def read_reply(worker: Worker, row: Row) -> Any:
+    line = worker.stdout.readline() if worker.stdout else ""
+    if not line:
+        sys.exit(f"{name_of(row)} failed, with the error above; leave it out with --peers")
+    return json.loads(line)
+
+
+def finish_turn(worker: Worker, row: Row) -> Any:
+    """The worker's reply, once it has left the cores to the next side."""
+    reply = read_reply(worker, row)
+    if not falls_idle(worker):
+        sys.exit(
+            f"{name_of(row)} keeps a core busy after its turn; unset OMP_WAIT_POLICY and the like,"
+            " or leave it out with --peers"
+        )
+    return reply
+
+
+class Comparison:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options = options
+        self.scratch = scratch
+        self.case = scratch / "case.safetensors"
+        self.report: Row = {}
+
+    def bench(self, *words: object, mode: str | None = None) -> list[Row]:
+        """With `mode`, only that one runs, so the process's peak memory is its own."""
+        flags = ["--json", "--threads", self.options.threads, "--mode", mode or self.options.mode]
+        # PyTorch does not repeat its bits on a GPU either.
+        flags += ["--device", self.options.device, "--deterministic", "off"]
+        output, peak = output_and_peak_of(self.options.bench, *words, *flags)
+        self.report = json.loads(output)
+        ours = {"framework": "tandem", "version": self.report["machine"]["tandem"]}
+        return [row | ours | ({PEAK: peak} if mode else {}) for row in self.report["results"]]
+
+    def peers(self, workload: str, task: str, batch: int) -> list[tuple[Row, list[str]]]:
+        """A row to fill and a command, for each framework and mode that can run the case."""
+        holds_back_avx512 = self.options.vectors == "avx2" and cpu_has("avx512f")
+        case = Case(workload, task, batch, self.options.dtype, holds_back_avx512)
+        found = []
+        for name, (_, modes) in self.options.frameworks.items():
+            for mode in modes:
+                if not {name, f"{name}-{mode}"} & set(self.options.peers):
+                    continue
+                if reason := reason_to_leave_out(name, mode, case):
+                    print(f"leaving out {name} {mode}: {reason}", file=sys.stderr)
+                    continue
+                program: list[object] = [sys.executable, HERE / "worker.py"]
+                if name == "libtorch":
+                    prefix = self.options.bench.parents[1]
+                    program = [compile_with_libtorch("libtorch_worker", prefix, self.scratch)]
+                peer = name if self.options.device == "cpu" else f"{name}_cuda"
+                command = [*program, peer, mode, workload, task, self.case, self.options.threads]
+                found.append(({"framework": name, "mode": mode}, [str(word) for word in command]))
+        return found
+
+    def timed(self, workload: str) -> list[Row]:
+        run = ["run", workload, "--data-format", "nhwc", "--dtype", self.options.dtype]
+        run += [] if workload in ELEMENTWISE_CASES else ["--task", self.options.task]
+        run += ["--batch", self.options.batch] if self.options.batch else []
+        ours = self.bench(*run, "--save-case", self.case, "--warmup", 0, "--iters", 1)
+        slowest = max(max(row["median_s"] for row in ours), 200e-6)
+        run += ["--iters", max(1, round(self.options.seconds / slowest))]
+        run += ["--warmup", min(100, 1 + round(0.1 / slowest))]
+        shared = {
+            key: ours[0][key] for key in ("workload", "task", "batch", "dtype", "device", "threads")
+        }
+        shared |= {"vectors": self.options.vectors} if self.options.vectors else {}
+        kept = ("framework", "mode", "version", "max_rel_error")
+        rows = [shared | {key: row[key] for key in kept if key in row} for row in ours]
+        with ExitStack() as stack:
+            workers = []
+            for row, command in self.peers(workload, shared["task"], shared["batch"]):
+                worker = stack.enter_context(start(command))
+                row = shared | row | finish_turn(worker, row)
+                if not row["max_rel_error"] <= TOLERANCES[self.options.dtype]:
+                    sys.exit(f"{name_of(row)} differs from Tandem by {row['max_rel_error']:.2g}")
+                workers.append((row, worker))
+            for _ in range(self.options.rounds):
+                self.own_turn(run, rows)
+                for row, worker in workers:
+                    self.peer_turn(worker, row)
+        rows += [row for row, _ in workers]
+        for row in rows:
+            row["median_s"] = statistics.median(row["samples_s"])
+        return rows
+
+    def own_turn(self, run: list[Any], rows: list[Row]) -> None:
+        if rows[0]["task"] == "train":
+            results = [self.bench(*run, mode=row["mode"])[0] for row in rows]
+        else:
+            results = self.bench(*run)
+        for row, result in zip(rows, results, strict=True):
+            row.setdefault("samples_s", []).extend(result["samples_s"])
+            if PEAK in result:
+                row[PEAK] = max(row.get(PEAK, 0), result[PEAK])
+
+    def peer_turn(self, worker: Worker, row: Row) -> None:
+        print(self.options.seconds, file=worker.stdin, flush=True)
+        row.setdefault("samples_s", []).extend(finish_turn(worker, row))
+        if row["task"] == "train":
+            row[PEAK] = peak_of(worker)
+
+    def whole_runs(self) -> list[Row]:
+        self.bench("run", "dqn", "--save-case", self.case, "--warmup", 0, "--iters", 1)
+        rows = self.bench("dqn", "--episodes", self.options.episodes)
+        shared = {key: rows[0][key] for key in ("workload", "env", "task", "batch", "threads")}
+        for row, command in self.peers("dqn", "whole", shared["batch"]):
+            with start([*command, str(self.options.episodes)]) as worker:
+                rows.append(shared | row | read_reply(worker, row))
+        return rows
+
+    def whole_epochs(self) -> list[Row]:
+        self.bench("run", "cnn", "--save-case", self.case, "--warmup", 0, "--iters", 1)
+        fit = ["fit", "cnn", "--data", self.options.data, "--epochs", 1, "--schedule", "constant"]
+        times: dict[str, list[float]] = {}
+        for _ in range(self.options.rounds):
+            rows = [row | {"wall_s": row["epoch_s"][0]} for row in self.bench(*fit)]
+            shared = {key: rows[0][key] for key in ("workload", "data", "task", "batch", "threads")}
+            for row, command in self.peers("cnn", "whole", shared["batch"]):
+                with start([*command, self.options.data]) as worker:
+                    rows.append(shared | row | read_reply(worker, row))
+            for row in rows:
+                row["samples_s"] = times.setdefault(name_of(row), [])
+                row["samples_s"].append(row["wall_s"])
+                row["wall_s"] = statistics.median(row["samples_s"])
+                row["late_loss"] = statistics.mean(row.pop("step_losses")[-100:])
+                # The sides shuffle differently, so their losses agree only on average.
+                if not abs(row["late_loss"] / rows[0]["late_loss"] - 1) < 0.25:
+                    sys.exit(
+                        f"{name_of(row)} ends at a loss of {row['late_loss']:.3g}, unlike Tandem"
+                    )
+        return rows
+
+    def rows_of(self, case: str) -> list[Row]:
+        whole = {"dqn-run": self.whole_runs, "cnn-epoch": self.whole_epochs}
+        return whole[case]() if case in whole else self.timed(case)
