@@ -37,6 +37,9 @@ struct TraceOptions {
   bool fuse_elementwise = true;
   bool reuse_in_place = true;
   bool plan_memory = true;
+  /// Where a planned graph would hold more than this at once, cheap values that it needs again much
+  /// later, as a backward pass does, are computed again in place of being kept.
+  int64_t recompute_above_bytes = int64_t{256} << 20;
 
   /// For tests: fills arena bytes with NaN as soon as their value is dead.
   bool poison_dead_memory = false;

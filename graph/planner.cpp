@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <random>
 #include <utility>
 
 namespace tandem {
@@ -80,6 +81,25 @@ MemoryPlan place_in_order(std::span<const Lifetime> buffers, const std::vector<s
   return plan;
 }
 
+// Fills the arena from the bottom. Next is always the buffer that can lie lowest on those placed,
+// and among equals, the earliest in `waiting`.
+MemoryPlan place_lowest_first(std::span<const Lifetime> buffers, std::vector<size_t> waiting) {
+  MemoryPlan plan{std::vector<int64_t>(buffers.size())};
+  while (!waiting.empty()) {
+    const auto lowest =
+        std::ranges::min_element(waiting, {}, [&](size_t index) { return plan.offsets[index]; });
+    const Lifetime& placed = buffers[*lowest];
+    const int64_t top = plan.offsets[*lowest] + placed.bytes;
+    plan.bytes = std::max(plan.bytes, top);
+    waiting.erase(lowest);
+    for (const size_t index : waiting) {
+      if (buffers[index].first <= placed.last && placed.first <= buffers[index].last)
+        plan.offsets[index] = std::max(plan.offsets[index], top);
+    }
+  }
+  return plan;
+}
+
 }  // namespace
 
 int64_t memory_bound(std::span<const Lifetime> buffers) {
@@ -95,20 +115,28 @@ int64_t memory_bound(std::span<const Lifetime> buffers) {
   return most;
 }
 
-// Largest first is usually at the bound. Where it is not, the buffers that stuck out above the
-// bound are placed first in another try, a limited number of times.
+// Largest first is usually at the bound. Where it is not, a search fills from the bottom, longest
+// life first, and each try gives more weight to the buffers that stuck out above the bound.
 MemoryPlan plan_memory(std::span<const Lifetime> buffers) {
+  constexpr size_t most_tries = 300;
+  constexpr size_t most_pairs = 50'000'000;  // A try looks at every pair of buffers.
   const int64_t bound = memory_bound(buffers);
-  const size_t retries = std::min<size_t>(32, 16384 / (buffers.size() + 1));
   std::vector<size_t> order =
       sorted_by(buffers, [](const Lifetime& buffer) { return -buffer.bytes; });
-  MemoryPlan latest = place_in_order(buffers, order);
-  MemoryPlan best = latest;
-  for (size_t retry = 0; retry < retries && best.bytes - bound > bound / 100; ++retry) {
-    std::ranges::stable_partition(
-        order, [&](size_t index) { return latest.offsets[index] + buffers[index].bytes > bound; });
-    latest = place_in_order(buffers, order);
-    if (latest.bytes < best.bytes) best = latest;
+  MemoryPlan best = place_in_order(buffers, order);
+
+  std::vector<double> weights;
+  for (const Lifetime& buffer : buffers) weights.push_back(buffer.last - buffer.first + 1);
+  std::minstd_rand random;
+  const size_t tries = std::min(most_tries, most_pairs / ((buffers.size() * buffers.size()) + 1));
+  for (size_t tried = 0; tried < tries && best.bytes - bound > bound / 100; ++tried) {
+    std::ranges::stable_sort(order, {}, [&](size_t index) { return -weights[index]; });
+    const MemoryPlan plan = place_lowest_first(buffers, order);
+    if (plan.bytes < best.bytes) best = plan;
+    for (const size_t index : order) {
+      if (plan.offsets[index] + buffers[index].bytes > bound)
+        weights[index] *= 1 + (static_cast<double>(random() % 1000) / 2000);
+    }
   }
   return best;
 }

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "tandem/graph/graph.h"
+#include "tandem/ops/internal/epilogue.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem {
@@ -21,9 +22,10 @@ struct Line {
 
 std::string epilogue_text(int64_t flags) {
   std::vector<const char*> steps;
-  if ((flags & Epilogue::bias) != 0) steps.push_back("bias");
-  if ((flags & Epilogue::residual) != 0) steps.push_back("residual");
-  if ((flags & Epilogue::relu) != 0) steps.push_back("relu");
+  if ((flags & Prologue::scale_shift_relu) != 0) steps.push_back("prologue");
+  for (const detail::EpilogueStep& step : detail::epilogue_steps) {
+    if ((flags & step.flag) != 0) steps.push_back(step.name);
+  }
   return steps.empty() ? "none" : fmt::format("{}", fmt::join(steps, "+"));
 }
 

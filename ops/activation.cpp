@@ -3,7 +3,6 @@
 #include <numbers>
 
 #include "tandem/ops/arithmetic.h"
-#include "tandem/ops/compare.h"
 #include "tandem/ops/internal/elementwise_calls.h"
 #include "tandem/ops/math.h"
 
@@ -21,6 +20,24 @@ constinit const Op ops::relu_gradient = detail::builtin_elementwise(
       call.give(0, [&] { return apply(relu_gradient, {call.upstream(), call.input(1)}); });
     });
 
+// Inputs: (x, slope) and (g, x, slope). The slope is always a plain number, so it needs no
+// gradient.
+constinit const Op ops::leaky_relu = detail::builtin_elementwise(
+    "leaky_relu", float_elementwise_shape, {reads_input(0) | reads_input(1)},
+    [](GradientCall& call) {
+      call.give(0, [&] {
+        return apply(leaky_relu_gradient, {call.upstream(), call.input(0), call.input(1)});
+      });
+    });
+
+constinit const Op ops::leaky_relu_gradient = detail::builtin_elementwise(
+    "leaky_relu_gradient", float_elementwise_shape, {reads_input(1) | reads_input(2)},
+    [](GradientCall& call) {
+      call.give(0, [&] {
+        return apply(leaky_relu_gradient, {call.upstream(), call.input(1), call.input(2)});
+      });
+    });
+
 constinit const Op ops::sigmoid =
     from_output("sigmoid", [](const Tensor& g, const Tensor& y) { return g * (y * (1 - y)); });
 
@@ -33,7 +50,9 @@ Tensor tanh(const Tensor& x) { return apply_to_floats(ops::tanh, x); }
 
 Tensor relu6(const Tensor& x) { return minimum(relu(x), 6); }
 
-Tensor leaky_relu(const Tensor& x, double slope) { return where(x > 0, x, x * slope); }
+Tensor leaky_relu(const Tensor& x, double slope) {
+  return detail::apply_binary(ops::leaky_relu, x, slope, detail::Needs::floats);
+}
 
 Tensor silu(const Tensor& x) { return x * sigmoid(x); }
 

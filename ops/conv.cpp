@@ -1,6 +1,7 @@
 #include "tandem/ops/conv.h"
 
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/epilogue.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
@@ -97,6 +98,10 @@ constexpr Op convolution(const char* name, ShapeRule shape, GradientRule gradien
   return {.name = name,
           .attribute_names = attribute_names,
           .shape = shape,
+          .reads_slice =
+              [](const Attrs& attrs, size_t input) {
+                return input == 0 && (attrs[0] & Prologue::scale_shift_relu) != 0;
+              },
           .contraction = contraction,
           .flops = conv_flops,
           .gradient = gradient,

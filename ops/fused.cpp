@@ -30,9 +30,13 @@ Program Program::of(const Op& op, size_t inputs, const Spec& output) {
   return {count, {step}, {count}, output};
 }
 
-constinit const Op ops::fused{
-    .name = "fused", .shape = fused_shape, .flops = [](const Signature& call, const Spec& output) {
-      return output.numel() * std::ssize(call.attrs.as<FusedAttrs>().program->steps);
-    }};
+constinit const Op ops::fused{.name = "fused",
+                              .shape = fused_shape,
+                              .reads_slice = [](const Attrs&, size_t) { return true; },
+                              .flops =
+                                  [](const Signature& call, const Spec& output) {
+                                    return output.numel() *
+                                           std::ssize(call.attrs.as<FusedAttrs>().program->steps);
+                                  }};
 
 }  // namespace tandem

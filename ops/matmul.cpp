@@ -1,5 +1,6 @@
 #include "tandem/ops/matmul.h"
 
+#include "tandem/ops/internal/epilogue.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/view.h"
 

@@ -98,6 +98,8 @@ std::vector<Spec> two_per_channel(const Signature& call) {
   return {per_channel, per_channel};
 }
 
+bool any_input(const Attrs& /*attrs*/, size_t /*input*/) { return true; }
+
 constexpr Reads training_reads =
     reads_input(0) | reads_input(1) | reads_output(1) | reads_output(2);
 
@@ -111,10 +113,13 @@ constinit const Op ops::batch_norm_training{
     .gradient = training_gradient,
     .reads = {training_reads, training_reads, training_reads}};
 
-constinit const Op ops::channel_moments{.name = "channel_moments", .shape = two_per_channel};
+constinit const Op ops::channel_moments{
+    .name = "channel_moments", .shape = two_per_channel, .reads_slice = any_input};
 
-constinit const Op ops::channel_sums{
-    .name = "channel_sums", .shape = two_per_channel, .gradient = channel_sums_gradient};
+constinit const Op ops::channel_sums{.name = "channel_sums",
+                                     .shape = two_per_channel,
+                                     .reads_slice = any_input,
+                                     .gradient = channel_sums_gradient};
 
 Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance, const Tensor& weight,
                   const Tensor& bias, double eps) {

@@ -30,6 +30,8 @@ std::span<const Op* const> registered_ops() {
                                                         &ops::assign_slice,
                                                         &ops::relu,
                                                         &ops::relu_gradient,
+                                                        &ops::leaky_relu,
+                                                        &ops::leaky_relu_gradient,
                                                         &ops::sigmoid,
                                                         &ops::tanh,
                                                         &ops::add,

@@ -110,6 +110,15 @@ struct Epilogue {
   static constexpr int64_t bias = 1;      ///< Adds one value per output channel.
   static constexpr int64_t residual = 2;  ///< Adds a tensor laid out like the output.
   static constexpr int64_t relu = 4;
+  static constexpr int64_t leaky_relu = 8;  ///< Takes the slope, as one number.
+  static constexpr int64_t cap = 16;        ///< The minimum with one number.
+  static constexpr int64_t skip = 32;       ///< Adds a tensor as `residual` does, but last.
+};
+
+/// A further flag in that word, for a 1x1 f32 convolution on the CPU or its weight's gradient. The
+/// image is read as `relu(x * scale + shift)`, with two more operands of one value per channel.
+struct Prologue {
+  static constexpr int64_t scale_shift_relu = 64;
 };
 
 struct Op {
@@ -126,6 +135,9 @@ struct Op {
   bool elementwise = false;  ///< It has a routine, broadcasts its inputs, and fuses.
   bool may_fail = false;     ///< Its kernel throws on bad values, such as an index.
   bool stops_gradient = false;
+  /// Whether its CPU kernel takes this input as a slice of a wider image's channels. An elementwise
+  /// op always does.
+  bool (*reads_slice)(const Attrs&, size_t input) = nullptr;
   std::optional<Contraction> contraction = std::nullopt;
   /// For the profiler. By default, one for each element of the largest operand.
   int64_t (*flops)(const Signature&, const Spec& output) = nullptr;

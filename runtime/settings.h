@@ -52,7 +52,8 @@ void set_deterministic(bool required);
 /// Whether the default device gets this dtype's results by computing in a wider one, and rounding.
 bool is_emulated(DType dtype);
 
-/// The instruction set that the CPU kernels use here, such as "AVX2".
+/// The instruction set that the CPU kernels use here, such as "AVX2". It is the widest that the CPU
+/// has, unless the environment has TANDEM_MAX_VECTORS=avx2.
 const char* vector_instructions();
 
 }  // namespace tandem

@@ -46,8 +46,8 @@ int64_t steady_allocations(const std::function<void()>& call) {
 TEST_CASE("a steady one-thread call makes no malloc") {
   td::set_num_threads(1);
   REQUIRE(steady_allocations([] { td::ones({99}).to_vector<float>(); }) == 1);
-  // Depthwise convolutions are left out, because oneDNN runs them.
-  for (const char* name : {"mlp", "cnn", "resnet18", "resnet50-v1.5", "densenet121"}) {
+
+  for (const char* name : {"mlp", "cnn", "resnet18", "resnet50-v1.5", "densenet121", "mobilenet"}) {
     const td::zoo::ModelInfo& info = *td::zoo::find_model(name);
     const td::nn::AnyModule model = info.make({info.size.channels, 32, 10});
     const td::nn::Adam adam(model.parameters());
@@ -65,6 +65,7 @@ TEST_CASE("a steady one-thread call makes no malloc") {
           mode);
       model.eval();
       CHECK(steady_allocations([&] { infer(x); }) == 0);
+      if (info.name == "mobilenet") continue;  // oneDNN runs its depthwise gradients.
       model.train();
       CHECK(steady_allocations([&] { train(x, labels); }) == 0);
     }

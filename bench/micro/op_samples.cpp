@@ -77,6 +77,9 @@ void add_elementwise(Makers& makers) {
   }
   on_vectors("multiply_add", 3, [](In x) { return multiply_add(x[0], x[1], x[2]); });
   on_vectors("relu_gradient", 2, [](In x) { return apply(ops::relu_gradient, {x[0], x[1]}); });
+  on_vectors("leaky_relu", 1, [](In x) { return leaky_relu(x[0]); });
+  on_vectors("leaky_relu_gradient", 3,
+             [](In x) { return apply(ops::leaky_relu_gradient, {x[0], x[1], x[2]}); });
   on_vectors("cast", 1, [](In x) { return cast(x[0], f64); });
   on_vectors("copy", 1, [](In x) { return apply(ops::copy, {x[0]}, {0}); });
   on_vectors("transfer", 1, [](In x) { return apply(ops::transfer, {x[0]}, {cpu().word()}); });

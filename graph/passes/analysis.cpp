@@ -1,5 +1,7 @@
 #include "tandem/graph/passes/analysis.h"
 
+#include "tandem/ops/conv.h"
+
 namespace tandem::passes {
 
 std::vector<int> use_counts(const Graph& graph) {
@@ -46,6 +48,18 @@ bool is_per_channel(const Spec& operand, const Spec& output, const Contraction& 
   const int own_axis = axis - (output.rank() - operand.rank());
   return own_axis >= 0 && operand.shape()[own_axis] == output.shape()[axis] &&
          operand.numel() == output.shape()[axis] && operand.numel() != 0;
+}
+
+bool is_unpadded(const Window& window) {
+  const auto [top, bottom, left, right] = window.padding;
+  return top == 0 && bottom == 0 && left == 0 && right == 0;
+}
+
+bool is_pointwise(const Node& node, const Op& op) {
+  if (node.op != &op) return false;
+  const Window window = node.attrs.as<ConvAttrs>().window;
+  return is_unpadded(window) && window.size.height * window.size.width == 1 &&
+         window.stride.height * window.stride.width == 1;
 }
 
 }  // namespace tandem::passes

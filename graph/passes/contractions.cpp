@@ -4,8 +4,8 @@
 #include "tandem/graph/internal/tracer.h"
 #include "tandem/graph/passes/analysis.h"
 #include "tandem/graph/passes/passes.h"
-#include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/epilogue.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
 
@@ -46,6 +46,18 @@ void merge_into_contractions(Graph& graph, const Absorb& absorb) {
 bool has_one_value_per_channel(const Graph& graph, ValueId operand, const Node& contraction) {
   const std::optional<Contraction>& axes = contraction.op->contraction;
   return axes && is_per_channel(graph.values[operand], graph.values[contraction.outputs[0]], *axes);
+}
+
+// Whether `step` does what `reader` does to the contraction's output, which is its `operand`.
+bool stands_for(const detail::EpilogueStep& step, const Graph& graph, const Node& contraction,
+                const Node& reader, size_t operand) {
+  using enum detail::EpilogueStep::Operand;
+  if (step.op != reader.op) return false;
+  if (step.operand == none) return true;
+  const ValueId other = reader.inputs[1 - operand];
+  if (step.operand == per_channel) return has_one_value_per_channel(graph, other, contraction);
+  if (step.operand == number) return operand == 0 && graph.values[other].rank() == 0;
+  return graph.values[other] == graph.values[reader.outputs[0]];
 }
 
 void set_bias(Node& contraction, const Tensor& bias, GraphTracer& tracer) {
@@ -96,22 +108,17 @@ void fuse_epilogues(Graph& graph) {
       graph, [&](Node& contraction, const Node& reader, size_t operand, GraphTracer& tracer) {
         int64_t& flags = contraction.attrs[0];
         // An invariant product is better left in the prelude than run on every call.
-        if (invariant[contraction.outputs[0]] != invariant[reader.outputs[0]] ||
-            flags >= Epilogue::relu)
-          return false;
-        if (reader.op == &ops::relu) {
-          flags |= Epilogue::relu;
-          return true;
+        if (invariant[contraction.outputs[0]] != invariant[reader.outputs[0]]) return false;
+        const auto step = std::ranges::find_if(detail::epilogue_steps, [&](const auto& later) {
+          return later.flag > flags && stands_for(later, graph, contraction, reader, operand);
+        });
+        if (step == detail::epilogue_steps.end()) return false;
+        if (step->flag == Epilogue::bias) {
+          set_bias(contraction, tracer.tensor_of(reader.inputs[1 - operand]), tracer);
+        } else if (reader.inputs.size() > 1) {
+          contraction.inputs.push_back(reader.inputs[1 - operand]);
         }
-        if (reader.op != &ops::add || flags >= Epilogue::residual) return false;
-        const ValueId other = reader.inputs[1 - operand];
-        if (flags == 0 && has_one_value_per_channel(graph, other, contraction)) {
-          set_bias(contraction, tracer.tensor_of(other), tracer);
-          return true;
-        }
-        if (graph.values[other] != graph.values[reader.outputs[0]]) return false;
-        contraction.inputs.push_back(other);
-        flags |= Epilogue::residual;
+        flags |= step->flag;
         return true;
       });
 }

@@ -24,12 +24,20 @@ void merge_common_subexpressions(Graph& graph);
 /// have no other reader.
 void fold_batch_norm(Graph& graph);
 
+/// Moves a 1x1 convolution that only an unpadded average pool reads after the pool. In training, it
+/// moves only the convolution's gradients, before the pool's.
+void pool_before_pointwise(Graph& graph);
+
 /// Moves invariant nodes to the prelude.
 void fold_constants(Graph& graph);
 
-/// Moves a bias add, a residual add and a ReLU, in that order, into the contraction that feeds
-/// them and nothing else.
+/// Moves the steps that `Epilogue` lists, in its order, into the contraction that feeds them and
+/// nothing else.
 void fuse_epilogues(Graph& graph);
+
+/// Moves a per-channel `multiply_add` and a ReLU into the 1x1 convolutions and weight gradients
+/// that read them, if only those and the ReLU's gradient do.
+void fuse_prologues(Graph& graph);
 
 /// Moves a ReLU that only a max pool reads after the pool, and its gradient before the pool's.
 void pool_before_relu(Graph& graph);
@@ -41,5 +49,17 @@ void order_checks_first(Graph& graph);
 
 /// Joins connected elementwise nodes of one shape and memory order into fused programs.
 void fuse_elementwise(Graph& graph);
+
+/// Runs a node that frees more than it makes, such as a weight's update, as early as it can: after
+/// the other readers of what it frees, and after every node that may fail.
+void run_releases_early(Graph& graph);
+
+/// If more than `above_bytes` are held at the peak, repeats after it the elementwise nodes whose
+/// results are held across it, provided that their inputs are held anyway.
+void recompute_across_peak(Graph& graph, int64_t above_bytes);
+
+/// Makes three or more concats that each add channels to the one before fill one tensor. All their
+/// other readers must accept a slice.
+void grow_concats_in_place(Graph& graph);
 
 }  // namespace tandem::passes

@@ -149,6 +149,11 @@ const std::map<std::string_view, Translation>& translations() {
       {"check_indices", same},
       {"slice_offset", [](S s) { return s.out.add("Reshape", {s[0], s.list({})}); }},
       {"relu", plainly("Relu")},
+      {"leaky_relu",
+       [](S s) {
+         return s.out.add("LeakyRelu", {s[0]},
+                          {{"alpha", s.out.known(s.node.inputs[1]).item<double>()}});
+       }},
       {"sigmoid", plainly("Sigmoid")},
       {"tanh", plainly("Tanh")},
       {"add", plainly("Add")},

@@ -1,4 +1,7 @@
 // The list of the CPU's kernels, and the choice between our GEMM core and oneDNN.
+#include <hwy/targets.h>
+#include <strings.h>
+
 #include "tandem/ops/conv.h"
 #include "tandem/ops/cpu/gemm.h"
 #include "tandem/ops/cpu/kernels.h"
@@ -14,6 +17,7 @@
 #include "tandem/ops/softmax.h"
 #include "tandem/ops/suppression.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/prepare.h"
 
 namespace tandem {
@@ -24,7 +28,8 @@ namespace {
 bool prefers_onednn(const KernelRequest& request) {
   if (request.settings.library != KernelLibrary::automatic)
     return request.settings.library == KernelLibrary::onednn;
-  return &request.op != &ops::matmul && request.attrs.as<ConvAttrs>().groups > 1;
+  return &request.op != &ops::matmul && request.attrs.as<ConvAttrs>().groups > 1 &&
+         !is_depthwise(request);
 }
 
 template <PrepareKernel Builtin>
@@ -38,12 +43,14 @@ KernelPtr onednn_or(const KernelRequest& request) {
 }
 
 KernelPtr own_conv(const KernelRequest& request) {
-  return (winograd::suits(request) ? winograd::prepare_conv : prepare_conv)(request);
+  if (is_depthwise(request)) return prepare_depthwise(request);
+  const std::optional<winograd::Form> form = winograd::best_form(request);
+  return form ? winograd::prepare_conv(request, *form) : prepare_conv(request);
 }
 
 KernelPtr own_weight_gradient(const KernelRequest& request) {
-  return (winograd::suits(request) ? winograd::prepare_weight_gradient
-                                   : prepare_conv_weight_gradient)(request);
+  return (winograd::best_form(request) ? winograd::prepare_weight_gradient
+                                       : prepare_conv_weight_gradient)(request);
 }
 
 template <PrepareKernel Wide>
@@ -56,14 +63,30 @@ void install(PrepareKernel prepare, std::initializer_list<const Op*> ops) {
 }
 
 }  // namespace
+
+void limit_vectors() {
+  [[maybe_unused]] static const bool is_done = [] {
+    const char* given = std::getenv("TANDEM_MAX_VECTORS");
+    if (given == nullptr || *given == '\0') return true;
+    if (strcasecmp(given, "avx2") != 0)
+      fail("TANDEM_MAX_VECTORS is '{}'; set it to avx2, or unset it", given);
+    hwy::DisableTargets(HWY_AVX2 - 1);  // A lower bit is a wider set.
+    return true;
+  }();
+}
+
 }  // namespace cpu_backend
 
 bool is_emulated(DType dtype) { return default_device().is_cpu() && compute_dtype(dtype) != dtype; }
 
-const char* vector_instructions() { return cpu_backend::instruction_set(); }
+const char* vector_instructions() {
+  cpu_backend::limit_vectors();
+  return cpu_backend::instruction_set();
+}
 
 PrepareKernel detail::load_cpu_backend() {
   using namespace cpu_backend;
+  limit_vectors();
   install_routines();
   install(prepare_fused, {&ops::fused});
   install(prepare_sum, {&ops::sum});

@@ -66,7 +66,9 @@ struct ConvPlan {
     };
     for (const PhaseAxis& y : phases_of(forward.y)) {
       for (const PhaseAxis& x : phases_of(forward.x)) {
-        const Patches patches{source[0], y.reads, x.reads, source[1], source[1] / attrs.groups};
+        const Patches patches =
+            Patches{source[0], y.reads, x.reads, source[1], source[1] / attrs.groups}.with_prologue(
+                request);
         const Tiling tiling(attrs.groups, patches.rows(), columns, patches.depth(),
                             request.threads);
         phases.push_back({y, x, patches, tiling, packed_elements});
@@ -156,7 +158,7 @@ void run_phase(const ConvPlan& plan, const Phase& phase, const Buffers& buffers)
       }
       T* staged = reinterpret_cast<T*>(buffers.workspace) + (part * plan.staging_elements);
       const int64_t pitch = staging_pitch(depths.size);
-      patches.stage(buffers.in<T>(0), group, task.rows, depths, staged, pitch);
+      patches.stage(buffers, group, task.rows, depths, staged, pitch);
       return {staged, pitch, 1};
     };
     std::array<int64_t, max_block_rows> row_offsets;
@@ -164,7 +166,8 @@ void run_phase(const ConvPlan& plan, const Phase& phase, const Buffers& buffers)
     const T* b =
         buffers.in<T>(1) + phase.packed_offset + (group * tiling.panels() * tiling.panel_stride());
     tiling.run(task, load_a, b, buffers.out<T>() + (group * plan.columns), row_offsets.data(),
-               Finish<T>::of(plan.attrs.epilogue, buffers).from_column(group * plan.columns));
+               Finish<T>::of(plan.attrs.epilogue, buffers).from_column(group * plan.columns),
+               task.columns.begin == 0 ? patches.after(buffers.in<T>(0), task.rows) : Upcoming());
   });
 }
 
@@ -179,7 +182,7 @@ KernelPtr prepare_conv(const KernelRequest& request) {
         },
         plan.staging_parts * plan.staging_elements * int64_t{sizeof(T)});
     kernel->packing = pack_weight<T>(plan, request.inputs[1], request.threads);
-    allow_overwriting_residual(*kernel, request);
+    allow_overwriting(*kernel, request, Epilogue::residual);
     return kernel;
   });
 }

@@ -18,7 +18,8 @@ class WeightGradient final : public Kernel {
  public:
   explicit WeightGradient(const KernelRequest& request)
       : patches_(Patches::forward(request.attrs.as<ConvAttrs>(), request.inputs[0].shape(),
-                                  request.inputs[1].shape())),
+                                  request.inputs[1].shape())
+                     .with_prologue(request)),
         groups_(request.attrs.as<ConvAttrs>().groups),
         channels_(request.outputs[0].shape()[0]),
         columns_(channels_ / groups_),
@@ -28,7 +29,9 @@ class WeightGradient final : public Kernel {
         column_blocks_(ceil_div(columns_, block_columns)) {
     if (groups_ * column_blocks_ % parts_ != 0) {
       if (patches_.rows() > 8 * columns_) {
-        pixel_shares_ = parts_;
+        // Each share has a result of its own, so it must be long.
+        pixel_shares_ = parts_ * std::clamp<int64_t>(patches_.rows() / parts_ / (8 * block_pixels),
+                                                     1, tasks_per_part);
       } else {
         column_blocks_ = std::min(round_up(column_blocks_, parts_), ceil_div(columns_, width_));
       }
@@ -45,16 +48,13 @@ class WeightGradient final : public Kernel {
     T* staging = reinterpret_cast<T*>(buffers.workspace);
     T* partials = staging + (parts_ * staging_elements_);
     const int64_t tasks_per_share = groups_ * column_blocks_;
-    parallel_for(
-        parts_, pixel_shares_ * tasks_per_share, [&](int64_t begin, int64_t end, int part) {
-          for (int64_t task = begin; task < end; ++task) {
-            const int64_t share = task / tasks_per_share;
-            run_task(buffers, task % tasks_per_share / column_blocks_,
-                     piece_of(patches_.rows(), pixel_shares_, share),
-                     piece_of(columns_, column_blocks_, task % column_blocks_, width_),
-                     staging + (part * staging_elements_), partials + (share * result_elements()));
-          }
-        });
+    share_tasks(parts_, pixel_shares_ * tasks_per_share, [&](int64_t task, int part) {
+      const int64_t share = task / tasks_per_share;
+      run_task(buffers, task % tasks_per_share / column_blocks_,
+               piece_of(patches_.rows(), pixel_shares_, share),
+               piece_of(columns_, column_blocks_, task % column_blocks_, width_),
+               staging + (part * staging_elements_), partials + (share * result_elements()));
+    });
     parallel_for(parts_, ceil_div(channels_, 16), [&](int64_t begin, int64_t end, int) {
       for (int64_t block = begin; block < end; ++block) {
         collect(partials, {block * 16, std::min<int64_t>(16, channels_ - (block * 16))},
@@ -82,10 +82,14 @@ class WeightGradient final : public Kernel {
         pack_panel<T>({upstream + column, channels_, 1}, pixels.size, columns.size - column, width_,
                       panels + (column * pixels.size));
       }
+      const int64_t blocks = ceil_div(patches_.depth(), block_rows);
+      const Upcoming next_image = patches_.after(buffers.in<T>(0), pixels);
+      const Upcoming next_upstream(upstream + (pixels.size * channels_),
+                                   columns.size == channels_ ? pixels.size * channels_ : 0);
       for (int64_t row = 0; row < patches_.depth(); row += block_rows) {
         const Range rows{row, std::min(block_rows, patches_.depth() - row)};
         const int64_t pitch = staging_pitch(rows.size);
-        patches_.stage(buffers.in<T>(0), group, pixels, rows, staging, pitch);
+        patches_.stage(buffers, group, pixels, rows, staging, pitch);
         T* c = result + (row * channels_) + first_channel;
         multiply(Block<T>{rows.size,
                           columns.size,
@@ -95,7 +99,10 @@ class WeightGradient final : public Kernel {
                           pixels.size * width_,
                           c,
                           row_offsets.data(),
-                          {.addend = step == 0 ? nullptr : c}});
+                          {.addend = step == 0 ? nullptr : c},
+                          nullptr,
+                          {next_image.share(blocks, row / block_rows),
+                           next_upstream.share(blocks, row / block_rows)}});
       }
     }
   }
@@ -104,22 +111,21 @@ class WeightGradient final : public Kernel {
   void collect(const T* partials, Range outputs, T* weight) const {
     const int64_t taps = patches_.y.taps * patches_.x.taps;
     const int64_t depth = patches_.depth();
-    std::array<std::array<T, 16>, 16> square;
-    for (int64_t first = 0; first < depth; first += 16) {
-      const int64_t count = std::min<int64_t>(16, depth - first);
+    constexpr int64_t step = 64;
+    std::array<T, step * 16> sums;
+    for (int64_t first = 0; first < depth; first += step) {
+      const int64_t count = std::min(step, depth - first);
+      sums = {};
       for (int64_t k = 0; k < count; ++k) {
         const int64_t row = ((first + k) % taps * patches_.channels) + ((first + k) / taps);
-        square[k] = {};
         for (int64_t share = 0; share < pixel_shares_; ++share) {
           const T* source =
               partials + (share * result_elements()) + (row * channels_) + outputs.begin;
-          for (int64_t j = 0; j < outputs.size; ++j) square[k][j] += source[j];
+          for (int64_t j = 0; j < outputs.size; ++j) sums[(k * 16) + j] += source[j];
         }
       }
-      for (int64_t j = 0; j < outputs.size; ++j) {
-        for (int64_t k = 0; k < count; ++k)
-          weight[((outputs.begin + j) * depth) + first + k] = square[k][j];
-      }
+      copy_matrix<T>({sums.data(), 1, 16}, outputs.size, count,
+                     weight + (outputs.begin * depth) + first, depth);
     }
   }
 

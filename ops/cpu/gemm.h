@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <cstring>
 
-#include "tandem/runtime/op.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/ops/cpu/finish.h"
+#include "tandem/ops/cpu/tasks.h"
 
 namespace tandem::cpu_backend {
 
@@ -38,32 +38,37 @@ struct MatrixView {
   int64_t column_stride;
 };
 
-/// What is done to C before it is stored: add the bias, add the addend, then ReLU.
-template <class T>
-struct Finish {
-  const T* bias = nullptr;
-  const T* addend = nullptr;  ///< Laid out like C, and may be C.
-  bool relu = false;
+/// Memory that will be needed next, to be fetched a little at a time while the arithmetic runs. It
+/// is only a hint, and may reach past its tensor.
+class Upcoming {
+ public:
+  Upcoming() = default;
+  template <class T>
+  Upcoming(const T* first, int64_t count)
+      : address_(reinterpret_cast<const char*>(first)),
+        lines_(ceil_div(count * int64_t{sizeof(T)}, line)) {}
 
-  /// The epilogue that a contraction's flags and operands describe.
-  static Finish of(int64_t flags, const Buffers& buffers) {
-    const bool has_bias = (flags & Epilogue::bias) != 0;
-    return {has_bias ? buffers.in<T>(2) : nullptr,
-            (flags & Epilogue::residual) != 0 ? buffers.in<T>(has_bias ? 3 : 2) : nullptr,
-            (flags & Epilogue::relu) != 0};
+  /// A smaller tensor is probably in a cache, where fetching ahead only costs time.
+  static bool pays_for(int64_t elements) { return elements >= 2 << 20; }
+
+  Upcoming share(int64_t shares, int64_t index) const {
+    const Range own = piece_of(lines_, shares, index);
+    return {address_ + (own.begin * line), own.size * line};
+  }
+  int64_t lines() const { return lines_; }
+
+  /// Fetches up to this many of the lines that are left.
+  void fetch(int64_t lines) {
+    for (; lines > 0 && lines_ > 0; --lines, --lines_, address_ += line)
+      __builtin_prefetch(address_, 0, 2);
   }
 
-  Finish from_column(int64_t column) const {
-    return {bias == nullptr ? nullptr : bias + column,
-            addend == nullptr ? nullptr : addend + column, relu};
-  }
+ private:
+  static constexpr int64_t line = 64;
+
+  const char* address_ = nullptr;
+  int64_t lines_ = 0;
 };
-
-/// Lets a contraction's output take the place of its residual.
-inline void allow_overwriting_residual(Kernel& kernel, const KernelRequest& request) {
-  if ((request.attrs[0] & Epilogue::residual) == 0) return;
-  kernel.may_overwrite = {{.output = 0, .input = static_cast<int>(request.inputs.size()) - 1}};
-}
 
 template <class T>
 struct Block {
@@ -74,6 +79,9 @@ struct Block {
   T* c;
   const int64_t* row_offsets;  ///< Where each row of C starts.
   Finish<T> finish;
+  const T* next_b =
+      nullptr;  ///< The panel to fetch ahead, unless it is the first at the next depth.
+  std::array<Upcoming, 2> upcoming{};
 };
 
 /// f32 runs on our register tiles; the other types on Eigen.
@@ -82,26 +90,47 @@ void multiply(const Block<double>& block);
 void multiply(const Block<int32_t>& block);
 void multiply(const Block<int64_t>& block);
 
+/// Applies an epilogue to some columns of one row of sums.
+void finish_in_place(const Finish<float>& steps, float* row, Range columns);
+
+/// Some columns of one contiguous row times an unpacked B, which has a stride of 1.
+struct RowProduct {
+  const float* a;
+  MatrixView<float> b;
+  int64_t depth;
+  Range columns;
+  float* c;
+  int64_t row_offset;
+  Finish<float> finish;
+};
+void multiply(const RowProduct& product);
+
+/// `copy_matrix` for contiguous columns, and at least four of them and of rows.
+void copy_transposed(const float* source, int64_t source_pitch, int64_t rows, int64_t columns,
+                     float* target, int64_t pitch);
+
+/// Writes a matrix row by row, `pitch` apart.
+template <class T>
+void copy_matrix(MatrixView<T> source, int64_t rows, int64_t columns, T* target, int64_t pitch) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (source.row_stride == 1 && std::min(rows, columns) >= 4) {
+      copy_transposed(source.data, source.column_stride, rows, columns, target, pitch);
+      return;
+    }
+  }
+  const int64_t whole = source.column_stride == 1 ? columns / 16 * 16 : 0;
+  for (int64_t i = 0; i < rows; ++i, source.data += source.row_stride, target += pitch) {
+    for (int64_t j = 0; j < whole; j += 16)
+      std::memcpy(target + j, source.data + j, 16 * sizeof(T));
+    for (int64_t j = whole; j < columns; ++j) target[j] = source.data[j * source.column_stride];
+  }
+}
+
 /// Writes `depth` rows of up to `width` columns of `b` as rows of one panel, padded with zeros.
 template <class T>
 void pack_panel(MatrixView<T> b, int64_t depth, int64_t columns, int64_t width, T* panel) {
-  columns = std::min(columns, width);
   if (columns < width) std::fill_n(panel, depth * width, T{0});
-  if (b.column_stride == 1 && columns % 16 == 0) {
-    for (int64_t k = 0; k < depth; ++k) {
-      for (int64_t j = 0; j < columns; j += 16) {
-        std::memcpy(panel + (k * width) + j, b.data + (k * b.row_stride) + j, 16 * sizeof(T));
-      }
-    }
-    return;
-  }
-  for (int64_t first = 0; first < depth; first += 64) {  // Keeps the written lines in L1.
-    for (int64_t j = 0; j < columns; ++j) {
-      const T* column = b.data + (j * b.column_stride);
-      for (int64_t k = first; k < std::min(depth, first + 64); ++k)
-        panel[(k * width) + j] = column[k * b.row_stride];
-    }
-  }
+  copy_matrix(b, depth, std::min(columns, width), panel, width);
 }
 
 /// A row pitch for staged operands. An odd number of cache lines keeps rows in different sets.
@@ -127,25 +156,33 @@ class Tiling {
   /// Calls `body(task, part)` for every task, in parallel.
   template <class Body>
   void for_each_task(const Body& body) const {
-    parallel_for(parts_, products_ * row_blocks_ * column_blocks_,
-                 [&](int64_t begin, int64_t end, int part) {
-                   for (int64_t index = begin; index < end; ++index) body(task(index), part);
-                 });
+    share_tasks(parts_, products_ * row_blocks_ * column_blocks_,
+                [&](int64_t index, int part) { body(task(index), part); });
   }
 
   /// Computes the task's block of C. `load_a(depths)` gives A's block, and `b` is the packed B.
   template <class T, class LoadA>
   void run(const Task& task, const LoadA& load_a, const T* b, T* c, const int64_t* row_offsets,
-           Finish<T> finish) const {
+           Finish<T> finish, Upcoming upcoming = {}) const {
     b += task.columns.begin / width_ * panel_stride();
     c += task.columns.begin;
     finish = finish.from_column(task.columns.begin);
     for (int64_t step = 0; step < depth_blocks_; ++step) {
       const Range depths = piece_of(depth_, depth_blocks_, step, 16);
-      const Finish<T> partial{step == 0 ? finish.bias : nullptr, step == 0 ? finish.addend : c,
-                              finish.relu && step + 1 == depth_blocks_};
-      multiply(Block<T>{task.rows.size, task.columns.size, depths.size, load_a(depths),
-                        b + (depths.begin * width_), panel_stride(), c, row_offsets, partial});
+      Finish<T> partial = step + 1 == depth_blocks_ ? finish : Finish<T>();
+      partial.bias = step == 0 ? finish.bias : nullptr;
+      partial.addend = step == 0 ? finish.addend : c;
+      multiply(Block<T>{task.rows.size,
+                        task.columns.size,
+                        depths.size,
+                        load_a(depths),
+                        b + (depths.begin * width_),
+                        panel_stride(),
+                        c,
+                        row_offsets,
+                        partial,
+                        nullptr,
+                        {upcoming.share(depth_blocks_, step)}});
     }
   }
 

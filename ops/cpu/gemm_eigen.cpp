@@ -21,14 +21,11 @@ void multiply_with_eigen(const Block<T>& block) {
     const int64_t columns = std::min(width, block.columns - column);
     const Eigen::Map<const Matrix> panel(block.b + (column / width * block.panel_stride),
                                          block.depth, width);
-    const Finish<T> finish = block.finish.from_column(column);
     for (int64_t row = 0; row < block.rows; ++row) {
-      Row sums = a.row(row).lazyProduct(panel.leftCols(columns));
+      const Row sums = a.row(row).lazyProduct(panel.leftCols(columns));
       const int64_t offset = block.row_offsets[row];
-      if (finish.bias != nullptr) sums += Row::Map(finish.bias, columns);
-      if (finish.addend != nullptr) sums += Row::Map(finish.addend + offset, columns);
-      if (finish.relu) sums = (sums.array() <= T{0}).select(T{0}, sums);
-      Row::Map(block.c + offset + column, columns) = sums;
+      for (int64_t j = 0; j < columns; ++j)
+        block.c[offset + column + j] = block.finish(sums[j], offset, column + j);
     }
   }
 }

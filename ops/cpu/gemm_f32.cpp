@@ -10,21 +10,19 @@
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/gemm_f32.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
+#include "tandem/ops/cpu/finish_vectors.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu_backend::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-using Vector = hn::Vec<Tag>;
-
-constexpr int64_t lanes = hn::MaxLanes(Tag{});
 // Six rows of sums, a row of B and a broadcast fill 15 of AVX2's 16 registers, or 29 of 32.
 constexpr int panel_vectors = HWY_ARCH_X86 && lanes < 16 ? 2 : 4;
 constexpr int64_t width = panel_vectors * lanes;
-constexpr int64_t unroll = 4;
+constexpr int64_t unroll = 2;
+// In one unrolled pass. With this many, two tiles fetch every cache line of the next panel.
+constexpr int64_t prefetches = std::max<int64_t>(unroll * width / 32, 1);
 
 struct Tile {
   int64_t row, column, columns;
@@ -33,91 +31,66 @@ struct Tile {
   int64_t prefetch_step;
 };
 
-HWY_INLINE Vector load(const float* source, int64_t count) {
-  if (count >= lanes) return hn::LoadU(Tag{}, source);
-  std::array<float, lanes> padded{};
-  for (int64_t i = 0; i < count; ++i) padded[i] = source[i];
-  return hn::LoadU(Tag{}, padded.data());
-}
-
-HWY_INLINE void store(Vector value, float* target, int64_t count) {
-  if (count >= lanes) {
-    hn::StoreU(value, Tag{}, target);
-    return;
-  }
-  std::array<float, lanes> padded;
-  hn::StoreU(value, Tag{}, padded.data());
-  for (int64_t i = 0; i < count; ++i) target[i] = padded[i];
-}
-
-// Finishes `count` sums from `column` on, and stores them in the row of C at `row_offset`.
-HWY_INLINE void finish(Vector sum, const Finish<float>& steps, float* c, int64_t row_offset,
-                       int64_t column, int64_t count) {
-  if (steps.bias != nullptr) sum = hn::Add(sum, load(steps.bias + column, count));
-  if (steps.addend != nullptr) sum = hn::Add(sum, load(steps.addend + row_offset + column, count));
-  if (steps.relu) sum = hn::IfThenZeroElse(hn::Le(sum, hn::Zero(Tag{})), sum);
-  store(sum, c + row_offset + column, count);
-}
-
-HWY_NOINLINE void finish_partial_tile(const Block<float>& block, const Tile& tile, int rows,
-                                      const float* sums) {
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t j = 0; j < tile.columns; j += lanes) {
-      finish(hn::LoadU(Tag{}, sums + (row * width) + j), block.finish, block.c,
-             block.row_offsets[tile.row + row], tile.column + j, tile.columns - j);
-    }
-  }
-}
-
 // Index counts the tile's vectors row by row. Folds over it unroll every loop, so each sum has a
-// register of its own.
+// register of its own. With a pointer for every three rows, each address takes one instruction.
 template <int Vectors, int... Index>
-HWY_INLINE void accumulate(std::array<Vector, sizeof...(Index)>& sums, const float* a,
-                           int64_t row_stride, const float* b) {
-  ((sums[Index] = hn::MulAdd(hn::Set(Tag{}, a[Index / Vectors * row_stride]),
-                             hn::LoadU(Tag{}, b + (Index % Vectors * lanes)), sums[Index])),
+HWY_INLINE void accumulate(std::array<Vector, sizeof...(Index)>& sums,
+                           std::array<const float*, 2>& a, int64_t row_stride, int64_t step,
+                           const float*& b) {
+  const std::array rows{take_step(a[0], step), take_step(a[1], step)};
+  const float* columns = take_step(b, width);
+  ((sums[Index] =
+        hn::MulAdd(hn::Set(Tag{}, rows[Index / Vectors / 3][Index / Vectors % 3 * row_stride]),
+                   hn::LoadU(Tag{}, columns + (Index % Vectors * lanes)), sums[Index])),
+   ...);
+}
+
+template <int Vectors, int... Index>
+HWY_INLINE void prefetch_tile(const float* matrix, const int64_t* row_offsets, int64_t column) {
+  constexpr int64_t line = 16;
+  ((Index % Vectors * lanes % line == 0 ? __builtin_prefetch(matrix + row_offsets[Index / Vectors] +
+                                                             column + (Index % Vectors * lanes))
+                                        : void()),
    ...);
 }
 
 template <int Vectors, int... Index>
 void run_tile(const Block<float>& block, const Tile& tile) {
   const int64_t* row_offsets = block.row_offsets + tile.row;
-  const float* addend = block.finish.addend != nullptr ? block.finish.addend : block.c;
-  (__builtin_prefetch(
-       block.c + row_offsets[Index / Vectors] + tile.column + (Index % Vectors * lanes), 1),
-   ...);
-  (__builtin_prefetch(addend + row_offsets[Index / Vectors] + tile.column +
-                      (Index % Vectors * lanes)),
-   ...);
+  prefetch_tile<Vectors, Index...>(block.c, row_offsets, tile.column);
+  for (const float* operand : {block.finish.addend, block.finish.skip}) {
+    if (operand != nullptr && operand != block.c)
+      prefetch_tile<Vectors, Index...>(operand, row_offsets, tile.column);
+  }
 
   std::array<Vector, sizeof...(Index)> sums{(static_cast<void>(Index), hn::Zero(Tag{}))...};
   const int64_t row_stride = block.a.row_stride;
   const int64_t step = block.a.column_stride;
-  const float* a = block.a.data + (tile.row * row_stride);
+  std::array a{block.a.data + (tile.row * row_stride),
+               block.a.data + ((tile.row + 3) * row_stride)};
   const float* b = tile.panel;
   const float* prefetch = tile.prefetch;
-  const float* const end = b + (block.depth * width);
-  for (; end - b >= unroll * width; prefetch += tile.prefetch_step) {
-    __builtin_prefetch(prefetch, 0, 2);
-#pragma GCC unroll 4
-    for (int64_t k = 0; k < unroll; ++k, a += step, b += width)
-      accumulate<Vectors, Index...>(sums, a, row_stride, b);
+  const int64_t prefetch_step = tile.prefetch_step;
+#pragma GCC unroll 1
+  for (int64_t left = block.depth / unroll; left > 0; --left) {
+    for (int64_t i = 0; i < prefetches; ++i)
+      __builtin_prefetch(take_step(prefetch, prefetch_step), 0, 2);
+    accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
+    accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
   }
-  for (; b != end; a += step, b += width) accumulate<Vectors, Index...>(sums, a, row_stride, b);
+  if (block.depth % unroll != 0) accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
 
+  asm volatile("" ::: "memory");  // The addresses are found again, not kept through the loop.
   if (tile.columns == Vectors * lanes) {
-    const Finish<float> steps = block.finish;
-    float* const c = block.c;
-    const int64_t column = tile.column;
-    (finish(sums[Index], steps, c, row_offsets[Index / Vectors], column + (Index % Vectors * lanes),
-            lanes),
-     ...);
+    finish_tile<Vectors, Index...>(Tag{}, sums, block.finish, block.c, row_offsets, tile.column);
   } else {
     std::array<float, tile_rows * width> spilled;
     (hn::StoreU(sums[Index], Tag{},
                 &spilled[(Index / Vectors * width) + (Index % Vectors * lanes)]),
      ...);
-    finish_partial_tile(block, tile, sizeof...(Index) / Vectors, spilled.data());
+    for (size_t row = 0; row < sizeof...(Index) / Vectors; ++row)
+      finish_row(&spilled[row * width], tile.columns, block.finish, block.c, row_offsets[row],
+                 tile.column);
   }
 }
 
@@ -142,21 +115,31 @@ void multiply_block(const Block<float>& block) {
   static constexpr auto functions =
       tile_functions(std::make_integer_sequence<int, tile_rows * panel_vectors>{});
   const int64_t tiles = ceil_div(block.rows, tile_rows);
-  Tile tile{0, 0, 0, block.b, nullptr, ceil_div(unroll * width, tiles)};
+  if (tiles == 0) return;
+  const float* next_b = block.next_b != nullptr ? block.next_b : block.b + (block.depth * width);
+  auto [first, second] = block.upcoming;
+  const int64_t lines =
+      ceil_div(first.lines() + second.lines(), tiles * ceil_div(block.columns, width));
+  Tile tile{0, 0, 0, block.b, nullptr, ceil_div(unroll * width, tiles * prefetches)};
   for (; tile.column < block.columns; tile.column += width, tile.panel += block.panel_stride) {
     tile.columns = std::min(width, block.columns - tile.column);
     const bool is_last = tile.column + width >= block.columns;
-    tile.prefetch = is_last ? block.b + (block.depth * width) : tile.panel + block.panel_stride;
+    tile.prefetch = is_last ? next_b : tile.panel + block.panel_stride;
     for (tile.row = 0; tile.row < block.rows;) {
       // One or two rows cannot hide the adder's latency, so seven or eight are halved.
       const int64_t left = block.rows - tile.row;
       const int64_t rows =
           left > tile_rows && left <= tile_rows + 2 ? 4 : std::min(left, tile_rows);
       functions[((rows - 1) * panel_vectors) + ((tile.columns - 1) / lanes)](block, tile);
+      (first.lines() > 0 ? first : second).fetch(lines);
       tile.row += rows;
-      tile.prefetch += block.depth / unroll * tile.prefetch_step;
+      tile.prefetch += block.depth / unroll * prefetches * tile.prefetch_step;
     }
   }
+}
+
+void finish_columns(const Finish<float>& steps, float* row, Range columns) {
+  finish_row(row + columns.begin, columns.size, steps, row, 0, columns.begin);
 }
 
 int64_t columns_per_panel() { return width; }
@@ -171,10 +154,15 @@ HWY_AFTER_NAMESPACE();
 namespace tandem::cpu_backend {
 
 HWY_EXPORT(multiply_block);
+HWY_EXPORT(finish_columns);
 HWY_EXPORT(columns_per_panel);
 HWY_EXPORT(target_name);
 
 void multiply(const Block<float>& block) { HWY_DYNAMIC_DISPATCH(multiply_block)(block); }
+
+void finish_in_place(const Finish<float>& steps, float* row, Range columns) {
+  HWY_DYNAMIC_DISPATCH(finish_columns)(steps, row, columns);
+}
 
 int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(columns_per_panel)(); }
 

@@ -17,12 +17,17 @@ Tiling::Tiling(int64_t products, int64_t rows, int64_t columns, int64_t depth, i
       column_blocks_(ceil_div(columns, max_block_columns)),
       depth_blocks_(std::max<int64_t>(ceil_div(depth, max_block_depth), 1)) {
   // Threads divide the larger operand and each read all of the smaller one.
-  if (products % parts_ == 0) return;
-  if (shares_out_columns_) {
-    column_blocks_ = std::min(round_up(column_blocks_, parts_), panels());
-  } else {
-    row_blocks_ = std::min(round_up(row_blocks_, parts_), ceil_div(rows, tile_rows));
-  }
+  if (parts_ == 1) return;
+  constexpr int64_t least_rows = 4 * tile_rows;
+  constexpr int64_t least_columns = 64;
+  int64_t& blocks = shares_out_columns_ ? column_blocks_ : row_blocks_;
+  const int64_t others = products * (shares_out_columns_ ? row_blocks_ : column_blocks_);
+  const int64_t most = shares_out_columns_ ? columns / least_columns : rows / least_rows;
+  blocks = std::max(
+      blocks, std::min(ceil_div(tasks_per_part * parts_, std::max<int64_t>(others, 1)), most));
+  if (products % parts_ != 0)
+    blocks = std::min(round_up(blocks, parts_),
+                      shares_out_columns_ ? panels() : ceil_div(rows, tile_rows));
 }
 
 int64_t Tiling::staging_elements() const {

@@ -5,6 +5,9 @@
 
 namespace tandem::cpu_backend {
 
+/// Holds Highway to the instruction sets that the environment allows. Call it before it picks one.
+void limit_vectors();
+
 /// Fills Op::routine of the built-in elementwise ops.
 void install_routines();
 
@@ -40,6 +43,9 @@ KernelPtr prepare_top_indices(const KernelRequest& request);
 KernelPtr prepare_matmul(const KernelRequest& request);
 /// The convolution, and the gradient of its input.
 KernelPtr prepare_conv(const KernelRequest& request);
+/// Whether it is an f32 convolution with one filter for each channel.
+bool is_depthwise(const KernelRequest& request);
+KernelPtr prepare_depthwise(const KernelRequest& request);
 KernelPtr prepare_conv_weight_gradient(const KernelRequest& request);
 KernelPtr prepare_pool(const KernelRequest& request);
 KernelPtr prepare_random(const KernelRequest& request);
@@ -49,6 +55,14 @@ KernelPtr prepare_widened(const KernelRequest& request, PrepareKernel prepare);
 
 /// A matmul or any of the three convolution ops through oneDNN; null where it has no tuned kernel.
 KernelPtr prepare_with_onednn(const KernelRequest& request);
+
+/// From one pixel of a channels-last image to the next. In a slice, it is more than the channels.
+inline int64_t pixel_pitch(const Spec& image) {
+  for (int axis = image.rank() - 1; axis >= 0; --axis) {
+    if (axis != 1 && image.shape()[axis] > 1) return image.strides()[axis];
+  }
+  return image.shape()[1];
+}
 
 /// Calls `visitor.template operator()<T>()` for f32 or f64.
 template <class Visitor>

@@ -52,6 +52,44 @@ Loops batch_loops(const KernelRequest& request) {
            broadcast_strides(Spec(u8, rhs_matrices), output.rank())}};
 }
 
+// With short columns, adding up each one's lanes costs more than reading a packed weight. A batch
+// of matrices is seldom a weight, and would be packed on every call.
+bool suits_row_products(const KernelRequest& request) {
+  constexpr int64_t long_column = 64;
+  const MatrixLayout a(request.inputs[0]);
+  const MatrixLayout b(request.inputs[1]);
+  return a.rows == 1 && a.column_stride == 1 &&
+         (b.column_stride == 1 ||
+          (b.row_stride == 1 && (b.rows >= long_column || request.inputs[1].rank() > 2)));
+}
+
+KernelPtr row_products(const KernelRequest& request) {
+  const Spec& output = request.outputs[0];
+  const Loops batch(output.shape(), all_axes(output.rank() - 2),
+                    {broadcast_strides(request.inputs[0], output.rank()),
+                     broadcast_strides(request.inputs[1], output.rank())});
+  const MatrixLayout b(request.inputs[1]);
+  const int parts = useful_parts(request.threads, 2 * output.numel() * b.rows);
+  const int64_t pieces = batch.count() % parts == 0 ? 1 : parts;
+  KernelPtr kernel = make_kernel([=, flags = request.attrs[0]](const Buffers& buffers) {
+    parallel_for(parts, batch.count() * pieces, [&](int64_t begin, int64_t end, int) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t product = task / pieces;
+        multiply(RowProduct{
+            buffers.in<float>(0) + batch.offset(0, product),
+            {buffers.in<float>(1) + batch.offset(1, product), b.row_stride, b.column_stride},
+            b.rows,
+            piece_of(b.columns, pieces, task % pieces, 16),
+            buffers.out<float>(),
+            product * b.columns,
+            Finish<float>::of(flags, buffers)});
+      }
+    });
+  });
+  allow_overwriting(*kernel, request, Epilogue::residual | Epilogue::skip);
+  return kernel;
+}
+
 template <class T>
 KernelPtr matmul(const KernelRequest& request) {
   const Loops batch = batch_loops(request);
@@ -71,9 +109,7 @@ KernelPtr matmul(const KernelRequest& request) {
         if (!stages_a) return {block, a.row_stride, a.column_stride};
         T* staged = reinterpret_cast<T*>(buffers.workspace) + (part * staging);
         const int64_t pitch = staging_pitch(task.rows.size);
-        for (int64_t k = 0; k < depths.size; ++k) {
-          std::copy_n(block + (k * a.column_stride), task.rows.size, staged + (k * pitch));
-        }
+        copy_matrix<T>({block, a.column_stride, 1}, depths.size, task.rows.size, staged, pitch);
         return {staged, 1, pitch};
       };
       std::array<int64_t, max_block_rows> row_offsets;
@@ -88,7 +124,7 @@ KernelPtr matmul(const KernelRequest& request) {
   };
   KernelPtr kernel = make_kernel(body, tiling.parts() * staging * int64_t{sizeof(T)});
   kernel->packing = pack_rhs<T>(request.inputs[1], tiling, request.threads);
-  allow_overwriting_residual(*kernel, request);
+  allow_overwriting(*kernel, request, Epilogue::residual);
   return kernel;
 }
 
@@ -96,7 +132,7 @@ KernelPtr matmul(const KernelRequest& request) {
 
 KernelPtr prepare_matmul(const KernelRequest& request) {
   switch (request.outputs[0].dtype()) {
-    case f32: return matmul<float>(request);
+    case f32: return suits_row_products(request) ? row_products(request) : matmul<float>(request);
     case f64: return matmul<double>(request);
     case i32: return matmul<int32_t>(request);
     default: return matmul<int64_t>(request);

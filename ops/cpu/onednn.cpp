@@ -90,15 +90,12 @@ bool is_tuned(const dnnl::primitive_desc_base& desc) {
   return desc && std::string_view(desc.impl_info_str()).find("ref") == std::string_view::npos;
 }
 
-// The residual and the ReLU run as a pass of their own: oneDNN's ReLU turns NaN into 0, and its
+// The steps after the bias run as a pass of their own: oneDNN's ReLU turns NaN into 0, and its
 // input gradient takes no post-ops.
-void finish(const Finish<float>& steps, float* output, int64_t count, int threads) {
-  if (steps.addend == nullptr && !steps.relu) return;
+void finish(Finish<float> steps, float* output, int64_t count, int threads) {
+  steps.bias = nullptr;
   parallel_for(useful_parts(threads, count), count, [&](int64_t begin, int64_t end, int) {
-    for (int64_t i = begin; i < end; ++i) {
-      const float sum = steps.addend != nullptr ? output[i] + steps.addend[i] : output[i];
-      output[i] = steps.relu && sum <= 0 ? 0 : sum;
-    }
+    finish_in_place(steps, output, {begin, end - begin});
   });
 }
 
@@ -121,7 +118,7 @@ KernelPtr contraction(const KernelRequest& request, const dnnl::primitive_desc_b
                         {target.argument, at(target.desc, buffers.outputs[0])}};
     if (steps.bias != nullptr) arguments.emplace(DNNL_ARG_BIAS, at(bias, steps.bias));
     primitive.run(std::move(arguments), buffers.workspace);
-    finish(steps, buffers.out<float>(), count, threads);
+    if (flags > Epilogue::bias) finish(steps, buffers.out<float>(), count, threads);
   };
   KernelPtr kernel = make_kernel(body, primitive.workspace_bytes());
   if (weight != plain_weight) {

@@ -4,8 +4,17 @@
 
 #include "tandem/ops/conv.h"
 #include "tandem/ops/cpu/gemm.h"
+#include "tandem/ops/cpu/kernels.h"
 
 namespace tandem::cpu_backend {
+
+/// The i below `count` for which `first + i * step` lies in [0, limit).
+constexpr Range steps_within(int64_t first, int64_t step, int64_t count, int64_t limit) {
+  const auto reaching = [&](int64_t index) {
+    return index <= first ? 0 : std::min(ceil_div(index - first, step), count);
+  };
+  return {reaching(0), std::max<int64_t>(reaching(limit) - reaching(0), 0)};
+}
 
 /// Along one image axis: position i reads, at tap t, index `origin + i * stride + t * dilation`.
 struct PatchAxis {
@@ -13,16 +22,40 @@ struct PatchAxis {
   int64_t origin, stride, dilation;
   int64_t source_size;
 
+  int64_t source(int64_t position, int64_t tap) const {
+    return origin + (position * stride) + (tap * dilation);
+  }
+  /// The taps of a position that read no padding.
+  Range taps_inside(int64_t position) const {
+    return steps_within(source(position, 0), dilation, taps, source_size);
+  }
+  /// The positions that read no padding.
+  Range positions_inside() const {
+    return steps_within(origin, stride, positions, source_size - ((taps - 1) * dilation));
+  }
   bool is_identity() const {
     return taps == 1 && origin == 0 && stride == 1 && positions == source_size;
   }
 };
+
+/// `copy_matrix` of `relu(source * scale + shift)`, for contiguous rows.
+void copy_activated(MatrixView<float> source, const float* scale, const float* shift, int64_t rows,
+                    int64_t columns, float* target, int64_t pitch);
 
 struct Patches {
   int64_t images;
   PatchAxis y, x;
   int64_t pixel_channels;  ///< In the image.
   int64_t channels;        ///< In one group.
+  int scale_input = 0;     ///< Of a prologue, whose shift comes next; or 0.
+
+  /// Takes the request's prologue, if it has one. The image may then be a slice.
+  Patches with_prologue(const KernelRequest& request) const {
+    if ((request.attrs[0] & Prologue::scale_shift_relu) == 0) return *this;
+    return {images,   y,
+            x,        pixel_pitch(request.inputs[0]),
+            channels, static_cast<int>(request.inputs.size()) - 2};
+  }
 
   /// The patches of the forward pass over `image`, which gives `output`.
   static Patches forward(const ConvAttrs& attrs, const Shape& image, const Shape& output) {
@@ -38,12 +71,31 @@ struct Patches {
   int64_t rows() const { return images * y.positions * x.positions; }
   int64_t depth() const { return y.taps * x.taps * channels; }
   /// Whether the image already is the patch matrix, as for a 1x1 convolution.
-  bool is_image() const { return y.is_identity() && x.is_identity(); }
+  bool is_image() const { return y.is_identity() && x.is_identity() && scale_input == 0; }
+
+  /// The image's part in as many pixels again as `pixels`, if each reads only its own.
+  template <class T>
+  Upcoming after(const T* image, Range pixels) const {
+    const int64_t end = pixels.begin + pixels.size;
+    if (!Upcoming::pays_for(rows() * pixel_channels)) return {};
+    if (scale_input == 0 && (!is_image() || channels != pixel_channels)) return {};
+    return {image + (end * pixel_channels), std::min(pixels.size, rows() - end) * pixel_channels};
+  }
 
   /// Writes a block of one group's patch matrix, with zeros for padding.
   template <class T>
-  void stage(const T* image, int64_t group, Range pixels, Range depths, T* block,
+  void stage(const Buffers& buffers, int64_t group, Range pixels, Range depths, T* block,
              int64_t pitch) const {
+    const T* image = buffers.in<T>(0);
+    if constexpr (std::is_same_v<T, float>) {
+      if (scale_input != 0) {
+        copy_activated({image + (pixels.begin * pixel_channels) + depths.begin, pixel_channels, 1},
+                       buffers.in<T>(scale_input) + depths.begin,
+                       buffers.in<T>(scale_input + 1) + depths.begin, pixels.size, depths.size,
+                       block, pitch);
+        return;
+      }
+    }
     // Taps that are neighbours in memory are copied as one run.
     const bool joins_taps = x.dilation == 1 && channels == pixel_channels;
     const int64_t run_length = joins_taps ? x.taps * channels : channels;
@@ -62,21 +114,25 @@ struct Patches {
  private:
   // A first layer's runs are a few elements long, less work than calling memcpy.
   template <class T>
-  static void copy_run(const T* source, int64_t count, T* target) {
-    const auto copy_ends = [&]<int64_t Size>() {
-      std::memcpy(target, source, Size * sizeof(T));
-      std::memcpy(target + count - Size, source + count - Size, Size * sizeof(T));
+  static void copy_runs(const T* source, int64_t step, int64_t runs, int64_t length, T* target,
+                        int64_t pitch) {
+    const auto copy_in = [&]<int64_t Size>() {
+      for (int64_t run = 0; run < runs; ++run, source += step, target += pitch) {
+        std::memcpy(target, source, Size * sizeof(T));
+        std::memcpy(target + length - Size, source + length - Size, Size * sizeof(T));
+      }
     };
-    if (count > 32 || count < 2) {
-      std::memcpy(target, source, count * sizeof(T));
-    } else if (count <= 4) {
-      copy_ends.template operator()<2>();
-    } else if (count <= 8) {
-      copy_ends.template operator()<4>();
-    } else if (count <= 16) {
-      copy_ends.template operator()<8>();
+    if (length > 32 || length < 2) {
+      for (int64_t run = 0; run < runs; ++run)
+        std::memcpy(target + (run * pitch), source + (run * step), length * sizeof(T));
+    } else if (length <= 4) {
+      copy_in.template operator()<2>();
+    } else if (length <= 8) {
+      copy_in.template operator()<4>();
+    } else if (length <= 16) {
+      copy_in.template operator()<8>();
     } else {
-      copy_ends.template operator()<16>();
+      copy_in.template operator()<16>();
     }
   }
 
@@ -85,18 +141,25 @@ struct Patches {
   void stage_run(const T* image, Range pixels, int64_t first_row, Range run, T* target,
                  int64_t pitch) const {
     const int64_t row_elements = x.source_size * pixel_channels;
+    const int64_t step = x.stride * pixel_channels;
+    const Range whole = steps_within(run.begin, step, x.positions, row_elements - run.size + 1);
     int64_t line = pixels.begin / x.positions;
     for (int64_t column = pixels.begin % x.positions, left = pixels.size; left > 0;
          ++line, column = 0) {
       const int64_t row = first_row + (line % y.positions * y.stride);
       const int64_t readable = row >= 0 && row < y.source_size ? row_elements : 0;
       const int64_t row_start = ((line / y.positions * y.source_size) + row) * row_elements;
-      for (; column < x.positions && left > 0; ++column, --left, target += pitch) {
-        const int64_t begin = run.begin + (column * x.stride * pixel_channels);
+      for (int64_t runs = 0; column < x.positions && left > 0;
+           column += runs, left -= runs, target += runs * pitch) {
+        const int64_t begin = run.begin + (column * step);
         const int64_t from = std::max<int64_t>(begin, 0);
         const int64_t to = std::min(begin + run.size, readable);
-        if (to - from != run.size) std::fill_n(target, run.size, T{0});
-        if (to > from) copy_run(image + row_start + from, to - from, target + (from - begin));
+        const bool is_whole = to - from == run.size;
+        runs = is_whole ? std::min(left, whole.begin + whole.size - column) : 1;
+        if (!is_whole) std::fill_n(target, run.size, T{0});
+        if (to > from)
+          copy_runs(image + row_start + from, step, runs, to - from, target + (from - begin),
+                    pitch);
       }
     }
   }

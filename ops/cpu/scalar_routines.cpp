@@ -128,6 +128,9 @@ void install_routines() {
   for_floats<1>(ops::sigmoid, [](auto x) { return 1 / (1 + std::exp(-x)); });
   for_floats<1>(ops::relu, [](auto x) { return x <= 0 ? 0 : x; });
   for_floats<2>(ops::relu_gradient, [](auto g, auto y) { return y <= 0 ? 0 : g; });
+  for_floats<2>(ops::leaky_relu, [](auto x, auto slope) { return x <= 0 ? x * slope : x; });
+  for_floats<3>(ops::leaky_relu_gradient,
+                [](auto g, auto x, auto slope) { return x <= 0 ? g * slope : g; });
 }
 
 Routine find_routine(const Op& op, DType input, DType output) {

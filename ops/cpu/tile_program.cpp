@@ -5,97 +5,19 @@
 
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/loops.h"
-#include "tandem/ops/fused.h"
-#include "tandem/runtime/core_ops.h"
+#include "tandem/ops/cpu/tile_code.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {
 namespace {
 
-constexpr int max_arity = 8;
 constexpr int max_registers = 256;
 constexpr int64_t scratch_bytes = 32 << 10;
 
 constexpr int64_t tile_multiple = 64;
+constexpr int64_t long_row = 64;
 constexpr int64_t elements_beyond_cache = 128 << 10;
-
-// A register holds one tile of a value. The inputs come first, then one for each instruction.
-struct Instruction {
-  Routine routine;
-  int arity;
-  std::array<int, max_arity> operands;
-};
-
-struct Code {
-  std::vector<int64_t> element_bytes;  // By register.
-  std::vector<Instruction> instructions;
-  std::vector<int> outputs;
-
-  int emit(const Op& op, const std::vector<int>& operands, DType input, DType output) {
-    if (operands.size() > max_arity) {
-      fail("{}: got {} inputs; an elementwise op takes at most {}", op.name, operands.size(),
-           max_arity);
-    }
-    Instruction instruction{find_routine(op, input, output), static_cast<int>(operands.size()), {}};
-    std::ranges::copy(operands, instruction.operands.begin());
-    instructions.push_back(instruction);
-    element_bytes.push_back(size_of(output));
-    return static_cast<int>(element_bytes.size()) - 1;
-  }
-};
-
-// A 16-bit step becomes: widen its operands, run the f32 routine, round the result.
-Code compile(const Program& program, std::span<const Spec> inputs) {
-  Code code;
-  std::vector<DType> dtypes;
-  std::vector<int> registers;
-  for (const Spec& input : inputs) {
-    registers.push_back(static_cast<int>(dtypes.size()));
-    dtypes.push_back(input.dtype());
-    code.element_bytes.push_back(size_of(input.dtype()));
-  }
-  const auto convert = [&](int source, DType from, DType to) {
-    return from == to ? source : code.emit(ops::cast, {source}, from, to);
-  };
-  for (const Program::Step& step : program.steps) {
-    const bool is_conversion = step.op->routine == ops::cast.routine;
-    const auto working = [&](DType dtype) { return is_conversion ? dtype : compute_dtype(dtype); };
-    std::vector<int> operands;
-    operands.reserve(step.operands.size());
-    for (const int value : step.operands) {
-      operands.push_back(convert(registers[value], dtypes[value], working(dtypes[value])));
-    }
-    const int result =
-        code.emit(*step.op, operands, working(dtypes[step.operands.back()]), working(step.dtype));
-    registers.push_back(convert(result, working(step.dtype), step.dtype));
-    dtypes.push_back(step.dtype);
-  }
-  for (const int value : program.outputs) code.outputs.push_back(registers[value]);
-  return code;
-}
-
-// For each register, the one that the last instruction to read it writes.
-std::vector<int> last_readers(const Code& code) {
-  std::vector<int> last(code.element_bytes.size(), 0);
-  auto writes = static_cast<int>(last.size() - code.instructions.size());
-  for (const Instruction& instruction : code.instructions) {
-    for (int i = 0; i < instruction.arity; ++i) last[instruction.operands[i]] = writes;
-    ++writes;
-  }
-  return last;
-}
-
-std::vector<Kernel::Overwrite> safe_overwrites(const Code& code, int inputs) {
-  const std::vector<int> last = last_readers(code);
-  std::vector<Kernel::Overwrite> pairs;
-  for (int output = 0; output < std::ssize(code.outputs); ++output) {
-    for (int input = 0; input < inputs; ++input) {
-      if (last[input] <= code.outputs[output]) pairs.push_back({output, input});
-    }
-  }
-  return pairs;
-}
 
 template <class T>
 void gather_tile(const T* source, int64_t row_stride, int64_t column_stride, int64_t rows,
@@ -133,7 +55,11 @@ class TileKernel final : public Kernel {
     }
     tile_columns_ = std::min(tile_, loops_.size(0));
     tile_rows_ = std::min(tile_ / tile_columns_, loops_.size(1));
-    if (code_.instructions.size() > 1 && loops_.count() >= elements_beyond_cache) {
+    for (int r = 0; r < inputs_; ++r) {
+      runs_by_rows_ |= loops_.size(0) >= long_row && loops_.stride(r, 0) == 1 &&
+                       loops_.stride(r, 1) > loops_.size(0);
+    }
+    if (code_.segments.size() > 1 && !runs_by_rows_ && loops_.count() >= elements_beyond_cache) {
       streamed_ = code_.outputs;
       for (int r = 0; r < inputs_; ++r) {
         if (loops_.stride(r, 0) == 1 &&
@@ -160,7 +86,7 @@ class TileKernel final : public Kernel {
   // Gives every input, and every intermediate while it lives, a place in the scratch. Returns the
   // bytes per element of the tile that all registers touch.
   int64_t assign_scratch() {
-    const std::vector<int> last = last_readers(code_);
+    const std::vector<int> last = code_.last_readers();
     const auto registers = static_cast<int>(last.size());
     std::vector<int> holders;
     int64_t bytes = 0;
@@ -201,7 +127,8 @@ class TileKernel final : public Kernel {
     const int64_t offset = loops_.offset(input, tile.plane, 2) + (tile.row * row_stride) +
                            (tile.column * column_stride);
     const std::byte* source = buffers.in<std::byte>(input) + (offset * code_.element_bytes[input]);
-    if (column_stride == 1 && (tile.rows == 1 || row_stride == tile.columns)) return source;
+    if (column_stride == 1 && (runs_by_rows_ || tile.rows == 1 || row_stride == tile.columns))
+      return source;
     if (gathered.source != source || gathered.count < tile.rows * tile.columns) {
       gathered = {source, tile.rows * tile.columns};
       visit_bits(code_.element_bytes[input], [&]<class T>() {
@@ -215,7 +142,7 @@ class TileKernel final : public Kernel {
   // The routines touch main memory in bursts, which the hardware does not see coming. So between
   // them, each operand that is read or written in place has one share of its next tile fetched.
   void prefetch_share(const void* const* registers, int64_t count, int64_t share) const {
-    const auto shares = std::ssize(code_.instructions);
+    const auto shares = std::ssize(code_.segments);
     for (const int r : streamed_) {
       const int64_t bytes = count * code_.element_bytes[r];
       const int64_t share_bytes = ceil_div(bytes, shares);
@@ -246,15 +173,52 @@ class TileKernel final : public Kernel {
         const int r = code_.outputs[output];
         registers[r] = buffers.out<std::byte>(output) + (first * code_.element_bytes[r]);
       }
-      int result = inputs_;
-      for (const Instruction& instruction : code_.instructions) {
-        prefetch_share(registers.data(), tile.rows * tile.columns, result - inputs_);
-        std::array<const void*, max_arity> operands;
-        for (int i = 0; i < instruction.arity; ++i)
-          operands[i] = registers[instruction.operands[i]];
-        instruction.routine(operands.data(), const_cast<void*>(registers[result++]),
-                            tile.rows * tile.columns);
+      if (runs_by_rows_) {
+        run_rows(registers.data(), tile);
+        continue;
       }
+      for (int64_t i = 0; i < std::ssize(code_.segments); ++i) {
+        prefetch_share(registers.data(), tile.rows * tile.columns, i);
+        run_segment(code_.segments[i], registers.data(), tile.rows * tile.columns);
+      }
+    }
+  }
+
+  // For an input with gaps between long rows, such as a slice of channels, which is read where it
+  // lies.
+  void run_rows(const void** registers, const Tile& tile) const {
+    const auto step = [&](int r, int64_t elements) {
+      registers[r] =
+          static_cast<const std::byte*>(registers[r]) + (elements * code_.element_bytes[r]);
+    };
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      // The hardware does not fetch ahead across the gaps.
+      for (int r = 0; r < inputs_; ++r) {
+        if (loops_.stride(r, 0) != 1 || loops_.stride(r, 1) <= tile.columns) continue;
+        const auto* ahead = static_cast<const std::byte*>(registers[r]) +
+                            (2 * loops_.stride(r, 1) * code_.element_bytes[r]);
+        for (int64_t offset = 0; offset < tile.columns * code_.element_bytes[r]; offset += 64)
+          __builtin_prefetch(ahead + offset);
+      }
+      for (const Segment& segment : code_.segments) run_segment(segment, registers, tile.columns);
+      for (int r = 0; r < inputs_; ++r)
+        step(r, loops_.stride(r, 0) == 1 ? loops_.stride(r, 1) : tile.columns);
+      for (const int r : code_.outputs) step(r, tile.columns);
+    }
+  }
+
+  // The routines do what the stages leave.
+  void run_segment(const Segment& segment, const void* const* registers, int64_t count) const {
+    const int64_t done =
+        segment.stages.empty() ? 0 : run_stages(segment.stages.data(), registers, count);
+    const auto rest_of = [&](int r) {
+      return static_cast<std::byte*>(const_cast<void*>(registers[r])) + (done * sizeof(float));
+    };
+    for (int index = segment.begin; index < segment.end && done < count; ++index) {
+      const Instruction& instruction = code_.instructions[index];
+      std::array<const void*, max_arity> operands;
+      for (int i = 0; i < instruction.arity; ++i) operands[i] = rest_of(instruction.operands[i]);
+      instruction.routine(operands.data(), rest_of(inputs_ + index), count - done);
     }
   }
 
@@ -266,11 +230,12 @@ class TileKernel final : public Kernel {
   int64_t tile_, tile_rows_, tile_columns_;
   int64_t tiles_per_row_, tiles_per_plane_, tiles_;
   int parts_;
+  bool runs_by_rows_ = false;
 };
 
 KernelPtr prepare_program(const Program& program, const KernelRequest& request) {
-  Code code = compile(program, request.inputs);
-  std::vector<Kernel::Overwrite> overwrites = safe_overwrites(code, program.inputs);
+  Code code(program, request.inputs);
+  std::vector<Kernel::Overwrite> overwrites = code.safe_overwrites();
   const Spec& output = request.outputs[0];
   const bool laid_out_alike = std::ranges::all_of(request.inputs, [&](const Spec& input) {
     return input.numel() == output.numel() &&

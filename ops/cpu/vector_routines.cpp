@@ -16,13 +16,13 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 #include <hwy/contrib/math/math-inl.h>
+#include "tandem/ops/cpu/vector_math.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu_backend::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
 constexpr float infinity = std::numeric_limits<float>::infinity();
 
 template <class Function, size_t... Index>
@@ -30,7 +30,6 @@ void map(const void* const* inputs, void* output, int64_t count) {
   const std::array<const float*, sizeof...(Index)> in{static_cast<const float*>(inputs[Index])...};
   auto* out = static_cast<float*>(output);
   const hn::ScalableTag<float> wide;
-  const auto lanes = static_cast<int64_t>(hn::Lanes(wide));
   int64_t i = 0;
 #pragma GCC unroll 4
   for (; i + lanes <= count; i += lanes) {
@@ -95,30 +94,6 @@ struct Erf {
   }
 };
 
-// Structs, because compilers do not give a lambda its namespace's instruction set.
-#define TANDEM_VECTOR_FUNCTION(Name, result, ...)                                             \
-  struct Name {                                                                               \
-    HWY_INLINE auto operator()([[maybe_unused]] auto d, __VA_ARGS__) const { return result; } \
-  }
-
-TANDEM_VECTOR_FUNCTION(Add, hn::Add(a, b), auto a, auto b);
-TANDEM_VECTOR_FUNCTION(Subtract, hn::Sub(a, b), auto a, auto b);
-TANDEM_VECTOR_FUNCTION(Multiply, hn::Mul(a, b), auto a, auto b);
-TANDEM_VECTOR_FUNCTION(Divide, hn::Div(a, b), auto a, auto b);
-TANDEM_VECTOR_FUNCTION(MultiplyAdd, hn::Add(hn::Mul(a, b), c), auto a, auto b, auto c);
-TANDEM_VECTOR_FUNCTION(Maximum, hn::IfThenElse(hn::Or(hn::Ge(a, b), hn::IsNaN(a)), a, b), auto a,
-                       auto b);
-TANDEM_VECTOR_FUNCTION(Minimum, hn::IfThenElse(hn::Or(hn::Le(a, b), hn::IsNaN(a)), a, b), auto a,
-                       auto b);
-TANDEM_VECTOR_FUNCTION(Negative, hn::Neg(x), auto x);
-TANDEM_VECTOR_FUNCTION(Abs, hn::Abs(x), auto x);
-TANDEM_VECTOR_FUNCTION(Square, hn::Mul(x, x), auto x);
-TANDEM_VECTOR_FUNCTION(Sqrt, hn::Sqrt(x), auto x);
-TANDEM_VECTOR_FUNCTION(Rsqrt, hn::Div(hn::Set(d, 1.0F), hn::Sqrt(x)), auto x);
-TANDEM_VECTOR_FUNCTION(Relu, hn::IfThenZeroElse(hn::Le(x, hn::Zero(d)), x), auto x);
-TANDEM_VECTOR_FUNCTION(ReluGradient, hn::IfThenZeroElse(hn::Le(y, hn::Zero(d)), g), auto g, auto y);
-#undef TANDEM_VECTOR_FUNCTION
-
 // The compiler vectorises this for bf16. For f16 it only finishes what the instructions leave.
 template <class From, class To>
 void convert(const void* const* inputs, void* output, int64_t count) {
@@ -128,8 +103,8 @@ void convert(const void* const* inputs, void* output, int64_t count) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON
   const hn::ScalableTag<float> wide;
   const hn::Rebind<hwy::float16_t, decltype(wide)> narrow;
-  for (const auto lanes = static_cast<int64_t>(hn::Lanes(wide));
-       (std::is_same_v<From, Half> || std::is_same_v<To, Half>) && i + lanes <= count; i += lanes) {
+  for (; (std::is_same_v<From, Half> || std::is_same_v<To, Half>) && i + lanes <= count;
+       i += lanes) {
     if constexpr (std::is_same_v<From, Half>) {
       const auto halves = hn::LoadU(narrow, reinterpret_cast<const hwy::float16_t*>(in + i));
       hn::StoreU(hn::PromoteTo(wide, halves), wide, out + i);
@@ -170,6 +145,8 @@ Routine find(const Op& op) {
       {&ops::sigmoid, map<Sigmoid, 0>},
       {&ops::relu, map<Relu, 0>},
       {&ops::relu_gradient, map<ReluGradient, 0, 1>},
+      {&ops::leaky_relu, map<LeakyRelu, 0, 1>},
+      {&ops::leaky_relu_gradient, map<LeakyReluGradient, 0, 1, 2>},
   });
   for (const auto& [owner, routine] : routines) {
     if (owner == &op) return routine;

@@ -99,7 +99,7 @@ class WidenedKernel final : public Kernel {
   }
 
  private:
-  static constexpr size_t max_operands = 5;
+  static constexpr size_t max_operands = 10;
 
   // An operand that the f32 kernel sees in the workspace.
   struct Staged {

@@ -1,5 +1,5 @@
-// The three convolution ops by Winograd's method. A thread takes a block of tiles through both
-// transforms and the products at once, so the points stay in its cache.
+// The convolution by Winograd's method. The input's gradient is a convolution of the upstream one,
+// with the filters mirrored and their channel axes swapped.
 #include "tandem/ops/cpu/winograd.h"
 
 #include "tandem/runtime/hash.h"
@@ -7,294 +7,216 @@
 namespace tandem::cpu_backend::winograd {
 namespace {
 
-constexpr int64_t taps = int64_t{filter_side} * filter_side;
-constexpr int64_t max_panel_width = 64;
-constexpr int64_t chunk_columns = 64;
+constexpr int64_t block_tiles = 10 * tile_rows;
 
-// Filters of more channel pairs than this do not fit in L2 as points.
-constexpr int64_t cached_pairs = int64_t{64} * 64;
+// The products of this many tiles times columns, for each point, stay in L2.
+constexpr int64_t chunk_products = 48 * int64_t{64};
 
-// An odd number of cache lines, so that the 36 streams fall in different sets.
-int64_t point_stride(int64_t elements) { return staging_pitch(elements); }
-
-std::vector<int64_t> row_offsets(int64_t rows, int64_t pitch) {
-  std::vector<int64_t> offsets(rows);
-  for (int64_t row = 0; row < rows; ++row) offsets[row] = row * pitch;
-  return offsets;
+// Writes the filters of `channel_multiple` columns, at one depth, as [tap][column].
+void gather_filters(const float* first, const Strides& strides, bool is_gradient, float* target) {
+  const int64_t run = strides[2] == filter_side * strides[3] ? taps : filter_side;
+  for (int64_t tap = 0; tap < taps; tap += run) {
+    copy_matrix<float>(
+        {first + (tap / filter_side * strides[2]), strides[3], strides[is_gradient ? 1 : 0]}, run,
+        channel_multiple, target + ((is_gradient ? taps - 1 - tap : tap) * channel_multiple),
+        is_gradient ? -channel_multiple : channel_multiple);
+  }
 }
 
-// Threads share out the tiles where there are many, and otherwise the output channels.
-struct Shares {
-  Shares(int64_t tiles, int64_t depth, int64_t columns, int threads)
-      : tiles_(tiles), columns_(columns), by_columns_(tiles < columns) {
-    parts = parts_for_product(
-        threads, static_cast<double>(tiles * points) * static_cast<double>(depth * columns));
-    parts = static_cast<int>(
-        std::min<int64_t>(parts, by_columns_ ? ceil_div(columns, panel_width()) : tiles));
-  }
-
-  Range tiles(int part) const {
-    return by_columns_ ? Range{0, tiles_} : piece_of(tiles_, parts, part);
-  }
-  Range columns(int part) const {
-    return by_columns_ ? piece_of(columns_, parts, part, panel_width()) : Range{0, columns_};
-  }
-  int tile_shares() const { return by_columns_ ? 1 : parts; }
-
-  // Calls `body(block)` for even blocks of the part's tiles.
-  void for_each_block(int part, int64_t most, const auto& body) const {
-    const Range own = tiles(part);
-    const int64_t blocks = ceil_div(own.size, most);
-    for (int64_t index = 0; index < blocks; ++index) {
-      const Range block = piece_of(own.size, blocks, index, tile_rows);
-      body(Range{own.begin + block.begin, block.size});
-    }
-  }
-
-  int parts;
-
- private:
-  int64_t tiles_, columns_;
-  bool by_columns_;
-};
-
-// The input's gradient is a convolution of the upstream one, with the filters mirrored and their
-// channel axes swapped.
+// Where there are many tiles, each thread takes blocks of them through both transforms and the
+// products, so that the points stay in its cache. Where there are few, reading the filters is much
+// of the work: the threads transform all the patches together, and then share out the columns.
 class Convolution final : public Kernel {
  public:
-  explicit Convolution(const KernelRequest& request)
-      : source_(request.inputs[0].shape()),
-        output_(request.outputs[0].shape()),
+  Convolution(const KernelRequest& request, Form form)
+      : method_(method_of(form)),
         epilogue_(request.attrs[0]),
-        tiles_(output_),
-        shares_(tiles_.count(), source_[1], output_[1], request.threads),
-        block_(source_[1] * output_[1] <= cached_pairs ? 4 * tile_rows : 10 * tile_rows),
-        patch_stride_(point_stride(block_ * source_[1])),
-        product_stride_(point_stride(block_ * chunk_columns)),
-        filter_stride_(point_stride(source_[1] * round_up(output_[1], panel_width()))),
-        product_rows_(row_offsets(block_, std::min(chunk_columns, output_[1]))),
-        zeros_(source_[1]) {
+        patches_{request.inputs[0].shape(),
+                 method_.result.side * request.attrs.as<ConvAttrs>().window.stride.height, 0},
+        results_{request.outputs[0].shape(), method_.result.side, 0},
+        tiles_(results_.image, method_.result.side),
+        depth_(patches_.image[1]),
+        columns_(results_.image[1]),
+        width_(panel_width()),
+        parts_(parts_for_product(request.threads,
+                                 static_cast<double>(tiles_.count() * method_.points()) *
+                                     static_cast<double>(depth_ * columns_))),
+        shares_columns_(tiles_.count() <= block_tiles / 2 * parts_ &&
+                        columns_ >= std::max(parts_ * width_, 2 * tiles_.count())),
+        tasks_(count_tasks()),
+        block_(shares_columns_ ? tiles_.count()
+                               : ceil_div(ceil_div(tiles_.count(), tile_rows), tasks_) * tile_rows),
+        chunk_(std::min(round_up(ceil_div(chunk_products, block_), 64), columns_)),
+        patch_stride_(point_stride(block_ * depth_)),
+        product_stride_(point_stride(block_ * chunk_)),
+        filter_stride_(point_stride(depth_ * round_up(columns_, width_))),
+        product_rows_(row_offsets(block_, chunk_)),
+        zeros_(depth_) {
     const Padding2d padding = request.attrs.as<ConvAttrs>().window.padding;
     const bool is_gradient = &request.op == &ops::conv2d_input_gradient;
-    origin_ = is_gradient ? Size2d(padding.top - 2, padding.left - 2)
-                          : Size2d(-padding.top, -padding.left);
-    workspace_bytes = shares_.parts * part_elements() * int64_t{sizeof(float)};
+    patches_.origin = is_gradient ? Size2d(padding.top - 2, padding.left - 2)
+                                  : Size2d(-padding.top, -padding.left);
+    workspace_bytes = (parts_ * product_stride_ + (shares_columns_ ? 1 : parts_) * patch_stride_) *
+                      method_.points() * int64_t{sizeof(float)};
     packing = pack_filters(request.inputs[1], is_gradient, request.threads);
-    allow_overwriting_residual(*this, request);
+    allow_overwriting(*this, request, Epilogue::residual | Epilogue::skip);
   }
 
   void run(const Buffers& buffers) const override {
-    parallel_for(shares_.parts, shares_.parts, [&](int64_t, int64_t, int part) {
-      float* patches = reinterpret_cast<float*>(buffers.workspace) + (part * part_elements());
-      shares_.for_each_block(part, block_, [&](Range block) {
-        run_block(buffers, block, shares_.columns(part), patches);
+    const auto products = [&](int part) {
+      return reinterpret_cast<float*>(buffers.workspace) +
+             (part * method_.points() * product_stride_);
+    };
+    const auto patches = [&](int part) {
+      return products(parts_) + (part * method_.points() * patch_stride_);
+    };
+    if (!shares_columns_) {
+      share_tasks(parts_, tasks_, [&](int64_t task, int part) {
+        const Range block = piece_of(tiles_.count(), tasks_, task, tile_rows);
+        read_patches(buffers, block, patches(part));
+        write_results(buffers, block, {0, columns_}, patches(part), products(part));
       });
+      return;
+    }
+    parallel_for(parts_, block_, [&](int64_t begin, int64_t end, int) {
+      read_patches(buffers, {begin, end - begin}, patches(0) + (begin * depth_));
+    });
+    share_tasks(parts_, tasks_, [&](int64_t task, int part) {
+      write_results(buffers, {0, block_}, piece_of(columns_, tasks_, task, width_), patches(0),
+                    products(part));
     });
   }
 
  private:
-  int64_t part_elements() const { return points * (patch_stride_ + product_stride_); }
+  // Every block of tiles reads all the filters, so blocks are small only where those are.
+  int64_t count_tasks() const {
+    const int64_t wanted = parts_ == 1 ? 1 : tasks_per_part * parts_;
+    if (shares_columns_) return round_up(std::clamp<int64_t>(columns_ / 64, 1, wanted), parts_);
+    const int64_t least_tiles =
+        depth_ * columns_ <= 128 * int64_t{128} ? 3 * tile_rows : 6 * tile_rows;
+    const int64_t blocks = std::max(ceil_div(tiles_.count(), block_tiles),
+                                    std::min(wanted, tiles_.count() / least_tiles));
+    return std::min(round_up(blocks, parts_), ceil_div(tiles_.count(), tile_rows));
+  }
 
-  void run_block(const Buffers& buffers, Range block, Range columns, float* patches) const {
-    const int64_t depth = source_[1];
-    const int64_t width = panel_width();
-    float* products = patches + (points * patch_stride_);
+  void read_patches(const Buffers& buffers, Range block, float* patches) const {
     for (int64_t i = 0; i < block.size; ++i) {
-      tiles_.transform<patch_side>(block.begin + i, buffers.in<float>(0), source_, origin_,
-                                   zeros_.data(), depth, patches + (i * depth),
-                                   {patch_stride_, width});
+      tiles_.read(block.begin + i, patches_, method_.patch, buffers.in<float>(0), zeros_.data(),
+                  depth_, patches + (i * depth_), {patch_stride_, depth_, 0});
     }
-    for (int64_t done = 0; done < columns.size; done += chunk_columns) {
-      const Range chunk{columns.begin + done, std::min(chunk_columns, columns.size - done)};
-      for (int64_t point = 0; point < points; ++point) {
-        multiply(
-            Block<float>{block.size,
-                         chunk.size,
-                         depth,
-                         {patches + (point * patch_stride_), depth, 1},
-                         buffers.in<float>(1) + (point * filter_stride_) + (chunk.begin * depth),
-                         depth * width,
-                         products + (point * product_stride_),
-                         product_rows_.data(),
-                         {}});
+  }
+
+  void write_results(const Buffers& buffers, Range block, Range columns, const float* patches,
+                     float* products) const {
+    const int64_t end = columns.begin + columns.size;
+    const Upcoming next_image =
+        tiles_.rows_of({block.begin + block.size, block.size}, patches_, buffers.in<float>(0));
+    const Upcoming output =
+        shares_columns_ ? Upcoming() : tiles_.rows_of(block, results_, buffers.out<float>());
+    for (int64_t column = columns.begin; column < end; column += chunk_) {
+      const int64_t count = std::min(chunk_, end - column);
+      for (int64_t point = 0; point < method_.points(); ++point) {
+        const float* filters = buffers.in<float>(1) + (point * filter_stride_) + (column * depth_);
+        multiply(Block<float>{block.size,
+                              count,
+                              depth_,
+                              {patches + (point * patch_stride_), depth_, 1},
+                              filters,
+                              depth_ * width_,
+                              products + (point * product_stride_),
+                              product_rows_.data(),
+                              {},
+                              filters + filter_stride_,
+                              column == 0 ? std::array{next_image.share(method_.points(), point),
+                                                       output.share(method_.points(), point)}
+                                          : std::array<Upcoming, 2>()});
       }
-      const auto finish = Finish<float>::of(epilogue_, buffers).from_column(chunk.begin);
+      const auto finish = Finish<float>::of(epilogue_, buffers).from_column(column);
       for (int64_t i = 0; i < block.size; ++i) {
-        from_points(tile_side, products + product_rows_[i], product_stride_, chunk.size,
-                    buffers.out<float>() + chunk.begin,
-                    tiles_.offsets<tile_side>(block.begin + i, output_, 0).data(), finish);
+        std::array<int64_t, max_points> offsets;
+        tiles_.for_each_pixel(block.begin + i, results_, method_.result.side,
+                              [&](int64_t pixel, int64_t offset) { offsets[pixel] = offset; });
+        method_.result.run(products + product_rows_[i], product_stride_, count,
+                           buffers.out<float>() + column, offsets.data(), finish);
       }
     }
   }
 
   // For each point, the panels of a [depth,columns] matrix.
   Packing pack_filters(const Spec& weight, bool is_gradient, int threads) const {
-    const int64_t depth = source_[1];
-    const int64_t columns = output_[1];
-    const int64_t width = panel_width();
-    const auto body = [=, strides = weight.strides(), stride = filter_stride_,
+    const int64_t groups = columns_ / channel_multiple;
+    const auto body = [=, strides = weight.strides(), transform = method_.factor, depth = depth_,
+                       width = width_, stride = filter_stride_,
                        parts = useful_parts(threads, 4 * weight.numel())](const Buffers& buffers) {
-      parallel_for(parts, ceil_div(columns, width) * depth, [&](int64_t begin, int64_t end, int) {
-        std::array<std::array<float, max_panel_width>, taps> staged;
+      parallel_for(parts, groups * depth, [&](int64_t begin, int64_t end, int) {
+        std::array<float, taps * channel_multiple> filters;
         std::array<const float*, taps> pixels;
-        for (int64_t tap = 0; tap < taps; ++tap)
-          pixels[tap] = staged[is_gradient ? taps - 1 - tap : tap].data();
-        for (int64_t row = begin; row < end; ++row) {
-          for (int64_t j = 0, column = row / depth * width; j < width; ++j, ++column) {
-            const float* filter = buffers.in<float>(0) +
-                                  (row % depth * strides[is_gradient ? 0 : 1]) +
-                                  (std::min(column, columns - 1) * strides[is_gradient ? 1 : 0]);
-#pragma GCC unroll 9
-            for (int64_t tap = 0; tap < taps; ++tap)
-              staged[tap][j] =
-                  filter[(tap / filter_side * strides[2]) + (tap % filter_side * strides[3])];
-          }
-          to_points(filter_side, pixels.data(), width, buffers.out<float>() + (row * width),
-                    {stride, width});
+        for (int64_t tap = 0; tap < taps; ++tap) pixels[tap] = &filters[tap * channel_multiple];
+        for (int64_t task = begin; task < end; ++task) {
+          const int64_t k = task % depth;
+          const int64_t column = task / depth * channel_multiple;
+          gather_filters(buffers.in<float>(0) + (k * strides[is_gradient ? 0 : 1]) +
+                             (column * strides[is_gradient ? 1 : 0]),
+                         strides, is_gradient, filters.data());
+          transform.run(
+              pixels.data(), channel_multiple,
+              buffers.out<float>() + (((column / width * depth) + k) * width) + (column % width),
+              {stride, channel_multiple, 0});
         }
       });
     };
-    return {1, points * filter_stride_ * int64_t{sizeof(float)},
-            detail::hash_mix(weight.hash(), is_gradient ? 'W' : 'w'), make_kernel(body)};
+    const uint64_t layout = detail::hash_mix(detail::hash_mix(weight.hash(), method_.points()),
+                                             is_gradient ? 'W' : 'w');
+    return {1, method_.points() * filter_stride_ * int64_t{sizeof(float)}, layout,
+            make_kernel(body)};
   }
 
-  Shape source_, output_;
+  Method method_;
   int64_t epilogue_;
-  Size2d origin_;
+  Tiles::Squares patches_, results_;
   Tiles tiles_;
-  Shares shares_;
-  int64_t block_, patch_stride_, product_stride_, filter_stride_;
+  int64_t depth_, columns_, width_;
+  int parts_;
+  bool shares_columns_;
+  int64_t tasks_, block_, chunk_, patch_stride_, product_stride_, filter_stride_;
   std::vector<int64_t> product_rows_;
-  std::vector<float> zeros_;
-};
-
-// At each point, the patches' transpose times the upstream tiles, summed over all tiles.
-class WeightGradient final : public Kernel {
- public:
-  explicit WeightGradient(const KernelRequest& request)
-      : image_(request.inputs[0].shape()),
-        upstream_(request.inputs[1].shape()),
-        tiles_(upstream_),
-        shares_(tiles_.count(), image_[1], upstream_[1], request.threads),
-        block_(image_[1] * upstream_[1] <= cached_pairs ? 8 * tile_rows : 20 * tile_rows),
-        patch_pitch_(staging_pitch(image_[1])),
-        patch_stride_(point_stride(block_ * patch_pitch_)),
-        tile_stride_(point_stride(block_ * chunk_columns)),
-        sum_stride_(point_stride(image_[1] * upstream_[1])),
-        sum_rows_(row_offsets(image_[1], upstream_[1])),
-        zeros_(std::max(image_[1], chunk_columns)) {
-    const Padding2d padding = request.attrs.as<ConvAttrs>().window.padding;
-    origin_ = {-padding.top, -padding.left};
-    workspace_bytes =
-        ((shares_.parts * part_elements()) + (shares_.tile_shares() * sum_elements())) *
-        int64_t{sizeof(float)};
-  }
-
-  void run(const Buffers& buffers) const override {
-    auto* staging = reinterpret_cast<float*>(buffers.workspace);
-    float* sums = staging + (shares_.parts * part_elements());
-    parallel_for(shares_.parts, shares_.parts, [&](int64_t, int64_t, int part) {
-      shares_.for_each_block(part, block_, [&](Range block) {
-        add_block(buffers, block, shares_.columns(part), block.begin == shares_.tiles(part).begin,
-                  staging + (part * part_elements()),
-                  sums + (part % shares_.tile_shares() * sum_elements()));
-      });
-    });
-    parallel_for(shares_.parts, image_[1], [&](int64_t begin, int64_t end, int) {
-      for (int64_t channel = begin; channel < end; ++channel)
-        collect(sums, channel, buffers.out<float>());
-    });
-  }
-
- private:
-  int64_t part_elements() const { return points * (patch_stride_ + tile_stride_); }
-  int64_t sum_elements() const { return points * sum_stride_; }
-
-  void add_block(const Buffers& buffers, Range block, Range columns, bool is_first, float* patches,
-                 float* sums) const {
-    const int64_t width = panel_width();
-    float* tiles = patches + (points * patch_stride_);
-    for (int64_t i = 0; i < block.size; ++i) {
-      tiles_.transform<patch_side>(block.begin + i, buffers.in<float>(0), image_, origin_,
-                                   zeros_.data(), image_[1], patches + (i * patch_pitch_),
-                                   {patch_stride_, width});
-    }
-    for (int64_t done = 0; done < columns.size; done += chunk_columns) {
-      const Range chunk{columns.begin + done, std::min(chunk_columns, columns.size - done)};
-      for (int64_t i = 0; i < block.size; ++i) {
-        tiles_.transform<tile_side>(block.begin + i, buffers.in<float>(1) + chunk.begin, upstream_,
-                                    0, zeros_.data(), chunk.size, tiles + (i * width),
-                                    {tile_stride_, block.size * width});
-      }
-      for (int64_t point = 0; point < points; ++point) {
-        float* c = sums + (point * sum_stride_) + chunk.begin;
-        multiply(Block<float>{image_[1],
-                              chunk.size,
-                              block.size,
-                              {patches + (point * patch_stride_), 1, patch_pitch_},
-                              tiles + (point * tile_stride_),
-                              block.size * width,
-                              c,
-                              sum_rows_.data(),
-                              {.addend = is_first ? nullptr : c}});
-      }
-    }
-  }
-
-  // Sums the shares' filters of one input channel, and writes them as [out][in][tap].
-  void collect(const float* sums, int64_t channel, float* weight) const {
-    std::array<float, taps * chunk_columns> filters;
-    std::array<int64_t, taps> offsets;
-    for (int64_t tap = 0; tap < taps; ++tap) offsets[tap] = tap * chunk_columns;
-    for (int64_t first = 0; first < upstream_[1]; first += chunk_columns) {
-      const int64_t count = std::min(chunk_columns, upstream_[1] - first);
-      for (int64_t share = 0; share < shares_.tile_shares(); ++share) {
-        from_points(filter_side, sums + (share * sum_elements()) + sum_rows_[channel] + first,
-                    sum_stride_, count, filters.data(), offsets.data(),
-                    {.addend = share == 0 ? nullptr : filters.data()});
-      }
-      for (int64_t j = 0; j < count; ++j) {
-        for (int64_t tap = 0; tap < taps; ++tap)
-          weight[((((first + j) * image_[1]) + channel) * taps) + tap] = filters[offsets[tap] + j];
-      }
-    }
-  }
-
-  Shape image_, upstream_;
-  Size2d origin_;
-  Tiles tiles_;
-  Shares shares_;
-  int64_t block_, patch_pitch_, patch_stride_, tile_stride_, sum_stride_;
-  std::vector<int64_t> sum_rows_;
   std::vector<float> zeros_;
 };
 
 }  // namespace
 
-// With few tiles, reading filters four times the size costs more than the products save. So does
-// computing tiles that lie mostly outside the image.
-bool suits(const KernelRequest& request) {
+// Filters grow as points: 1.8, 4 or 9 times. With few tiles, reading them costs more than the
+// products save. So does computing tiles that lie mostly outside the image. The strided form saves
+// less, so it needs more channels to pay for its transforms.
+std::optional<Form> best_form(const KernelRequest& request) {
   const auto attrs = request.attrs.as<ConvAttrs>();
   const auto is = [](Size2d size, int64_t side) {
     return size.height == side && size.width == side;
   };
+  const bool gives_weight = &request.op == &ops::conv2d_weight_gradient;
   const Spec& source = request.inputs[0];
-  const Spec& tiled =
-      &request.op == &ops::conv2d_weight_gradient ? request.inputs[1] : request.outputs[0];
-  const int64_t tiles = Tiles(tiled.shape()).count();
-  return request.settings.winograd && source.dtype() == f32 && attrs.groups == 1 &&
-         source.numel() != 0 && tiled.numel() != 0 && is(attrs.window.size, filter_side) &&
-         is(attrs.window.stride, 1) && is(attrs.window.dilation, 1) &&
-         source.shape()[1] % channel_multiple == 0 && tiled.shape()[1] % channel_multiple == 0 &&
-         tiles >= 2 * tile_rows && tiled.numel() / tiled.shape()[1] >= 8 * tiles;
+  const Spec& tiled = gives_weight ? request.inputs[1] : request.outputs[0];
+  if (!request.settings.winograd || source.dtype() != f32 || attrs.groups != 1 ||
+      source.numel() == 0 || tiled.numel() == 0 || !is(attrs.window.size, filter_side) ||
+      !is(attrs.window.dilation, 1) || source.shape()[1] % channel_multiple != 0 ||
+      tiled.shape()[1] % channel_multiple != 0)
+    return std::nullopt;
+  const auto fills = [&](int64_t least_tiles, int64_t side, double least_share) {
+    const int64_t tiles = Tiles(tiled.shape(), side).count();
+    const int64_t pixels = tiled.numel() / tiled.shape()[1];
+    return tiles >= least_tiles &&
+           static_cast<double>(pixels) >= least_share * static_cast<double>(tiles * side * side);
+  };
+  if (is(attrs.window.stride, 2) && &request.op == &ops::conv2d && source.shape()[1] >= 64 &&
+      fills(32, 4, 0.8))
+    return Form::stride_of_two;
+  if (!is(attrs.window.stride, 1)) return std::nullopt;
+  if (fills(12, 4, 0.5)) return gives_weight ? Form::weight_gradient : Form::tiles_of_four;
+  return !gives_weight && fills(12, 2, 0.5) ? std::optional(Form::tiles_of_two) : std::nullopt;
 }
 
-KernelPtr prepare_conv(const KernelRequest& request) {
-  return std::make_unique<Convolution>(request);
-}
-
-KernelPtr prepare_weight_gradient(const KernelRequest& request) {
-  return std::make_unique<WeightGradient>(request);
+KernelPtr prepare_conv(const KernelRequest& request, Form form) {
+  return std::make_unique<Convolution>(request, form);
 }
 
 }  // namespace tandem::cpu_backend::winograd

@@ -1,6 +1,7 @@
-// Winograd's F(4x4, 3x3) (Lavin and Gray, 2015). A 6x6 patch and a 3x3 filter are each turned into
-// 36 points. Their product, point by point and summed over channels, turns into 4x4 outputs, for a
-// quarter of the multiplications. So a convolution is 36 matrix products between two transforms.
+// Winograd's method for 3x3 filters (Lavin and Gray, 2015). A square patch and a filter are each
+// turned into as many points as the patch has pixels. Their product, point by point and summed over
+// channels, turns into a tile of outputs. So a convolution is one matrix product for each point,
+// between two transforms.
 #pragma once
 
 #include "tandem/ops/conv.h"
@@ -8,76 +9,122 @@
 
 namespace tandem::cpu_backend::winograd {
 
-inline constexpr int patch_side = 6;
-inline constexpr int tile_side = 4;
 inline constexpr int filter_side = 3;
-inline constexpr int points = patch_side * patch_side;
+inline constexpr int64_t taps = int64_t{filter_side} * filter_side;
+inline constexpr int max_points = 81;
 
 /// Every count of channels is a multiple of this, which is whole vectors on any CPU.
 inline constexpr int64_t channel_multiple = 16;
 
-/// Where the points of a run of channels go. Channels lie in runs of `panel_width()`.
+/// Where points go. Each one's channels lie in runs, `run_stride` apart.
 struct PointLayout {
   int64_t point_stride;
-  int64_t panel_stride;
+  int64_t run, run_stride;
 };
 
-/// From `side` x `side` pixels, row by row: a patch, a tile of an upstream gradient, or a filter.
-void to_points(int side, const float* const* pixels, int64_t channels, float* target,
-               PointLayout layout);
+/// An odd number of cache lines, so that the points' streams fall in different sets.
+constexpr int64_t point_stride(int64_t elements) { return staging_pitch(elements); }
 
-/// To `side` x `side` pixels: a tile, or a filter's gradient. Pixel i lies at `offsets[i]` in
-/// `target` and in the addend, or is dropped if that is negative.
-void from_points(int side, const float* source, int64_t point_stride, int64_t channels,
-                 float* target, const int64_t* offsets, const Finish<float>& finish);
+inline std::vector<int64_t> row_offsets(int64_t rows, int64_t pitch) {
+  std::vector<int64_t> offsets(rows);
+  for (int64_t row = 0; row < rows; ++row) offsets[row] = row * pitch;
+  return offsets;
+}
 
-/// The tiles that cover a batch of channels-last images, numbered row by row.
+/// Transforms a square of pixels, which are listed row by row.
+struct ToPoints {
+  int side;
+  void (*run)(const float* const* pixels, int64_t channels, float* target, PointLayout layout);
+};
+
+/// Transforms to a square. Pixel i lies at `offsets[i]` in `target` and in the epilogue's operands,
+/// or is dropped if that is negative.
+struct FromPoints {
+  int side;
+  void (*run)(const float* source, int64_t point_stride, int64_t channels, float* target,
+              const int64_t* offsets, const Finish<float>& finish);
+};
+
+/// The transforms of the two factors, and of their product.
+struct Method {
+  ToPoints patch, factor;
+  FromPoints result;
+
+  int64_t points() const { return int64_t{patch.side} * patch.side; }
+};
+
+enum class Form : uint8_t {
+  tiles_of_two,     ///< F(2x2, 3x3): 16 products where the plain sum has 36.
+  tiles_of_four,    ///< F(4x4, 3x3): 36 for 144.
+  stride_of_two,    ///< 4x4 outputs: 81 for 144.
+  weight_gradient,  ///< F(3x3, 4x4), whose second factor is a tile of the upstream gradient.
+};
+Method method_of(Form form);
+
+/// The square tiles that cover a batch of channels-last images, numbered row by row.
 class Tiles {
  public:
-  explicit Tiles(const Shape& covered)
-      : rows_(ceil_div(covered[2], tile_side)),
-        columns_(ceil_div(covered[3], tile_side)),
+  Tiles(const Shape& covered, int64_t side)
+      : rows_(ceil_div(covered[2], side)),
+        columns_(ceil_div(covered[3], side)),
         count_(covered[0] * rows_ * columns_) {}
 
   int64_t count() const { return count_; }
 
-  /// The offsets of `Side` x `Side` pixels of `image`, from `origin` past the tile's corner. Those
-  /// outside it are negative.
-  template <int Side>
-  std::array<int64_t, size_t{Side} * Side> offsets(int64_t tile, const Shape& image,
-                                                   Size2d origin) const {
-    const int64_t top = (tile / columns_ % rows_ * tile_side) + origin.height;
-    const int64_t left = (tile % columns_ * tile_side) + origin.width;
-    const int64_t first_row = tile / columns_ / rows_ * image[2];
-    std::array<int64_t, size_t{Side} * Side> found;
-    for (int64_t y = top, i = 0; y < top + Side; ++y) {
-      for (int64_t x = left; x < left + Side; ++x) {
-        const bool is_inside = y >= 0 && y < image[2] && x >= 0 && x < image[3];
-        found[i++] = is_inside ? (((first_row + y) * image[3]) + x) * image[1] : -1;
-      }
+  /// The square of an image that belongs to each tile.
+  struct Squares {
+    Shape image;
+    int64_t step;  ///< From one tile's square to the next.
+    Size2d origin;
+  };
+
+  /// Calls `visit(i, offset)` for the square's pixels. Those outside the image get -1.
+  void for_each_pixel(int64_t tile, const Squares& squares, int side, const auto& visit) const {
+    const int64_t channels = squares.image[1], height = squares.image[2], width = squares.image[3];
+    const int64_t line = tile / columns_;
+    const int64_t top = (line % rows_ * squares.step) + squares.origin.height;
+    const int64_t left = (tile % columns_ * squares.step) + squares.origin.width;
+    const int64_t first_row = line / rows_ * height;
+    for (int64_t y = top, i = 0; y < top + side; ++y) {
+      const int64_t readable = y >= 0 && y < height ? width : 0;
+      for (int64_t x = left, offset = (((first_row + y) * width) + x) * channels; x < left + side;
+           ++x, offset += channels)
+        visit(i++, x >= 0 && x < readable ? offset : -1);
     }
-    return found;
   }
 
-  /// Transforms `channels` of those pixels of `data`, with `zeros` for the ones outside.
-  template <int Side>
-  void transform(int64_t tile, const float* data, const Shape& image, Size2d origin,
-                 const float* zeros, int64_t channels, float* target, PointLayout layout) const {
-    std::array<const float*, size_t{Side} * Side> pixels;
-    std::ranges::transform(offsets<Side>(tile, image, origin), pixels.begin(),
-                           [&](int64_t offset) { return offset < 0 ? zeros : data + offset; });
-    to_points(Side, pixels.data(), channels, target, layout);
+  /// Transforms `channels` of the tile's square of `data`, with `zeros` for the pixels outside.
+  void read(int64_t tile, const Squares& squares, ToPoints transform, const float* data,
+            const float* zeros, int64_t channels, float* target, PointLayout layout) const {
+    std::array<const float*, max_points> pixels;
+    for_each_pixel(tile, squares, transform.side, [&](int64_t i, int64_t offset) {
+      pixels[i] = offset < 0 ? zeros : data + offset;
+    });
+    transform.run(pixels.data(), channels, target, layout);
+  }
+
+  /// The whole rows of `data` that are new to the squares of these tiles.
+  Upcoming rows_of(Range tiles, const Squares& squares, const float* data) const {
+    const Shape& image = squares.image;
+    if (!Upcoming::pays_for(image[0] * image[1] * image[2] * image[3])) return {};
+    const auto row_after = [&](int64_t tile) {
+      const int64_t lines = ceil_div(std::min(tile, count_), columns_);
+      return (lines / rows_ * image[2]) + (lines % rows_ * squares.step);
+    };
+    const int64_t first = row_after(tiles.begin);
+    const int64_t pitch = image[3] * image[1];
+    return {data + (first * pitch), (row_after(tiles.begin + tiles.size) - first) * pitch};
   }
 
  private:
   int64_t rows_, columns_, count_;
 };
 
-/// Whether it applies to one of the three convolution ops, and is the quicker.
-bool suits(const KernelRequest& request);
+/// The form that is quickest for one of the three convolution ops, unless that is the plain sum.
+std::optional<Form> best_form(const KernelRequest& request);
 
 /// The convolution, and the gradient of its input.
-KernelPtr prepare_conv(const KernelRequest& request);
+KernelPtr prepare_conv(const KernelRequest& request, Form form);
 KernelPtr prepare_weight_gradient(const KernelRequest& request);
 
 }  // namespace tandem::cpu_backend::winograd

@@ -1,11 +1,23 @@
 #include "tandem/ops/cuda/contraction.h"
 
-#include "tandem/ops/activation.h"
-#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/epilogue.h"
 #include "tandem/runtime/hash.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem::cuda_backend {
+namespace {
+
+// The bias, shaped to broadcast against the output.
+Spec along_channels(const KernelRequest& request) {
+  const Spec& output = request.outputs[0];
+  const int axis = resolve_axis(
+      "bias", request.op.contraction.value_or(Contraction()).output_channel_axis, output);
+  Shape shape = Shape::filled(output.rank(), 1);
+  shape[axis] = output.shape()[axis];
+  return {output.dtype(), shape, output.device()};
+}
+
+}  // namespace
 
 int64_t ContractionKernel::reserve(int64_t bytes) {
   return std::exchange(workspace_bytes, workspace_bytes + round_up(bytes, Backend::alignment));
@@ -34,32 +46,28 @@ void ContractionKernel::finish_with(const KernelRequest& request, int64_t steps)
   if (steps == 0) return;
   const Spec& output = request.outputs[0];
   std::vector<Spec> inputs{output};
-  if ((steps & Epilogue::bias) != 0) {
-    const int axis = resolve_axis(
-        "bias", request.op.contraction.value_or(Contraction()).output_channel_axis, output);
-    Shape along_channels = Shape::filled(output.rank(), 1);
-    along_channels[axis] = output.shape()[axis];
-    inputs.emplace_back(output.dtype(), along_channels, output.device());
-    epilogue_inputs_.push_back(2);
-  }
-  if ((steps & Epilogue::residual) != 0) {
-    inputs.push_back(output);
-    epilogue_inputs_.push_back(request.inputs.size() - 1);
-  }
-  Program program{static_cast<int>(inputs.size()), {}, {0}, output};
-  const auto then = [&](const Op& op, std::vector<int> operands) {
-    operands.insert(operands.begin(), program.outputs[0]);
+  Program program{
+      1 + std::popcount(static_cast<uint64_t>(steps & ~Epilogue::relu)), {}, {0}, output};
+  for (const detail::EpilogueStep& step : detail::epilogue_steps) {
+    using enum detail::EpilogueStep::Operand;
+    if ((steps & step.flag) == 0) continue;
+    std::vector<int> operands{program.outputs[0]};
+    if (step.operand != none) {
+      operands.push_back(static_cast<int>(inputs.size()));
+      const size_t input =
+          epilogue_inputs_.emplace_back(detail::epilogue_input(request.attrs[0], step.flag));
+      inputs.push_back(step.operand == per_channel ? along_channels(request)
+                                                   : request.inputs[input]);
+    }
     program.outputs[0] = program.inputs + static_cast<int>(program.steps.size());
-    program.steps.push_back({&op, std::move(operands), output.dtype()});
-  };
-  for (int addend = 1; addend < program.inputs; ++addend) then(ops::add, {addend});
-  if ((steps & Epilogue::relu) != 0) then(ops::relu, {});
+    program.steps.push_back({step.op, std::move(operands), output.dtype()});
+  }
   epilogue_ = prepare_program(*gpu, program, inputs);
 }
 
 void ContractionKernel::finish(const Buffers& buffers) const {
   if (!epilogue_) return;
-  std::array<const void*, 3> inputs{buffers.outputs[0]};
+  std::array<const void*, detail::epilogue_steps.size()> inputs{buffers.outputs[0]};
   for (size_t i = 0; i < epilogue_inputs_.size(); ++i)
     inputs[i + 1] = buffers.inputs[epilogue_inputs_[i]];
   epilogue_->run({inputs.data(), buffers.outputs, nullptr});

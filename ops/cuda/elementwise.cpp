@@ -125,6 +125,8 @@ void install_expressions() {
            {&ops::floor, "floor(a)"},
            {&ops::tanh, "tanh(a)"},
            {&ops::sigmoid, "1 / (1 + exp(-a))"},
+           {&ops::leaky_relu, "a <= 0 ? a * b : a"},
+           {&ops::leaky_relu_gradient, "b <= 0 ? a * c : a"},
            {&ops::relu, "a <= 0 ? 0 : a"},
            {&ops::relu_gradient, "b <= 0 ? 0 : a"}})
     op->expression = expression;

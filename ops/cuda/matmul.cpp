@@ -6,6 +6,7 @@
 
 #include "tandem/ops/cuda/contraction.h"
 #include "tandem/ops/cuda/launch.h"
+#include "tandem/ops/internal/epilogue.h"
 
 namespace tandem::cuda_backend {
 namespace {
@@ -109,7 +110,8 @@ class CublasMatmul final : public ContractionKernel {
 
     // The library adds the residual, and the bias if it can do so at any alignment.
     const int64_t flags = request.attrs[0];
-    if ((flags & Epilogue::residual) != 0) residual_ = request.inputs.size() - 1;
+    if ((flags & Epilogue::residual) != 0)
+      residual_ = detail::epilogue_input(flags, Epilogue::residual);
     fuses_bias_ = (flags & Epilogue::bias) != 0;
     const CurrentGpu current(gpu->index());
     fuses_bias_ = fuses_bias_ && search(size_of(dtype_), 0).has_value();

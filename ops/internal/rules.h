@@ -61,20 +61,4 @@ inline DType contraction_dtype(const char* op, const Tensor& x, const Tensor& we
   return follows(x) ? wanted.value_or(f32) : x.dtype();
 }
 
-/// Checks the operands that a contraction's epilogue flags announce.
-inline void check_epilogue(const Signature& call, const Spec& output, int64_t channels) {
-  size_t next = 2;
-  if ((call.attrs[0] & Epilogue::bias) != 0) {
-    const Spec& bias = call.inputs[next++];
-    if (bias != Spec(output.dtype(), {channels}, output.device())) {
-      fail("{}: the bias is {}, but the output is {}; pass {}[{}], one value per output channel",
-           call.op.name, bias, output, output.dtype(), channels);
-    }
-  }
-  if ((call.attrs[0] & Epilogue::residual) != 0 && call.inputs[next] != output) {
-    fail("{}: the residual {} is not laid out like the output {}", call.op.name, call.inputs[next],
-         output);
-  }
-}
-
 }  // namespace tandem::detail

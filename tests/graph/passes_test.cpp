@@ -71,7 +71,9 @@ TEST_CASE("batch norm folds into a convolution or a dense layer that only it rea
                  image(), td::randn({6, 1, 1})) == "conv2d multiply_add");
 }
 
-TEST_CASE("a bias, a residual and a ReLU join the product before them, in that order only") {
+TEST_CASE(
+    "a bias, a residual, an activation and a skip join the product before them, in that order "
+    "only") {
   const Tensor w = td::randn({4, 4, 3, 3});
   const Tensor bias = td::randn({4, 1, 1});
   const auto conv = [&](const Tensor& x) { return td::conv2d(x, w, {}, {.padding = 1}); };
@@ -85,8 +87,13 @@ TEST_CASE("a bias, a residual and a ReLU join the product before them, in that o
           "exp conv2d subtract");
     CHECK(compiled([&](const Tensor& x) { return conv(x) + td::exp(x) - 1; }, image()) ==
           "exp conv2d subtract");
-    CHECK(compiled([&](const Tensor& x) { return td::relu(conv(x)) + x; }, image()) ==
+    CHECK(compiled([&](const Tensor& x) { return td::relu6(conv(x)) + x; }, image()) == "conv2d");
+    CHECK(compiled([&](const Tensor& x) { return td::leaky_relu(conv(x) + bias) + x; }, image()) ==
+          "conv2d");
+    CHECK(compiled([&](const Tensor& x) { return td::relu(conv(x)) + bias; }, image()) ==
           "conv2d add");
+    CHECK(compiled([&](const Tensor& x) { return td::minimum(conv(x), bias); }, image()) ==
+          "conv2d minimum");
     CHECK(compiled([&](const Tensor& x) { return conv(x) + td::transpose(x, {0, 1, 3, 2}); },
                    image()) == "conv2d add");
     CHECK(compiled([](const Tensor& a, const Tensor& b) { return td::relu(b + td::matmul(a, a)); },
@@ -148,7 +155,7 @@ TEST_CASE("a graph prints as text and Graphviz, with its scopes, after each pass
               last = graph;
             }})(td::ones({1, 3}));
   CHECK(passes.front() == "traced");
-  CHECK(passes.back() == "fuse_elementwise");
+  CHECK(passes.back() == "grow_concats_in_place");
   CHECK(td::to_text(last) == R"(%0: f32[1,3] = argument 0
 %1: f32[2] = variable 0
 %2: f32[2,3] = variable 1

@@ -1,3 +1,5 @@
+#include <filesystem>
+#include <fstream>
 #include <random>
 
 #include "tandem/tests/support/checks.h"
@@ -30,10 +32,10 @@ TEST_CASE("planned buffers never overlap while they are live") {
   CHECK(td::memory_bound(std::vector<td::Lifetime>{{4, 0, 1}, {2, 1, 2}, {5, 2, 3}}) == 7);
 }
 
-TEST_CASE("the zoo's arenas are within a tenth of their bound") {
+TEST_CASE("the zoo's arenas are within 2% of their bound") {
   const td::nn::ShapesOnly shapes_only;
-  for (const char* name :
-       {"mlp", "cnn", "resnet18", "resnet50-v1.5", "vgg16", "mobilenet", "inceptionv3"}) {
+  for (const char* name : {"mlp", "cnn", "resnet18", "resnet50-v1.5", "vgg16", "mobilenet",
+                           "inceptionv3", "resnet50", "densenet121"}) {
     const td::zoo::ModelInfo& info = *td::zoo::find_model(name);
     const td::nn::AnyModule model = info.make(info.size);
     const td::nn::SGD sgd(model.parameters(), 0.01);
@@ -48,7 +50,30 @@ TEST_CASE("the zoo's arenas are within a tenth of their bound") {
       INFO(info.name, " training: ", training);
       model.train(training);
       step.prepare(Shape{2, info.size.channels, info.size.image.height, info.size.image.width});
-      CHECK(step.stats().plan.arena_bytes * 10 <= step.stats().plan.arena_bound_bytes * 11);
+      CHECK(step.stats().plan.arena_bytes * 50 <= step.stats().plan.arena_bound_bytes * 51);
     }
+  }
+}
+
+TEST_CASE("the search brings minimalloc's hard cases near their bound") {
+  const std::filesystem::path folder =
+      std::filesystem::path(TANDEM_SOURCE_DIR) / "../shared/data/minimalloc";
+  if (!std::filesystem::exists(folder)) {
+    MESSAGE("skipped: google/minimalloc's challenging cases are not at ", folder.string());
+    return;
+  }
+  for (char name = 'A'; name <= 'K'; ++name) {
+    std::ifstream file(folder / (name + std::string(".csv")));
+    std::string heading;
+    file >> heading;
+    std::vector<td::Lifetime> buffers;
+    td::Lifetime buffer{};
+    char comma = 0;
+    for (int id = 0;
+         file >> id >> comma >> buffer.first >> comma >> buffer.last >> comma >> buffer.bytes;)
+      buffers.push_back({buffer.bytes, buffer.first, buffer.last - 1});
+    REQUIRE(buffers.size() > 100);
+    // Each fits in 2^20. Largest first needs at least 1.28 times that.
+    CHECK(static_cast<double>(td::plan_memory(buffers).bytes) / (1 << 20) <= 1.2);
   }
 }

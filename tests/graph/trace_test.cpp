@@ -111,9 +111,9 @@ TEST_CASE("a traced function runs op by op under nested tapes, or when a tape wa
 TEST_CASE("a function's traces share their packed weights") {
   const td::nn::Linear layer(512, 512);
   const auto function = td::trace(layer);
-  function(td::ones({1, 512}));
+  function(td::ones({2, 512}));  // One row would need no packing.
   const size_t before = td::memory_stats().in_use_bytes;
-  for (int batch = 2; batch <= 8; ++batch) function(td::ones({batch, 512}));
+  for (int batch = 1; batch <= 8; ++batch) function(td::ones({batch, 512}));
   CHECK(td::memory_stats().in_use_bytes < before + (size_t{512} * 512));
   layer.weight.assign(td::ones({512, 512}));
   for (const int batch : {3, 1})

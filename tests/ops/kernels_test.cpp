@@ -187,3 +187,107 @@ TEST_CASE("conv_transpose2d is the adjoint of conv2d") {
               {"less than the stride"});
   check_error([&] { td::conv_transpose2d(x, weight); }, {"does not suit"});
 }
+
+TEST_CASE("every kernel's epilogue matches the separate ops in f64") {
+  struct Case {
+    Shape image, weight;
+    td::ConvOptions options;
+  };
+  const Tensor poison = td::tensor(not_a_number);
+  for (const Case& entry : {
+           Case{{1, 300, 9, 7}, {37, 300, 1, 1}, {}},                           // Two depth blocks.
+           Case{{1, 32, 7, 7}, {160, 32, 3, 3}, {.padding = 1}},                // Tiles of two.
+           Case{{1, 16, 14, 13}, {272, 16, 3, 3}, {.padding = 1}},              // Shared columns.
+           Case{{2, 16, 41, 38}, {32, 16, 3, 3}, {.padding = 1}},               // Shared tiles.
+           Case{{1, 64, 47, 45}, {48, 64, 3, 3}, {.stride = 2, .padding = 1}},  // Strided.
+           Case{{1, 64, 48, 48}, {80, 64, 3, 3}, {.stride = 2, .padding = {0, 1, 0, 1}}},
+           Case{{2, 3, 30, 33}, {20, 3, 7, 7}, {.stride = 2, .padding = 3}},
+           Case{{2, 55, 11, 19}, {55, 1, 3, 3}, {.padding = 1, .groups = 55}},  // Depthwise.
+           Case{{1, 37, 9, 30},
+                {37, 1, 5, 2},
+                {.stride = {1, 2}, .padding = {6, 1, 4, 0}, .dilation = {1, 3}, .groups = 37}},
+       }) {
+    INFO(entry.image, entry.weight);
+    const auto finished = [&](const Tensors& in) {
+      const Tensor sums = td::conv2d(in[0], in[1], in[2], entry.options);
+      return td::minimum(td::leaky_relu(sums + (in[3] + 1), 0.25), 9) + (in[3] * 2);
+    };
+    Tensors in{td::randn(entry.image), td::randn(entry.weight), td::randn({entry.weight[0]})};
+    in.push_back(td::sin(td::conv2d(in[0], in[1], {}, entry.options)));
+    Tensors wide;
+    for (const Tensor& operand : in) wide.push_back(td::cast(operand, td::f64));
+    const double largest_sum =
+        td::max(td::abs(td::conv2d(wide[0], wide[1], {}, entry.options))).item<double>();
+    for (const int threads : {1, 3}) {
+      td::set_num_threads(threads);
+      td::Graph graph;
+      td::TraceOptions options = keeping(graph);
+      options.poison_dead_memory = true;
+      const auto traced =
+          td::trace([&](const Tensors& x) { return td::negative(finished(x)); }, options);
+      // Winograd's bound, which is relative to the sums.
+      CHECK(td::max(td::abs(traced(in) + finished(wide))).item<double>() <= 1e-5 * largest_sum);
+      CHECK(kernels_in(graph).ends_with("conv2d negative"));
+      CHECK(td::all(td::isnan(traced(Tensors{in[0], in[1], in[2] + poison, in[3]}))).item<bool>());
+    }
+  }
+}
+
+TEST_CASE("one row times a matrix is right in both of its layouts") {
+  td::set_num_threads(3);
+  for (const auto& [depth, columns] : {std::pair{3, 5}, {67, 1}, {128, 2100}, {1031, 43}}) {
+    for (const int64_t batch : {1, 3, 4}) {
+      // Small whole numbers, so that no sum rounds.
+      const auto entries = [](const Shape& shape) {
+        return td::cast(td::randint(-50, 50, shape), td::f32);
+      };
+      const Tensor a = entries({batch, 1, depth});
+      for (const Tensor& b :
+           {entries({batch, depth, columns}), td::swapaxes(entries({batch, columns, depth}), 1, 2),
+            td::transpose(entries({columns, depth}))}) {
+        const Tensor terms = td::swapaxes(td::cast(a, td::f64), 1, 2) * b;
+        CHECK(relative_error(td::matmul(a, b), td::sum(terms, 1, true)) == 0);
+      }
+    }
+  }
+}
+
+TEST_CASE("long fused runs give eager's bits, whichever operand they carry") {
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    const auto program = [seed](const Tensors& in) {
+      std::mt19937 random(seed);
+      Tensors made = in;
+      const auto pick = [&] {
+        return random() % 2 == 0 ? made.back() : made[random() % made.size()];
+      };
+      for (int step = 0; step < 12; ++step) {
+        const Tensor a = pick();
+        const Tensor b = pick();
+        const Tensor c = pick();
+        const Tensors choices{a + b,
+                              a - b,
+                              a * b,
+                              a / b,
+                              td::maximum(a, b),
+                              td::minimum(a, b),
+                              td::multiply_add(a, b, c),
+                              -a,
+                              td::sqrt(td::abs(a)),
+                              td::relu(a),
+                              td::leaky_relu(a),
+                              td::tanh(a),
+                              td::where(a < b, c, 1)};
+        made.push_back(choices[random() % choices.size()]);
+      }
+      return Tensors{made.back(), made[random() % made.size()]};
+    };
+    const Tensors in{
+        td::randn({}), td::randn({150}), td::randn({29, 1}),
+        seed % 2 == 0 ? td::randn({29, 150}) : td::slice(td::randn({29, 170}), 1, 9, 159),
+        td::randn({29, 150})};
+    const Tensors found = td::trace(program)(in);
+    const Tensors wanted = program(in);
+    INFO("seed ", seed);
+    for (size_t i = 0; i < wanted.size(); ++i) CHECK(same(found[i], values(wanted[i])));
+  }
+}

@@ -1,0 +1,141 @@
+// The passes that shorten the lives of values, so that fewer are held at once.
+#include <numeric>
+
+#include "tandem/graph/passes/analysis.h"
+#include "tandem/graph/passes/passes.h"
+
+namespace tandem::passes {
+namespace {
+
+// Values by the memory that they lie in. A view's is its source's.
+struct Lives {
+  explicit Lives(const Graph& graph)
+      : roots(graph.values.size()),
+        producers(graph.values.size(), -1),
+        last_reads(graph.values.size(), -1),
+        bytes(graph.values.size()) {
+    std::iota(roots.begin(), roots.end(), 0);
+    for (int index = 0; index < std::ssize(graph.nodes); ++index) {
+      const Node& node = graph.nodes[index];
+      for (const ValueId input : node.inputs) last_reads[roots[input]] = index;
+      for (const ValueId output : node.outputs) {
+        producers[output] = last_reads[output] = index;
+        if (node.op->view != nullptr) {
+          roots[output] = roots[node.inputs[0]];
+        } else if (!node.in_prelude) {
+          bytes[output] = graph.values[output].bytes();
+        }
+      }
+    }
+    for_each_exit(graph, [&](ValueId value) {
+      last_reads[roots[value]] = static_cast<int>(graph.nodes.size());
+    });
+  }
+
+  /// The node at which most bytes are held, and those bytes.
+  std::pair<int, int64_t> peak(size_t nodes) const {
+    std::vector<int64_t> held(nodes + 2);
+    for (size_t value = 0; value < bytes.size(); ++value) {
+      if (bytes[value] == 0) continue;
+      held[producers[value]] += bytes[value];
+      held[last_reads[value] + 1] -= bytes[value];
+    }
+    std::partial_sum(held.begin(), held.end(), held.begin());
+    const auto most = std::ranges::max_element(held);
+    return {static_cast<int>(most - held.begin()), *most};
+  }
+
+  std::vector<ValueId> roots;
+  std::vector<int> producers;
+  std::vector<int> last_reads;  // Of roots.
+  std::vector<int64_t> bytes;   // 0 unless each call computes it.
+};
+
+// Whether running the node again at `index` keeps little alive that would be dead by then.
+bool is_cheap_to_repeat(const Node& node, int index, const Lives& lives) {
+  const bool is_elementwise = node.op->elementwise || node.op == &ops::fused;
+  if (!is_elementwise || node.op->may_fail || node.outputs.size() != 1) return false;
+  int64_t kept = 0;
+  for (const ValueId input : node.inputs) {
+    if (lives.last_reads[lives.roots[input]] < index) kept += lives.bytes[lives.roots[input]];
+  }
+  return 8 * kept < lives.bytes[node.outputs[0]];
+}
+
+}  // namespace
+
+void run_releases_early(Graph& graph) {
+  constexpr int64_t negligible_bytes = 64;
+  Lives lives(graph);
+  for (const Graph::Capture& capture : graph.variables) {
+    if (capture.is_written()) lives.bytes[capture.initial] = graph.values[capture.initial].bytes();
+  }
+  const auto count = static_cast<int>(graph.nodes.size());
+  int last_check = -1;
+  for (int index = 0; index < count; ++index) {
+    if (graph.nodes[index].op->may_fail) last_check = index;
+  }
+  // A node that moves gets the place of the last node that it must follow.
+  std::vector<int> places(count);
+  std::vector<int> latest_reads(graph.values.size(), -1);
+  for (int index = 0; index < count; ++index) {
+    const Node& node = graph.nodes[index];
+    int earliest = last_check;
+    int64_t growth = 0;
+    for (const ValueId output : node.outputs) growth += lives.bytes[output];
+    const bool is_negligible = growth <= negligible_bytes;
+    for (const ValueId input : node.inputs) {
+      const ValueId root = lives.roots[input];
+      if (lives.producers[input] >= 0)
+        earliest = std::max(earliest, places[lives.producers[input]]);
+      if (lives.last_reads[root] != index || lives.bytes[root] == 0) continue;
+      earliest = std::max(earliest, latest_reads[root]);
+      growth -= std::exchange(lives.bytes[root], 0);
+    }
+    places[index] = index > last_check && (growth < 0 || is_negligible) ? earliest : index;
+    for (const ValueId input : node.inputs)
+      latest_reads[lives.roots[input]] = std::max(latest_reads[lives.roots[input]], places[index]);
+  }
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](int index) { return places[index]; });
+  std::vector<Node> nodes = std::exchange(graph.nodes, {});
+  for (const int index : order) graph.nodes.push_back(std::move(nodes[index]));
+}
+
+void recompute_across_peak(Graph& graph, int64_t above_bytes) {
+  Lives lives(graph);
+  const auto count = static_cast<int>(graph.nodes.size());
+  const auto [peak, peak_bytes] = lives.peak(count);
+  if (peak_bytes <= above_bytes) return;
+
+  // Each value's first reader after the peak. A view taken before it would keep the value anyway.
+  std::vector<int> next_reads(graph.values.size(), -1);
+  for (int index = count - 1; index >= 0; --index) {
+    const Node& node = graph.nodes[index];
+    for (const ValueId input : node.inputs) {
+      if (index > peak) next_reads[input] = index;
+      if (index == peak || (index < peak && node.op->view != nullptr)) next_reads[input] = -1;
+    }
+  }
+  std::vector<std::vector<Node>> repeats(count);  // By the node that they go before.
+  std::vector<ValueId> late_forms(graph.values.size());
+  std::iota(late_forms.begin(), late_forms.end(), 0);
+  for (const Node& node : std::span(graph.nodes).first(peak)) {
+    const ValueId value = node.outputs[0];
+    const int next = next_reads[value];
+    if (next < 0 || lives.last_reads[value] == count || !is_cheap_to_repeat(node, next, lives))
+      continue;
+    late_forms[value] = graph.add_value(Spec(graph.values[value]));
+    repeats[next].emplace_back(node).outputs = {late_forms[value]};
+    lives.last_reads[value] = peak;
+  }
+  std::vector<Node> nodes = std::exchange(graph.nodes, {});
+  for (int index = 0; index < count; ++index) {
+    std::ranges::move(repeats[index], std::back_inserter(graph.nodes));
+    for (ValueId& input : nodes[index].inputs) input = index > peak ? late_forms[input] : input;
+    graph.nodes.push_back(std::move(nodes[index]));
+  }
+}
+
+}  // namespace tandem::passes

@@ -1,0 +1,111 @@
+// Highway compiles this file once per instruction set.
+#include "tandem/ops/limits.h"
+
+#include <chrono>
+
+#include "tandem/ops/cpu/kernels.h"
+#include "tandem/runtime/parallel.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "tandem/ops/cpu/limits.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+#include "tandem/ops/cpu/vector_math.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace tandem::cpu_backend::HWY_NAMESPACE {
+namespace {
+
+HWY_INLINE void keep(Vector value) {
+  [[maybe_unused]] const volatile float kept = hn::GetLane(hn::SumOfLanes(Tag{}, value));
+}
+
+// Enough independent chains to fill every pipeline.
+template <int... Chain>
+int64_t run_chains() {
+  constexpr int64_t steps = 1 << 20;
+  const volatile float unknown = 0.5F;
+  const Vector half = hn::Set(Tag{}, unknown);
+  std::array sums{hn::Set(Tag{}, unknown + Chain)...};
+  for (int64_t step = 0; step < steps; ++step) sums = {hn::MulAdd(sums[Chain], half, half)...};
+  (keep(sums[Chain]), ...);
+  return 2 * lanes * steps * int64_t{sizeof...(Chain)};
+}
+
+// Side by side, as several streams draw more than one.
+template <int... Stream>
+int64_t read_streams(const float* values, int64_t count, int64_t passes) {
+  // An odd number of cache lines keeps the streams in different sets.
+  const int64_t length = ((count / int64_t{sizeof...(Stream)} / 16 - 1) | 1) * 16;
+  std::array sums{(static_cast<void>(Stream), hn::Zero(Tag{}))...};
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    for (int64_t i = 0; i < length; i += lanes)
+      sums = {hn::Add(sums[Stream], hn::LoadU(Tag{}, values + (Stream * length) + i))...};
+  }
+  (keep(sums[Stream]), ...);
+  return passes * length * int64_t{sizeof...(Stream) * sizeof(float)};
+}
+
+int64_t multiply_and_add() { return run_chains<0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11>(); }
+
+int64_t read_memory(const float* values, int64_t count, int64_t passes) {
+  return read_streams<0, 1, 2, 3, 4, 5, 6, 7>(values, count, passes);
+}
+
+}  // namespace
+}  // namespace tandem::cpu_backend::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+#include "tandem/ops/create.h"
+
+namespace tandem {
+namespace cpu_backend {
+
+HWY_EXPORT(multiply_and_add);
+HWY_EXPORT(read_memory);
+
+namespace {
+
+// `work(part)` returns how much it did, which is the same for every part.
+double best_rate(const auto& work) {
+  limit_vectors();
+  double best = 0;
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    int64_t each = 0;
+    const auto start = std::chrono::steady_clock::now();
+    parallel_for(num_threads(), num_threads(), [&](int64_t, int64_t, int part) {
+      const int64_t done = work(part);
+      if (part == 0) each = done;
+    });
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    best = std::max(best, static_cast<double>(each * num_threads()) / time.count());
+  }
+  return best;
+}
+
+double peak_flops() {
+  return best_rate([](int) { return HWY_DYNAMIC_DISPATCH(multiply_and_add)(); });
+}
+
+double bandwidth(int64_t bytes) {
+  constexpr int64_t least_read = 8 << 20;
+  const int64_t count = round_up(std::max<int64_t>(bytes / 4 / num_threads(), 1), 1024);
+  const DeviceScope on_host(cpu());
+  const Tensor block = ones({count * num_threads()});
+  return best_rate([&, values = block.span<float>().data()](int part) {
+    return HWY_DYNAMIC_DISPATCH(read_memory)(values + (part * count), count,
+                                             ceil_div(least_read, count));
+  });
+}
+
+}  // namespace
+}  // namespace cpu_backend
+
+double measure_peak_flops() { return cpu_backend::peak_flops(); }
+double measure_bandwidth(int64_t bytes) { return cpu_backend::bandwidth(bytes); }
+
+}  // namespace tandem
+#endif
