@@ -11,6 +11,7 @@ FRAMEWORKS = {
     "onnxruntime": (["onnxruntime", "onnx"], ["graph"]),
     "openvino": (["openvino", "onnx"], ["graph"]),
     "ncnn": (["ncnn", "pnnx", "onnx"], ["graph"]),
+    "loop": ([], ["fused"]),  # No framework, but C++ written by hand.
 }
 GPU_FRAMEWORKS = {"pytorch": (["torch"], ["eager", "compile", "cudagraph"])}
 
@@ -36,6 +37,9 @@ class Case:
 def reason_to_leave_out(framework: str, mode: str, case: Case) -> str | None:
     rules = {
         "only pytorch is run in bf16": case.dtype == "bf16" and framework != "pytorch",
+        "it is written only for chain, on the widest vectors": (
+            framework == "loop" and (case.workload != "chain" or case.holds_back_avx512)
+        ),
         "it does not train": (
             framework in ("onnxruntime", "openvino", "ncnn") and case.task != "infer"
         ),

@@ -65,7 +65,7 @@ def parse_options() -> argparse.Namespace:
         for name, (packages, _) in frameworks.items()
         if all(map(importlib.util.find_spec, packages))
     ]
-    if not installed:
+    if set(installed) <= {"loop"} and options.peers != "loop":
         sys.exit("no other framework is installed; run ./run peers, or pass --python")
     options.peers = options.peers.split(",") if options.peers else installed
     known = installed + [f"{name}-{mode}" for name in installed for mode in frameworks[name][1]]

@@ -12,6 +12,7 @@ from cases import ELEMENTWISE_CASES, Case, reason_to_leave_out
 from processes import (
     HERE,
     Worker,
+    compile_loop,
     compile_with_libtorch,
     falls_idle,
     output_and_peak_of,
@@ -73,8 +74,10 @@ class Comparison:
                     print(f"leaving out {name} {mode}: {reason}", file=sys.stderr)
                     continue
                 program: list[object] = [sys.executable, HERE / "worker.py"]
-                if name == "libtorch":
-                    prefix = self.options.bench.parents[1]
+                prefix = self.options.bench.parents[1]
+                if name == "loop":
+                    program = [compile_loop(prefix, self.scratch)]
+                elif name == "libtorch":
                     program = [compile_with_libtorch("libtorch_worker", prefix, self.scratch)]
                 peer = name if self.options.device == "cpu" else f"{name}_cuda"
                 command = [*program, peer, mode, workload, task, self.case, self.options.threads]

@@ -5,8 +5,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/version.h>
 
-#include <chrono>
-#include <iostream>
+#include "samples.h"
 
 namespace {
 
@@ -146,23 +145,6 @@ std::function<Tensor()> training(const std::function<Tensor()>& loss, const Weig
   };
 }
 
-void print_samples(const std::function<Tensor()>& call, double seconds) {
-  const auto now = [] {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
-        .count();
-  };
-  const double deadline = now() + seconds;
-  for (int sample = 0; sample < 2 || now() < deadline; ++sample) {
-    const double start = now();
-    int done = 0;
-    for (int batch = 1; done == 0 || now() - start < 200e-6; batch = done += batch) {
-      for (int i = 0; i < batch; ++i) call();
-    }
-    if (sample > 0) std::cout << (sample == 1 ? "[" : ",") << (now() - start) / done;
-  }
-  std::cout << "]" << std::endl;
-}
-
 }  // namespace
 
 int main(int /*argc*/, char** argv) {
@@ -187,7 +169,7 @@ int main(int /*argc*/, char** argv) {
       networks.w[name.substr(6)] = value.dim() == 4 && !name.starts_with("state.cache.")
                                        ? value.contiguous(at::MemoryFormat::ChannelsLast)
                                        : value;
-      target.w[name.substr(6)] = value.clone();
+      if (workload.starts_with("dqn")) target.w[name.substr(6)] = value.clone();
     }
   }
 

@@ -33,20 +33,30 @@ def output_of(*command: object) -> str:
     return output_and_peak_of(*command)[0]
 
 
-def compile_with_libtorch(name: str, prefix: Path, folder: Path) -> Path:
+def compile_with_tandem(name: str, prefix: Path, folder: Path, *flags: str) -> Path:
     """`prefix` is Tandem's build folder, or where it is installed."""
     program = folder / name
     if not program.exists():
-        spec = importlib.util.find_spec("torch")
-        torch = Path(str(spec and spec.origin)).parent
-        paths = [f"-I{torch}/include", f"-I{torch}/include/torch/csrc/api/include"]
-        paths.append(f"-I{prefix}/include")
+        paths = [f"-I{prefix}/include"]
         dependencies = (prefix / "share/tandem/dependency_dir").read_text()
-        for libraries in filter(None, (prefix / "lib", dependencies, torch / "lib")):
+        for libraries in filter(None, (prefix / "lib", dependencies)):
             paths += [f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
         compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", HERE / f"{name}.cpp"]
-        output_of(*compiler, "-o", program, *paths, "-ltandem", "-ltorch_cpu", "-lc10")
+        output_of(*compiler, "-o", program, *paths, "-ltandem", *flags)
     return program
+
+
+def compile_with_libtorch(name: str, prefix: Path, folder: Path) -> Path:
+    spec = importlib.util.find_spec("torch")
+    torch = Path(str(spec and spec.origin)).parent
+    flags = [f"-I{torch}/include", f"-I{torch}/include/torch/csrc/api/include"]
+    flags += [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
+    return compile_with_tandem(name, prefix, folder, *flags)
+
+
+def compile_loop(prefix: Path, folder: Path) -> Path:
+    flags = ["-O3", "-march=native", "-fno-trapping-math", "-fopenmp"]
+    return compile_with_tandem("loop_worker", prefix, folder, *flags)
 
 
 def start(command: list[str]) -> Worker:

@@ -61,6 +61,10 @@ Json table_json(const std::vector<ProfileRow>& rows) {
                      {"launch_s", row.launch_s},
                      {"bytes", row.bytes},
                      {"flops", row.flops}});
+    if (row.limit_s == 0) continue;
+    table.back().update({{"arithmetic_limit_s", row.arithmetic_limit_s},
+                         {"memory_limit_s", row.memory_limit_s},
+                         {"limit_s", row.limit_s}});
   }
   return table;
 }
@@ -73,6 +77,11 @@ Json profile_row(const Study& study, const Profile& profile) {
   row["eager_ops"] = table_json(profile.eager_ops);
   row["eager_modules"] = table_json(profile.eager_modules);
   row["graph_ops"] = table_json(profile.graph_ops);
+  row["graph_kernels"] = table_json(profile.graph_kernels);
+  for (const auto& [bytes, rate] : profile.limits.bytes_per_s) {
+    row["limits"]["flops_per_s"] = profile.limits.flops_per_s;
+    row["limits"]["bandwidths"].push_back({{"bytes", bytes}, {"bytes_per_s", rate}});
+  }
   return row;
 }
 

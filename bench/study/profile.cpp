@@ -1,8 +1,11 @@
 #include "tandem/bench/study/profile.h"
 
+#include <fmt/format.h>
+
 #include <map>
 
 #include "tandem/bench/study/internal/runnable.h"
+#include "tandem/ops/limits.h"
 
 namespace tandem::bench {
 namespace {
@@ -58,28 +61,53 @@ std::vector<std::vector<ProfileEvent>> record(const Subject& subject, Mode mode,
   return iterations;
 }
 
-std::vector<ProfileRow> rows_by(const std::vector<std::vector<ProfileEvent>>& iterations,
-                                bool by_module) {
+MachineLimits measure_limits() {
+  MachineLimits limits{measure_peak_flops(), {}};
+  for (int64_t bytes = 32 << 10; bytes <= 512 << 20; bytes *= 4)
+    limits.bytes_per_s[bytes] = measure_bandwidth(bytes);
+  return limits;
+}
+
+// A kernel's bytes count at the speed of the nearest cache that could hold them all.
+ProfileRow row_of(const ProfileEvent& event, const MachineLimits& limits) {
+  ProfileRow row{.calls = 1,
+                 .kernel_s = event.kernel,
+                 .overhead_s = std::max(event.total - event.kernel - event.launch, 0.0),
+                 .bytes = static_cast<double>(event.work.bytes),
+                 .flops = static_cast<double>(event.work.flops),
+                 .launch_s = event.launch};
+  if (limits.bytes_per_s.empty()) return row;
+  const int64_t size = std::max(event.work.bytes, limits.bytes_per_s.begin()->first);
+  row.memory_limit_s = row.bytes / std::prev(limits.bytes_per_s.upper_bound(size))->second;
+  row.arithmetic_limit_s = row.flops / limits.flops_per_s;
+  row.limit_s = std::max(row.memory_limit_s, row.arithmetic_limit_s);
+  return row;
+}
+
+// From an event and its place in the iteration.
+using RowName = std::string (*)(const ProfileEvent&, size_t index);
+
+std::string op_name(const ProfileEvent& event, size_t /*index*/) { return event.op; }
+
+std::string module_name(const ProfileEvent& event, size_t /*index*/) {
+  return event.scope.empty() ? "(top level)" : event.scope;
+}
+
+std::string kernel_name(const ProfileEvent& event, size_t index) {
+  return fmt::format("{} {}{}{}", index, event.op, event.scope.empty() ? "" : " ", event.scope);
+}
+
+std::vector<ProfileRow> rows_by(RowName name_of,
+                                const std::vector<std::vector<ProfileEvent>>& iterations,
+                                const MachineLimits& limits) {
   std::map<std::string, ProfileRow> totals;
   for (const auto& events : iterations) {
-    for (const ProfileEvent& event : events) {
-      ProfileRow& row = totals[by_module ? event.scope : event.op];
-      row.calls += 1;
-      row.kernel_s += event.kernel;
-      row.launch_s += event.launch;
-      row.overhead_s += std::max(event.total - event.kernel - event.launch, 0.0);
-      row.bytes += static_cast<double>(event.work.bytes);
-      row.flops += static_cast<double>(event.work.flops);
-    }
+    for (size_t i = 0; i < events.size(); ++i)
+      totals[name_of(events[i], i)].add(row_of(events[i], limits));
   }
   std::vector<ProfileRow> rows;
-  for (auto& [name, row] : totals) {
-    row.name = name.empty() ? "(top level)" : name;
-    for (double* total :
-         {&row.calls, &row.kernel_s, &row.overhead_s, &row.launch_s, &row.bytes, &row.flops})
-      *total /= static_cast<double>(iterations.size());
-    rows.push_back(std::move(row));
-  }
+  for (const auto& [name, total] : totals)
+    rows.emplace_back(ProfileRow{name}).add(total, static_cast<double>(iterations.size()));
   std::ranges::stable_sort(rows, {}, [](const ProfileRow& row) {
     return -(row.kernel_s + row.launch_s + row.overhead_s);
   });
@@ -111,14 +139,24 @@ std::string verdict_of(const Profile& result,
 
 }  // namespace
 
+void ProfileRow::add(const ProfileRow& other, double divisor) {
+  for (const auto field :
+       {&ProfileRow::calls, &ProfileRow::kernel_s, &ProfileRow::overhead_s, &ProfileRow::bytes,
+        &ProfileRow::flops, &ProfileRow::launch_s, &ProfileRow::arithmetic_limit_s,
+        &ProfileRow::memory_limit_s, &ProfileRow::limit_s})
+    this->*field += other.*field / divisor;
+}
+
 Profile profile(const Subject& subject, const MeasureOptions& options) {
   Profile result;
   measure_savings(subject, options, result);
   const auto eager = record(subject, Mode::eager, result.eager_s);
   const auto graph = record(subject, Mode::graph, result.graph_s);
-  result.eager_ops = rows_by(eager, false);
-  result.eager_modules = rows_by(eager, true);
-  result.graph_ops = rows_by(graph, false);
+  if (default_device().is_cpu()) result.limits = measure_limits();
+  result.eager_ops = rows_by(op_name, eager, result.limits);
+  result.eager_modules = rows_by(module_name, eager, result.limits);
+  result.graph_ops = rows_by(op_name, graph, result.limits);
+  result.graph_kernels = rows_by(kernel_name, graph, result.limits);
   result.eager_events = eager.back();
   result.graph_events = graph.back();
   result.verdict = verdict_of(result, eager);

@@ -1,6 +1,7 @@
 // Where a step's time goes, and what each stage of compiling it saves.
 #pragma once
 
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -19,6 +20,19 @@ struct ProfileRow {
   double bytes = 0;
   double flops = 0;
   double launch_s = 0;  ///< On a device: the host's time in starting the kernels.
+  /// On the CPU: the least time that its FLOPs, its bytes, and the slower of those two for each
+  /// call would take at the machine's limits.
+  double arithmetic_limit_s = 0, memory_limit_s = 0, limit_s = 0;
+
+  /// Adds all its figures, each over `divisor`.
+  void add(const ProfileRow& other, double divisor = 1);
+};
+
+/// What the CPU did at best, on the profile's threads. Empty on another device.
+struct MachineLimits {
+  double flops_per_s = 0;
+  /// By the size of the block that was read: from one that fits L1 to one that fits no cache.
+  std::map<int64_t, double> bytes_per_s;
 };
 
 struct Profile {
@@ -33,6 +47,9 @@ struct Profile {
 
   /// The largest first.
   std::vector<ProfileRow> eager_ops, eager_modules, graph_ops;
+  /// Each step of the graph on its own, under its number, op and module.
+  std::vector<ProfileRow> graph_kernels;
+  MachineLimits limits;
   /// One iteration of each.
   std::vector<ProfileEvent> eager_events, graph_events;
 

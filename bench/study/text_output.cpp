@@ -21,26 +21,38 @@ std::string comparison(const std::optional<Speedup>& speedup) {
 std::string rows_table(const char* heading, std::vector<ProfileRow> rows) {
   if (rows.size() > shown_rows + 1) {
     ProfileRow rest{fmt::format("({} more)", rows.size() - shown_rows)};
-    for (const ProfileRow& row : std::span(rows).subspan(shown_rows)) {
-      for (const auto field : {&ProfileRow::calls, &ProfileRow::kernel_s, &ProfileRow::overhead_s,
-                               &ProfileRow::launch_s, &ProfileRow::bytes, &ProfileRow::flops})
-        rest.*field += row.*field;
-    }
+    for (const ProfileRow& row : std::span(rows).subspan(shown_rows)) rest.add(row);
     rows.resize(shown_rows);
     rows.push_back(rest);
   }
   const bool has_launches = std::ranges::any_of(rows, &ProfileRow::launch_s);
+  const bool has_limits = std::ranges::any_of(rows, &ProfileRow::limit_s);
   Table table({heading, ">calls", ">kernel time", has_launches ? ">launch" : "", ">overhead",
-               ">bytes", ">GFLOP/s"});
+               ">bytes", ">GFLOP/s", ">GB/s", has_limits ? ">of limit" : "",
+               has_limits ? "limit" : ""});
   for (const ProfileRow& row : rows) {
     const auto time = [](double seconds) { return seconds == 0 ? "" : seconds_text(seconds); };
+    const auto over_time = [&](double amount, fmt::format_string<double> form) {
+      return row.kernel_s == 0 || amount == 0 ? "" : fmt::format(form, amount / row.kernel_s);
+    };
+    const char* limit = row.arithmetic_limit_s > row.memory_limit_s ? "arithmetic" : "memory";
     table.add({row.name, fmt::format("{:.0f}", row.calls), time(row.kernel_s), time(row.launch_s),
                time(row.overhead_s), bytes_text(static_cast<int64_t>(row.bytes)),
-               row.kernel_s == 0 || row.flops == 0
-                   ? ""
-                   : fmt::format("{:.1f}", row.flops / row.kernel_s / 1e9)});
+               over_time(row.flops / 1e9, "{:.1f}"), over_time(row.bytes / 1e9, "{:.1f}"),
+               over_time(100 * row.limit_s, "{:.0f}%"), row.limit_s == 0 ? "" : limit});
   }
   return table.text();
+}
+
+std::string limits_text(const MachineLimits& limits) {
+  if (limits.bytes_per_s.empty()) return "";
+  std::string text = fmt::format("This machine's limits: {:.0f} GFLOP/s; in GB/s, by size,",
+                                 limits.flops_per_s / 1e9);
+  for (const auto& [bytes, rate] : limits.bytes_per_s)
+    text += fmt::format(" {:.0f} ({})", rate / 1e9, bytes_text(bytes));
+  return text +
+         ".\nWork follows from shapes, so a kernel that skips some, as Winograd's method and a "
+         "gather do, can pass 100%.\n\n";
 }
 
 std::string profile_text(const Study& study, const Profile& profile) {
@@ -55,10 +67,12 @@ std::string profile_text(const Study& study, const Profile& profile) {
   for (const auto& [cause, seconds] : profile.savings)
     add("  saved by " + (cause == "dispatch" ? "removing dispatch" : cause), seconds);
   add("graph", profile.graph_s);
-  return fmt::format(
-      "{}\n{}\n{}\n{}\nEager mode is bound by {}.\n", rows_table("eager, by op", profile.eager_ops),
-      rows_table("eager, by module", profile.eager_modules),
-      rows_table("graph, by kernel", profile.graph_ops), savings.text(), profile.verdict);
+  return fmt::format("{}{}\n{}\n{}\n{}\n{}\nEager mode is bound by {}.\n",
+                     limits_text(profile.limits), rows_table("eager, by op", profile.eager_ops),
+                     rows_table("eager, by module", profile.eager_modules),
+                     rows_table("graph, by op", profile.graph_ops),
+                     rows_table("graph, by kernel", profile.graph_kernels), savings.text(),
+                     profile.verdict);
 }
 
 }  // namespace
