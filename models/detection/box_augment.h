@@ -8,9 +8,9 @@ namespace tandem {
 struct BoxAugmentation {
   bool flips = true;  ///< Left to right.
   bool flips_vertically = false;
-  double scale = 0.15;
-  double shift = 0.1;
-  double colour = 0.15;
+  double scale = 0.3;
+  double shift = 0.2;
+  double colour = 0.25;
 };
 
 /// For an f32 [3,height,width] input on 0..1, with `box_rows` as its target. The boxes move with
