@@ -51,6 +51,7 @@ std::vector<Spec> weight_gradient_shape(const Signature& call) {
   const auto attrs = call.attrs.as<ConvAttrs>();
   const Shape shape{call.inputs[1].shape()[1], x.shape()[1] / attrs.groups,
                     attrs.window.size.height, attrs.window.size.width};
+  detail::check_epilogue(call, call.inputs[1], shape[0]);
   return {Spec(x.dtype(), shape, x.device())};
 }
 

@@ -7,6 +7,13 @@ namespace tandem::detail {
 void check_epilogue(const Signature& call, const Spec& output, int64_t channels) {
   using enum EpilogueStep::Operand;
   const int64_t flags = call.attrs[0];
+  if ((flags & Prologue::scale_shift_relu) != 0) {
+    const Spec& image = call.inputs[0];
+    for (const Spec& given : call.inputs.last(2)) {
+      if (given != Spec(f32, {image.shape()[1]}))
+        fail("{}: the prologue's operand {} does not suit {}", call.op.name, given, image);
+    }
+  }
   for (const EpilogueStep& step : epilogue_steps) {
     if ((flags & step.flag) == 0 || step.operand == none) continue;
     const Spec& given = call.inputs[epilogue_input(flags, step.flag)];

@@ -56,6 +56,8 @@ def parse_options() -> argparse.Namespace:
     if options.dtype == "bf16":
         if (options.task, options.device) != ("train", "cpu"):
             parser.error("--dtype bf16 needs --task train and --device cpu")
+        if options.vectors or not (cpu_has("avx512_bf16") or cpu_has("bf16")):
+            parser.error("--dtype bf16 needs bf16 instructions; emulating them would slow PyTorch")
         cases = BF16_CASES
     if options.vectors and not cpu_has("avx2"):
         parser.error("--vectors avx2 needs a CPU that has AVX2")

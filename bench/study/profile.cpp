@@ -61,14 +61,19 @@ std::vector<std::vector<ProfileEvent>> record(const Subject& subject, Mode mode,
   return iterations;
 }
 
-MachineLimits measure_limits() {
+// The blocks grow until one is as large as all that an iteration touches, or fits no cache.
+MachineLimits measure_limits(const std::vector<ProfileEvent>& iteration) {
+  int64_t touched = 0;
+  for (const ProfileEvent& event : iteration) touched += event.work.bytes;
   MachineLimits limits{measure_peak_flops(), {}};
-  for (int64_t bytes = 32 << 10; bytes <= 512 << 20; bytes *= 4)
+  for (int64_t bytes = 32 << 10;; bytes *= 4) {
     limits.bytes_per_s[bytes] = measure_bandwidth(bytes);
-  return limits;
+    if (bytes >= std::min<int64_t>(touched, 512 << 20)) return limits;
+  }
 }
 
-// A kernel's bytes count at the speed of the nearest cache that could hold them all.
+// A kernel's bytes count at the rate of the largest block that is no bigger, which is the best
+// case.
 ProfileRow row_of(const ProfileEvent& event, const MachineLimits& limits) {
   ProfileRow row{.calls = 1,
                  .kernel_s = event.kernel,
@@ -152,7 +157,7 @@ Profile profile(const Subject& subject, const MeasureOptions& options) {
   measure_savings(subject, options, result);
   const auto eager = record(subject, Mode::eager, result.eager_s);
   const auto graph = record(subject, Mode::graph, result.graph_s);
-  if (default_device().is_cpu()) result.limits = measure_limits();
+  if (default_device().is_cpu()) result.limits = measure_limits(graph.back());
   result.eager_ops = rows_by(op_name, eager, result.limits);
   result.eager_modules = rows_by(module_name, eager, result.limits);
   result.graph_ops = rows_by(op_name, graph, result.limits);

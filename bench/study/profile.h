@@ -31,7 +31,7 @@ struct ProfileRow {
 /// What the CPU did at best, on the profile's threads. Empty on another device.
 struct MachineLimits {
   double flops_per_s = 0;
-  /// By the size of the block that was read: from one that fits L1 to one that fits no cache.
+  /// By the size of the block that was read: from one that fits L1, up to what the step touches.
   std::map<int64_t, double> bytes_per_s;
 };
 

@@ -16,6 +16,16 @@ bool is_average(const Node& node, const Op& op) {
   return node.op == &op && is_unpadded(node.attrs.as<PoolAttrs>().window);
 }
 
+// A pixel that no window covers still reaches the plain gradients if it is NaN.
+bool covers_image(const Node& pool) {
+  const auto attrs = pool.attrs.as<PoolAttrs>();
+  const Window& w = attrs.window;
+  return std::ranges::all_of(std::array{&Size2d::height, &Size2d::width}, [&](auto side) {
+    return w.stride.*side <= w.size.*side &&
+           (attrs.image.*side - w.size.*side) % w.stride.*side == 0;
+  });
+}
+
 class Rewriter {
  public:
   explicit Rewriter(Graph& graph) : tracer_(graph) {}
@@ -30,7 +40,7 @@ class Rewriter {
       operands[0] = pooled(source.inputs[0], node.attrs);
       return on_small_side(source, operands);
     }
-    if (!is_average(source, ops::avg_pool2d_gradient)) return {};
+    if (!is_average(source, ops::avg_pool2d_gradient) || !covers_image(source)) return {};
     const Tensor upstream = tracer_.tensor_of(source.inputs[0]);
     if (is_pointwise(node, ops::conv2d_weight_gradient))
       return on_small_side(node, {pooled(node.inputs[0], source.attrs), upstream});

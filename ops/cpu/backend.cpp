@@ -68,9 +68,12 @@ void limit_vectors() {
   [[maybe_unused]] static const bool is_done = [] {
     const char* given = std::getenv("TANDEM_MAX_VECTORS");
     if (given == nullptr || *given == '\0') return true;
-    if (strcasecmp(given, "avx2") != 0)
-      fail("TANDEM_MAX_VECTORS is '{}'; set it to avx2, or unset it", given);
-    hwy::DisableTargets(HWY_AVX2 - 1);  // A lower bit is a wider set.
+    const bool is_baseline = strcasecmp(given, "baseline") == 0;
+    if (!is_baseline && strcasecmp(given, "avx2") != 0)
+      fail("TANDEM_MAX_VECTORS is '{}'; set it to avx2 or baseline, or unset it", given);
+    // A lower bit is a wider set.
+    hwy::DisableTargets(
+        (is_baseline ? HWY_STATIC_TARGET : std::min<int64_t>(HWY_AVX2, HWY_STATIC_TARGET)) - 1);
     return true;
   }();
 }

@@ -69,7 +69,8 @@ KernelPtr row_products(const KernelRequest& request) {
                     {broadcast_strides(request.inputs[0], output.rank()),
                      broadcast_strides(request.inputs[1], output.rank())});
   const MatrixLayout b(request.inputs[1]);
-  const int parts = useful_parts(request.threads, 2 * output.numel() * b.rows);
+  // An element costs only a load, so it takes many to pay for waking a thread.
+  const int parts = useful_parts(request.threads, output.numel() * b.rows / 8);
   const int64_t pieces = batch.count() % parts == 0 ? 1 : parts;
   KernelPtr kernel = make_kernel([=, flags = request.attrs[0]](const Buffers& buffers) {
     parallel_for(parts, batch.count() * pieces, [&](int64_t begin, int64_t end, int) {

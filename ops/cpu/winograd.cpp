@@ -161,7 +161,7 @@ class Convolution final : public Kernel {
           transform.run(
               pixels.data(), channel_multiple,
               buffers.out<float>() + (((column / width * depth) + k) * width) + (column % width),
-              {stride, channel_multiple, 0});
+              {stride, width, depth * width});
         }
       });
     };

@@ -11,23 +11,23 @@ constexpr int64_t chunk_columns = 64;
 // Sums of more channel pairs than this do not fit in L2 as points.
 constexpr int64_t cached_pairs = int64_t{64} * 64;
 
-// Threads share out the tiles where there are many, and otherwise the output channels.
+// Each share of the tiles needs sums of its own. So there are only as many as keep those about the
+// size of the patches, and further threads share out the output channels.
 struct Shares {
   Shares(int64_t tiles, int64_t depth, int64_t columns, int threads)
-      : tiles_(tiles), columns_(columns), by_columns_(tiles < columns) {
-    parts = parts_for_product(
+      : tiles_(tiles), columns_(columns) {
+    const int64_t most = parts_for_product(
         threads, static_cast<double>(tiles * points) * static_cast<double>(depth * columns));
-    parts = static_cast<int>(
-        std::min<int64_t>(parts, by_columns_ ? ceil_div(columns, panel_width()) : tiles));
+    tile_shares_ = std::clamp<int64_t>(2 * tiles / columns, 1, most);
+    column_shares_ = std::min(most / tile_shares_, ceil_div(columns, panel_width()));
+    parts = static_cast<int>(tile_shares_ * column_shares_);
   }
 
-  Range tiles(int part) const {
-    return by_columns_ ? Range{0, tiles_} : piece_of(tiles_, parts, part);
-  }
+  Range tiles(int part) const { return piece_of(tiles_, tile_shares_, part % tile_shares_); }
   Range columns(int part) const {
-    return by_columns_ ? piece_of(columns_, parts, part, panel_width()) : Range{0, columns_};
+    return piece_of(columns_, column_shares_, part / tile_shares_, panel_width());
   }
-  int tile_shares() const { return by_columns_ ? 1 : parts; }
+  int64_t tile_shares() const { return tile_shares_; }
 
   // Calls `body(block)` for even blocks of the part's tiles.
   void for_each_block(int part, int64_t most, const auto& body) const {
@@ -43,7 +43,7 @@ struct Shares {
 
  private:
   int64_t tiles_, columns_;
-  bool by_columns_;
+  int64_t tile_shares_, column_shares_;
 };
 
 // At each point, the patches' transpose times the upstream tiles, summed over all tiles.

@@ -143,6 +143,16 @@ TEST_CASE("profile explains a workload, and writes a trace") {
   // The last layer has a forward product and two backward ones; the first needs no input gradient.
   CHECK(named("eager_ops", "matmul").at("flops") == 2 * 4 * ((2 * 784 * 128) + (3 * 128 * 10)));
   CHECK(named("eager_modules", "3").at("flops") >= 3 * 2 * 4 * 128 * 10);
+  const json& limits = row.at("limits");
+  CHECK(limits.at("bandwidths").back().at("bytes") <= 8 << 20);
+  CHECK(row.at("graph_kernels").size() > row.at("graph_ops").size());
+  for (const json& kernel : row.at("graph_kernels")) {
+    CHECK(kernel.at("calls") == 1);
+    CHECK(kernel.at("arithmetic_limit_s").get<double>() * limits.at("flops_per_s").get<double>() ==
+          doctest::Approx(kernel.at("flops").get<double>()));
+    CHECK(kernel.at("limit_s") ==
+          std::max(kernel.at("arithmetic_limit_s"), kernel.at("memory_limit_s")));
+  }
   CHECK(json::parse(read_file(folder / "t.json")).at("traceEvents").size() > 40);
   CHECK(bench(folder, "run add --iters 1 --dispatch-delay 1us")
             .out.find("artificial delay of 1.00 us") != std::string::npos);

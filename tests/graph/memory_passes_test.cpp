@@ -52,6 +52,12 @@ Function with_gradients(const std::function<Tensor(const Tensor&)>& function,
   };
 }
 
+std::vector<Variable> random_weights(size_t count, const Shape& shape) {
+  std::vector<Variable> weights;
+  while (weights.size() < count) weights.emplace_back(td::randn(shape) * 0.1);
+  return weights;
+}
+
 // Uneven, and the same in every call.
 Tensor filters(int64_t outputs, const Tensor& x, int64_t side = 1) {
   const Shape shape{outputs, x.size(1), side, side};
@@ -76,7 +82,7 @@ TEST_CASE("a 1x1 convolution and its gradients move past an unpadded average poo
     const Function infer = [&](const Tensor& x) { return Tensors{pooled(x)}; };
     // The sums are taken in another order.
     const td::Graph graph =
-        checked(trains ? with_gradients(pooled, {w, bias}) : infer, image(4, 7), 1e-6);
+        checked(trains ? with_gradients(pooled, {w, bias}) : infer, image(4, 6), 1e-6);
     Values sides;
     for (const td::Node& node : graph.nodes) {
       if (std::string(node.op->name).starts_with("conv2d"))
@@ -85,9 +91,11 @@ TEST_CASE("a 1x1 convolution and its gradients move past an unpadded average poo
     return sides;
   };
   CHECK(sides_convolved({}, false) == Values{3});
-  CHECK(sides_convolved({}, true) == Values{7, 3, 3});
-  CHECK(sides_convolved({.padding = 1}, false) == Values{7});
-  CHECK(sides_convolved({.padding = 1}, true) == Values{7, 7, 7});
+  CHECK(sides_convolved({}, true) == Values{6, 3, 3});
+  CHECK(sides_convolved({.padding = 1}, false) == Values{6});
+  CHECK(sides_convolved({.padding = 1}, true) == Values{6, 6, 6});
+  // The last row and column lie outside every window.
+  CHECK(sides_convolved({.stride = 3}, true) == Values{6, 6, 6});
 }
 
 TEST_CASE("batch norm and ReLU become the prologue of 1x1 convolutions that alone read them") {
@@ -128,8 +136,7 @@ TEST_CASE("concats that grow fill one tensor, unless a reader needs a stage dens
 }
 
 TEST_CASE("cheap activations are computed again, only above the limit") {
-  std::vector<Variable> weights;
-  for (int i = 0; i < 6; ++i) weights.emplace_back(td::randn({8, 8, 3, 3}) * 0.1);
+  const std::vector<Variable> weights = random_weights(6, {8, 8, 3, 3});
   const auto step = [&](const Tensor& x) {
     td::Tape tape;
     Tensor y = x;
@@ -148,8 +155,7 @@ TEST_CASE("cheap activations are computed again, only above the limit") {
 }
 
 TEST_CASE("each weight is updated, in its own memory, as soon as its gradient exists") {
-  std::vector<Variable> weights;
-  for (int i = 0; i < 8; ++i) weights.emplace_back(td::randn({200, 200}) * 0.05);
+  const std::vector<Variable> weights = random_weights(8, {200, 200});
   const td::nn::Adam adam(weights);
   const auto step = td::trace([&](Tensor x) {
     td::Tape tape;

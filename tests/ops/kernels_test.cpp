@@ -148,7 +148,7 @@ TEST_CASE("Winograd's convolutions and both their gradients match f64, and can b
             entry.padding);
     const auto traced = td::trace([&](const Tensors& x) { return all(x, entry.padding); },
                                   {.poison_dead_memory = true});
-    for (const int threads : {1, 3}) {
+    for (const int threads : {1, 3, 18}) {
       td::set_num_threads(threads);
       td::set_winograd(false);
       const Tensors direct = traced(in);
@@ -235,7 +235,7 @@ TEST_CASE("every kernel's epilogue matches the separate ops in f64") {
 
 TEST_CASE("one row times a matrix is right in both of its layouts") {
   td::set_num_threads(3);
-  for (const auto& [depth, columns] : {std::pair{3, 5}, {67, 1}, {128, 2100}, {1031, 43}}) {
+  for (const auto& [depth, columns] : {std::pair{3, 5}, {67, 1}, {128, 4100}, {1031, 43}}) {
     for (const int64_t batch : {1, 3, 4}) {
       // Small whole numbers, so that no sum rounds.
       const auto entries = [](const Shape& shape) {
@@ -289,5 +289,22 @@ TEST_CASE("long fused runs give eager's bits, whichever operand they carry") {
     const Tensors wanted = program(in);
     INFO("seed ", seed);
     for (size_t i = 0; i < wanted.size(); ++i) CHECK(same(found[i], values(wanted[i])));
+  }
+}
+
+TEST_CASE("kernels repeat their bits, whichever thread takes a task") {
+  td::set_num_threads(5);
+  const Variable x{td::randn({4, 32, 50, 50})};
+  for (const int64_t side : {1, 3}) {
+    const Variable w{td::randn({48, 32, side, side})};
+    const auto gradients = [&] {
+      td::Tape tape;
+      return tape.gradient(td::sum(td::square(td::conv2d(x, w))), {x, w});
+    };
+    const Tensors first = gradients();
+    for (int run = 0; run < 5; ++run) {
+      const Tensors again = gradients();
+      for (const size_t i : {0, 1}) CHECK(td::all(again[i] == first[i]).item<bool>());
+    }
   }
 }
