@@ -55,11 +55,18 @@ struct Stages {
     if constexpr (!IsLast) enter(stage + 1, tiles, at, values...);
   }
 
-  static int64_t run(const Stage* stages, const void* const* tiles, int64_t count) {
+  static int64_t run(const Stage* stages, const void* const* tiles, int64_t count,
+                     std::span<const int> streamed) {
     constexpr int64_t group = sizeof...(Slot) * lanes;
     int64_t at = 0;
-    for (; at + group <= count; at += group)
+    constexpr int64_t fetch_distance = 4 * group;
+    for (; at + group <= count; at += group) {
+      for (const int tile : streamed) {
+        const float* ahead = static_cast<const float*>(tiles[tile]) + at + fetch_distance;
+        for (int64_t i = 0; i < group; i += 16) __builtin_prefetch(ahead + i);
+      }
       enter(stages, tiles, at, (static_cast<void>(Slot), hn::Zero(Tag{}))...);
+    }
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
     // Compilers leave this out after passing vectors, and the callers' SSE code would then crawl.
     _mm256_zeroupper();
@@ -108,8 +115,9 @@ StageFunction find_store_stage(bool is_last) {
   return reinterpret_cast<StageFunction>(function);
 }
 
-int64_t run_groups(const Stage* stages, const void* const* tiles, int64_t count) {
-  return Eight::run(stages, tiles, count);
+int64_t run_groups(const Stage* stages, const void* const* tiles, int64_t count,
+                   std::span<const int> streamed) {
+  return Eight::run(stages, tiles, count, streamed);
 }
 
 }  // namespace
@@ -129,8 +137,9 @@ StageFunction op_stage(const Op& op, int carried, bool takes_numbers) {
 
 StageFunction store_stage(bool is_last) { return HWY_DYNAMIC_DISPATCH(find_store_stage)(is_last); }
 
-int64_t run_stages(const Stage* stages, const void* const* tiles, int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(run_groups)(stages, tiles, count);
+int64_t run_stages(const Stage* stages, const void* const* tiles, int64_t count,
+                   std::span<const int> streamed) {
+  return HWY_DYNAMIC_DISPATCH(run_groups)(stages, tiles, count, streamed);
 }
 
 }  // namespace tandem::cpu_backend

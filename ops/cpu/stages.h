@@ -24,7 +24,9 @@ StageFunction op_stage(const Op& op, int carried, bool takes_numbers);
 /// Writes the carried values to its first operand, and carries them on unless it is the last.
 StageFunction store_stage(bool is_last);
 
-/// Runs the stages over whole groups of eight vectors, and returns how many elements that was.
-int64_t run_stages(const Stage* stages, const void* const* tiles, int64_t count);
+/// Runs the stages over whole groups of eight vectors, and returns how many elements that was. The
+/// `streamed` tiles run on in main memory, and are fetched ahead.
+int64_t run_stages(const Stage* stages, const void* const* tiles, int64_t count,
+                   std::span<const int> streamed);
 
 }  // namespace tandem::cpu_backend

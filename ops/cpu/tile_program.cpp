@@ -59,7 +59,7 @@ class TileKernel final : public Kernel {
       runs_by_rows_ |= loops_.size(0) >= long_row && loops_.stride(r, 0) == 1 &&
                        loops_.stride(r, 1) > loops_.size(0);
     }
-    if (code_.segments.size() > 1 && !runs_by_rows_ && loops_.count() >= elements_beyond_cache) {
+    if (code_.instructions.size() > 1 && loops_.count() >= elements_beyond_cache) {
       streamed_ = code_.outputs;
       for (int r = 0; r < inputs_; ++r) {
         if (loops_.stride(r, 0) == 1 &&
@@ -178,7 +178,8 @@ class TileKernel final : public Kernel {
         continue;
       }
       for (int64_t i = 0; i < std::ssize(code_.segments); ++i) {
-        prefetch_share(registers.data(), tile.rows * tile.columns, i);
+        if (code_.segments.size() > 1)
+          prefetch_share(registers.data(), tile.rows * tile.columns, i);
         run_segment(code_.segments[i], registers.data(), tile.rows * tile.columns);
       }
     }
@@ -210,7 +211,10 @@ class TileKernel final : public Kernel {
   // The routines do what the stages leave.
   void run_segment(const Segment& segment, const void* const* registers, int64_t count) const {
     const int64_t done =
-        segment.stages.empty() ? 0 : run_stages(segment.stages.data(), registers, count);
+        segment.stages.empty()
+            ? 0
+            : run_stages(segment.stages.data(), registers, count,
+                         code_.segments.size() == 1 ? streamed_ : std::span<const int>());
     const auto rest_of = [&](int r) {
       return static_cast<std::byte*>(const_cast<void*>(registers[r])) + (done * sizeof(float));
     };
