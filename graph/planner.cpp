@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <numeric>
 #include <random>
 #include <utility>
@@ -100,24 +101,9 @@ MemoryPlan place_lowest_first(std::span<const Lifetime> buffers, std::vector<siz
   return plan;
 }
 
-}  // namespace
-
-int64_t memory_bound(std::span<const Lifetime> buffers) {
-  std::vector<std::pair<int, int64_t>> changes;
-  for (const Lifetime& buffer : buffers) {
-    changes.emplace_back(buffer.first, buffer.bytes);
-    changes.emplace_back(buffer.last + 1, -buffer.bytes);
-  }
-  std::ranges::sort(changes);
-  int64_t live = 0;
-  int64_t most = 0;
-  for (const auto& change : changes) most = std::max(most, live += change.second);
-  return most;
-}
-
 // Largest first is usually at the bound. Where it is not, a search fills from the bottom, longest
 // life first, and each try gives more weight to the buffers that stuck out above the bound.
-MemoryPlan plan_memory(std::span<const Lifetime> buffers) {
+MemoryPlan search_for_plan(std::span<const Lifetime> buffers) {
   constexpr size_t most_tries = 300;
   constexpr size_t most_pairs = 50'000'000;  // A try looks at every pair of buffers.
   const int64_t bound = memory_bound(buffers);
@@ -139,6 +125,65 @@ MemoryPlan plan_memory(std::span<const Lifetime> buffers) {
     }
   }
   return best;
+}
+
+// Each buffer in order of first use takes the place of a dead one of its size, or else a new place.
+MemoryPlan place_by_size(std::span<const Lifetime> buffers) {
+  MemoryPlan plan{std::vector<int64_t>(buffers.size())};
+  std::map<int64_t, std::multimap<int, int64_t>> places;  // By size, then by last use.
+  for (const size_t index :
+       sorted_by(buffers, [](const Lifetime& buffer) { return buffer.first; })) {
+    const auto [bytes, first, last] = buffers[index];
+    std::multimap<int, int64_t>& alike = places[bytes];
+    const bool is_free = !alike.empty() && alike.begin()->first < first;
+    plan.offsets[index] = is_free ? alike.extract(alike.begin()).mapped()
+                                  : std::exchange(plan.bytes, plan.bytes + bytes);
+    alike.emplace(last, plan.offsets[index]);
+  }
+  return plan;
+}
+
+int64_t most_live_at_once(std::span<const Lifetime> buffers) {
+  std::vector<Lifetime> counted(buffers.begin(), buffers.end());
+  for (Lifetime& buffer : counted) buffer.bytes = 1;
+  return memory_bound(counted);
+}
+
+}  // namespace
+
+int64_t memory_bound(std::span<const Lifetime> buffers) {
+  std::vector<std::pair<int, int64_t>> changes;
+  for (const Lifetime& buffer : buffers) {
+    changes.emplace_back(buffer.first, buffer.bytes);
+    changes.emplace_back(buffer.last + 1, -buffer.bytes);
+  }
+  std::ranges::sort(changes);
+  int64_t live = 0;
+  int64_t most = 0;
+  for (const auto& change : changes) most = std::max(most, live += change.second);
+  return most;
+}
+
+// The search's time grows with the pairs of buffers that are live together. Where those are many,
+// the small buffers get a part of the arena to themselves, which takes near-linear time.
+MemoryPlan plan_memory(std::span<const Lifetime> buffers) {
+  constexpr int64_t most_pairs = 1'000'000;
+  constexpr int64_t small_bytes = 1024;
+  if (most_live_at_once(buffers) * std::ssize(buffers) <= most_pairs)
+    return search_for_plan(buffers);
+  std::vector<Lifetime> large;
+  std::vector<Lifetime> small;
+  for (const Lifetime& buffer : buffers)
+    (buffer.bytes > small_bytes ? large : small).push_back(buffer);
+  const MemoryPlan lower = search_for_plan(large);
+  const MemoryPlan upper = place_by_size(small);
+  MemoryPlan plan{{}, lower.bytes + upper.bytes};
+  auto next_large = lower.offsets.begin();
+  auto next_small = upper.offsets.begin();
+  for (const Lifetime& buffer : buffers)
+    plan.offsets.push_back(buffer.bytes > small_bytes ? *next_large++
+                                                      : lower.bytes + *next_small++);
+  return plan;
 }
 
 }  // namespace tandem

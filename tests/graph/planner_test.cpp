@@ -7,10 +7,12 @@
 TEST_CASE("planned buffers never overlap while they are live") {
   std::mt19937 random(1);
   for (int trial = 0; trial < 100; ++trial) {
-    std::vector<td::Lifetime> buffers(random() % 60);
+    // The last is crowded enough for its small buffers to be placed apart.
+    const bool is_crowded = trial == 99;
+    std::vector<td::Lifetime> buffers(is_crowded ? 2600 : random() % 60);
     for (td::Lifetime& buffer : buffers) {
       const auto first = static_cast<int>(random() % 40);
-      buffer = {static_cast<int64_t>(random() % 100), first,
+      buffer = {static_cast<int64_t>(random() % (is_crowded ? 1100 : 100)), first,
                 first + static_cast<int>(random() % 12)};
     }
     const td::MemoryPlan plan = td::plan_memory(buffers);
