@@ -217,3 +217,24 @@ TEST_CASE("suppression among many boxes keeps the CPU's") {
   CHECK(values(td::non_max_suppression(boxes, scores, options)) ==
         values(td::non_max_suppression(boxes.to(td::cpu()), scores.to(td::cpu()), options)));
 }
+
+TEST_CASE("a whole epilogue on the device gives what the CPU's separate ops do") {
+  const auto finished = [](const Tensors& in) {
+    const bool is_image = in[0].rank() == 4;
+    const Tensor sums =
+        is_image ? td::conv2d(in[0], in[1], in[2]) : td::linear(in[0], in[1], in[2]);
+    return td::minimum(td::leaky_relu(sums + in[3], 0.25), 1) + in[4];
+  };
+  for (const Shape& shape : {Shape{5, 4}, Shape{2, 4, 3, 3}}) {
+    const Tensors in{td::randn(shape),
+                     td::randn(shape.size() == 4 ? Shape{4, 4, 1, 1} : Shape{4, 4}), td::randn({4}),
+                     td::randn(shape), td::randn(shape)};
+    td::Graph graph;
+    const Tensor found = td::trace(finished, keeping(graph))(in);
+    CHECK(kernels_in(graph) == (shape.size() == 4 ? "conv2d" : "matmul"));
+    const td::DeviceScope on_host(td::cpu());
+    Tensors exact;
+    for (const Tensor& operand : in) exact.push_back(td::cast(operand.to(td::cpu()), td::f64));
+    CHECK(relative_error(found, finished(exact)) <= 1e-6);
+  }
+}
