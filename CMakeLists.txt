@@ -1,13 +1,19 @@
 cmake_minimum_required(VERSION 3.22)
-project(tandem VERSION 0.1.0 LANGUAGES CXX)
+project(tandem VERSION 1.0.0 LANGUAGES CXX)
 
-option(BUILD_SHARED_LIBS "Build shared libraries" ON)
+# Not an option, which would also change the default of a project that includes this one.
+if(NOT DEFINED BUILD_SHARED_LIBS)
+  set(BUILD_SHARED_LIBS ON)
+endif()
 option(TANDEM_ONEDNN "Use oneDNN 3 where it is the better kernel" ON)
 option(TANDEM_CUDA "Build tandem::cuda if the CUDA toolkit and cuDNN are found" ON)
 option(TANDEM_ONNX "Build tandem::onnx if ONNX and protobuf are found" ON)
+option(TANDEM_MPI "Build tandem::mpi if MPI is found" ON)
 option(TANDEM_BENCH "Build the bench program" ${PROJECT_IS_TOP_LEVEL})
 option(TANDEM_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TANDEM_WERROR "Treat compiler warnings as errors" OFF)
+option(TANDEM_SANITIZE "Check the libraries with AddressSanitizer and UBSan" OFF)
+option(TANDEM_FUZZ "With Clang and TANDEM_SANITIZE, build the libFuzzer targets" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -25,7 +31,7 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 tandem_sources(core_sources runtime ops autodiff graph models/nn models/io models/train
-  models/zoo models/detection)
+  models/parallel models/zoo models/detection)
 list(FILTER core_sources EXCLUDE REGEX "/ops/cuda/")
 if(NOT TANDEM_ONEDNN)
   list(FILTER core_sources EXCLUDE REGEX "/onednn\\.cpp$")
@@ -34,15 +40,18 @@ tandem_library(tandem tandem ${core_sources})
 target_link_libraries(tandem PRIVATE OpenMP::OpenMP_CXX fmt::fmt hwy::hwy ${CMAKE_DL_LIBS}
   $<BUILD_INTERFACE:Eigen3::Eigen> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
   $<$<BOOL:${TANDEM_ONEDNN}>:DNNL::dnnl>)
+target_include_directories(tandem SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_compile_definitions(tandem PRIVATE TANDEM_ONEDNN=$<BOOL:${TANDEM_ONEDNN}>
   "HWY_DISABLED_TARGETS=(~(${tandem_vector_targets}))")
 set_source_files_properties(models/train/logs.cpp PROPERTIES
   COMPILE_DEFINITIONS TANDEM_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(runtime/plugin.cpp PROPERTIES
+  COMPILE_DEFINITIONS TANDEM_SOVERSION="${PROJECT_VERSION_MAJOR}")
 # No fused multiply-add unless written as one, so that fusion changes no rounding. Integers wrap.
 # Nothing reads errno or the floating-point exception flags, and ignoring them lets loops vectorise.
 target_compile_options(tandem PRIVATE -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math)
 
-# td::cuda looks for tandem::cuda beside this library.
+# It looks for the optional libraries beside itself.
 set_target_properties(tandem PROPERTIES BUILD_RPATH "$ORIGIN")
 if(TANDEM_CUDA)
   add_subdirectory(ops/cuda)
@@ -60,10 +69,14 @@ if(TANDEM_ONNX)
     PRIVATE fmt::fmt ${tandem_onnx_proto} protobuf::libprotobuf)
   # It only calls ops, so it is built for size and a quick compile.
   target_compile_options(tandem_onnx PRIVATE $<$<CONFIG:Release>:-O1>)
-  if(NOT BUILD_SHARED_LIBS)
-    # bench's reference to it is weak, which takes nothing from an archive.
-    target_link_options(tandem_onnx INTERFACE LINKER:-u,tandem_onnx_entry)
-  endif()
+  tandem_plugin(tandem_onnx tandem_onnx_entry)
+endif()
+
+if(TANDEM_MPI)
+  tandem_library(tandem_mpi mpi models/mpi/world.cpp)
+  target_link_libraries(tandem_mpi PUBLIC tandem PRIVATE fmt::fmt MPI::MPI_CXX)
+  set_target_properties(tandem_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  tandem_plugin(tandem_mpi tandem_open_mpi)
 endif()
 
 tandem_sources(study_sources bench/study)

@@ -2,6 +2,7 @@
 #include "tandem/autodiff/internal/recording.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/runtime/autocast.h"
 #include "tandem/runtime/internal/format.h"

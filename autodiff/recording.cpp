@@ -1,9 +1,9 @@
 #include "tandem/autodiff/internal/recording.h"
 
 #include "tandem/ops/create.h"
-#include "tandem/runtime/hash.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/hash.h"
 
 namespace tandem::detail {
 
@@ -117,7 +117,7 @@ Attrs Recording::attrs_at(size_t word) const {
   return Attrs(std::span(words_).subspan(word + 1, words_[word]));
 }
 
-Slot Recording::slot_of_source(const Source& source) const {
+Slot Recording::slot_of_source(const GradientSource& source) const {
   if (source.variable != nullptr) {
     const Slot slot = slot_of(source.variable->id());
     if (slot == untracked && !source.variable->trainable()) {
@@ -137,7 +137,7 @@ Slot Recording::slot_of_source(const Source& source) const {
 }
 
 TensorList Recording::gradients(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
-                                std::span<const Source> sources) {
+                                std::span<const GradientSource> sources) {
   if (is_spent_)
     fail(
         "gradient: this tape has given its gradient; for several, use td::Tape "
@@ -147,7 +147,7 @@ TensorList Recording::gradients(std::span<const Tensor> targets, std::span<const
   PoolVector<Slot> slots_asked;
   slots_asked.reserve(targets.size() + sources.size());
   for (const Tensor& target : targets) slots_asked.push_back(slot_of(target.impl().id));
-  for (const Source& source : sources) slots_asked.push_back(slot_of_source(source));
+  for (const GradientSource& source : sources) slots_asked.push_back(slot_of_source(source));
 
   stop_listening();
   is_spent_ = !is_persistent;

@@ -30,7 +30,7 @@ Tape::~Tape() {
 
 void Tape::watch(const Tensor& tensor) { recording_->watch(tensor); }
 
-TensorList Tape::gradient(const Tensor& target, const PoolVector<Source>& sources) {
+TensorList Tape::gradient(const Tensor& target, const PoolVector<GradientSource>& sources) {
   if (target.numel() != 1 || !is_float(target.dtype())) {
     fail("gradient: the target is {}, but must be one float; reduce it with sum or mean",
          target.spec());
@@ -44,24 +44,30 @@ TensorList Tape::gradient(const Tensor& target, const PoolVector<Source>& source
   return recording_->gradients({&target, 1}, {&one, 1}, sources);
 }
 
-Tensor Tape::gradient(const Tensor& target, Source source) {
-  return std::move(gradient(target, PoolVector<Source>{source})[0]);
+Tensor Tape::gradient(const Tensor& target, GradientSource source) {
+  return std::move(gradient(target, PoolVector<GradientSource>{source})[0]);
 }
 
-std::vector<Tensor> Tape::gradient(const Tensor& target, std::initializer_list<Source> sources) {
-  return to_vector(gradient(target, PoolVector<Source>(sources)));
+std::vector<Tensor> Tape::gradient(const Tensor& target,
+                                   std::initializer_list<GradientSource> sources) {
+  return to_vector(gradient(target, PoolVector<GradientSource>(sources)));
 }
 
 std::vector<Tensor> Tape::gradient(const Tensor& target, const std::vector<Tensor>& sources) {
-  return to_vector(gradient(target, PoolVector<Source>(sources.begin(), sources.end())));
+  return to_vector(gradient(target, PoolVector<GradientSource>(sources.begin(), sources.end())));
 }
 
 std::vector<Tensor> Tape::gradient(const Tensor& target, const std::vector<Variable>& sources) {
-  return to_vector(gradient(target, PoolVector<Source>(sources.begin(), sources.end())));
+  return to_vector(gradient(target, PoolVector<GradientSource>(sources.begin(), sources.end())));
 }
 
-TensorList Tape::vjp(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
-                     std::span<const Source> sources) {
+std::vector<Tensor> Tape::vjp(TensorSpan targets, TensorSpan upstreams,
+                              std::initializer_list<GradientSource> sources) {
+  return to_vector(vjp(targets, upstreams, std::span(sources.begin(), sources.size())));
+}
+
+TensorList Tape::vjp(TensorSpan targets, TensorSpan upstreams,
+                     std::span<const GradientSource> sources) {
   if (targets.size() != upstreams.size()) {
     fail("vjp: got {} upstream gradient(s) for {} target(s); pass one for each", upstreams.size(),
          targets.size());
@@ -76,7 +82,7 @@ TensorList Tape::vjp(std::span<const Tensor> targets, std::span<const Tensor> up
   return recording_->gradients(targets, upstreams, sources);
 }
 
-bool Tape::has_read(const Variable& variable) const {
+bool Tape::watches(const Variable& variable) const {
   return recording_->slot_of(variable.id()) != detail::untracked;
 }
 

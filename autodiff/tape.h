@@ -15,9 +15,9 @@ struct Persistent {};
 inline constexpr Persistent persistent;
 
 /// What a gradient is taken with respect to. It borrows, so use it only as a parameter.
-struct Source {
-  Source(const Tensor& tensor) : tensor(&tensor) {}
-  Source(const Variable& variable) : variable(&variable) {}
+struct GradientSource {
+  GradientSource(const Tensor& tensor) : tensor(&tensor) {}
+  GradientSource(const Variable& variable) : variable(&variable) {}
 
   const Tensor* tensor = nullptr;
   const Variable* variable = nullptr;
@@ -41,19 +41,20 @@ class Tape {
   /// The gradient of the one-element `target`. It ends the recording, and frees saved tensors as
   /// it goes. A source that `target` does not depend on gets zeros; one that the tape could not
   /// have watched is an error.
-  Tensor gradient(const Tensor& target, Source source);
-  std::vector<Tensor> gradient(const Tensor& target, std::initializer_list<Source> sources);
+  Tensor gradient(const Tensor& target, GradientSource source);
+  std::vector<Tensor> gradient(const Tensor& target, std::initializer_list<GradientSource> sources);
   std::vector<Tensor> gradient(const Tensor& target, const std::vector<Tensor>& sources);
   std::vector<Tensor> gradient(const Tensor& target, const std::vector<Variable>& sources);
   /// The form that calls no malloc.
-  TensorList gradient(const Tensor& target, const PoolVector<Source>& sources);
+  TensorList gradient(const Tensor& target, const PoolVector<GradientSource>& sources);
 
   /// The vector-Jacobian product: the gradient of the sum of all `targets[i] * upstreams[i]`.
-  TensorList vjp(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
-                 std::span<const Source> sources);
+  std::vector<Tensor> vjp(TensorSpan targets, TensorSpan upstreams,
+                          std::initializer_list<GradientSource> sources);
+  TensorList vjp(TensorSpan targets, TensorSpan upstreams, std::span<const GradientSource> sources);
 
   /// Whether `variable` was read, while trainable, under this tape.
-  bool has_read(const Variable& variable) const;
+  bool watches(const Variable& variable) const;
   /// The trainable Variables read so far, in the order of their first reads.
   std::vector<Variable> watched_variables() const;
 

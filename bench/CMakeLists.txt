@@ -1,28 +1,31 @@
 find_package(CLI11 2 REQUIRED)
 find_package(benchmark REQUIRED)
 
+# Apart from `main`, so that tests can call the commands.
 tandem_sources(bench_sources micro report suites training workloads)
 file(GLOB commands CONFIGURE_DEPENDS *.cpp)
+list(FILTER commands EXCLUDE REGEX "/main\\.cpp$")
 add_library(bench_objects OBJECT ${commands} ${bench_sources})
 tandem_warnings(bench_objects)
+tandem_sanitize(bench_objects)
 target_link_libraries(bench_objects PUBLIC tandem_study tandem_data fmt::fmt CLI11::CLI11
-  nlohmann_json::nlohmann_json benchmark::benchmark ${CMAKE_DL_LIBS})
-target_compile_definitions(bench_objects PRIVATE TANDEM_VERSION="${PROJECT_VERSION}"
-  TANDEM_PEERS_PYTHON="${PROJECT_SOURCE_DIR}/.deps/peers/bin/python")
+  nlohmann_json::nlohmann_json benchmark::benchmark)
+target_compile_definitions(bench_objects PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(processes.cpp PROPERTIES COMPILE_DEFINITIONS
+  "TANDEM_PYTHON=\"${PROJECT_SOURCE_DIR}/.deps/peers/bin/python\";TANDEM_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\"")
 
-add_executable(bench)
+add_executable(bench main.cpp)
+tandem_warnings(bench)
 target_link_libraries(bench PRIVATE bench_objects)
-set_target_properties(bench PROPERTIES INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+tandem_use_plugins(bench)
+set_target_properties(bench PROPERTIES
+  INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR};$ORIGIN/../${CMAKE_INSTALL_LIBDIR}/tandem")
 install(TARGETS bench)
-if(TANDEM_ONNX AND BUILD_SHARED_LIBS)
-  add_dependencies(bench tandem_onnx)  # Loaded when needed, as protobuf is slow to start.
-elseif(TANDEM_ONNX)
-  target_link_libraries(bench PRIVATE tandem_onnx)
-endif()
 
 # `bench compare` looks for the peers' programs beside its own folder, built or installed.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/tandem)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/peers ${PROJECT_BINARY_DIR}/share/tandem/peers SYMBOLIC)
 file(WRITE ${PROJECT_BINARY_DIR}/share/tandem/dependency_dir "${tandem_dependency_dir}")
 install(FILES ${PROJECT_BINARY_DIR}/share/tandem/dependency_dir DESTINATION share/tandem)
-install(DIRECTORY peers DESTINATION share/tandem PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY peers DESTINATION share/tandem PATTERN __pycache__ EXCLUDE PATTERN "check*" EXCLUDE
+  PATTERN targets.py EXCLUDE)

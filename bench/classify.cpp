@@ -68,7 +68,7 @@ void classify(const Flags& flags) {
       if (!all(isfinite(probabilities)).item<bool>())
         fail("{}: the scores for {} are not finite; check the weights", flags.weights, path);
       Json row = settings_row(std::string(info.name), predictor.mode(), flags);
-      row.update({{"image_size", fmt::format("{}x{}", size.height, size.width)},
+      row.update({{"image_size", size_text(size)},
                   {"image", path},
                   {"predictions", best_classes(probabilities, names)}});
       if (!flags.json) {

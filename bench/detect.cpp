@@ -28,7 +28,7 @@ const zoo::ModelInfo& model_for(const Flags& flags, const ModelDescription& stor
 std::vector<fs::path> drawing_paths(const Flags& flags) {
   if (flags.output.empty()) return {};
   std::vector<fs::path> paths;
-  if (is_picture_name(flags.output)) {
+  if (is_image_name(flags.output)) {
     if (flags.files.size() > 1) throw UsageError("for several pictures, --output names a folder");
     paths.emplace_back(flags.output);
   } else {
@@ -111,7 +111,7 @@ void detect(const Flags& flags) {
              flags.files[i]);
       boxes = boxes_in(squeeze(found, 0));
       Json& row = rows.emplace_back(settings_row(std::string(info.name), finder.mode(), flags));
-      row.update({{"image_size", fmt::format("{}x{}", detector.size.height, detector.size.width)},
+      row.update({{"image_size", size_text(detector.size)},
                   {"image", flags.files[i]},
                   {"predictions", predictions_of(boxes, image, names)}});
       if (!flags.json)

@@ -1,7 +1,7 @@
 #include "tandem/bench/commands.h"
-#include "tandem/bench/rows.h"
+#include "tandem/bench/report/result_file.h"
+#include "tandem/bench/study/internal/statistics.h"
 #include "tandem/bench/study/internal/table.h"
-#include "tandem/bench/study/statistics.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem::bench {
@@ -12,6 +12,8 @@ struct Change {
   double before, after;
   bool is_regression;
 };
+
+bool is_time(std::string_view field) { return field.ends_with("_s") || field == "wall_time"; }
 
 // With samples, their medians' intervals must be apart. Without, the spread or nothing is the
 // noise.
@@ -33,19 +35,19 @@ std::vector<Change> changes_between(const Json& before, const Json& after, doubl
                             "peak_bytes", "arena_bytes"}) {
     if (!before.contains(field) || !after.contains(field)) continue;
     Change change{field, before[field], after[field], false};
-    const bool is_time = std::string_view(field).ends_with("_s");
-    change.is_regression = is_time ? change.after > change.before * (1 + tolerance) &&
-                                         is_slower_beyond_noise(before, after, field)
-                                   : change.after > change.before;
+
+    change.is_regression = is_time(field) ? change.after > change.before * (1 + tolerance) &&
+                                                is_slower_beyond_noise(before, after, field)
+                                          : change.after > change.before;
     // An async queue's depth, and so its memory, depends on timing.
     if (std::string_view(field) == "peak_bytes" && after.value("mode", Json()) == "async") continue;
-    if (is_time || change.before != change.after) changes.push_back(change);
+    if (is_time(field) || change.before != change.after) changes.push_back(change);
   }
   return changes;
 }
 
 std::string value_text(std::string_view field, double value) {
-  return field.ends_with("_s") ? seconds_text(value) : count_text(static_cast<int64_t>(value));
+  return is_time(field) ? seconds_text(value) : count_text(std::llround(value));
 }
 
 std::string label_of(const Json& row) {
@@ -68,25 +70,23 @@ void diff(const Flags& flags) {
       warn(fmt::format("the files are from machines with a different {}", part));
   }
   Json rows = Json::array();
-  std::vector<bool> is_matched(before.rows.size());
+  std::multimap<std::string, const Json*> unmatched;
+  for (const Json& row : before.rows) unmatched.emplace(identity_of(row).dump(), &row);
   Table table({"result", "field", ">old", ">new", ">change", ""});
   for (const Json& row : after.rows) {
     const Json identity = identity_of(row);
-    size_t old = 0;
-    while (old < is_matched.size() &&
-           (is_matched[old] || identity_of(before.rows[old]) != identity))
-      ++old;
-    if (old == is_matched.size()) {
+    const auto match = unmatched.lower_bound(identity.dump());
+    if (match == unmatched.end() || match->first != identity.dump()) {
       warn(fmt::format("only {} has {}", flags.files[1], label_of(row)));
       continue;
     }
-    is_matched[old] = true;
+    const Json& old = *unmatched.extract(match).mapped();
     try {
-      for (const Change& change : changes_between(before.rows[old], row, flags.tolerance)) {
+      for (const Change& change : changes_between(old, row, flags.tolerance)) {
         rows.emplace_back(identity).update({{"field", change.field},
                                             {"old", change.before},
                                             {"new", change.after},
-                                            {"is_regression", change.is_regression}});
+                                            {"regression", change.is_regression}});
         table.add({label_of(row), change.field, value_text(change.field, change.before),
                    value_text(change.field, change.after),
                    fmt::format("{:+.1f}%", 100 * ((change.after / change.before) - 1)),
@@ -97,16 +97,14 @@ void diff(const Flags& flags) {
            flags.files[1], label_of(row), error.what());
     }
   }
-  for (size_t old = 0; old < is_matched.size(); ++old) {
-    if (!is_matched[old])
-      warn(fmt::format("only {} has {}", flags.files[0], label_of(before.rows[old])));
-  }
+  for (const auto& [identity, row] : unmatched)
+    warn(fmt::format("only {} has {}", flags.files[0], label_of(*row)));
   if (rows.empty())
     fail("{} and {} have no measurement in common; make both with the same command", flags.files[0],
          flags.files[1]);
   fmt::print("{}", flags.json ? report_json(rows) : table.text());
   const auto worse =
-      std::ranges::count_if(rows, [](const Json& row) { return row["is_regression"] == true; });
+      std::ranges::count_if(rows, [](const Json& row) { return row["regression"] == true; });
   if (worse != 0) fail("{} figure(s) got worse", worse);
 }
 

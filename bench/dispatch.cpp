@@ -4,9 +4,9 @@
 #include "tandem/bench/commands.h"
 #include "tandem/bench/micro/stages.h"
 #include "tandem/bench/rows.h"
-#include "tandem/bench/study/internal/machine.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
+#include "tandem/ops/internal/registry.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -31,12 +31,12 @@ std::vector<std::string> chosen_ops(const Flags& flags) {
 auto with_backward(const decltype(OpSample::call)& call) {
   return [call](const TensorList& inputs) {
     Tape tape;
-    PoolVector<Source> sources;
+    PoolVector<GradientSource> sources;
     for (const Tensor& input : std::span(inputs).first(inputs.size() - 1)) {
       if (is_float(input.dtype())) tape.watch(*sources.emplace_back(input).tensor);
     }
     Tensor output = call(TensorList(inputs.begin(), inputs.end() - 1));
-    TensorList results = tape.vjp({&output, 1}, {&inputs.back(), 1}, sources);
+    TensorList results = tape.vjp({output}, {inputs.back()}, sources);
     results.push_back(std::move(output));
     return results;
   };
@@ -137,8 +137,10 @@ std::string add_stages(Json& rows) {
   for (const auto& [name, time, note] : time_stages()) {
     table.add({name, seconds_text(time.median_s),
                time.instructions ? fmt::format("{:.0f}", *time.instructions) : "", note});
-    stages[name] = {{"median_s", time.median_s},
-                    {"instructions", time.instructions ? Json(*time.instructions) : Json()}};
+    std::string field = name;
+    std::ranges::replace(field, ' ', '_');
+    stages[field] = {{"median_s", time.median_s},
+                     {"instructions", time.instructions ? Json(*time.instructions) : Json()}};
   }
   for (Json& row : rows) {
     if (row["workload"] == "add" && row["mode"] == "eager" && row["task"] == "infer" &&
@@ -157,7 +159,7 @@ void dispatch_command(const Flags& flags) {
   std::vector<std::string> headings{"op", ">elements", ">kernel alone"};
   for (const char* task : {"", "+grad "}) {
     for (const Mode mode : flags.modes_or({all_modes.begin(), all_modes.end()})) {
-      runnable({}, {mode});  // Refuses TANDEM_MODE.
+      require_mode(mode);
       headings.push_back(fmt::format(">{}{}", task, to_string(mode)));
     }
   }
@@ -167,13 +169,13 @@ void dispatch_command(const Flags& flags) {
     fmt::print(stderr, "[{}/{}] {}\n", i + 1, names.size(), names[i]);
     for (const int64_t elements : sizes) time_op(names[i], elements, flags, rows, table);
   }
-  std::string text = Machine::current().summary() + "\n\n" + table.text();
+  std::string text = table.text();
   text +=
       "\n+grad adds the tape and the backward pass. In replay and graph mode each op is a "
       "traced\nfunction of its own, so the time is that of a whole call.\n";
   text += add_crossovers(names, rows);
   if (default_device().is_cpu()) text += add_stages(rows);
-  fmt::print("{}", flags.json ? report_json(rows) : text);
+  print_results(flags, rows, text);
 }
 
 }  // namespace tandem::bench

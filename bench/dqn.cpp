@@ -7,7 +7,6 @@
 
 #include "tandem/bench/commands.h"
 #include "tandem/bench/rows.h"
-#include "tandem/bench/study/internal/machine.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/workloads/environments.h"
@@ -225,8 +224,7 @@ void dqn(const Flags& flags) {
          fmt::format("{:.1f}", row["cpu_utilization"].get<double>()),
          bytes_text(row["resident_bytes"].front()), bytes_text(row["resident_bytes"].back())});
   }
-  fmt::print("{}",
-             flags.json ? report_json(rows) : Machine::current().summary() + "\n\n" + table.text());
+  print_results(flags, rows, table.text());
 }
 
 }  // namespace tandem::bench

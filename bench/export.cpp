@@ -17,6 +17,9 @@ void export_command(const Flags& given) {
                anchors_text(detector.anchors));
     return;
   }
+  if (flags.output.ends_with(".safetensors"))
+    throw UsageError(
+        "export writes ONNX or Darknet files; give --output a name that ends in .onnx");
   const detail::OnnxEntry& onnx = onnx_library();
   {
     const detail::OutputFile can_be_written(flags.output);

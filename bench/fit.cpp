@@ -7,20 +7,20 @@
 
 #include "tandem/bench/commands.h"
 #include "tandem/bench/rows.h"
-#include "tandem/bench/study/internal/machine.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/training/problem.h"
 #include "tandem/bench/training/recipe.h"
 #include "tandem/models/io/darknet.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/rounding.h"
 #include "tandem/tandem.h"
 
 namespace tandem::bench {
 namespace {
 
 std::atomic<bool> is_interrupted = false;
-std::atomic<int> stop_signal = 0;
+std::atomic<int> stop_signal = SIGTERM;  // It may have reached only another rank.
 
 void stop_on_signals() {
   for (const int number : {SIGINT, SIGTERM}) {
@@ -32,13 +32,13 @@ void stop_on_signals() {
 }
 
 // With no --checkpoint, an interrupted run is saved under a name that is free.
-class SaveIfInterrupted final : public Callback {
+class SaveIfInterrupted final : public Reporter {
  public:
   SaveIfInterrupted(ModelDescription description, std::string& path)
       : description_(std::move(description)), path_(&path) {}
 
   void on_end(FitProgress& progress) override {
-    if (!is_interrupted) return;
+    if (!progress.is_interrupted) return;
     for (int copy = 1; path_->empty() || std::filesystem::exists(*path_); ++copy)
       *path_ = fmt::format("{}-interrupted-{}.safetensors", description_.model, copy);
     progress.checkpoints[*path_] = description_;
@@ -85,7 +85,10 @@ Json row_of(const FitResult& result, const FitOptions& options, const Problem& p
               {"data", flags.fit.data},
               {"batch", options.batch},
               {"optimizer", flags.fit.optimizer},
-              {"lr", flags.fit.learning_rate.value_or(0)},
+              {"learning_rate", flags.fit.learning_rate.value_or(0)},
+              {"ranks", flags.ranks()},
+              {"reduce_dtype", flags.fit.reduce_dtype},
+              {"bytes_sent", result.bytes_sent},
               {"first_step", result.first_step},
               {"steps", result.steps},
               {"interrupted", result.was_interrupted},
@@ -107,7 +110,7 @@ Json row_of(const FitResult& result, const FitOptions& options, const Problem& p
 }
 
 Json train(Mode mode, const Problem& problem, const Flags& flags) {
-  runnable({}, {mode});  // Refuses TANDEM_MODE.
+  require_mode(mode);
   const nn::AnyModule model = problem.make_model();
   freeze(model, flags);
   const auto optimizer = make_optimizer(model, flags);
@@ -125,7 +128,7 @@ Json train(Mode mode, const Problem& problem, const Flags& flags) {
         PlateauOptions{.score = options.validation != nullptr ? "val_loss" : "loss",
                        .patience = *flags.fit.patience}));
   }
-  if (!flags.fit.log_dir.empty()) add_logs(options, problem, flags);
+  if (!flags.fit.log_dir.empty() && flags.is_first_rank()) add_logs(options, problem, flags);
   std::string checkpoint = flags.fit.checkpoint;
   if (checkpoint.empty()) {
     options.callbacks.push_back(
@@ -144,16 +147,25 @@ Json train(Mode mode, const Problem& problem, const Flags& flags) {
                result.steps, checkpoint);
   }
   Json row = row_of(result, options, problem, flags);
-  if (problem.final_scores && !result.was_interrupted) row.update(problem.final_scores(model));
+  if (problem.final_scores && !result.was_interrupted && flags.is_first_rank())
+    row.update(problem.final_scores(model));
   row["checkpoint"] = checkpoint;
   return row;
+}
+
+void require_same_run(const Problem& problem, const Flags& flags) {
+  const Json run{problem.description.settings, problem.description.class_names,
+                 flags.fit.resume.has_value()};
+  if (flags.ranks() > 1 &&
+      !flags.communicator->all_equal(run.dump(-1, ' ', false, Json::error_handler_t::replace)))
+    fail("the ranks differ in their flags, data or checkpoint; give every machine the same files");
 }
 
 std::string class_table(const Json& row) {
   Table table({fmt::format("{} split, {} mode", row["map50_split"].get<std::string>(),
                            row["mode"].get<std::string>()),
                ">objects", ">detections", ">AP50"});
-  for (const Json& own : row["classes"]) {
+  for (const Json& own : row["per_class"]) {
     table.add(
         {own["label"], count_text(own["objects"]), count_text(own["detections"]),
          own["ap50"].is_null() ? "" : fmt::format("{:.1f}%", 100 * own["ap50"].get<double>())});
@@ -163,7 +175,7 @@ std::string class_table(const Json& row) {
 
 std::string table_of(const Json& rows) {
   const bool detects = rows[0].contains("map50");
-  std::string by_class;
+  std::string notes;
   Table table({"model", "mode", "dtype", ">steps", ">last step's loss",
                detects ? ">mAP50" : ">held-out accuracy", ">time", ">examples/s",
                ">waiting for data"});
@@ -177,9 +189,13 @@ std::string table_of(const Json& rows) {
                percent(detects ? "map50" : "accuracy"), seconds_text(row["wall_s"]),
                count_text(std::llround(row["items_per_s"].get<double>())),
                percent("data_wait_fraction")});
-    if (row.contains("map50")) by_class += "\n" + class_table(row);
+    if (row["ranks"] > 1)
+      notes += fmt::format("\nIn {} mode, each of {} ranks sent {}, with gradients as {}.\n",
+                           row["mode"].get<std::string>(), row["ranks"].get<int>(),
+                           bytes_text(row["bytes_sent"]), row["reduce_dtype"].get<std::string>());
+    if (row.contains("map50")) notes += "\n" + class_table(row);
   }
-  return Machine::current().summary() + "\n\n" + table.text() + by_class;
+  return table.text() + notes;
 }
 
 }  // namespace
@@ -193,7 +209,8 @@ void fit_command(const Flags& given) {
     throw UsageError(
         "a checkpoint is a safetensors file; `bench export` makes a Darknet one from it");
   if (given.fit.checks_nans) warn("--check-nans runs op by op in every mode, so times mean little");
-  stop_on_signals();
+  if (given.given.contains("--reduce-dtype") && given.ranks() == 1)
+    warn("--reduce-dtype changes nothing with one rank; start several with mpiexec -n");
   Flags flags = complete_recipe(given);
   Problem problem = [&] {
     const DeviceScope data_on_host(cpu());
@@ -203,12 +220,15 @@ void fit_command(const Flags& given) {
   if (problem.final_scores) adapt_to_detection(flags, *problem.data.training);
   if (problem.batch) flags.batch = problem.batch;
   problem.description.settings.merge(recipe_settings(flags));
+  require_same_run(problem, flags);
+  stop_on_signals();
   Json rows = Json::array();
+  const auto has_stopped = [&] { return !rows.empty() && rows.back()["interrupted"] == true; };
   for (const Mode mode : flags.modes_or({Mode::graph})) {
-    if (rows.empty() || !is_interrupted) rows.push_back(train(mode, problem, flags));
+    if (!has_stopped()) rows.push_back(train(mode, problem, flags));
   }
-  fmt::print("{}", flags.json ? report_json(rows) : table_of(rows));
-  if (is_interrupted) throw Interrupted(stop_signal);
+  print_results(flags, rows, table_of(rows));
+  if (has_stopped()) throw Exit(128 + stop_signal);
 }
 
 }  // namespace tandem::bench

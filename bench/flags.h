@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tandem/graph/options.h"
+#include "tandem/models/parallel/communicator.h"
 #include "tandem/ops/suppression.h"
 #include "tandem/ops/window.h"
 #include "tandem/runtime/dtype.h"
@@ -21,10 +22,10 @@ class UsageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// A signal ended the command, which has tidied up.
-class Interrupted : public std::runtime_error {
+/// Ends the program, which has said all there is to say.
+class Exit : public std::runtime_error {
  public:
-  explicit Interrupted(int signal) : std::runtime_error("interrupted"), status(128 + signal) {}
+  explicit Exit(int status) : std::runtime_error("exit"), status(status) {}
   int status;
 };
 
@@ -55,6 +56,7 @@ struct FitFlags {
   int64_t checkpoint_every = 0;
   std::optional<std::string> resume;  ///< Empty for the file of --checkpoint.
   bool checks_nans = false;
+  std::string reduce_dtype = "f32";
 };
 
 struct SuiteFlags {
@@ -125,6 +127,14 @@ struct Flags {
   SuiteFlags suite;
   KerasFlags keras;
   std::set<std::string> given;  ///< The flags that were typed, such as "--seed".
+
+  std::vector<std::string> arguments;          ///< As typed.
+  const Communicator* communicator = nullptr;  ///< Null unless there are several ranks.
+
+  int ranks() const { return communicator != nullptr ? communicator->size() : 1; }
+  bool is_first_rank() const { return communicator == nullptr || communicator->rank() == 0; }
+  /// The GPU of `--device cuda`.
+  int own_gpu() const { return communicator != nullptr ? communicator->local_rank() : 0; }
 
   std::vector<Mode> modes_or(const std::vector<Mode>& usual) const {
     return modes.empty() ? usual : modes;

@@ -1,15 +1,15 @@
-// The command line.
-#include <CLI/CLI.hpp>
+// Sets the process up for one command, and turns its end into an exit status.
+#include <fmt/ranges.h>
+#include <unistd.h>
 
-#include <charconv>
 #include <csignal>
 #include <cstdio>
-#include <map>
+#include <thread>
 
+#include "tandem/bench/command_line.h"
 #include "tandem/bench/commands.h"
-#include "tandem/models/zoo/catalog.h"
+#include "tandem/bench/workloads/onnx.h"
 #include "tandem/runtime/autocast.h"
-#include "tandem/runtime/error.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/profiler.h"
 #include "tandem/runtime/settings.h"
@@ -17,463 +17,13 @@
 namespace tandem::bench {
 namespace {
 
-using zoo::max_image_side;
-
-constexpr int max_iterations = 10'000'000;
-
-CLI::IsMember one_of(std::vector<std::string> choices) {
-  return CLI::IsMember(std::move(choices), CLI::ignore_case);
-}
-
-Size2d parse_image_size(const std::string& text) {
-  const auto side = [&](std::string_view digits) {
-    int64_t value = 0;
-    const auto result = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    if (result.ptr != digits.data() + digits.size() || value < 1 || value > max_image_side) {
-      throw CLI::ValidationError("--image-size", text + " is not N or HxW, with sides of 1 to " +
-                                                     std::to_string(max_image_side));
-    }
-    return value;
-  };
-  const size_t cross = text.find_first_of("xX");
-  if (cross == std::string::npos) return side(text);
-  return {side(text.substr(0, cross)), side(text.substr(cross + 1))};
-}
-
-void add_output_flags(CLI::App& command, Flags& flags) {
-  command.add_flag("--json", flags.json, "Print one JSON object in place of tables");
-}
-
-void add_execution_flags(CLI::App& command, Flags& flags) {
-  add_output_flags(command, flags);
-  const auto set_modes = [&flags](const std::vector<std::string>& names) {
-    for (const std::string& name : names)
-      flags.modes.push_back(parse_mode(name).value_or(Mode::eager));
-  };
-  command
-      .add_option_function<std::vector<std::string>>("--mode", set_modes,
-                                                     "One or several, with commas")
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->transform(one_of({"eager", "async", "replay", "graph"}));
-  command.add_option("--dtype", flags.dtype, "The type that the model computes in")
-      ->transform(one_of({"f32", "bf16", "f16"}));
-  command
-      .add_option("--weights-dtype", flags.weights_dtype,
-                  "The type that weights are stored in; it is then also the default of --dtype")
-      ->transform(one_of({"f32", "bf16", "f16"}));
-  command.add_option("--data-format", flags.data_format, "The axis order of image inputs")
-      ->transform(one_of({"nchw", "nhwc"}));
-  command.add_option("--device", flags.device, "cpu, cuda or cuda:N")
-      ->transform([](std::string name) {
-        name = CLI::detail::to_lower(name);
-        const bool is_numbered = name.starts_with("cuda:") && name.size() > 5 && name.size() < 9 &&
-                                 name.find_first_not_of("0123456789", 5) == std::string::npos;
-        if (name != "cpu" && name != "cuda" && !is_numbered)
-          throw CLI::ValidationError(name + " is not cpu, cuda or cuda:N");
-        return name;
-      });
-  command
-      .add_option("--tf32", flags.tf32,
-                  "Whether a GPU may round f32 products to TF32; by default, off")
-      ->transform(one_of({"on", "off"}));
-  command
-      .add_option("--deterministic", flags.deterministic,
-                  "Whether a GPU must repeat its bits; by default, on")
-      ->transform(one_of({"on", "off"}));
-  command.add_option("--threads", flags.threads, "By default, every allowed core")
-      ->check(CLI::Range(1, max_threads));
-  command
-      .add_option("--kernel-library", flags.kernel_library,
-                  "What computes matmuls and convolutions")
-      ->transform(one_of({"automatic", "builtin", "onednn"}));
-  command.add_option("--winograd", flags.winograd, "Whether 3x3 convolutions may use it")
-      ->transform(one_of({"on", "off"}));
-  command.add_option("--seed", flags.seed, "Of random weights and inputs")
-      ->check(CLI::NonNegativeNumber);
-}
-
-void add_timing_flags(CLI::App& command, Flags& flags) {
-  add_execution_flags(command, flags);
-  command
-      .add_option("--feed", flags.feed, "With host, each iteration copies its inputs to the device")
-      ->transform(one_of({"host", "device"}));
-  command
-      .add_option("--warmup", flags.warmup,
-                  "Iterations after the first call; by default, until times settle")
-      ->check(CLI::Range(0, max_iterations));
-  command
-      .add_option("--iters", flags.iters,
-                  "Timed samples of each mode; by default, a few seconds' worth")
-      ->check(CLI::Range(1, max_iterations));
-}
-
-CLI::Option* add_model_flags(CLI::App& command, Flags& flags) {
-  command.add_option_function<std::string>(
-      "--image-size",
-      [&flags](const std::string& text) { flags.image_size = parse_image_size(text); }, "N or HxW");
-  return command.add_option("--weights", flags.weights,
-                            "A safetensors file, or Darknet's .weights");
-}
-
-void add_batch_flags(CLI::App& command, Flags& flags) {
-  command.add_option("--batch", flags.batch, "Items in each iteration")
-      ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
-  const std::map<std::string, double> units{{"ns", 1e-9}, {"us", 1e-6}, {"ms", 1e-3}, {"s", 1}};
-  command.add_option_function<std::string>(
-      "--dispatch-delay",
-      [&flags, units](const std::string& text) {
-        double value = 0;
-        const auto result = std::from_chars(text.data(), text.data() + text.size(), value);
-        const auto unit = units.find(CLI::detail::trim_copy(result.ptr));
-        flags.dispatch_delay = unit == units.end() ? value : value * unit->second;
-        if (result.ec != std::errc() || (unit == units.end() && text != "0") ||
-            !(flags.dispatch_delay >= 0) || flags.dispatch_delay > 1) {
-          throw CLI::ValidationError(
-              "--dispatch-delay", text + " is not a time of up to 1s, such as 500ns, 20us or 1ms");
-        }
-      },
-      "Spin this long in each eager op, as in 20us");
-}
-
-void add_step_flags(CLI::App& command, Flags& flags) {
-  add_batch_flags(command, flags);
-  command
-      .add_option(
-          "--trace-scope", flags.trace_scope,
-          "In training, trace the model's call, that and the update apart, or the whole step")
-      ->transform(one_of({"forward", "split", "step"}));
-}
-
-void add_dim_flag(CLI::App& command, Flags& flags) {
-  const auto set_dims = [&flags](const std::vector<std::string>& settings) {
-    for (const std::string& text : settings) {
-      const size_t equals = text.rfind('=');
-      int64_t size = 0;
-      if (equals == std::string::npos ||
-          !CLI::detail::lexical_cast(text.substr(equals + 1), size) || size < 1)
-        throw CLI::ValidationError("--dim", text + " is not NAME=N, with N from 1 up");
-      if (flags.dims.try_emplace(text.substr(0, equals), size).first->second != size)
-        throw CLI::ValidationError("--dim", text + " contradicts an earlier one");
-    }
-  };
-  command
-      .add_option_function<std::vector<std::string>>("--dim", set_dims,
-                                                     "NAME=N, for a symbolic size of an ONNX file")
-      ->allow_extra_args(false);
-}
-
-void add_workload_flags(CLI::App& command, Flags& flags) {
-  command.add_option("workload", flags.workload, "A name from `bench list`, or an ONNX file")
-      ->required();
-  add_dim_flag(command, flags);
-  command.add_option("--task", flags.task, "Inference, or a whole step of plain SGD")
-      ->transform(one_of({"infer", "train"}));
-  add_step_flags(command, flags);
-  add_model_flags(command, flags);
-  add_timing_flags(command, flags);
-  command
-      .add_option("--input", flags.inputs, "An .npy file for each input, in order or as NAME=FILE")
-      ->allow_extra_args(false);
-}
-
-void define_run(CLI::App& command, Flags& flags) {
-  add_workload_flags(command, flags);
-  command.add_option("--save-case", flags.save_case,
-                     "A safetensors file for the weights, the inputs and the output");
-  command
-      .add_option("--output", flags.outputs,
-                  "An .npy file for each output wanted, in order or as NAME=FILE")
-      ->allow_extra_args(false);
-  command.add_option("--dump-graph", flags.dump_graph,
-                     "A folder for the graph after each pass, as text and Graphviz");
-}
-
-void define_profile(CLI::App& command, Flags& flags) {
-  add_workload_flags(command, flags);
-  command.remove_option(command.get_option("--mode"));
-  command.add_option("--trace", flags.trace, "A JSON file of one iteration's events, for Perfetto");
-}
-
-void define_dispatch(CLI::App& command, Flags& flags) {
-  command
-      .add_option("ops,--op,--ops", flags.ops,
-                  "Names with commas, or all; by default, a few of each kind")
-      ->delimiter(',');
-  command.add_option("--elements", flags.elements, "Sizes, with commas")
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->check(CLI::Range(1, 1 << 24));
-  command.add_option("--iters", flags.iters, "Repetitions of each timing")
-      ->check(CLI::Range(1, 1000));
-  add_execution_flags(command, flags);
-  command.get_option("--dtype")->check(one_of({"f32"}));
-  command.remove_option(command.get_option("--weights-dtype"));
-}
-
-void define_fit(CLI::App& command, Flags& flags) {
-  FitFlags& fit = flags.fit;
-  const auto count = [&](const char* name, auto& value, int64_t least, const char* help) {
-    command.add_option(name, value, help)->check(CLI::Range(least, int64_t{1} << 31));
-  };
-  const auto real = [&](const char* name, auto& value, double most, const char* help) {
-    command.add_option(name, value, help)->check([most](const std::string& text) {
-      const double number = std::strtod(text.c_str(), nullptr);
-      return number >= 0 && number <= most ? "" : fmt::format("{} is not 0 to {}", text, most);
-    });
-  };
-  command
-      .add_option("model", flags.workload,
-                  "A zoo model from `bench list`, gpt-tiny, or an ONNX file")
-      ->required();
-  add_dim_flag(command, flags);
-  command
-      .add_option("--data", fit.data,
-                  "synthetic; a folder of IDX files, of class folders or of VOC annotations; for "
-                  "gpt-tiny, a text")
-      ->required();
-  count("--epochs", fit.epochs, 0, "In all; by default 3, unless --steps is given");
-  count("--steps", fit.steps, 0, "In all, those before a --resume included");
-  command.add_option("--optimizer", fit.optimizer, "By default, adam")
-      ->transform(one_of({"sgd", "adam", "adamw"}));
-  real("--lr", fit.learning_rate, 1e38,
-       "By default 0.001, or 0.01 for sgd; a tenth of that to fine-tune");
-  command
-      .add_option("--schedule", fit.schedule,
-                  "By default linear, to 0; with only --steps, constant")
-      ->transform(one_of({"constant", "linear", "cosine"}));
-  count("--warmup-steps", fit.warmup_steps, 0, "Steps over which the rate first rises");
-  real("--head-lr", fit.head_learning_rate, 1e38,
-       "Of the last layer; if that is new, 100 times the default --lr");
-  real("--momentum", fit.momentum, 1, "Of sgd; by default 0");
-  real("--weight-decay", fit.weight_decay, 1e38, "By default 0, or 0.01 for adamw");
-  real("--clip-norm", fit.clip_norm, 1e38, "The largest norm of all gradients together");
-  count("--accumulate", fit.accumulate, 1, "Batches in each step");
-  command.add_option("--loss-scale", fit.loss_scale,
-                     "none, a number, dynamic or dynamic:NUMBER; by default dynamic for f16");
-  command.add_option(
-      "--freeze", fit.freeze,
-      "none, norms, backbone, or layers' names, with commas; with a new last layer, norms");
-  command.add_option("--augment", fit.augment,
-                     "With commas: flip, shift; for a detector also vflip, scale, colour, or none");
-  command.add_option("--loss", fit.loss, "A detector's; by default, standard")
-      ->transform(one_of({"standard", "published"}));
-  command.add_option("--anchors", flags.anchors, "A detector's: fitted, published, or W,H,W,H,...");
-  command.add_option("--labels", flags.labels, "A detector's classes, one on each line");
-  count("--patience", fit.patience, 1, "Stop after this many epochs with no lower loss");
-  count("--classes", fit.classes, 1, "Of IDX labels (10) or synthetic ones (the model's)");
-  count("--samples", fit.samples, 1, "In a synthetic epoch; by default 1024");
-  real("--validation-split", fit.validation_split, 1,
-       "The fraction to hold out, if the data has none held out");
-  command.add_option("--workers", fit.workers, "Threads that load ahead; by default 1")
-      ->check(CLI::Range(0, max_threads));
-  command.add_option("--log-dir", fit.log_dir, "A folder for TensorBoard events and JSON logs");
-  command.add_option("--checkpoint", fit.checkpoint,
-                     "Written each minute, each epoch and at the end");
-  count("--checkpoint-every", fit.checkpoint_every, 1, "Also write it after every this many steps");
-  command
-      .add_option_function<std::string>(
-          "--resume", [&fit](const std::string& path) { fit.resume = path; },
-          "Continue from --checkpoint, or from this file")
-      ->expected(0, 1);
-  command.add_flag("--check-nans", fit.checks_nans, "Stop at the first op that gives a NaN; slow");
-  add_batch_flags(command, flags);
-  add_model_flags(command, flags);
-  add_execution_flags(command, flags);
-}
-
-void define_dqn(CLI::App& command, Flags& flags) {
-  command.add_option("--env", flags.environment, "Where to learn")
-      ->transform(one_of({"gridworld", "cartpole"}));
-  command.add_option("--episodes", flags.episodes, "By default 5000, or at most 1000 for cartpole")
-      ->check(CLI::Range(1, max_iterations));
-  command.add_flag("--sliced", flags.is_sliced, "Pick Q-values row by row, as dqn-sliced does");
-  add_step_flags(command, flags);
-  add_execution_flags(command, flags);
-}
-
-void define_list(CLI::App& command, Flags& flags) {
-  command.add_option("model", flags.workload, "List the Variables of this model or ONNX file");
-  add_output_flags(command, flags);
-}
-
-void define_export(CLI::App& command, Flags& flags) {
-  command.add_option("model", flags.workload, "A name from `bench list`, or an ONNX file")
-      ->required();
-  command
-      .add_option("--output", flags.output, "The ONNX file to write, or for YOLO a .weights file")
-      ->required();
-  command.add_option("--batch", flags.batch, "A fixed size, in place of the symbolic one")
-      ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
-  command.add_option("--seed", flags.seed, "Of random weights")->check(CLI::NonNegativeNumber);
-  add_model_flags(command, flags);
-  add_dim_flag(command, flags);
-}
-
-void add_suite_flags(CLI::App& command, Flags& flags) {
-  command.add_flag("--quick", flags.is_quick, "Small sizes, which end within two minutes");
-  add_batch_flags(command, flags);
-  add_model_flags(command, flags);
-  command.remove_option(command.get_option("--weights"));
-}
-
-// For the suites that time iterations of each of `models`.
-void add_iterating_suite_flags(CLI::App& command, Flags& flags,
-                               const std::vector<std::string>& models) {
-  command.preparse_callback([&flags, models](size_t) { flags.suite.models = models; });
-  command.add_option("--model", flags.suite.models, "Only these, with commas")
-      ->delimiter(',')
-      ->transform(one_of(models));
-  command.add_option("--task", flags.task, "Only this one")->transform(one_of({"infer", "train"}));
-  add_suite_flags(command, flags);
-  add_timing_flags(command, flags);
-  command.get_option("--warmup")->description("By default, as published");
-  command.get_option("--iters")->description("By default, as published");
-  for (const char* flag : {"--feed", "--weights-dtype"})
-    command.remove_option(command.get_option(flag));
-}
-
-void define_eager_suite(CLI::App& command, Flags& flags) {
-  add_iterating_suite_flags(command, flags, {"resnet50", "densenet"});
-  command.add_option("--label", flags.suite.labels, "Only these, such as eager_train, with commas")
-      ->delimiter(',');
-}
-
-void define_precision_suite(CLI::App& command, Flags& flags) {
-  add_iterating_suite_flags(command, flags, {"vgg16", "resnet152", "densenet161"});
-  command.get_option("--dtype")
-      ->description("What f32 is set against; by default, f16")
-      ->check(one_of({"f16", "bf16"}));
-}
-
-// With the original's names, which take --name=value, and for a bool --name and --noname too.
-void define_keras_suite(CLI::App& command, Flags& flags) {
-  KerasFlags& keras = flags.keras;
-  const auto count = [&](const char* name, auto& value, const char* help) {
-    command.add_option(name, value, help)->check(CLI::Range(int64_t{1}, int64_t{1} << 31));
-  };
-  const auto boolean = [&](const std::string& name, bool& value, const char* help) {
-    command.add_option("--" + name, value, help)->expected(0, 1)->default_str("true");
-    command.add_flag_callback("--no" + name, [&value] { value = false; })->group("");
-  };
-  command.add_option("--model", flags.workload,
-                     "Such as resnet50; with --quick, mobilenet by default");
-  boolean("eager", keras.is_eager, "Train op by op, not as a graph");
-  count("--batch_size", flags.batch, "By default, 32");
-  count("--train_epochs", keras.epochs, "By default, 2");
-  count("--num_images", keras.images, "Both of the next two");
-  count("--num_train_images", keras.train_images, "By default, 1000");
-  count("--num_eval_images", keras.eval_images, "By default, 50");
-  command.add_option("--num_gpus", keras.gpus, "By default 1 if there is one, else 0; -1 for all")
-      ->check(CLI::Range(-1, 1 << 20));
-  command.add_option("--callbacks", keras.callbacks, "With commas; by default, both")
-      ->delimiter(',')
-      ->transform(one_of({"ExamplesPerSecondCallback", "LoggingMetricCallback", "none"}));
-  boolean("use_synthetic_data", keras.is_synthetic, "It must stay true");
-  boolean("dist_strat", keras.distributes, "Changes nothing, but excludes --eager");
-  command.add_option("--benchmark_log_dir", keras.log_dir, "For metric.log and benchmark_run.log");
-  command.add_option("--benchmark_logger_type", keras.logger, "The folder alone selects files")
-      ->transform(one_of({"BaseBenchmarkLogger", "BenchmarkFileLogger"}));
-  command.add_option("--benchmark_test_id", keras.test_id, "For benchmark_run.log");
-  for (const std::string name :
-       {"--data_format", "--loss_scale", "--data_dir", "--model_dir",
-        "--inter_op_parallelism_threads", "--intra_op_parallelism_threads"}) {
-    const auto ignore = [name](const std::string&) {
-      std::fprintf(stderr, "bench: warning: %s is ignored, as in the original\n", name.c_str());
-    };
-    command.add_option_function<std::string>(name, ignore)->group("");
-  }
-  add_suite_flags(command, flags);
-  add_execution_flags(command, flags);
-  command.get_option("--dtype")->transform(
-      [](const std::string& name) { return name.starts_with("fp") ? "f" + name.substr(2) : name; });
-  command.remove_option(command.get_option("--weights-dtype"));
-}
-
-// The original also takes a single dash, short names, and an empty list.
-std::string with_usual_spelling(const std::string& word) {
-  if (word == "--callbacks=") return word + "none";
-  if (word.size() < 3 || word[0] != '-' || std::isalpha(static_cast<unsigned char>(word[1])) == 0)
-    return word;
-  const std::map<std::string, std::string> long_names{{"-bs", "-batch_size"},
-                                                      {"-te", "-train_epochs"},
-                                                      {"-ng", "-num_gpus"},
-                                                      {"-synth", "-use_synthetic_data"},
-                                                      {"-bld", "-benchmark_log_dir"}};
-  const std::string name = word.substr(0, word.find('='));
-  return "-" + (long_names.contains(name) ? long_names.at(name) : name) + word.substr(name.size());
-}
-
-void define_compare(CLI::App& command, Flags& flags) {
-  command.add_option("--python", flags.python, "The interpreter that has the peers");
-  command.set_help_flag();
-  command.allow_extras()->parse_complete_callback([&] { flags.passed_on = command.remaining(); });
-}
-
-void define_report(CLI::App& command, Flags& flags) {
-  command.add_option("results", flags.files, "Files written with --json")->required();
-  command.add_option("--output", flags.output, "The HTML file to write")->required();
-}
-
-void define_diff(CLI::App& command, Flags& flags) {
-  command.add_option("results", flags.files, "The old file and the new one, written with --json")
-      ->required()
-      ->expected(2);
-  command.add_option("--tolerance", flags.tolerance, "The slowdown allowed, as a fraction")
-      ->capture_default_str()
-      ->check(CLI::NonNegativeNumber);
-  add_output_flags(command, flags);
-}
-
-void define_classify(CLI::App& command, Flags& flags) {
-  command.add_option("image", flags.files, "JPEG or PNG files")->required();
-  command.add_option("--model", flags.workload,
-                     "A model from `bench list`; by default, the checkpoint's or resnet18");
-  add_model_flags(command, flags)->required();
-  command.add_option("--labels", flags.labels, "A text file with one class name on each line");
-  add_execution_flags(command, flags);
-}
-
-void define_detect(CLI::App& command, Flags& flags) {
-  command.add_option("image", flags.files, "JPEG or PNG files")->required();
-  command.add_option("--model", flags.workload,
-                     "yolov3 or yolov3-tiny; by default, what the weights fit");
-  add_model_flags(command, flags)->required();
-  command.add_option("--labels", flags.labels, "A text file with one class name on each line");
-  command.add_option(
-      "--anchors", flags.anchors,
-      "W,H,W,H,... in pixels; by default a checkpoint's, or else the published ones");
-  const auto fraction = [&](const char* name, double& value, const char* help) {
-    command.add_option(name, value, help)
-        ->capture_default_str()
-        ->check([](const std::string& text) {
-          const double number = std::strtod(text.c_str(), nullptr);
-          return number >= 0 && number <= 1 ? "" : text + " is not 0 to 1";
-        });
-  };
-  fraction("--score-threshold", flags.suppression.score_threshold,
-           "The score that a box must beat");
-  fraction("--iou-threshold", flags.suppression.iou_threshold,
-           "The overlap above which a better box of its class suppresses one");
-  command.add_option("--output", flags.output,
-                     "A PNG or JPEG file with the boxes drawn; for several pictures, a folder");
-  add_execution_flags(command, flags);
-}
-
-void define_yolo_suite(CLI::App& command, Flags& flags) {
-  add_iterating_suite_flags(command, flags, {"yolov3", "yolov3-tiny"});
-  command.add_option("--data", flags.fit.data, "A VOC folder to train on; by default, synthetic");
-  command
-      .add_option("--samples", flags.fit.samples,
-                  "In a synthetic epoch; by default 5717, as in VOC2012")
-      ->check(CLI::Range(int64_t{2}, int64_t{1} << 31));
-}
+int error_output = STDERR_FILENO;
 
 void apply_settings(const Flags& flags) {
   const std::map<std::string, KernelLibrary> libraries{{"automatic", KernelLibrary::automatic},
                                                        {"builtin", KernelLibrary::builtin},
                                                        {"onednn", KernelLibrary::onednn}};
-  set_num_threads(flags.threads);
+  if (flags.threads != 0) set_num_threads(flags.threads);
   set_tf32(flags.tf32 == "on");
   set_deterministic(flags.deterministic == "on");
   set_winograd(flags.winograd == "on");
@@ -487,82 +37,76 @@ void apply_settings(const Flags& flags) {
   std::signal(SIGXFSZ, SIG_IGN);  // A write past a size limit then fails like one to a full disk.
 }
 
-int run_command(int argc, char** argv) {
-  Flags flags;
-  CLI::App app("Times eager against graph execution. With no command, it runs a one-minute tour.",
-               "bench");
-  app.set_version_flag("--version", "tandem " TANDEM_VERSION);
-  app.require_subcommand(0, 1);
-  add_timing_flags(app, flags);
-  void (*chosen)(const Flags&) = tour;
-  CLI::App* parent = &app;
-  const auto add_command = [&](const char* name, const char* summary, auto* command, auto* define) {
-    define(
-        *parent->add_subcommand(name, summary)->callback([&chosen, command] { chosen = command; }),
-        flags);
-  };
-  add_command("list", "List the workloads and models", list, define_list);
-  add_command("run", "Time one workload in each mode", run, define_run);
-  add_command("profile", "Show where the time goes, and what tracing buys", profile_command,
-              define_profile);
-  add_command("dispatch", "Time each op by size and mode, and each stage of a call",
-              dispatch_command, define_dispatch);
-  add_command("fit", "Train a model on a dataset", fit_command, define_fit);
-  add_command("dqn", "Train a deep Q-network in each mode", dqn, define_dqn);
-  add_command("compare", "Time the installed frameworks beside this one", compare_command,
-              define_compare);
-  add_command("report", "Turn result files into a page of charts", report, define_report);
-  add_command("diff", "Fail if a result got slower or larger", diff, define_diff);
-  add_command("classify", "Print the five best classes of each picture", classify, define_classify);
-  add_command("detect", "Find the objects in each picture", detect, define_detect);
-  add_command("export", "Write a model as an ONNX file", export_command, define_export);
-  parent = app.add_subcommand("suite", "Run a published benchmark protocol")->require_subcommand(1);
-  add_command("eager", "TensorFlow's eager ResNet50 and DenseNet", eager_suite, define_eager_suite);
-  add_command("keras", "TensorFlow's Keras application benchmark", keras_suite, define_keras_suite);
-  add_command("precision", "32 bits against 16, in both data formats", precision_suite,
-              define_precision_suite);
-  add_command("yolo", "YOLOv3's inference, and an epoch in four ways", yolo_suite,
-              define_yolo_suite);
-  try {
-    // Often an unset shell variable, which would pass for a flag that was left out.
-    if (std::any_of(argv, argv + argc, [](const char* word) { return *word == 0; }))
-      throw CLI::ValidationError("an argument is empty");
-    std::vector<std::string> words(argv + 1, argv + argc);
-    if (words.size() > 2 && words[0] == "suite" && words[1] == "keras")
-      std::ranges::transform(words, words.begin(), with_usual_spelling);
-    std::ranges::reverse(words);  // CLI11 takes them from the back.
-    app.parse(words);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
-  }
-  for (const CLI::App* command = &app; !command->get_subcommands().empty();) {
-    command = command->get_subcommands()[0];
-    for (const CLI::Option* option : command->parse_order()) flags.given.insert(option->get_name());
-  }
-  if (flags.weights_dtype != "f32" && app.count("--dtype") == 0 &&
-      flags.given.insert("--dtype").second)
-    flags.dtype = flags.weights_dtype;
+// Only the first rank prints, until another fails.
+void join_ranks(Flags& flags) {
+  flags.communicator = &mpi_world();
+  if (flags.is_first_rank()) return;
+  error_output = dup(STDERR_FILENO);
+  if (std::freopen("/dev/null", "w", stdout) == nullptr ||
+      std::freopen("/dev/null", "w", stderr) == nullptr)
+    throw Error("/dev/null cannot be opened");
+}
+
+void run_command(Flags& flags) {
+  const Command command = parse_command_line(flags);
+  if ((command == fit_command || command == keras_suite) && is_mpi_launched()) join_ranks(flags);
   const DeviceScope placement(
-      flags.device == "cpu" ? cpu()
-                            : cuda(flags.device == "cuda" ? 0 : std::stoi(flags.device.substr(5))));
+      flags.device == "cpu"
+          ? cpu()
+          : cuda(flags.device == "cuda" ? flags.own_gpu() : std::stoi(flags.device.substr(5))));
   apply_settings(flags);
   const Autocast precision(flags.autocast());
-  chosen(flags);
+  command(flags);
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
     throw Error("the results could not be written to standard output");
-  return 0;
+}
+
+// What a file holds may fail far from where it was read.
+std::string with_files(std::string message, const Flags& flags) {
+  std::vector<std::string> files = flags.inputs;
+  files.insert(files.end(),
+               {flags.weights, flags.labels,
+                flags.fit.resume && flags.fit.resume->empty() ? flags.fit.checkpoint
+                                                              : flags.fit.resume.value_or("")});
+  if (is_model_file(flags.workload)) files.push_back(flags.workload);
+  std::erase(files, "");
+  if (files.empty() || std::ranges::any_of(files, [&](const std::string& file) {
+        return message.find(file) != std::string::npos;
+      }))
+    return message;
+  return fmt::format("{}\n  (this run read {})", message, fmt::join(files, ", "));
+}
+
+// Most failures strike every rank. The first then ends the job while the others wait, so that it
+// is told once.
+int report_failure(const std::string& message, int status, const Flags& flags) {
+  if (flags.is_first_rank()) {
+    dprintf(error_output, "bench: %s\n", message.c_str());
+  } else {
+    std::this_thread::sleep_for(std::chrono::seconds(1));
+    dprintf(error_output, "bench: rank %d: %s\n", flags.communicator->rank(), message.c_str());
+  }
+  if (flags.communicator != nullptr) flags.communicator->abort(status);
+  return status;
 }
 
 }  // namespace
 }  // namespace tandem::bench
 
 int main(int argc, char** argv) {
+  using namespace tandem::bench;
+  Flags flags;
   try {
-    return tandem::bench::run_command(argc, argv);
-  } catch (const tandem::bench::Interrupted& interruption) {
-    return interruption.status;
+    flags.arguments.assign(argv + 1, argv + argc);
+    run_command(flags);
+    return 0;
+  } catch (const Exit& exit) {
+    return exit.status;
+  } catch (const UsageError& error) {
+    return report_failure(error.what(), 2, flags);
+  } catch (const std::bad_alloc&) {
+    return report_failure(with_files("out of memory", flags), 1, flags);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "bench: %s\n", error.what());
-    return dynamic_cast<const tandem::bench::UsageError*>(&error) != nullptr ? 2 : 1;
+    return report_failure(with_files(error.what(), flags), 1, flags);
   }
 }

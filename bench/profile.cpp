@@ -1,4 +1,5 @@
 #include "tandem/bench/commands.h"
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/io/internal/file.h"
 
@@ -9,8 +10,8 @@ void profile_command(const Flags& flags) {
   if (!flags.trace.empty()) trace_file.emplace(flags.trace);
   Workload workload = make_workload(flags);
   workload.options.modes.clear();
-  workload.options.profiles = true;
-  const Study result = study(workload.options, workload.subject);
+  workload.options.profile = true;
+  const Study result = run_study(workload.options, workload.subject);
   if (trace_file && result.profile) {
     trace_file->write(result.profile->trace_json());
     trace_file->commit();

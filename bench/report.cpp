@@ -1,7 +1,7 @@
 // One self-contained HTML page of charts, from result files.
 #include "tandem/bench/commands.h"
 #include "tandem/bench/report/charts.h"
-#include "tandem/bench/rows.h"
+#include "tandem/bench/report/result_file.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/models/io/internal/file.h"
 
@@ -40,12 +40,12 @@ std::string runner_name(const Json& row) {
 // The rows that have `field`, by case, in order of appearance.
 std::vector<std::pair<std::string, Rows>> cases_with(const Rows& rows, const char* field) {
   std::vector<std::pair<std::string, Rows>> cases;
+  std::map<std::string, size_t> places;
   for (const Json& row : rows) {
     if (!row.contains(field)) continue;
-    auto found =
-        std::ranges::find(cases, case_name(row), [](const auto& entry) { return entry.first; });
-    if (found == cases.end()) found = cases.insert(found, {case_name(row), {}});
-    found->second.push_back(row);
+    const auto [place, is_new] = places.try_emplace(case_name(row), cases.size());
+    if (is_new) cases.push_back({place->first, {}});
+    cases[place->second].second.push_back(row);
   }
   return cases;
 }
@@ -63,7 +63,7 @@ std::string cost_against_size(const Rows& rows) {
       series_named(series, runner_name(row))
           .points.emplace_back(row["elements"], row.at("median_s"));
     for (const Json& row : members) {
-      if (row.contains("kernel_s") && row["mode"] == members[0]["mode"])
+      if (row.contains("kernel_s") && row.at("mode") == members[0].at("mode"))
         series_named(series, "kernel alone").points.emplace_back(row["elements"], row["kernel_s"]);
     }
     charts += line_chart(name, {"elements", count_label, true}, {"time per op", seconds_text, true},

@@ -7,19 +7,14 @@
 namespace tandem::bench {
 
 /// The flags that let a row be matched with another run's.
-std::map<std::string, std::string> settings_of(const Flags& flags);
+decltype(StudyOptions::settings) settings_of(const Flags& flags);
 Json settings_row(const std::string& workload, Mode mode, const Flags& flags);
 
+/// As `--image-size` takes it.
+std::string size_text(Size2d size);
+
 void print_json(const Json& rows);
-
-/// The rows of a file that `--json` wrote, and its machine.
-struct ResultFile {
-  Json machine;
-  Json rows;
-};
-ResultFile read_results(const std::string& path);
-
-/// The settings in which two rows must agree to be measurements of the same thing.
-Json identity_of(const Json& row);
+/// The rows with `--json`, or else the machine and `tables`.
+void print_results(const Flags& flags, const Json& rows, const std::string& tables);
 
 }  // namespace tandem::bench

@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "tandem/bench/commands.h"
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/workloads/workloads.h"
 #include "tandem/graph/graph.h"
 #include "tandem/models/io/internal/file.h"
@@ -20,7 +21,7 @@ TraceOptions dumping_to(const std::filesystem::path& folder) {
       file.write(text);
       file.commit();
     };
-    write("txt", to_text(graph));
+    write("txt", to_string(graph));
     write("dot", to_dot(graph));
     ++count;
   }};
@@ -36,7 +37,7 @@ std::map<size_t, std::string> output_files(const Workload& workload, const Flags
 }
 
 void save_case(const std::string& path, const Workload& workload, const Tensor& output) {
-  TensorFile contents{{{"output", output}}};
+  TensorFile contents{{{"output", output}}, {{"tandem.case_version", "1"}}};
   for (const auto& [name, variable] : workload.state) contents.tensors["state." + name] = variable;
   for (size_t i = 0; i < workload.subject.inputs.size(); ++i)
     contents.tensors[fmt::format("input.{}", i)] = workload.subject.inputs[i];
@@ -54,7 +55,7 @@ void run(const Flags& flags) {
   const std::map<size_t, std::string> files = output_files(workload, flags);
   for (const auto& [index, path] : files) const detail::OutputFile can_be_written(path);
   if (!flags.dump_graph.empty()) workload.options.trace = dumping_to(flags.dump_graph);
-  const Study result = study(workload.options, workload.subject);
+  const Study result = run_study(workload.options, workload.subject);
   const TensorList& outputs = result.runs.back().outputs;
   for (const auto& [index, path] : files) save_npy(path, outputs[index]);
   if (!flags.save_case.empty()) save_case(flags.save_case, workload, outputs[0]);

@@ -2,6 +2,7 @@
 
 #include "tandem/bench/commands.h"
 #include "tandem/bench/rows.h"
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/study/internal/machine.h"
 #include "tandem/bench/workloads/workloads.h"
 
@@ -39,7 +40,7 @@ void tour(const Flags& flags) {
     settings.task = stop.task;
     settings.batch = stop.batch;
     const Workload workload = make_workload(settings);
-    for (Json& row : rows_of(studies.emplace_back(study(workload.options, workload.subject))))
+    for (Json& row : rows_of(studies.emplace_back(run_study(workload.options, workload.subject))))
       rows.push_back(std::move(row));
   }
   if (flags.json) {
@@ -48,7 +49,7 @@ void tour(const Flags& flags) {
   }
   fmt::print("{}\n\n{}", Machine::current().summary(), timing_table(studies));
   fmt::print(
-      "\nBoth modes run the same kernels. A graph saves dispatch on small work, and passes over\n"
+      "\nAll modes run the same kernels. A graph saves dispatch on small work, and passes over\n"
       "memory on large work; it cannot save arithmetic. The error is its largest difference from\n"
       "eager, relative to the largest value. Next: `bench list`, `bench run --help`.\n");
 }

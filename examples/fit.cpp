@@ -14,8 +14,8 @@ td::TensorDataset circle(int64_t samples) {
 }
 
 struct StopWhenGood : td::Callback {
-  void on_epoch(td::FitProgress& progress) override {
-    if (progress.epoch_scores.at("val_accuracy") > 0.98) progress.stops = true;
+  void on_epoch_end(td::FitProgress& progress) override {
+    if (progress.epoch_scores.at("val_accuracy") > 0.98) progress.should_stop = true;
   }
 };
 
@@ -33,7 +33,7 @@ int main(int argc, char** argv) {
       .validation = &validation,
       .metrics = {{"accuracy", td::accuracy}},
   };
-  options.callbacks = {std::make_shared<td::RateSchedule>(
+  options.callbacks = {std::make_shared<td::LearningRateScheduler>(
                            td::cosine_decay(0.02, td::total_steps(training, options))),
                        std::make_shared<td::ProgressBar>(std::cerr),
                        std::make_shared<StopWhenGood>()};

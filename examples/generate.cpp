@@ -20,7 +20,7 @@ int main(int argc, char** argv) {
     });
 
     std::string text = argv[2];
-    for (size_t i = 0; std::cmp_less(i, td::zoo::GptOptions().positions); ++i) {
+    for (size_t i = 0; std::cmp_less(i, td::zoo::GptOptions().max_positions); ++i) {
       const td::Tensor token = td::tensor({static_cast<uint8_t>(text[i])}, {1, 1});
       const auto drawn = next(token, td::tensor(static_cast<int64_t>(i))).item<uint8_t>();
       if (i + 1 == text.size()) text += static_cast<char>(drawn);

@@ -10,7 +10,7 @@ int main() {
   model.eval();
 
   const auto print = [](const std::string& pass, const td::Graph& graph) {
-    std::cout << "== " << pass << '\n' << td::to_text(graph);  // Or td::to_dot.
+    std::cout << "== " << pass << '\n' << td::to_string(graph);  // Or td::to_dot.
   };
   const auto traced = td::trace(model, {.on_pass = print});
   traced(td::randn({1, 3, 16, 16}));

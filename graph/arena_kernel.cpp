@@ -1,10 +1,10 @@
 #include "tandem/graph/internal/arena_kernel.h"
 
-#include "tandem/graph/planner.h"
-#include "tandem/runtime/backend.h"
+#include "tandem/graph/internal/planner.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/pool.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::detail {
 
@@ -45,6 +45,11 @@ void ArenaKernel::plan(std::vector<Address>& addresses, bool poisons_dead_memory
     };
     std::ranges::for_each(schedule_->steps[index].outputs, note);
     note(schedule_->steps[index].workspace);
+  }
+  int64_t total = 0;
+  for (const Lifetime& lifetime : lifetimes) {
+    if (__builtin_add_overflow(total, lifetime.bytes, &total))
+      throw_out_of_memory(INT64_MAX, memory_stats().in_use_bytes, schedule_->device);
   }
   const MemoryPlan plan = plan_memory(lifetimes);
   workspace_bytes = plan.bytes;

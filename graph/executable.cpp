@@ -50,7 +50,7 @@ class Executable::Frame {
     if (const Tensor& own = held[owner_->slots_[id]]; own.defined()) return own;
     switch (buffer.home) {
       case Home::argument: return arguments_[buffer.index];
-      case Home::variable: return schedule.variables[buffer.index].state().value;
+      case Home::variable: return schedule.variables[buffer.index].impl().value;
       case Home::constant: return schedule.constants[buffer.index];
       default: return held[owner_->slots_[id]];
     }
@@ -134,7 +134,7 @@ void Executable::run(std::span<const Tensor> arguments, TensorList& results) con
     for (size_t slot = 0; slot < input_count_; ++slot) frame.fetch(tensors_[slot]);
     for (const Schedule::Write& write : schedule_.writes) {
       UndoLog::before_write(schedule_.variables[write.variable]);
-      const Tensor& current = schedule_.variables[write.variable].state().value;
+      const Tensor& current = schedule_.variables[write.variable].impl().value;
       if (write.may_overwrite && current.device() == schedule_.device && is_sole_owner(current)) {
         frame.held[slots_[write.final.place.buffer]] = current;
       }
@@ -212,7 +212,7 @@ void Executable::assign_variables(const Frame& frame) const {
   for (size_t i = 0; i < finals.size(); ++i) {
     const Schedule::Write& write = schedule_.writes[i];
     const Variable& variable = schedule_.variables[write.variable];
-    if (write.may_overwrite && &finals[i].impl() == &variable.state().value.impl())
+    if (write.may_overwrite && &finals[i].impl() == &variable.impl().value.impl())
       mark_overwritten(finals[i]);
     variable.assign(finals[i]);
   }

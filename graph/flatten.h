@@ -1,7 +1,6 @@
 // Turns a traced function's arguments and results into flat lists, and back.
 #pragma once
 
-#include <array>
 #include <cstring>
 #include <tuple>
 #include <type_traits>

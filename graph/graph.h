@@ -6,11 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "tandem/ops/fused.h"
 #include "tandem/runtime/op.h"
 #include "tandem/runtime/variable.h"
 
 namespace tandem {
+namespace detail {
+struct Program;
+}  // namespace detail
 
 /// An index into Graph::values.
 using ValueId = int;
@@ -24,7 +26,7 @@ struct Node {
   /// It depends only on constants and on Variables that the graph never writes, so it is rerun
   /// only when one of those changes.
   bool in_prelude = false;
-  std::shared_ptr<const Program> program = nullptr;  ///< Of a fused node.
+  std::shared_ptr<const detail::Program> program = nullptr;  ///< Of a fused node.
 };
 
 struct Graph {
@@ -58,7 +60,7 @@ struct Graph {
 void verify(const Graph& graph);
 
 /// One line for each node. Equal programs print alike.
-std::string to_text(const Graph& graph);
+std::string to_string(const Graph& graph);
 /// Graphviz source.
 std::string to_dot(const Graph& graph);
 

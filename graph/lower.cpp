@@ -1,7 +1,7 @@
 #include <unordered_map>
 
 #include "tandem/graph/internal/schedule.h"
-#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/internal/prepare.h"
 #include "tandem/runtime/internal/transfer.h"
 

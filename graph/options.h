@@ -27,10 +27,11 @@ std::string to_string(Mode mode);
 /// Letter case does not matter.
 std::optional<Mode> parse_mode(std::string_view name);
 
-/// How a traced function is compiled. Each step can be switched off; docs/tracing.md has them all.
+/// How a traced function is compiled. docs/tracing.md says which passes each switch controls.
 struct TraceOptions {
   bool remove_dead_code = true;
   bool merge_common_subexpressions = true;
+  bool pool_before_pointwise = true;
   bool fold_batch_norm = true;
   bool fold_constants = true;
   bool fuse_epilogues = true;

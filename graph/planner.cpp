@@ -1,4 +1,4 @@
-#include "tandem/graph/planner.h"
+#include "tandem/graph/internal/planner.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,6 +1,6 @@
 #include "tandem/graph/internal/prelude.h"
 
-#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/transfer.h"
 
@@ -15,7 +15,7 @@ void run_step(const Schedule& schedule, const Step& step, std::vector<Tensor>& t
   for (const auto [id, offset] : step.inputs) {
     const Schedule::Buffer& buffer = schedule.buffers[id];
     if (buffer.home == Home::variable)
-      tensors[id] = copy_to(schedule.variables[buffer.index].state().value, schedule.device);
+      tensors[id] = copy_to(schedule.variables[buffer.index].impl().value, schedule.device);
     if (buffer.home == Home::constant) tensors[id] = schedule.constants[buffer.index];
   }
   pointers.reserve(step.inputs.size() + step.outputs.size());

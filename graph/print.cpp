@@ -5,7 +5,9 @@
 #include <unordered_map>
 
 #include "tandem/graph/graph.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/epilogue.h"
+#include "tandem/ops/internal/fused.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem {
@@ -116,7 +118,7 @@ std::string dot_escaped(const std::string& text) {
 
 }  // namespace
 
-std::string to_text(const Graph& graph) {
+std::string to_string(const Graph& graph) {
   std::unordered_map<ValueId, size_t> numbers;  // In order of appearance, so passes leave no gaps.
   const auto list = [&](const std::vector<ValueId>& values, bool with_specs) {
     std::string text;

@@ -56,7 +56,7 @@ TracedCall::TracedCall(FlatFunction function, const Flat& arguments, bool is_tap
 bool TracedCall::trace_backward(GraphTracer& tracer, Tape& tape, const Flat& placeholders) {
   const auto forward_nodes = std::ssize(graph.nodes);
   trainable = tape.watched_variables();
-  std::vector<Source> sources(trainable.begin(), trainable.end());
+  std::vector<GradientSource> sources(trainable.begin(), trainable.end());
   for (size_t i = 0; i < is_tracked.size(); ++i) {
     if (is_tracked[i]) sources.emplace_back(placeholders.tensors[i]);
   }
@@ -70,6 +70,8 @@ bool TracedCall::trace_backward(GraphTracer& tracer, Tape& tape, const Flat& pla
   try {
     for (const Tensor& gradient : tape.vjp(result_structure.tensors, upstreams, sources))
       backward.results.push_back(tracer.value_of(gradient));
+  } catch (const OutOfMemory&) {
+    throw;
   } catch (const Error&) {
     return false;  // Op by op, it throws only if that gradient is asked for.
   }

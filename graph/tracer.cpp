@@ -1,7 +1,5 @@
 #include "tandem/graph/internal/tracer.h"
 
-#include <cstring>
-
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/eager.h"
 #include "tandem/runtime/internal/format.h"

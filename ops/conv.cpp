@@ -1,6 +1,7 @@
 #include "tandem/ops/conv.h"
 
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/epilogue.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/reduce.h"
@@ -95,7 +96,7 @@ int64_t conv_flops(const Signature& call, const Spec& output) {
 }
 
 constexpr Op convolution(const char* name, ShapeRule shape, GradientRule gradient,
-                         std::optional<Contraction> contraction) {
+                         std::optional<detail::Contraction> contraction) {
   return {.name = name,
           .attribute_names = attribute_names,
           .shape = shape,
@@ -112,9 +113,10 @@ constexpr Op convolution(const char* name, ShapeRule shape, GradientRule gradien
 }  // namespace
 
 constinit const Op ops::conv2d =
-    convolution("conv2d", conv_shape, conv_gradient, Contraction{1, 0});
-constinit const Op ops::conv2d_input_gradient = convolution(
-    "conv2d_input_gradient", input_gradient_shape, input_gradient_gradient, Contraction{1, 1});
+    convolution("conv2d", conv_shape, conv_gradient, detail::Contraction{1, 0});
+constinit const Op ops::conv2d_input_gradient =
+    convolution("conv2d_input_gradient", input_gradient_shape, input_gradient_gradient,
+                detail::Contraction{1, 1});
 constinit const Op ops::conv2d_weight_gradient = convolution(
     "conv2d_weight_gradient", weight_gradient_shape, weight_gradient_gradient, std::nullopt);
 

@@ -23,14 +23,6 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
 Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                         const ConvOptions& options = {}, Size2d output_padding = 0);
 
-/// Shared by the convolution and its two gradients, which are each other's gradients too.
-struct ConvAttrs {
-  int64_t epilogue = 0;
-  Window window;
-  int64_t groups = 1;
-  Size2d image;
-};
-
 namespace ops {
 /// Inputs: (x, weight), (upstream, weight) and (x, upstream).
 extern const Op conv2d, conv2d_input_gradient, conv2d_weight_gradient;

@@ -12,9 +12,14 @@ Tensor ones(const Shape& shape, DType dtype = f32);
 /// i64 numbers from `begin` up to, and without, `end`. `step` may be negative.
 Tensor arange(int64_t begin, int64_t end, int64_t step = 1);
 inline Tensor arange(int64_t end) { return arange(0, end); }
+/// These would be truncated.
+template <class... Numbers>
+  requires(std::is_floating_point_v<Numbers> || ...)
+Tensor arange(Numbers...) = delete;
 
 /// With the shape, dtype, device and memory order of `like`.
 Tensor full_like(const Spec& like, Scalar value);
+inline Tensor full_like(const Tensor& like, Scalar value) { return full_like(like.spec(), value); }
 Tensor zeros_like(const Tensor& like);
 Tensor ones_like(const Tensor& like);
 

@@ -38,7 +38,7 @@ Tensor to_tensor(const Operand& operand, DType dtype, const char* op) {
 DType result_dtype(std::initializer_list<const Operand*> operands) {
   DType dtype = boolean;
   for (const Operand* operand : operands) {
-    if (operand->tensor() != nullptr) dtype = promote(dtype, operand->tensor()->dtype());
+    if (operand->tensor() != nullptr) dtype = promote_types(dtype, operand->tensor()->dtype());
   }
   for (const Operand* operand : operands) {
     if (operand->tensor() == nullptr) dtype = operand->scalar().promote_with(dtype);

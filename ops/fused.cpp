@@ -1,4 +1,4 @@
-#include "tandem/ops/fused.h"
+#include "tandem/ops/internal/fused.h"
 
 #include "tandem/ops/internal/rules.h"
 

@@ -2,6 +2,7 @@
 
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/view.h"
 
@@ -11,7 +12,8 @@ namespace {
 using Reader = IndexRange::Reader;
 
 const char* name_of(Reader reader) {
-  constexpr std::array names{"gather", "scatter_add", "cross_entropy", "one_hot", "embedding"};
+  constexpr std::array names{"gather",        "take",    "scatter_add",
+                             "cross_entropy", "one_hot", "embedding"};
   return names[static_cast<size_t>(reader)];
 }
 
@@ -138,7 +140,7 @@ Tensor gather(const Tensor& x, const Tensor& indices, int axis) {
 }
 
 Tensor take(const Tensor& x, const Tensor& indices, int axis) {
-  return take_slices(Reader::gather, x, indices, resolve_axis("take", axis, x.spec()));
+  return take_slices(Reader::take, x, indices, resolve_axis("take", axis, x.spec()));
 }
 
 Tensor embedding(const Tensor& ids, const Tensor& table) {
@@ -165,7 +167,7 @@ Tensor scatter_add(const Tensor& x, const Tensor& indices, const Tensor& values,
 
 Tensor slice_at(const Tensor& x, int axis, const Tensor& begin, int64_t length) {
   axis = resolve_axis("slice_at", axis, x.spec());
-  return apply(ops::slice_at, {checked_slice_offset(begin, length, x.shape()[axis]), x},
+  return apply(ops::slice_at, {detail::checked_slice_offset(begin, length, x.shape()[axis]), x},
                Attrs::of(SliceAtAttrs{axis, 1, length}));
 }
 

@@ -25,38 +25,10 @@ Tensor one_hot(const Tensor& labels, int64_t classes, DType dtype = f32);
 /// The rows of `table` that `ids` name. Unlike in `take`, a negative one is an error.
 Tensor embedding(const Tensor& ids, const Tensor& table);
 
-/// The attributes of ops::check_indices.
-struct IndexRange {
-  // NOLINTNEXTLINE(performance-enum-size): an attribute word
-  enum class Reader : int64_t { gather, scatter_add, cross_entropy, one_hot, embedding };
-
-  Reader reader;
-  int64_t size;
-
-  int64_t lowest() const { return reader <= Reader::scatter_add ? -size : 0; }
-  [[noreturn]] void refuse(int64_t index, int64_t position) const;
-};
-
-namespace detail {
-
-/// Row-major i64 indices from 0 to size - 1. The check is an op of its own, which reads nothing
-/// else, so that a graph can run it early without moving the work that it guards.
-Tensor checked_indices(const Tensor& indices, const IndexRange& range);
-
-/// Zeros with `size` items along `axis`, to which piece i is added at every `step`th item from
-/// `begins[i]` on. The tape uses it to sum the gradients of a value's slices.
-Tensor sum_slices(TensorSpan begins, TensorSpan pieces, int axis, int64_t step, int64_t size);
-
-}  // namespace detail
-
 namespace ops {
 extern const Op check_indices;
 /// These take only indices and offsets that have been checked.
 extern const Op gather, scatter_add, slice_at, sum_slices;
 }  // namespace ops
-
-struct SliceAtAttrs {
-  int64_t axis, step, length;
-};
 
 }  // namespace tandem

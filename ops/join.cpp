@@ -24,6 +24,7 @@ std::vector<Spec> concat_shape(const Signature& call) {
            axis);
     }
     shape[axis] += input.shape()[axis];
+    (void)Spec(first.dtype(), shape);  // Throws before the sum can wrap.
   }
   return {std::ranges::max_element(call.inputs, {}, placed_axes)->dense(first.dtype(), shape)};
 }
@@ -49,7 +50,7 @@ constinit const Op ops::concat{.name = "concat",
 Tensor concat(TensorSpan tensors, int axis) {
   if (tensors.empty()) fail("concat: got no tensors; pass at least one");
   DType dtype = boolean;
-  for (const Tensor& tensor : tensors) dtype = promote(dtype, tensor.dtype());
+  for (const Tensor& tensor : tensors) dtype = promote_types(dtype, tensor.dtype());
   TensorList promoted;
   for (const Tensor& tensor : tensors) promoted.push_back(cast(tensor, dtype));
   const PoolVector<TensorRef> inputs(promoted.begin(), promoted.end());

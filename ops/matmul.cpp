@@ -1,5 +1,6 @@
 #include "tandem/ops/matmul.h"
 
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/epilogue.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/view.h"
@@ -69,7 +70,7 @@ constinit const Op ops::matmul{
     .name = "matmul",
     .attribute_names = "then:epilogue",
     .shape = matmul_shape,
-    .contraction = Contraction{.output_channel_axis = -1, .weight_channel_axis = -1},
+    .contraction = detail::Contraction{.output_channel_axis = -1, .weight_channel_axis = -1},
     .flops = [](const Signature& call,
                 const Spec& output) { return 2 * output.numel() * call.inputs[0].shape().back(); },
     .gradient = matmul_gradient,

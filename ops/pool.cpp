@@ -1,5 +1,6 @@
 #include "tandem/ops/pool.h"
 
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
 
 namespace tandem {

@@ -18,12 +18,6 @@ struct PoolOptions {
 Tensor max_pool2d(const Tensor& x, Size2d size, const PoolOptions& options = {});
 Tensor avg_pool2d(const Tensor& x, Size2d size, const PoolOptions& options = {});
 
-struct PoolAttrs {
-  Window window;
-  int64_t count_include_pad = 0;
-  Size2d image;
-};
-
 namespace ops {
 extern const Op max_pool2d, avg_pool2d, avg_pool2d_gradient;
 /// Inputs (values, x). One sends each window's value to where `x` is largest; the other fetches

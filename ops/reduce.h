@@ -47,15 +47,12 @@ Tensor all(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
 Tensor argmax(const Tensor& x, std::optional<int> axis = {}, bool keepdims = false);
 Tensor argmin(const Tensor& x, std::optional<int> axis = {}, bool keepdims = false);
 
+/// A bool would be read as an axis.
+Tensor argmax(const Tensor& x, std::same_as<bool> auto) = delete;
+Tensor argmin(const Tensor& x, std::same_as<bool> auto) = delete;
+
 /// Undoes broadcasting: sums `x` down to `shape`.
 Tensor sum_to_shape(const Tensor& x, const Shape& shape);
-
-struct ReduceAttrs {
-  int64_t mask;
-  int64_t keepdims;
-
-  bool reduces(int64_t axis) const { return ((mask >> axis) & 1) != 0; }
-};
 
 namespace ops {
 extern const Op sum, max, min, argmax, argmin;

@@ -1,11 +1,11 @@
-#include "tandem/ops/registry.h"
+#include "tandem/ops/internal/registry.h"
 
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/conv.h"
-#include "tandem/ops/fused.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/fused.h"
 #include "tandem/ops/join.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/matmul.h"

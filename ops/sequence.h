@@ -6,7 +6,7 @@
 namespace tandem {
 
 /// Running sums, from the far end if `reverse`. Integers and bools sum to i64.
-Tensor cumsum(const Tensor& x, int axis = -1, bool reverse = false);
+Tensor cumsum(const Tensor& x, int axis, bool reverse = false);
 
 struct TopK {
   Tensor values;

@@ -2,6 +2,7 @@
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/reduce.h"

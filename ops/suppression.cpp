@@ -16,7 +16,8 @@ std::vector<Spec> suppression_shape(const Signature& call) {
   }
   if (scores.shape()[1] * scores.shape()[2] > INT32_MAX)
     fail("non_max_suppression: {} has over 2^31 scores for an image; pass fewer", scores);
-  return {Spec(i64, {scores.shape()[0], call.attrs.as<SuppressionOptions>().most}, boxes.device())};
+  return {Spec(i64, {scores.shape()[0], call.attrs.as<SuppressionOptions>().max_detections},
+               boxes.device())};
 }
 
 }  // namespace

@@ -7,12 +7,12 @@ namespace tandem {
 struct SuppressionOptions {
   double score_threshold = 0.5;  ///< A score must be above it.
   double iou_threshold = 0.5;    ///< An overlap above it suppresses.
-  int64_t most = 100;
+  int64_t max_detections = 100;
 };
 
 /// Greedy non-maximum suppression within each class, for `boxes` [N,B,4] as (x1, y1, x2, y2) and
-/// `scores` [N,B,C]. Gives i64 [N,most]: `box * C + class` for each survivor, the best first, and
-/// then -1. A tie goes to the lower number. It computes in f32.
+/// `scores` [N,B,C]. Gives i64 [N,max_detections]: `box * C + class` for each survivor, the best
+/// first, and then -1. A tie goes to the lower number. It computes in f32.
 Tensor non_max_suppression(const Tensor& boxes, const Tensor& scores,
                            const SuppressionOptions& options = {});
 

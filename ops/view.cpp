@@ -199,6 +199,8 @@ Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end, int64_t step
 
 std::vector<Tensor> split(const Tensor& x, int64_t parts, int axis) {
   const int64_t size = x.shape()[resolve_axis("split", axis, x.spec())];
+  constexpr int64_t most_parts = int64_t{1} << 24;
+  if (parts > most_parts) fail("split: got {} parts; use at most {}", parts, most_parts);
   if (parts < 1 || size % parts != 0) {
     fail("split: axis {} of {} does not divide into {} equal parts; use split_sizes", axis,
          x.spec(), parts);

@@ -1,5 +1,6 @@
 #include "tandem/ops/window.h"
 
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem {

@@ -30,15 +30,4 @@ struct Padding2d {
 /// column after the image.
 Padding2d same_padding(Size2d image, Size2d size, Size2d stride, Size2d dilation = 1);
 
-struct Window {
-  Size2d size;
-  Size2d stride;
-  Padding2d padding;
-  Size2d dilation;
-
-  /// How many places the window has in an NCHW `image`. Throws, naming `op`, if it has none or if
-  /// a setting is out of range.
-  Size2d positions(const char* op, const Spec& image) const;
-};
-
 }  // namespace tandem

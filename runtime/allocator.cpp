@@ -7,7 +7,7 @@
 #include <mutex>
 #include <utility>
 
-#include "tandem/runtime/backend.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/pool.h"
 
@@ -87,12 +87,20 @@ struct LocalListsOwner {
 
 }  // namespace
 
-void* allocate_shared(size_t index) {
+void throw_out_of_memory(size_t bytes, size_t in_use_bytes, Device device) {
+  throw OutOfMemory(fmt::format(
+      "out of memory on {}: asked for {} bytes with {} in use; use a smaller batch or shape",
+      to_string(device), bytes, in_use_bytes));
+}
+
+void* allocate_shared(size_t asked) {
   static thread_local const LocalListsOwner owner;
   SharedPool& pool = shared_pool();
+  const size_t index = size_class(asked);
   const size_t bytes = class_bytes(index);
   const std::scoped_lock lock(pool.mutex);
-  void* block = pool.heads.at(index);
+  if (index >= pool.heads.size()) throw_out_of_memory(asked, pool.stats.in_use_bytes);
+  void* block = pool.heads[index];
   if (block != nullptr) {
     pool.heads[index] = pool.heads[index]->next;
     pool.stats.cached_bytes -= bytes;
@@ -102,10 +110,7 @@ void* allocate_shared(size_t index) {
       pool.shrink_to(0);
       block = system_allocate(bytes);
     }
-    if (block == nullptr) {
-      fail("out of memory: asked for {} bytes with {} in use; use a smaller batch or shape", bytes,
-           pool.stats.in_use_bytes);
-    }
+    if (block == nullptr) throw_out_of_memory(asked, pool.stats.in_use_bytes);
     ++pool.stats.system_allocations;
   }
   pool.stats.in_use_bytes += bytes;

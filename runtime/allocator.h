@@ -30,7 +30,9 @@ void trim_memory_cache(Device device = cpu());
 
 namespace detail {
 
-/// A 64-byte aligned block. Throws Error when the system has none.
+[[noreturn]] void throw_out_of_memory(size_t bytes, size_t in_use_bytes, Device device = cpu());
+
+/// A 64-byte aligned block. Throws OutOfMemory when the system has none.
 void* allocate(size_t bytes);
 /// Any thread may free any block. `bytes` is the size that was asked for.
 void deallocate(void* block, size_t bytes) noexcept;

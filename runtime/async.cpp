@@ -3,7 +3,7 @@
 #include <chrono>
 #include <cstring>
 
-#include "tandem/runtime/backend.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/eager.h"
 #include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/stream.h"
@@ -42,7 +42,7 @@ Stream* Stream::existing() { return own_stream; }
 
 void Stream::enqueue(const char* name, const Kernel& kernel, Inputs inputs,
                      std::span<const Tensor> outputs, std::shared_ptr<const void> owner) {
-  int64_t bytes = 0;
+  int64_t bytes = kernel.workspace_bytes;
   bool reads_borrowed = false;
   for (const TensorRef input : inputs) {
     if (input->impl().data == nullptr) throw_no_values(name, *input);
@@ -62,6 +62,8 @@ void Stream::enqueue(const char* name, const Kernel& kernel, Inputs inputs,
 
   Task& task = tasks_[index % max_tasks];
   task.operands.reserve(inputs.size() + outputs.size());
+  if (kernel.workspace_bytes != 0)
+    task.workspace = allocate_tensor(Spec(u8, {kernel.workspace_bytes}, outputs[0].device()));
   for (const TensorRef input : inputs) task.operands.push_back(*input);
   for (const Tensor& output : outputs) {
     task.operands.push_back(output);
@@ -101,6 +103,7 @@ void Stream::reclaim() {
     if (task.error && !first_error_) first_error_ = task.error;
     task.error = nullptr;
     task.operands.clear();
+    task.workspace = {};
     task.owner = nullptr;
     queued_bytes_ -= task.bytes;
     context.counts.kernels += task.kernels_run;
@@ -145,7 +148,8 @@ void Stream::run(Task& task) {
   try {
     const PoolVector<TensorRef> inputs(task.operands.begin(),
                                        task.operands.begin() + static_cast<ptrdiff_t>(task.inputs));
-    run_kernel(task.name, *task.kernel, inputs, outputs);
+    run_kernel(task.name, *task.kernel, inputs, outputs,
+               task.workspace.defined() ? task.workspace.impl().data : nullptr);
   } catch (...) {
     task.error = std::current_exception();
   }

@@ -55,7 +55,7 @@ Tensor specialize(const Tensor& x) {
 
 bool is_tracing() { return context.tracer != nullptr; }
 
-bool wants_names() { return context.scope != nullptr; }
+bool detail::wants_names() { return context.scope != nullptr; }
 
 DispatchCounts dispatch_counts() { return context.counts; }
 

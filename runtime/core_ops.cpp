@@ -109,7 +109,7 @@ void detail::refuse_slice_offset(int64_t begin, int64_t length, int64_t size) {
       length, begin, size, size - length);
 }
 
-Tensor checked_slice_offset(const Tensor& begin, int64_t length, int64_t size) {
+Tensor detail::checked_slice_offset(const Tensor& begin, int64_t length, int64_t size) {
   if (!is_integer(begin.dtype()) || begin.numel() != 1) {
     fail("slice_offset: the offset is {}; pass one integer", begin.spec());
   }

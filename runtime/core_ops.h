@@ -18,11 +18,11 @@ Tensor with_memory_order(const Tensor& x, const Dims& order);
 /// The same values, as a constant to every tape.
 Tensor stop_gradient(const Tensor& x);
 
+namespace detail {
 /// `begin` as a 0-d i64, once it is checked that `length` items from there fit in `size`. The check
 /// is an op of its own so that a graph can run it before it overwrites any Variable.
 Tensor checked_slice_offset(const Tensor& begin, int64_t length, int64_t size);
 
-namespace detail {
 [[noreturn]] void refuse_slice_offset(int64_t begin, int64_t length, int64_t size);
 }  // namespace detail
 

@@ -1,11 +1,13 @@
-#include <dlfcn.h>
+
 
 #include <atomic>
 #include <mutex>
 
-#include "tandem/runtime/backend.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/host.h"
+#include "tandem/runtime/internal/plugin.h"
 
 // Null unless the program has linked it.
 #pragma weak tandem_open_cuda
@@ -16,20 +18,6 @@ namespace {
 std::array<std::atomic<Backend*>, 256> gpus{};
 std::atomic<int> gpus_end = 0;  // One past the last that is open.
 
-// NVIDIA's libraries take most of a second to load, so they wait until a GPU is asked for.
-auto* cuda_entry() {
-  if (&tandem_open_cuda != nullptr) return &tandem_open_cuda;
-  void* library = dlopen("libtandem_cuda.so.0", RTLD_NOW);
-  void* entry = library != nullptr ? dlsym(library, "tandem_open_cuda") : nullptr;
-  if (entry == nullptr) {
-    fail(
-        "cuda: the back end cannot be loaded ({}); build Tandem where the CUDA toolkit and cuDNN "
-        "are installed, and put their libraries on LD_LIBRARY_PATH",
-        std::string_view(dlerror()));
-  }
-  return reinterpret_cast<decltype(&tandem_open_cuda)>(entry);
-}
-
 }  // namespace
 
 Device cuda(int index) {
@@ -37,7 +25,12 @@ Device cuda(int index) {
   if (gpus[index] == nullptr) {
     static std::mutex mutex;
     const std::scoped_lock lock(mutex);
-    if (gpus[index] == nullptr) gpus[index] = cuda_entry()(index);
+    if (gpus[index] == nullptr) {
+      gpus[index] =
+          detail::plugin_entry(&tandem_open_cuda, "cuda", "tandem_open_cuda",
+                               "build Tandem where the CUDA toolkit and cuDNN are installed, and "
+                               "put their libraries on LD_LIBRARY_PATH")(index);
+    }
     gpus_end = std::max(gpus_end.load(), index + 1);
   }
   return {DeviceKind::cuda, static_cast<uint8_t>(index)};
@@ -45,6 +38,10 @@ Device cuda(int index) {
 
 std::string to_string(Device device) {
   return device.is_cpu() ? "cpu" : fmt::format("cuda:{}", device.index);
+}
+
+std::string device_name(Device device) {
+  return device.is_cpu() ? detail::cpu_name() : backend_of(device).name();
 }
 
 Backend& backend_of(Device device) {

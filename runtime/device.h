@@ -34,6 +34,9 @@ Device cuda(int index = 0);
 /// "cpu", or "cuda:0".
 std::string to_string(Device device);
 
+/// The maker's, such as "NVIDIA H100".
+std::string device_name(Device device);
+
 /// While it lives, this thread's new tensors, and so its new layers' weights, are made on `device`.
 /// Files and datasets still load to the CPU. It is part of a trace's key.
 class DeviceScope {

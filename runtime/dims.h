@@ -32,6 +32,7 @@ class Dims {
 
   int size() const { return size_; }
   bool empty() const { return size_ == 0; }
+  /// Unchecked. Tensor::size takes a negative axis; this does not.
   int64_t operator[](int64_t axis) const { return values_[axis]; }
   int64_t& operator[](int64_t axis) { return values_[axis]; }
   int64_t back() const { return values_[size_ - 1]; }

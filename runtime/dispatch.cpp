@@ -6,7 +6,6 @@
 #include "tandem/runtime/internal/prepare.h"
 #include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/stream.h"
-#include "tandem/runtime/nan_check.h"
 #include "tandem/runtime/profiler.h"
 
 namespace tandem {
@@ -92,7 +91,7 @@ void note_event(const Op& op, Inputs inputs, const Attrs& attrs, std::span<const
 }  // namespace
 
 void run_kernel(const char* name, const Kernel& kernel, Inputs inputs,
-                std::span<const Tensor> outputs) {
+                std::span<const Tensor> outputs, std::byte* workspace) {
   const ScopedBlock scratch((inputs.size() + outputs.size()) * sizeof(void*));
   auto* const pointers = reinterpret_cast<void**>(scratch.data());
   void** next = pointers;
@@ -103,9 +102,9 @@ void run_kernel(const char* name, const Kernel& kernel, Inputs inputs,
     packed = packed_form(*inputs[kernel.packing->input], 0, *kernel.packing);
     pointers[kernel.packing->input] = packed.impl().data;
   }
-  const Workspace workspace(kernel.workspace_bytes, outputs[0].device());
+  const Workspace own(workspace == nullptr ? kernel.workspace_bytes : 0, outputs[0].device());
   ++context.counts.kernels;
-  kernel.run({pointers, pointers + inputs.size(), workspace.data()});
+  kernel.run({pointers, pointers + inputs.size(), workspace == nullptr ? own.data() : workspace});
 }
 
 void execute(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> outputs) {

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "tandem/runtime/op.h"
+#include "tandem/runtime/scopes.h"
 
 namespace tandem {
 
@@ -41,40 +42,6 @@ std::array<Tensor, N> apply(const Op& op, std::initializer_list<TensorRef> input
   dispatch(op, Inputs(inputs.begin(), inputs.size()), attrs, outputs);
   return outputs;
 }
-
-/// Pauses this thread's tapes while it lives. A tape opened inside it still records.
-class NoGrad {
- public:
-  NoGrad();
-  ~NoGrad();
-  NoGrad(const NoGrad&) = delete;
-  NoGrad& operator=(const NoGrad&) = delete;
-
- private:
-  uint64_t paused_before_;
-};
-
-/// Adds `name` to the path of the ops traced or profiled while it lives, as in `layer1/0/conv1`.
-class NameScope {
- public:
-  explicit NameScope(std::string_view name);
-  ~NameScope();
-  NameScope(const NameScope&) = delete;
-  NameScope& operator=(const NameScope&) = delete;
-
- private:
-  std::string* path_;
-  size_t length_before_ = 0;
-};
-
-/// Whether this thread is inside a trace.
-bool is_tracing();
-/// `x` with values that the host can read, also in a trace. There it must be one of the traced
-/// function's own arguments, and the trace is reused only for these values.
-Tensor specialize(const Tensor& x);
-
-/// Whether a trace or a profiler wants this thread's NameScopes.
-bool wants_names();
 
 /// Running totals for this thread.
 struct DispatchCounts {

@@ -26,7 +26,7 @@ constexpr int64_t size_of(DType dtype) {
 
 /// The dtype of a result from two tensors: the later one in DType's order. Neither 16-bit float
 /// holds the other, so together they give f32.
-constexpr DType promote(DType a, DType b) {
+constexpr DType promote_types(DType a, DType b) {
   if ((a == f16 && b == bf16) || (a == bf16 && b == f16)) return f32;
   return a < b ? b : a;
 }

@@ -12,6 +12,12 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// The message gives the bytes asked for. The library stays usable, so a smaller batch may follow.
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
 using WarningHandler = std::function<void(const std::string&)>;
 
 /// Sets the process-wide receiver of warnings and returns the one before. With none, warnings are

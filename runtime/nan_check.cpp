@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "tandem/runtime/internal/context.h"
+#include "tandem/runtime/internal/eager.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem {

@@ -2,8 +2,6 @@
 
 #include <string>
 
-#include "tandem/runtime/op.h"
-
 namespace tandem {
 
 /// For debugging. While it lives, the first op of this thread to give a NaN throws an Error that
@@ -21,9 +19,4 @@ class NanCheck {
   std::string* scope_before_;
 };
 
-namespace detail {
-
-void require_no_nan(const Op& op, Inputs inputs, std::span<const Tensor> outputs);
-
-}  // namespace detail
 }  // namespace tandem

@@ -1,5 +1,6 @@
 // An op is one static descriptor, known by its address. Executors and passes ask its traits, so
-// adding an op changes none of them. docs/extending.md walks through one.
+// adding an op changes none of them. docs/extending.md walks through one. The built-in ones, in
+// tandem::ops, may change in any release, as may all of tandem::detail.
 #pragma once
 
 #include <array>
@@ -97,6 +98,8 @@ inline constexpr Reads reads_all = ~0U;
 using ReadsByInput = std::array<Reads, 3>;
 inline constexpr ReadsByInput reads_nothing{};
 
+namespace detail {
+
 /// Marks a matmul or convolution: an op linear in input 1, its weight, whose kernels finish with
 /// an epilogue. Attribute word 0 holds the epilogue's flags, and its operands follow the weight.
 /// Among f16, bf16 and f32, the weight may have any: the kernel rounds it to the dtype of input 0.
@@ -105,21 +108,7 @@ struct Contraction {
   int weight_channel_axis;
 };
 
-/// Applied in this order.
-struct Epilogue {
-  static constexpr int64_t bias = 1;      ///< Adds one value per output channel.
-  static constexpr int64_t residual = 2;  ///< Adds a tensor laid out like the output.
-  static constexpr int64_t relu = 4;
-  static constexpr int64_t leaky_relu = 8;  ///< Takes the slope, as one number.
-  static constexpr int64_t cap = 16;        ///< The minimum with one number.
-  static constexpr int64_t skip = 32;       ///< Adds a tensor as `residual` does, but last.
-};
-
-/// A further flag in that word, for a 1x1 f32 convolution on the CPU or its weight's gradient. The
-/// image is read as `relu(x * scale + shift)`, with two more operands of one value per channel.
-struct Prologue {
-  static constexpr int64_t scale_shift_relu = 64;
-};
+}  // namespace detail
 
 struct Op {
   const char* name;
@@ -138,7 +127,7 @@ struct Op {
   /// Whether its CPU kernel takes this input as a slice of a wider image's channels. An elementwise
   /// op always does.
   bool (*reads_slice)(const Attrs&, size_t input) = nullptr;
-  std::optional<Contraction> contraction = std::nullopt;
+  std::optional<detail::Contraction> contraction = std::nullopt;  ///< For built-in ops only.
   /// For the profiler. By default, one for each element of the largest operand.
   int64_t (*flops)(const Signature&, const Spec& output) = nullptr;
 

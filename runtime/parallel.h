@@ -33,7 +33,4 @@ inline int useful_parts(int threads, int64_t elements, int64_t tasks = INT64_MAX
       std::clamp<int64_t>(std::min(elements / elements_per_part, tasks), 1, threads));
 }
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
-
 }  // namespace tandem

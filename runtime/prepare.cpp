@@ -1,7 +1,7 @@
 #include "tandem/runtime/internal/prepare.h"
 
-#include "tandem/runtime/backend.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/transfer.h"

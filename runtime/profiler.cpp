@@ -1,6 +1,6 @@
 #include "tandem/runtime/profiler.h"
 
-#include "tandem/runtime/backend.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
 

@@ -14,20 +14,20 @@ namespace tandem {
 /// What an op must do, judged from its shapes.
 struct Work {
   int64_t bytes = 0;  ///< Of its inputs and outputs, each element once.
-  int64_t flops =
-      0;  ///< Two for a multiply-add; otherwise one for each element of its largest operand.
+  /// Two for a multiply-add; otherwise one for each element of its largest operand.
+  int64_t flops = 0;
 };
 
-/// One eager op, or one kernel of a graph. Times are in seconds.
+/// One eager op, or one kernel of a graph.
 struct ProfileEvent {
   const char* op;
   std::string scope;  ///< Such as `layer1/0/conv1`.
-  double start;       ///< From when the profiler began.
-  double total;       ///< The whole dispatch, tape included.
-  double kernel;      ///< The part in kernels, packing included. Queued kernels are not seen.
+  double start_s;     ///< From when the profiler began.
+  double total_s;     ///< The whole dispatch, tape included.
+  double kernel_s;    ///< The part in kernels, packing included. Queued kernels are not seen.
   Work work;
   /// On a device: the host's part in starting the kernels, whose own time is then the device's.
-  double launch = 0;
+  double launch_s = 0;
 };
 
 /// Records this thread's ops while it lives. The cost of reading the clock is taken out of each.
@@ -40,7 +40,7 @@ class Profiler {
 
   const std::vector<ProfileEvent>& events() const { return events_; }
 
-  // For the executors.
+  // The rest is for the executors, and may change in any release.
   double now() const {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - origin_).count();
   }

@@ -1,7 +1,6 @@
 #include "tandem/runtime/scalar.h"
 
 #include <cmath>
-#include <limits>
 
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"

@@ -21,9 +21,6 @@ class Scalar {
     }
   }
 
-  /// bool, i64 or f32: the dtype that it has when nothing else decides.
-  DType natural_dtype() const { return dtype_; }
-
   /// The dtype of a result from this and a tensor: the tensor's, unless this is of a higher kind.
   DType promote_with(DType tensor) const {
     const bool fits_kind = is_float(tensor) || (is_integer(tensor) && !is_float(dtype_));

@@ -54,6 +54,8 @@ void set_deterministic(bool required) {
   detail::context.settings.deterministic = required;
 }
 
+Settings settings() { return detail::context.settings; }
+
 KernelLibrary kernel_library() { return detail::context.settings.library; }
 
 bool has_onednn() { return TANDEM_ONEDNN != 0; }

@@ -25,6 +25,9 @@ struct Settings {
   friend bool operator==(Settings, Settings) = default;
 };
 
+/// This thread's.
+Settings settings();
+
 inline constexpr int max_threads = 1024;
 
 /// Sets how many threads this thread's kernels use. 1 starts none; 0 restores the default, which
@@ -53,7 +56,7 @@ void set_deterministic(bool required);
 bool is_emulated(DType dtype);
 
 /// The instruction set that the CPU kernels use here, such as "AVX2". It is the widest that the CPU
-/// has, unless the environment has TANDEM_MAX_VECTORS=avx2.
+/// has, unless the environment has TANDEM_MAX_VECTORS=avx2 or =baseline.
 const char* vector_instructions();
 
 }  // namespace tandem

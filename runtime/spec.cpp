@@ -2,15 +2,16 @@
 
 #include <ostream>
 
-#include "tandem/runtime/hash.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/hash.h"
 
 namespace tandem {
 namespace {
 
-constexpr int64_t max_elements = int64_t{1} << 56;
+constexpr int64_t max_elements = int64_t{1} << 48;
 
-// Empty axes count as 1 for the limit, so no stride of any accepted shape overflows.
+// The limit leaves room for padded and packed sizes in bytes. Empty axes count as 1 for it,
+// so no stride of any accepted shape overflows.
 int64_t checked_numel(const Shape& shape) {
   int64_t extent = 1;
   bool empty = false;
@@ -19,7 +20,7 @@ int64_t checked_numel(const Shape& shape) {
     empty = empty || size == 0;
     if (__builtin_mul_overflow(extent, std::max<int64_t>(size, 1), &extent) ||
         extent > max_elements) {
-      fail("shape {} is too large: a tensor holds at most 2^56 elements", shape);
+      fail("shape {} is too large: a tensor holds at most 2^48 elements", shape);
     }
   }
   return empty ? 0 : extent;
@@ -63,6 +64,8 @@ Spec::Spec(DType dtype, const Shape& shape, const Strides& strides, Device devic
 }
 
 Spec Spec::in_order(DType dtype, const Shape& shape, const Dims& order, Device device) {
+  if (!std::ranges::is_permutation(order, all_axes(shape.size())))
+    fail("{} is no memory order for shape {}; list each axis once", order, shape);
   return {dtype, shape, dense_strides(shape, order), device};
 }
 

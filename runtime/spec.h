@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 
 #include "tandem/runtime/device.h"
@@ -13,7 +12,7 @@ namespace tandem {
 
 /// Everything about a tensor but its values. Shape rules, kernel preparation and trace keys see
 /// only this. Strides that cannot matter (an axis of size 1, an empty tensor) are stored as 0, so
-/// equal layouts compare equal. A negative size, or more than 2^56 elements, throws.
+/// equal layouts compare equal. A negative size, or more than 2^48 elements, throws.
 class Spec {
  public:
   Spec() : Spec(f32, {}) {}

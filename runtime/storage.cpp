@@ -1,11 +1,10 @@
 #include "tandem/runtime/internal/storage.h"
 
-#include <mutex>
 #include <thread>
 
-#include "tandem/runtime/backend.h"
-#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/hash.h"
 
 namespace tandem::detail {
 
@@ -17,6 +16,11 @@ struct PackedForms {
 };
 
 namespace {
+
+struct BorrowedImpl : TensorImpl {
+  std::shared_ptr<const void> keeper;
+};
+static_assert(sizeof(BorrowedImpl) <= header_bytes);
 
 class PackedLock {
  public:
@@ -88,12 +92,20 @@ void release(TensorImpl* impl) noexcept {
     }
   } else if (impl->storage == Storage::view) {
     release(impl->owner);
+  } else if (impl->storage == Storage::borrowed) {
+    static_cast<BorrowedImpl*>(impl)->~BorrowedImpl();
   }
   pool_deallocate(impl, block_bytes);
 }
 
 Tensor make_placeholder(Storage storage, const Spec& spec) {
   return make_header(pool_allocate(header_bytes), storage, spec, nullptr);
+}
+
+Tensor make_borrowed(const void* values, const Spec& spec, std::shared_ptr<const void> owner) {
+  auto* data = static_cast<std::byte*>(const_cast<void*>(values));
+  return Tensor(new (pool_allocate(header_bytes))
+                    BorrowedImpl{{Storage::borrowed, fresh_id(), data, spec}, std::move(owner)});
 }
 
 Tensor allocate_large_tensor(const Spec& spec) {

@@ -56,7 +56,7 @@ Tensor tensor(const void* values, size_t count, DType dtype, const Shape& shape)
   return detail::copy_to(result, default_device());
 }
 
-Tensor from_buffer(const void* values, const Spec& spec) {
+Tensor from_buffer(const void* values, const Spec& spec, std::shared_ptr<const void> owner) {
   if (spec.numel() == 0) return detail::allocate_tensor(spec);
   if (values == nullptr || reinterpret_cast<uintptr_t>(values) % size_of(spec.dtype()) != 0) {
     fail(
@@ -64,8 +64,7 @@ Tensor from_buffer(const void* values, const Spec& spec) {
         "with td::tensor",
         spec);
   }
-  return detail::make_header(detail::pool_allocate(detail::header_bytes), detail::Storage::borrowed,
-                             spec, static_cast<std::byte*>(const_cast<void*>(values)));
+  return detail::make_borrowed(values, spec, std::move(owner));
 }
 
 }  // namespace tandem

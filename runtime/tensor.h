@@ -5,6 +5,7 @@
 #include <exception>
 #include <initializer_list>
 #include <iosfwd>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -96,7 +97,11 @@ class Tensor {
   std::vector<T> to_vector() const {
     const Tensor copy = host_copy("to_vector", dtype_of<T>(), false);
     const auto* first = static_cast<const T*>(copy.data());
-    return std::vector<T>(first, first + copy.numel());
+    try {
+      return std::vector<T>(first, first + copy.numel());
+    } catch (const std::bad_alloc&) {
+      detail::throw_out_of_memory(copy.spec().bytes(), memory_stats().in_use_bytes);
+    }
   }
 
   /// The elements without a copy, valid while any handle to this tensor lives. Throws unless the
@@ -129,6 +134,7 @@ using TensorList = PoolVector<Tensor>;
 /// A braced list of tensors, or any vector of them. Use it only as a parameter.
 class TensorSpan : public std::span<const Tensor> {
  public:
+  TensorSpan(std::span<const Tensor> tensors) : span(tensors) {}
   TensorSpan(std::initializer_list<Tensor> tensors) : span(tensors.begin(), tensors.size()) {}
   template <class Allocator>
   TensorSpan(const std::vector<Tensor, Allocator>& tensors) : span(tensors) {}
@@ -176,8 +182,10 @@ Tensor tensor(T value) {
 }
 
 /// Borrows host memory, which must outlive the tensor and its views, and stay unchanged while an
-/// op or a tape uses them. It may change between calls: nothing is cached from it.
-Tensor from_buffer(const void* values, const Spec& spec);
+/// op or a tape uses them. It may change between calls: nothing is cached from it. `owner` is
+/// kept for as long as the memory is needed.
+Tensor from_buffer(const void* values, const Spec& spec,
+                   std::shared_ptr<const void> owner = nullptr);
 template <class T>
 Tensor from_buffer(const T* values, const Shape& shape) {
   return from_buffer(values, Spec(dtype_of<T>(), shape));

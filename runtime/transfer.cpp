@@ -1,9 +1,9 @@
 #include "tandem/runtime/internal/transfer.h"
 
-#include "tandem/runtime/backend.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/internal/storage.h"
-#include "tandem/runtime/parallel.h"
 
 namespace tandem::detail {
 namespace {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <unordered_set>
-#include <utility>
 
 #include "tandem/runtime/variable.h"
 
@@ -27,7 +26,7 @@ class UndoLog {
   /// The writes so far. Later ones start a new list.
   PoolVector<Entry> take();
 
-  /// For the executors: tells the open logs that `variable` is about to change.
+  /// For the executors, not for programs: tells the open logs that `variable` is about to change.
   static void before_write(const Variable& variable);
 
  private:

@@ -86,7 +86,7 @@ void Variable::assign_slice(int axis, const Tensor& begin, const Tensor& values)
   }
   axis = resolve_axis("assign_slice", axis, spec());
   const int64_t length = values.rank() == spec().rank() ? values.shape()[axis] : 0;
-  const Tensor offset = checked_slice_offset(begin, length, shape()[axis]);
+  const Tensor offset = detail::checked_slice_offset(begin, length, shape()[axis]);
   UndoLog::before_write(*this);
   if (!is_tracing() && detail::is_sole_owner(state_->value) &&
       &values.impl() != &state_->value.impl()) {

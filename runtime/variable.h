@@ -72,7 +72,7 @@ class Variable {
   /// Rises with every write.
   uint64_t version() const { return state_->version; }
 
-  detail::VariableState& state() const { return *state_; }
+  detail::VariableState& impl() const { return *state_; }
 
  private:
   std::shared_ptr<detail::VariableState> state_;

@@ -27,12 +27,19 @@ function(tandem_test name)
   doctest_discover_tests(${name}_tests TEST_PREFIX "${name}: ")
 endfunction()
 
+# MPIEXEC is empty in a build without MPI.
+function(tandem_use_mpiexec target)
+  target_compile_definitions(${target} PRIVATE
+    MPIEXEC="$<$<BOOL:${TANDEM_MPI}>:${MPIEXEC_EXECUTABLE}>")
+endfunction()
+
 foreach(layer IN ITEMS runtime ops autodiff graph models)
   tandem_sources(sources ${layer})
   list(REMOVE_ITEM sources ${table_sources})
   tandem_test(${layer} ${sources})
 endforeach()
 target_link_libraries(models_tests PRIVATE tandem_data JPEG::JPEG PNG::PNG ZLIB::ZLIB)
+target_include_directories(runtime_tests SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(ops_tests PRIVATE op_table)
 # The narrowest vectors give every kernel other panels and remainders.
 add_test(NAME "ops on baseline vectors" COMMAND ops_tests --source-file=*kernels_test.cpp)
@@ -50,13 +57,40 @@ if(TANDEM_ONNX)
   target_link_libraries(onnx_tests PRIVATE tandem_onnx ${tandem_onnx_proto} protobuf::libprotobuf)
 endif()
 
+if(TANDEM_MPI)
+  add_executable(mpi_tests mpi/ranks_test.cpp)
+  target_link_libraries(mpi_tests PRIVATE test_main)
+  tandem_warnings(mpi_tests)
+  tandem_use_plugins(mpi_tests)
+  foreach(ranks IN ITEMS 2 3)
+    add_test(NAME "mpi: ${ranks} ranks" COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks} $<TARGET_FILE:mpi_tests>)
+    set_tests_properties("mpi: ${ranks} ranks" PROPERTIES TIMEOUT 120)
+  endforeach()
+
+  add_executable(early_end mpi/early_end.cpp)
+  target_link_libraries(early_end PRIVATE test_checks)
+  tandem_use_plugins(early_end)
+  add_test(NAME "mpi: a rank ends early" COMMAND ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:early_end>)
+  set_tests_properties("mpi: a rank ends early" PROPERTIES TIMEOUT 60
+    PASS_REGULAR_EXPRESSION "1 of 2 ranks have ended")
+endif()
+
+# A program written against release 1.0, which is never edited.
+add_executable(release_1_0_program compatibility/1.0/program.cpp)
+target_link_libraries(release_1_0_program PRIVATE tandem_data tandem_study)
+target_compile_options(release_1_0_program PRIVATE -O0)
+add_test(NAME "compatibility: a program of release 1.0"
+  COMMAND release_1_0_program ${CMAKE_CURRENT_SOURCE_DIR}/compatibility/1.0)
+
 if(TANDEM_BENCH)
   tandem_sources(sources bench)
   tandem_test(bench ${sources})
   target_link_libraries(bench_tests PRIVATE tandem_study tandem_data PNG::PNG nlohmann_json::nlohmann_json)
   target_compile_definitions(bench_tests PRIVATE BENCH_PROGRAM="$<TARGET_FILE:bench>"
     TANDEM_ONNX=$<BOOL:${TANDEM_ONNX}>)
+  tandem_use_mpiexec(bench_tests)
   add_dependencies(bench_tests bench)
+  add_subdirectory(fuzz)
 endif()
 
 if(TANDEM_CUDA)

@@ -8,7 +8,7 @@
 #include <span>
 
 #include "tandem/autodiff/tape.h"
-#include "tandem/runtime/listener.h"
+#include "tandem/runtime/internal/listener.h"
 
 namespace tandem::detail {
 
@@ -70,7 +70,7 @@ class Recording final : public Recorder {
 
   /// Runs the backward pass.
   TensorList gradients(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
-                       std::span<const Source> sources);
+                       std::span<const GradientSource> sources);
 
   Slot slots = 0;
   PoolVector<Entry> entries;
@@ -81,7 +81,7 @@ class Recording final : public Recorder {
   const bool is_persistent;
 
  private:
-  Slot slot_of_source(const Source& source) const;
+  Slot slot_of_source(const GradientSource& source) const;
 
   SlotTable table_;
   PoolVector<int64_t> words_;

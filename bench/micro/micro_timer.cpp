@@ -8,7 +8,7 @@
 #include <chrono>
 #include <string>
 
-#include "tandem/bench/study/statistics.h"
+#include "tandem/bench/study/internal/statistics.h"
 
 namespace tandem::bench {
 namespace {

@@ -3,7 +3,8 @@
 #include <cmath>
 #include <map>
 
-#include "tandem/ops/fused.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/internal/fused.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -135,7 +136,7 @@ void add_indexing(Makers& makers) {
                     [](In x) { return apply(ops::scatter_add, {x[0], x[1], x[2]}, {0}); }};
   };
   makers["slice_offset"] = [=](int64_t n) {
-    return OpSample{{offset()}, [n](In x) { return checked_slice_offset(x[0], 1, n); }};
+    return OpSample{{offset()}, [n](In x) { return detail::checked_slice_offset(x[0], 1, n); }};
   };
   makers["slice_at"] = [=](int64_t n) {
     return OpSample{{offset(), positive({n})}, [n](In x) {

@@ -77,7 +77,7 @@ std::vector<StageTime> time_stages() {
   const MicroTime& whole = times[0];
   return {{"entry", minus(whole, {times[2], times[3], times[4], times[5]}),
            "the whole call less the next four"},
-          {"kernel look-up", times[2], ""},
+          {"kernel lookup", times[2], ""},
           {"allocation", times[3], ""},
           {"kernel", times[4], ""},
           {"release", times[5], ""},

@@ -164,8 +164,8 @@ def check_precision(bench: Bench) -> float:
             if corners[0] != corners[2] and corners[1] != corners[3]:
                 objects.append(box(name, node.findtext("name"), *map(float, corners)))
     by_class = podm.metrics.get_pascal_voc_metrics(objects, detections, 0.5)
-    ours = [row["map50"], *(own["ap50"] for own in row["classes"])]
-    theirs = [by_class[own["label"]].ap for own in row["classes"]]
+    ours = [row["map50"], *(own["ap50"] for own in row["per_class"])]
+    theirs = [by_class[own["label"]].ap for own in row["per_class"]]
     return error_of([np.array(ours)], [np.array([np.mean(theirs), *theirs])])
 
 

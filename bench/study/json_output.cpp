@@ -1,6 +1,6 @@
 #include "tandem/bench/study/internal/machine.h"
 #include "tandem/bench/study/internal/output.h"
-#include "tandem/bench/study/statistics.h"
+#include "tandem/bench/study/internal/statistics.h"
 
 namespace tandem::bench {
 namespace {
@@ -21,7 +21,8 @@ Json settings_of(const Study& study, const std::string& mode) {
            {"threads", study.threads},
            {"dispatch_delay_s", study.dispatch_delay_s},
            {"parameters", options.parameters.value_or(0)}};
-  for (const auto& [name, value] : options.settings) row[name] = value;
+  for (const auto& [name, value] : options.settings)
+    std::visit([&own = row[name]](const auto& held) { own = held; }, value);
   return row;
 }
 
@@ -120,16 +121,16 @@ std::string Profile::trace_json() const {
                       {"args", {{"name", recorded == &eager_events ? "eager" : "graph"}}}});
     for (const ProfileEvent& event : *recorded) {
       const Json details{{"module", event.scope},
-                         {"kernel_us", event.kernel * 1e6},
-                         {"launch_us", event.launch * 1e6},
+                         {"kernel_us", event.kernel_s * 1e6},
+                         {"launch_us", event.launch_s * 1e6},
                          {"bytes", event.work.bytes},
                          {"flops", event.work.flops}};
       events.push_back({{"name", event.op},
                         {"ph", "X"},
                         {"pid", 1},
                         {"tid", track},
-                        {"ts", event.start * 1e6},
-                        {"dur", event.total * 1e6},
+                        {"ts", event.start_s * 1e6},
+                        {"dur", event.total_s * 1e6},
                         {"args", details}});
     }
   }

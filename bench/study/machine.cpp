@@ -7,8 +7,6 @@
 #include <thread>
 
 #include "tandem/bench/study/internal/table.h"
-#include "tandem/runtime/backend.h"
-#include "tandem/runtime/internal/host.h"
 #include "tandem/runtime/profiler.h"
 #include "tandem/runtime/settings.h"
 
@@ -18,13 +16,13 @@ Machine Machine::current() {
   utsname names{};
   uname(&names);
   const volatile float smallest = std::numeric_limits<float>::min();
-  return {detail::cpu_name(),
+  return {device_name(tandem::cpu()),
           vector_instructions(),
           fmt::format("{} {}", std::string(names.sysname), std::string(names.machine)),
           static_cast<int>(std::thread::hardware_concurrency()),
           num_threads(),
           smallest / 2 == 0,
-          default_device().is_cpu() ? "" : backend_of(default_device()).name()};
+          default_device().is_cpu() ? "" : device_name(default_device())};
 }
 
 std::string Machine::summary() const {

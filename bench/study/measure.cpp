@@ -4,8 +4,9 @@
 #include <cmath>
 #include <ctime>
 
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/study/internal/runnable.h"
-#include "tandem/bench/study/statistics.h"
+#include "tandem/bench/study/internal/statistics.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/reduce.h"

@@ -4,8 +4,9 @@
 
 #include <map>
 
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/study/internal/runnable.h"
-#include "tandem/ops/limits.h"
+#include "tandem/ops/internal/limits.h"
 
 namespace tandem::bench {
 namespace {
@@ -18,13 +19,15 @@ constexpr int64_t call_bound_bytes = 4096;
 
 struct Stage {
   const char* name;
-  std::array<bool TraceOptions::*, 2> options;
+  std::array<bool TraceOptions::*, 3> options;  // The last may be null.
 };
 
 constexpr auto stages = std::to_array<Stage>({
     {"simplification",
      {&TraceOptions::remove_dead_code, &TraceOptions::merge_common_subexpressions}},
-    {"folding", {&TraceOptions::fold_batch_norm, &TraceOptions::fold_constants}},
+    {"folding",
+     {&TraceOptions::pool_before_pointwise, &TraceOptions::fold_batch_norm,
+      &TraceOptions::fold_constants}},
     {"fusion", {&TraceOptions::fuse_epilogues, &TraceOptions::fuse_elementwise}},
     {"planning", {&TraceOptions::reuse_in_place, &TraceOptions::plan_memory}},
 });
@@ -33,7 +36,9 @@ void measure_savings(const Subject& subject, const MeasureOptions& options, Prof
   std::vector<Variant> ladder{{Mode::eager}, {Mode::replay}};
   TraceOptions enabled = TraceOptions().without_passes();
   for (const Stage& stage : stages) {
-    for (const auto option : stage.options) enabled.*option = true;
+    for (const auto option : stage.options) {
+      if (option != nullptr) enabled.*option = true;
+    }
     ladder.push_back({Mode::graph, enabled});
   }
   const std::vector<Measurement> times = measure(subject, ladder, options);
@@ -76,11 +81,11 @@ MachineLimits measure_limits(const std::vector<ProfileEvent>& iteration) {
 // case.
 ProfileRow row_of(const ProfileEvent& event, const MachineLimits& limits) {
   ProfileRow row{.calls = 1,
-                 .kernel_s = event.kernel,
-                 .overhead_s = std::max(event.total - event.kernel - event.launch, 0.0),
+                 .kernel_s = event.kernel_s,
+                 .overhead_s = std::max(event.total_s - event.kernel_s - event.launch_s, 0.0),
                  .bytes = static_cast<double>(event.work.bytes),
                  .flops = static_cast<double>(event.work.flops),
-                 .launch_s = event.launch};
+                 .launch_s = event.launch_s};
   if (limits.bytes_per_s.empty()) return row;
   const int64_t size = std::max(event.work.bytes, limits.bytes_per_s.begin()->first);
   row.memory_limit_s = row.bytes / std::prev(limits.bytes_per_s.upper_bound(size))->second;
@@ -108,11 +113,11 @@ std::vector<ProfileRow> rows_by(RowName name_of,
   std::map<std::string, ProfileRow> totals;
   for (const auto& events : iterations) {
     for (size_t i = 0; i < events.size(); ++i)
-      totals[name_of(events[i], i)].add(row_of(events[i], limits));
+      add_row(totals[name_of(events[i], i)], row_of(events[i], limits));
   }
   std::vector<ProfileRow> rows;
   for (const auto& [name, total] : totals)
-    rows.emplace_back(ProfileRow{name}).add(total, static_cast<double>(iterations.size()));
+    add_row(rows.emplace_back(ProfileRow{name}), total, static_cast<double>(iterations.size()));
   std::ranges::stable_sort(rows, {}, [](const ProfileRow& row) {
     return -(row.kernel_s + row.launch_s + row.overhead_s);
   });
@@ -129,8 +134,8 @@ std::string verdict_of(const Profile& result,
     for (const ProfileEvent& event : events) {
       const auto [bytes, flops] = event.work;
       const char* cause = flops >= balanced_intensity * bytes ? "arithmetic" : "memory";
-      seconds[bytes < call_bound_bytes ? "dispatch" : cause] += event.kernel;
-      kernels += event.kernel;
+      seconds[bytes < call_bound_bytes ? "dispatch" : cause] += event.kernel_s;
+      kernels += event.kernel_s;
     }
   }
   const double outside =
@@ -144,12 +149,12 @@ std::string verdict_of(const Profile& result,
 
 }  // namespace
 
-void ProfileRow::add(const ProfileRow& other, double divisor) {
-  for (const auto field :
+void add_row(ProfileRow& row, const ProfileRow& other, double divisor) {
+  for (const auto figure :
        {&ProfileRow::calls, &ProfileRow::kernel_s, &ProfileRow::overhead_s, &ProfileRow::bytes,
         &ProfileRow::flops, &ProfileRow::launch_s, &ProfileRow::arithmetic_limit_s,
         &ProfileRow::memory_limit_s, &ProfileRow::limit_s})
-    this->*field += other.*field / divisor;
+    row.*figure += other.*figure / divisor;
 }
 
 Profile profile(const Subject& subject, const MeasureOptions& options) {

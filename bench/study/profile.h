@@ -23,9 +23,6 @@ struct ProfileRow {
   /// On the CPU: the least time that its FLOPs, its bytes, and the slower of those two for each
   /// call would take at the machine's limits.
   double arithmetic_limit_s = 0, memory_limit_s = 0, limit_s = 0;
-
-  /// Adds all its figures, each over `divisor`.
-  void add(const ProfileRow& other, double divisor = 1);
 };
 
 /// What the CPU did at best, on the profile's threads. Empty on another device.
@@ -56,7 +53,5 @@ struct Profile {
   /// The events in Chrome's trace format, which Perfetto opens.
   std::string trace_json() const;
 };
-
-Profile profile(const Subject& subject, const MeasureOptions& options = {});
 
 }  // namespace tandem::bench

@@ -1,5 +1,6 @@
 #include "tandem/bench/study/internal/runnable.h"
 
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/graph/trace.h"
 #include "tandem/runtime/async.h"
 #include "tandem/runtime/dispatch.h"
@@ -7,12 +8,15 @@
 
 namespace tandem::bench {
 
-TracedStep runnable(const Subject& subject, const Variant& variant) {
-  const auto traced = trace(subject.step, variant.mode, variant.options);
-  if (traced.mode() != variant.mode) {
+void require_mode(Mode mode) {
+  if (const Mode actual = trace([] {}, mode).mode(); actual != mode) {
     fail("TANDEM_MODE would run {} in place of {}, and the times would be mislabelled; unset it",
-         to_string(traced.mode()), to_string(variant.mode));
+         to_string(actual), to_string(mode));
   }
+}
+
+TracedStep runnable(const Subject& subject, const Variant& variant) {
+  require_mode(variant.mode);
   if (variant.mode == Mode::eager) return {subject.step, nullptr};
   if (variant.mode == Mode::async) {
     return {[step = subject.step](const TensorList& inputs) {
@@ -22,6 +26,7 @@ TracedStep runnable(const Subject& subject, const Variant& variant) {
             nullptr};
   }
   if (subject.trace_parts) return subject.trace_parts(variant);
+  const auto traced = trace(subject.step, variant.mode, variant.options);
   return {traced, [traced] { return traced.stats().plan; }};
 }
 

@@ -1,4 +1,4 @@
-#include "tandem/bench/study/statistics.h"
+#include "tandem/bench/study/internal/statistics.h"
 
 #include <algorithm>
 #include <cmath>

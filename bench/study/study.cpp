@@ -1,10 +1,17 @@
 #include "tandem/bench/study/study.h"
 
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/runtime/autocast.h"
 
 namespace tandem {
 
-Study study(const StudyOptions& options, const bench::Subject& subject) {
+Study detail::study_flat(const StudyOptions& options, const bench::Step& step,
+                         const TensorList& inputs) {
+  return bench::run_study(options, {step, inputs});
+}
+
+Study bench::run_study(const StudyOptions& options, const Subject& subject) {
+  if (options.measure.samples.value_or(1) < 1) throw Error("study: take 1 sample or more");
   Study result{options, f32, num_threads(), dispatch_delay(), {}, {}};
   const auto floats = std::ranges::find_if(subject.inputs, is_float, &Tensor::dtype);
   if (floats != subject.inputs.end()) result.dtype = floats->dtype();
@@ -21,7 +28,7 @@ Study study(const StudyOptions& options, const bench::Subject& subject) {
   variants.reserve(options.modes.size());
   for (const Mode mode : options.modes) variants.push_back({mode, options.trace});
   if (!variants.empty()) result.runs = bench::measure(subject, variants, measure);
-  if (options.profiles) result.profile = bench::profile(subject, measure);
+  if (options.profile) result.profile = bench::profile(subject, measure);
   return result;
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "tandem/bench/study/measure.h"
@@ -15,16 +16,16 @@ namespace tandem {
 struct StudyOptions {
   std::string name;
   std::vector<Mode> modes{all_modes.begin(), all_modes.end()};
-  bool profiles = true;
+  bool profile = true;
   bench::MeasureOptions measure = {};
   TraceOptions trace = {};
 
   // These only label the results.
   std::string task = "infer";
   int64_t batch = 1;
-  std::optional<int64_t> parameters =
-      std::nullopt;  ///< By default, the elements of every Variable used.
-  std::map<std::string, std::string> settings = {};
+  /// By default, the elements of every Variable used.
+  std::optional<int64_t> parameters = std::nullopt;
+  std::map<std::string, std::variant<std::string, int64_t, double, bool>> settings = {};
 };
 
 struct Study {
@@ -41,7 +42,11 @@ struct Study {
   std::string json() const;
 };
 
-Study study(const StudyOptions& options, const bench::Subject& subject);
+namespace detail {
+Study study_flat(const StudyOptions& options,
+                 const std::function<TensorList(const TensorList&)>& step,
+                 const TensorList& inputs);
+}  // namespace detail
 
 /// Times `function(inputs...)` in each mode, and explains the gap between eager and graph. The
 /// function must be traceable. Variables that it writes get their values back.
@@ -53,7 +58,7 @@ Study study(const StudyOptions& options, Function function, const Inputs&... inp
     return detail::flat_function<Inputs...>(function)({given.items, tensors, given.variables})
         .tensors;
   };
-  return study(options, bench::Subject{step, given.tensors});
+  return detail::study_flat(options, step, given.tensors);
 }
 
 template <class Function, class... Inputs>

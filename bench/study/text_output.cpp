@@ -1,9 +1,10 @@
 #include <fmt/format.h>
 
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/study/internal/machine.h"
 #include "tandem/bench/study/internal/output.h"
+#include "tandem/bench/study/internal/statistics.h"
 #include "tandem/bench/study/internal/table.h"
-#include "tandem/bench/study/statistics.h"
 
 namespace tandem::bench {
 namespace {
@@ -21,7 +22,7 @@ std::string comparison(const std::optional<Speedup>& speedup) {
 std::string rows_table(const char* heading, std::vector<ProfileRow> rows) {
   if (rows.size() > shown_rows + 1) {
     ProfileRow rest{fmt::format("({} more)", rows.size() - shown_rows)};
-    for (const ProfileRow& row : std::span(rows).subspan(shown_rows)) rest.add(row);
+    for (const ProfileRow& row : std::span(rows).subspan(shown_rows)) add_row(rest, row);
     rows.resize(shown_rows);
     rows.push_back(rest);
   }

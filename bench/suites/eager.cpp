@@ -1,7 +1,7 @@
 // The benchmarks of TensorFlow 1's eager examples, ResNet50 and DenseNet.
 #include "tandem/bench/commands.h"
 #include "tandem/bench/rows.h"
-#include "tandem/bench/study/internal/machine.h"
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/suites/suite.h"
@@ -173,7 +173,7 @@ Json row_of(const Case& one, const zoo::ModelInfo& info, const Timing& timing, c
               {"label", one.label},
               {"task", one.trains ? "train" : "infer"},
               {"batch", one.batch},
-              {"image_size", fmt::format("{}x{}", image.height, image.width)},
+              {"image_size", size_text(image)},
               {"trace_scope", one.scope},
               {"feed", one.from_host ? "host" : "device"},
               {"quick", flags.is_quick},
@@ -222,8 +222,7 @@ void eager_suite(const Flags& given) {
       trim_memory_cache(default_device());
     }
   }
-  fmt::print("{}",
-             flags.json ? report_json(rows) : Machine::current().summary() + "\n\n" + table.text());
+  print_results(flags, rows, table.text());
 }
 
 }  // namespace tandem::bench

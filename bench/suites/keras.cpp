@@ -2,12 +2,13 @@
 #include <numeric>
 
 #include "tandem/bench/commands.h"
+#include "tandem/bench/processes.h"
 #include "tandem/bench/rows.h"
-#include "tandem/bench/study/internal/machine.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/suites/suite.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/rounding.h"
 #include "tandem/tandem.h"
 
 namespace tandem::bench {
@@ -29,8 +30,9 @@ class Zeros final : public Dataset {
   Sample sample(int64_t /*index*/, const Generator& /*random*/) const override {
     return {squeeze(slice(batch_.input, 0, 0, 1), 0), squeeze(slice(batch_.target, 0, 0, 1), 0)};
   }
-  Sample batch(std::span<const int64_t> /*indices*/, uint64_t /*seed*/) const override {
-    return batch_;
+  Sample batch(std::span<const int64_t> indices, uint64_t /*seed*/) const override {
+    return {slice(batch_.input, 0, 0, std::ssize(indices)),
+            slice(batch_.target, 0, 0, std::ssize(indices))};
   }
 
  private:
@@ -51,7 +53,7 @@ struct Sizes {
 
 Sizes sizes_of(const Flags& flags) {
   const KerasFlags& keras = flags.keras;
-  const int64_t batch = flags.batch.value_or(flags.is_quick ? 2 : 32);
+  const int64_t batch = flags.batch.value_or(flags.is_quick ? 2 * flags.ranks() : 32);
   const auto images = [&](std::optional<int64_t> own, int64_t usual, int64_t quick_steps) {
     return own.value_or(keras.images.value_or(flags.is_quick ? quick_steps * batch : usual));
   };
@@ -59,19 +61,22 @@ Sizes sizes_of(const Flags& flags) {
           images(keras.eval_images, 50, 1)};
 }
 
-// By default it takes a GPU if there is one.
+// By default it takes a GPU if there is one. For several, it starts again as that many ranks.
 Device device_for(const Flags& flags) {
-  const std::optional<int> gpus = flags.keras.gpus;
-  if (gpus.value_or(1) > 1)
-    warn(fmt::format("--num_gpus is {}, but this runs on at most one", gpus.value_or(1)));
-  if (flags.given.contains("--device") || gpus == 0) return default_device();
+  const std::optional<int> asked = flags.keras.gpus;
+  if (flags.given.contains("--device") || asked == 0) return default_device();
+  if (flags.ranks() > 1 && asked) return cuda(flags.own_gpu());
+  int found = 0;
   try {
-    return cuda();
+    for (; asked == -1 || found < asked.value_or(1); ++found) cuda(found);
   } catch (const Error& error) {
-    if (gpus > 0)
-      warn(fmt::format("--num_gpus asks for a GPU, but this runs on the CPU: {}", error.what()));
-    return cpu();
+    if (asked > found) {
+      warn(fmt::format("--num_gpus is {}, but this runs on {}: {}", asked.value_or(1),
+                       found == 0 ? "the CPU" : std::to_string(found), error.what()));
+    }
   }
+  if (found > 1) start_ranks(found, flags.arguments);
+  return found == 0 ? cpu() : cuda(flags.own_gpu());
 }
 
 void check_flags(const Flags& flags) {
@@ -79,6 +84,8 @@ void check_flags(const Flags& flags) {
   if (flags.workload.empty() && !flags.is_quick) throw UsageError("--model is required");
   if (!keras.is_synthetic)
     throw UsageError("this benchmark has only synthetic data; leave --use_synthetic_data on");
+  if (flags.given.contains("--device") && keras.gpus.value_or(0) != 0 && keras.gpus != 1)
+    throw UsageError("give --device or --num_gpus, not both");
   if (keras.is_eager && keras.distributes) throw UsageError("--eager excludes --dist_strat");
   if (keras.is_eager && !flags.modes.empty()) throw UsageError("give --eager or --mode, not both");
   if (keras.logger == "BenchmarkFileLogger" && keras.log_dir.empty())
@@ -86,8 +93,9 @@ void check_flags(const Flags& flags) {
 }
 
 std::shared_ptr<ScalarWriter> open_logs(const zoo::ModelInfo& info, const Sizes& sizes,
-                                        const KerasFlags& keras) {
-  if (keras.log_dir.empty()) return std::make_shared<ConsoleLog>();
+                                        const Flags& flags) {
+  const KerasFlags& keras = flags.keras;
+  if (keras.log_dir.empty() || !flags.is_first_rank()) return std::make_shared<ConsoleLog>();
   write_run_log(keras.log_dir, {std::string(info.name),
                                 "ImageNet_Synthetic",
                                 {{"batch_size", sizes.batch},
@@ -101,7 +109,7 @@ std::shared_ptr<ScalarWriter> open_logs(const zoo::ModelInfo& info, const Sizes&
 
 FitResult train(const nn::AnyModule& model, const Zeros& data, FitOptions options,
                 const std::shared_ptr<ScalarWriter>& log, const Flags& flags) {
-  runnable({}, {options.mode});  // Refuses TANDEM_MODE.
+  require_mode(options.mode);
   options.metrics["accuracy"] = [](const Tensor& logits, const Tensor& labels) {
     return accuracy(logits, argmax(labels, -1));
   };
@@ -141,7 +149,7 @@ void keras_suite(const Flags& given) {
   const Size2d image = image_size_for(info, flags, quick_side);
   const Zeros data(sizes.train_images, sizes.batch, image, info.size.classes, flags.is_nhwc());
   const Zeros held_out(sizes.eval_images, sizes.batch, image, info.size.classes, flags.is_nhwc());
-  const std::shared_ptr<ScalarWriter> log = open_logs(info, sizes, flags.keras);
+  const std::shared_ptr<ScalarWriter> log = open_logs(info, sizes, flags);
   const std::vector<Mode> modes =
       flags.modes_or({flags.keras.is_eager ? Mode::eager : Mode::graph});
   const nn::AnyModule model = random_model(info, image, flags);
@@ -159,14 +167,17 @@ void keras_suite(const Flags& given) {
                                     .epochs = sizes.epochs,
                                     .shuffle = false,
                                     .autocast = flags.autocast(),
-                                    .validation = &held_out},
+                                    .validation = &held_out,
+                                    .communicator = flags.communicator},
                                    log, flags);
     const double rate = static_cast<double>(result.examples) /
                         std::accumulate(result.epoch_s.begin(), result.epoch_s.end(), 0.0);
     rows.emplace_back(settings_row(std::string(info.name), mode, flags))
         .update({{"task", "train"},
                  {"batch", sizes.batch},
-                 {"image_size", fmt::format("{}x{}", image.height, image.width)},
+                 {"image_size", size_text(image)},
+                 {"ranks", flags.ranks()},
+                 {"bytes_sent", result.bytes_sent},
                  {"quick", flags.is_quick},
                  {"parameters", count_parameters(model.state())},
                  {"steps", result.steps},
@@ -178,8 +189,7 @@ void keras_suite(const Flags& given) {
                count_text(result.steps), seconds_text(result.epoch_s.front()),
                seconds_text(result.epoch_s.back()), fmt::format("{:.1f}", rate)});
   }
-  fmt::print("{}",
-             flags.json ? report_json(rows) : Machine::current().summary() + "\n\n" + table.text());
+  print_results(flags, rows, table.text());
 }
 
 }  // namespace tandem::bench

@@ -3,9 +3,9 @@
 
 #include "tandem/bench/commands.h"
 #include "tandem/bench/rows.h"
-#include "tandem/bench/study/internal/machine.h"
+#include "tandem/bench/study/internal/harness.h"
+#include "tandem/bench/study/internal/statistics.h"
 #include "tandem/bench/study/internal/table.h"
-#include "tandem/bench/study/statistics.h"
 #include "tandem/bench/suites/suite.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
@@ -51,7 +51,7 @@ Subject subject_of(const nn::AnyModule& model, Size2d image, const Flags& flags)
     Tape tape;
     tape.watch(inputs[0]);
     const Tensor logits = call_model(model, inputs[0], is_nhwc);
-    PoolVector<Source> sources(parameters.begin(), parameters.end());
+    PoolVector<GradientSource> sources(parameters.begin(), parameters.end());
     sources.emplace_back(inputs[0]);
     TensorList results = tape.gradient(sum(logits), sources);
     results.insert(results.begin(), logits);
@@ -68,16 +68,16 @@ Study time_one(const zoo::ModelInfo& info, const nn::AnyModule& model, Mode mode
   StudyOptions options;
   options.name = info.name;
   options.modes = {mode};
-  options.profiles = false;
+  options.profile = false;
   options.measure = {.warmup = flags.warmup, .samples = flags.iters};
   options.task = flags.task;
   options.batch = flags.batch.value_or(1);
   options.parameters = count_parameters(model.state());
   options.settings = settings_of(flags);
-  options.settings["image_size"] = fmt::format("{}x{}", image.height, image.width);
+  options.settings["image_size"] = size_text(image);
   options.settings["label"] = flags.trains() ? "train" : "eval";
-  return study(options,
-               subject_of(model.with_weights_dtype(float_dtype(flags.dtype)), image, flags));
+  return run_study(options,
+                   subject_of(model.with_weights_dtype(float_dtype(flags.dtype)), image, flags));
 }
 
 // Calls 1, 2, 4 and so on, as multiples of the mean.
@@ -139,8 +139,7 @@ void precision_suite(const Flags& flags) {
       }
     }
   }
-  fmt::print("{}",
-             flags.json ? report_json(rows) : Machine::current().summary() + "\n\n" + table.text());
+  print_results(flags, rows, table.text());
 }
 
 }  // namespace tandem::bench

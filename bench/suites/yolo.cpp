@@ -1,7 +1,7 @@
 // yolov3-tf2's experiment: inference at three sizes, and an epoch of the tiny model in four ways.
 #include "tandem/bench/commands.h"
 #include "tandem/bench/rows.h"
-#include "tandem/bench/study/internal/machine.h"
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/suites/suite.h"
@@ -32,13 +32,13 @@ Study time_inference(const zoo::ModelInfo& info, Size2d size, Flags flags) {
   StudyOptions options;
   options.name = info.name;
   options.modes = flags.modes_or(options.modes);
-  options.profiles = false;
+  options.profile = false;
   options.measure = {.warmup = flags.warmup.value_or(2),
                      .samples = flags.iters.value_or(flags.is_quick ? 7 : 20)};
   options.settings = settings_of(flags);
-  options.settings["image_size"] = fmt::format("{}x{}", size.height, size.width);
+  options.settings["image_size"] = size_text(size);
   options.settings["label"] = "detect";
-  return study(options, Subject{step, {random_images(1, size, flags.is_nhwc(), flags.seed)}});
+  return run_study(options, Subject{step, {random_images(1, size, flags.is_nhwc(), flags.seed)}});
 }
 
 Flags training_flags(Flags flags) {
@@ -90,7 +90,7 @@ std::string time_training(const Problem& problem, const Flags& flags, Json& rows
   for (const std::string label : {"eager_fit", "fit", "eager_tape", "traced_tape"}) {
     fmt::print(stderr, "an epoch of {}\n", label);
     const Mode mode = label.starts_with("eager") ? Mode::eager : Mode::graph;
-    runnable({}, {mode});  // Refuses TANDEM_MODE.
+    require_mode(mode);
     const nn::AnyModule model = problem.make_model();
     std::vector<double> losses;
     const double seconds = seconds_of(
@@ -162,13 +162,13 @@ void yolo_suite(const Flags& flags) {
       fmt::print(stderr, "{} at {}x{}\n", name, size.height, size.width);
       Study& result = studies.emplace_back(time_inference(require_model(name), size, flags));
       for (const Json& row : rows_of(result)) rows.emplace_back(row)["quick"] = flags.is_quick;
-      result.options.name += " " + result.options.settings["image_size"];
+      result.options.name += " " + size_text(size);
     }
   }
-  std::string text = Machine::current().summary() + "\n";
-  if (!studies.empty()) text += "\n" + timing_table(studies);
-  if (problem) text += "\n" + time_training(*problem, training_flags(flags), rows);
-  fmt::print("{}", flags.json ? report_json(rows) : text);
+  std::string text = studies.empty() ? "" : timing_table(studies);
+  if (problem)
+    text += (text.empty() ? "" : "\n") + time_training(*problem, training_flags(flags), rows);
+  print_results(flags, rows, text);
 }
 
 }  // namespace tandem::bench

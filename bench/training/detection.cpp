@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "tandem/bench/training/problem.h"
+#include "tandem/bench/training/recipe.h"
 #include "tandem/bench/workloads/detectors.h"
 #include "tandem/models/data/voc.h"
 #include "tandem/models/io/internal/file.h"
@@ -21,16 +22,16 @@ struct BoxData {
   DatasetPtr training, validation, test;
 };
 
-std::vector<Boxes> objects_in(const AnnotatedPictures& pictures) {
+std::vector<Boxes> objects_in(const AnnotatedImages& pictures) {
   std::vector<Boxes> objects;
   objects.reserve(pictures.size());
-  for (const AnnotatedPicture& picture : pictures) objects.push_back(picture.objects);
+  for (const AnnotatedImage& picture : pictures) objects.push_back(picture.objects);
   return objects;
 }
 
 // In the proportions of the middle picture.
-Size2d usual_size(AnnotatedPictures pictures) {
-  const auto aspect = [](const AnnotatedPicture& picture) {
+Size2d usual_size(AnnotatedImages pictures) {
+  const auto aspect = [](const AnnotatedImage& picture) {
     return static_cast<double>(picture.size.width) / static_cast<double>(picture.size.height);
   };
   std::ranges::sort(pictures, {}, aspect);
@@ -52,7 +53,7 @@ void hold_out(VocFolder& pictures, const Flags& flags) {
       std::llround(asked.value_or(has_held_out ? 0 : usual_held_out) * static_cast<double>(count));
   if (held == 0) return;
   if (held == count) throw UsageError("--validation-split leaves nothing to train on");
-  const AnnotatedPictures all = std::exchange(pictures.training, {});
+  const AnnotatedImages all = std::exchange(pictures.training, {});
   for (const int64_t index : permutation(count, flags.seed))
     (std::ssize(pictures.validation) < held ? pictures.validation : pictures.training)
         .push_back(all[index]);
@@ -65,8 +66,8 @@ void renumber(VocFolder& pictures, const std::vector<std::string>& known) {
     if (numbers.emplace_back(std::ranges::find(known, name) - known.begin()) == std::ssize(known))
       return;
   }
-  for (AnnotatedPictures* part : {&pictures.training, &pictures.validation, &pictures.test}) {
-    for (AnnotatedPicture& picture : *part) {
+  for (AnnotatedImages* part : {&pictures.training, &pictures.validation, &pictures.test}) {
+    for (AnnotatedImage& picture : *part) {
       for (Box& box : picture.objects) box.label = numbers[box.label];
     }
   }
@@ -75,6 +76,9 @@ void renumber(VocFolder& pictures, const std::vector<std::string>& known) {
 
 std::vector<std::string> read_labels(const std::string& path) {
   std::vector<std::string> names = detail::read_lines(path);
+  constexpr size_t most = 10000;
+  if (names.size() > most)
+    fail("{}: has {} names; a detector has at most {} classes", path, names.size(), most);
   if (names.empty() || std::set(names.begin(), names.end()).size() != names.size())
     fail("{}: must name each class once, one on each line", path);
   return names;
@@ -91,7 +95,7 @@ BoxData voc_data(const Flags& flags, const std::vector<std::string>& names,
              flags.fit.data, data.pictures.training.size(), data.pictures.validation.size(),
              data.pictures.test.size());
   data.size = size.value_or(usual_size(data.pictures.training));
-  const auto dataset = [&](const AnnotatedPictures& part) {
+  const auto dataset = [&](const AnnotatedImages& part) {
     return part.empty() ? nullptr : box_dataset(part, data.size);
   };
   data.training = dataset(data.pictures.training);
@@ -124,10 +128,10 @@ DatasetPtr augmented(const DatasetPtr& data, const std::string& list) {
     amounts.flips_vertically |= name == "vflip";
     if (name == "scale") amounts.scale = usual.scale;
     if (name == "shift") amounts.shift = usual.shift;
-    if (name == "colour") amounts.colour = usual.colour;
-    if (!std::set<std::string>{"flip", "vflip", "scale", "shift", "colour"}.contains(name))
+    if (name == "color") amounts.color = usual.color;
+    if (!std::set<std::string>{"flip", "vflip", "scale", "shift", "color"}.contains(name))
       throw UsageError(fmt::format(
-          "--augment has {}; use none, or some of flip, vflip, scale, shift and colour", name));
+          "--augment has {}; use none, or some of flip, vflip, scale, shift and color", name));
   }
   return transformed(data, augment_boxes(amounts));
 }
@@ -160,7 +164,7 @@ void start_from(const Detector& detector, const zoo::ModelInfo& info, const Flag
   }
 }
 
-ScoreFunction loss_of(nn::AnyModule model, YoloLoss kind) {
+ScoreFunction loss_of(const nn::AnyModule& model, YoloLoss kind) {
   return [detector = model.as<Detector>(), kind](const Tensor& predictions, const Tensor& targets) {
     Tensor loss = detector.loss(predictions, targets, kind);
     if (kind != YoloLoss::published) return loss;
@@ -171,13 +175,13 @@ ScoreFunction loss_of(nn::AnyModule model, YoloLoss kind) {
   };
 }
 
-Json precision_of(nn::AnyModule model, const BoxData& data) {
+Json precision_of(const nn::AnyModule& model, const BoxData& data) {
   const std::vector<std::string>& names = data.pictures.class_names;
   Json fields = Json::object();
   for (const bool is_test : {false, true}) {
     const DatasetPtr& part = is_test ? data.test : data.validation;
     if (!part) continue;
-    const Precision precision = mean_average_precision(
+    const AveragePrecision precision = mean_average_precision(
         detect_all(model.as<Detector>(), *part, for_precision),
         objects_in(is_test ? data.pictures.test : data.pictures.validation), std::ssize(names));
     if (!precision.mean) {
@@ -188,14 +192,14 @@ Json precision_of(nn::AnyModule model, const BoxData& data) {
     if (!is_test) fields["val_map50"] = *precision.mean;
     fields.update({{"map50", *precision.mean},
                    {"map50_split", is_test ? "test" : "validation"},
-                   {"classes", Json::array()}});
+                   {"per_class", Json::array()}});
     for (size_t label = 0; label < names.size(); ++label) {
       const auto& [objects, detections, average] = precision.classes[label];
-      fields["classes"].push_back({{"class", label},
-                                   {"label", names[label]},
-                                   {"objects", objects},
-                                   {"detections", detections},
-                                   {"ap50", average ? Json(*average) : Json()}});
+      fields["per_class"].push_back({{"class", label},
+                                     {"label", names[label]},
+                                     {"objects", objects},
+                                     {"detections", detections},
+                                     {"ap50", average ? Json(*average) : Json()}});
     }
   }
   return fields;

@@ -1,13 +1,12 @@
 #include "tandem/bench/training/problem.h"
 
-#include <sstream>
-
+#include "tandem/bench/training/recipe.h"
 #include "tandem/bench/workloads/onnx.h"
 #include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/data/idx.h"
 #include "tandem/models/data/image_folder.h"
 #include "tandem/models/io/internal/file.h"
-#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/hash.h"
 #include "tandem/tandem.h"
 
 namespace tandem::bench {
@@ -65,11 +64,11 @@ Problem language_problem(const Flags& flags) {
     throw UsageError("gpt-tiny takes no images; leave out --image-size, --classes and --augment");
   static constexpr zoo::GptOptions size;
   const auto draw = [](const Generator& random) -> Sample {
-    const Tensor tokens = randint(0, size.tokens, {size.positions + 1}, random);
-    return {slice(tokens, 0, 0, -1), slice(tokens, 0, 1, size.positions + 1)};
+    const Tensor tokens = randint(0, size.vocab_size, {size.max_positions + 1}, random);
+    return {slice(tokens, 0, 0, -1), slice(tokens, 0, 1, size.max_positions + 1)};
   };
   DatasetSplit data{is_synthetic(flags) ? std::make_shared<Synthetic>(flags, draw)
-                                        : text_windows(flags.fit.data, size.positions),
+                                        : text_windows(flags.fit.data, size.max_positions),
                     nullptr};
   hold_out(data, flags);
   return {data, {flags.workload}, [flags = starting_from(flags)] {
@@ -81,8 +80,7 @@ DatasetPtr with(const DatasetPtr& data, const SampleTransform& transform) {
   return data ? transformed(data, transform) : nullptr;
 }
 
-// These three settle what `size` leaves open, from what the data has.
-LabelledSplit synthetic_images(const zoo::ModelSize& size, const Flags& flags) {
+LabeledSplit synthetic_images(const zoo::ModelSize& size, const Flags& flags) {
   const auto draw = [size](const Generator& random) -> Sample {
     return {randn({size.channels, size.image.height, size.image.width}, f32, random),
             randint(0, size.classes, {}, random)};
@@ -90,7 +88,8 @@ LabelledSplit synthetic_images(const zoo::ModelSize& size, const Flags& flags) {
   return {{std::make_shared<Synthetic>(flags, draw), nullptr}, {}};
 }
 
-LabelledSplit idx_images(const zoo::ModelInfo& info, zoo::ModelSize& size, const Flags& flags) {
+// This and the next settle what `size` leaves open, from what the data has.
+LabeledSplit idx_images(const zoo::ModelInfo& info, zoo::ModelSize& size, const Flags& flags) {
   if (!flags.fit.resume) size.classes = flags.fit.classes.value_or(idx_classes);
   const DatasetSplit data = load_idx_folder(flags.fit.data, size.classes);
   const Shape own = data.training->sample(0, Generator()).input.shape();
@@ -110,7 +109,7 @@ LabelledSplit idx_images(const zoo::ModelInfo& info, zoo::ModelSize& size, const
   return {{with(data.training, as_picture), with(data.held_out, as_picture)}, {}};
 }
 
-LabelledSplit folder_images(const zoo::ModelInfo& info, zoo::ModelSize& size, const Flags& flags) {
+LabeledSplit folder_images(const zoo::ModelInfo& info, zoo::ModelSize& size, const Flags& flags) {
   if (flags.fit.classes)
     throw UsageError("the class folders give the classes; leave out --classes");
   auto [data, names] = load_image_folders(flags.fit.data);
@@ -149,11 +148,10 @@ nn::AnyModule with_new_head(const zoo::ModelInfo& info, const zoo::ModelSize& si
   return model;
 }
 
-LabelledSplit labelled_images(const zoo::ModelInfo& info, zoo::ModelSize& size,
-                              const Flags& flags) {
-  LabelledSplit images = is_synthetic(flags)             ? synthetic_images(size, flags)
-                         : is_idx_folder(flags.fit.data) ? idx_images(info, size, flags)
-                                                         : folder_images(info, size, flags);
+LabeledSplit labelled_images(const zoo::ModelInfo& info, zoo::ModelSize& size, const Flags& flags) {
+  LabeledSplit images = is_synthetic(flags)             ? synthetic_images(size, flags)
+                        : is_idx_folder(flags.fit.data) ? idx_images(info, size, flags)
+                                                        : folder_images(info, size, flags);
   hold_out(images.data, flags);
   augment_and_lay_out(images.data, size, flags);
   return images;
@@ -182,7 +180,11 @@ Problem onnx_problem(Flags flags) {
   const std::optional<std::vector<OnnxDim>>& declared = model.inputs()[0].shape;
   const std::optional<int64_t> fixed_batch =
       declared && !declared->empty() ? declared->front().size : std::nullopt;
-  if (fixed_batch && !flags.given.contains("--batch")) flags.batch = fixed_batch;
+  // Each rank takes the fixed size.
+  const int64_t ranks = flags.ranks();
+  if (fixed_batch && flags.given.contains("--batch") && flags.batch != *fixed_batch * ranks)
+    fail("{}: its batch is fixed at {}; leave out --batch", flags.workload, *fixed_batch);
+  if (fixed_batch) flags.batch = fixed_batch;
   Shape shape = input_shapes(model, flags, TensorList(1))[0];
   const Graph graph = graph_of(model, detail::stand_in(shape));
   const Shape& logits = graph.values[graph.results[0]].shape();
@@ -208,9 +210,9 @@ Problem onnx_problem(Flags flags) {
   Problem problem{{with(data.training, as_declared), with(data.held_out, as_declared)},
                   {std::filesystem::path(flags.workload).filename().string()},
                   [model] { return model.to(default_device()); }};
-  problem.batch = fixed_batch;
+  if (fixed_batch) problem.batch = *fixed_batch * ranks;
   for (DatasetPtr* part : {&problem.data.training, &problem.data.held_out})
-    *part = in_whole_batches(*part, fixed_batch.value_or(1), flags.seed);
+    *part = in_whole_batches(*part, problem.batch.value_or(1), flags.seed);
   return problem;
 }
 
@@ -246,32 +248,6 @@ Problem image_problem(const zoo::ModelInfo& info, const Flags& flags) {
 
 DatasetPtr synthetic_samples(const Flags& flags, std::function<Sample(const Generator&)> draw) {
   return std::make_shared<Synthetic>(flags, std::move(draw));
-}
-
-std::vector<std::string> items_of(const std::string& list) {
-  std::vector<std::string> items;
-  std::istringstream stream(list);
-  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
-  return items;
-}
-
-void freeze(const nn::AnyModule& model, const Flags& flags) {
-  const zoo::ModelInfo* info = zoo::find_model(flags.workload);
-  for (const std::string& part : items_of(flags.fit.freeze)) {
-    if (part == "backbone" && info != nullptr && !info->is_classifier()) {
-      model.freeze("darknet");
-    } else if (part == "backbone" && info != nullptr) {
-      model.freeze();
-      model.unfreeze(info->head);
-    } else if (part == "norms") {
-      for (const auto& [name, variable] : model.state()) {
-        if (name.ends_with(".running_mean")) model.freeze(name.substr(0, name.rfind('.')));
-      }
-    } else if (part != "none") {
-      model.freeze(part);
-    }
-  }
-  if (model.trainable_parameters().empty()) throw UsageError("--freeze leaves nothing to train");
 }
 
 Problem make_problem(const Flags& flags) {

@@ -35,10 +35,4 @@ Problem detection_problem(const zoo::ModelInfo& info, const Flags& flags);
 /// `--samples` of them, each the same in every epoch.
 DatasetPtr synthetic_samples(const Flags& flags, std::function<Sample(const Generator&)> draw);
 
-/// Of a list with commas.
-std::vector<std::string> items_of(const std::string& list);
-
-/// Applies `--freeze`.
-void freeze(const nn::AnyModule& model, const Flags& flags);
-
 }  // namespace tandem::bench

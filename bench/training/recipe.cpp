@@ -2,11 +2,12 @@
 
 #include <sstream>
 
+#include "tandem/bench/command_line.h"
 #include "tandem/bench/workloads/onnx.h"
-#include "tandem/models/train/callbacks.h"
+#include "tandem/models/train/schedules.h"
 #include "tandem/models/zoo/catalog.h"
 #include "tandem/runtime/internal/format.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::bench {
 namespace {
@@ -70,7 +71,7 @@ void recall(Flags& flags, const std::string& path) {
     const auto found = stored.find("recipe." + name);
     if (found == stored.end() || found->second.empty()) return;
     if (!flags.given.contains("--" + name)) {
-      if (!parse(found->second, value))
+      if (!is_valid_fit_flag("--" + name, found->second) || !parse(found->second, value))
         fail("{}: its setting {} is damaged: '{}'", path, found->first, found->second);
     } else if (text_of(value) != found->second && name != "steps") {
       if (name == "seed")
@@ -86,15 +87,18 @@ std::optional<nn::LossScaler> make_scaler(const std::string& setting) {
   if (setting == "dynamic") return nn::LossScaler();
   constexpr std::string_view prefix = "dynamic:";
   nn::LossScalerOptions options{.is_dynamic = setting.starts_with(prefix)};
-  if (!parse(setting.substr(options.is_dynamic ? prefix.size() : 0), options.scale) ||
-      options.scale <= 0) {
-    throw UsageError(fmt::format(
-        "--loss-scale is {}; use none, a number above 0, dynamic or dynamic:NUMBER", setting));
-  }
+  options.scale = std::stod(setting.substr(options.is_dynamic ? prefix.size() : 0));
   return nn::LossScaler(options);
 }
 
 }  // namespace
+
+std::vector<std::string> items_of(const std::string& list) {
+  std::vector<std::string> items;
+  std::istringstream stream(list);
+  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
+  return items;
+}
 
 Flags complete_recipe(Flags flags) {
   FitFlags& fit = flags.fit;
@@ -119,7 +123,7 @@ Flags complete_recipe(Flags flags) {
   const bool detects = info != nullptr && !info->is_classifier();
   if (!flags.batch)
     flags.batch = detects ? 8 : info != nullptr && info->size.channels == 1 ? 128 : 32;
-  if (detects && fit.augment.empty()) fit.augment = "flip,scale,shift,colour";
+  if (detects && fit.augment.empty()) fit.augment = "flip,scale,shift,color";
   if (detects && fit.schedule.empty() && (fit.epochs || !fit.steps)) fit.schedule = "cosine";
   if (!detects && !fit.epochs && !fit.steps) fit.epochs = default_epochs;
   // A constant rate lets a run of some steps be extended, and be the same as a longer one.
@@ -166,6 +170,25 @@ std::map<std::string, std::string> recipe_settings(Flags flags) {
   return settings;
 }
 
+void freeze(const nn::AnyModule& model, const Flags& flags) {
+  const zoo::ModelInfo* info = zoo::find_model(flags.workload);
+  for (const std::string& part : items_of(flags.fit.freeze)) {
+    if (part == "backbone" && info != nullptr && !info->is_classifier()) {
+      model.freeze("darknet");
+    } else if (part == "backbone" && info != nullptr) {
+      model.freeze();
+      model.unfreeze(info->head);
+    } else if (part == "norms") {
+      for (const auto& [name, variable] : model.state()) {
+        if (name.ends_with(".running_mean")) model.freeze(name.substr(0, name.rfind('.')));
+      }
+    } else if (part != "none") {
+      model.freeze(part);
+    }
+  }
+  if (model.trainable_parameters().empty()) throw UsageError("--freeze leaves nothing to train");
+}
+
 std::unique_ptr<nn::Optimizer> make_optimizer(const nn::AnyModule& model, const Flags& flags) {
   const FitFlags& fit = flags.fit;
   const double rate = fit.learning_rate.value_or(0);
@@ -176,7 +199,7 @@ std::unique_ptr<nn::Optimizer> make_optimizer(const nn::AnyModule& model, const 
       throw UsageError("--head-lr needs a zoo classifier, and an --lr above 0");
     for (const auto& [name, variable] : model.state()) {
       if (nn::is_within(name, info->head))
-        parameters.add({variable}, {.learning_rate = *fit.head_learning_rate / rate});
+        parameters.add({variable}, {.learning_rate_factor = *fit.head_learning_rate / rate});
     }
   }
   if (fit.optimizer == "adamw") {
@@ -203,16 +226,18 @@ FitOptions fit_options(const Dataset& data, const Flags& flags) {
                      .clip_norm = fit.clip_norm,
                      .autocast = flags.autocast(),
                      .scaler = make_scaler(fit.loss_scale),
-                     .resume = fit.resume.value_or("")};
+                     .resume = fit.resume.value_or(""),
+                     .communicator = flags.communicator};
+  if (fit.reduce_dtype != "f32") options.reduce_dtype = float_dtype(fit.reduce_dtype);
   // Beside --epochs, --steps cuts the schedule short without changing it.
   const int64_t horizon = fit.schedule == "constant" ? INT64_MAX : total_steps(data, options);
   options.steps = fit.steps;
   if (fit.steps && !flags.given.contains("--epochs") && total_steps(data, options) < *fit.steps)
     warn(fmt::format("the checkpoint's --epochs end at step {}; raise them to go further",
                      total_steps(data, options)));
-  options.callbacks.push_back(
-      std::make_shared<RateSchedule>((fit.schedule == "cosine" ? cosine_decay : linear_decay)(
-          fit.learning_rate.value_or(0), horizon, fit.warmup_steps)));
+  options.callbacks.push_back(std::make_shared<LearningRateScheduler>(
+      (fit.schedule == "cosine" ? cosine_decay : linear_decay)(fit.learning_rate.value_or(0),
+                                                               horizon, fit.warmup_steps)));
   return options;
 }
 

@@ -6,6 +6,9 @@
 
 namespace tandem::bench {
 
+/// Of a list with commas.
+std::vector<std::string> items_of(const std::string& list);
+
 /// `flags`, with those that were left out taken from the checkpoint to resume, or else defaults.
 /// `resume` is left set only if there is such a checkpoint.
 Flags complete_recipe(Flags flags);
@@ -18,6 +21,9 @@ void adapt_to_detection(Flags& flags, const Dataset& data);
 
 /// The flags that a checkpoint remembers, as its settings.
 std::map<std::string, std::string> recipe_settings(Flags flags);
+
+/// Applies `--freeze`.
+void freeze(const nn::AnyModule& model, const Flags& flags);
 
 std::unique_ptr<nn::Optimizer> make_optimizer(const nn::AnyModule& model, const Flags& flags);
 

@@ -14,7 +14,12 @@ Anchors parse_anchors(const std::string& source, std::string text, size_t levels
   std::istringstream numbers(text + " end");
   Anchors anchors(3 * levels);
   for (auto& [width, height] : anchors) numbers >> width >> height;
-  if (std::string rest; !(numbers >> rest) || rest != "end")
+  const auto is_size = [](const auto& anchor) {
+    const auto [width, height] = anchor;
+    return width > 0 && height > 0;
+  };
+  if (std::string rest;
+      !(numbers >> rest) || rest != "end" || !std::ranges::all_of(anchors, is_size))
     fail("{}: the anchors must be {} widths and heights, as in 10,14,23,27,...", source,
          3 * levels);
   return anchors;

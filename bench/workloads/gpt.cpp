@@ -10,15 +10,16 @@ constexpr zoo::GptOptions size;
 
 Tensor tokens_for(const Flags& flags) {
   if (flags.inputs.empty())
-    return randint(0, size.tokens, {batch_of(flags), size.positions}, Generator(~flags.seed));
+    return randint(0, size.vocab_size, {batch_of(flags), size.max_positions},
+                   Generator(~flags.seed));
   const Tensor tokens = load_npy(flags.inputs[0]);
   if (!is_integer(tokens.dtype()) || tokens.rank() != 2 || tokens.numel() == 0 ||
-      tokens.size(1) > size.positions || min(tokens).item<int64_t>() < 0 ||
-      max(tokens).item<int64_t>() >= size.tokens) {
+      tokens.size(1) > size.max_positions || min(tokens).item<int64_t>() < 0 ||
+      max(tokens).item<int64_t>() >= size.vocab_size) {
     fail(
         "{}: holds {}, but gpt-tiny takes integers from 0 to {}, as [batch,positions] with at most "
         "{} positions",
-        flags.inputs[0], tokens.spec(), size.tokens - 1, size.positions);
+        flags.inputs[0], tokens.spec(), size.vocab_size - 1, size.max_positions);
   }
   require_batch(flags, tokens.size(0));
   return cast(tokens, i64).to(default_device());
@@ -33,7 +34,7 @@ Workload gpt_workload(const Flags& flags) {
   const Tensor tokens = tokens_for(flags);
   nn::AnyModule any = make_model(gpt_model, flags);
   if (flags.trains())
-    return classifier_workload(any, any, tokens, tokens.shape(), size.tokens, flags);
+    return classifier_workload(any, any, tokens, tokens.shape(), size.vocab_size, flags);
 
   require_at_most_inputs(flags, 1);
   const zoo::Gpt model = any.as<zoo::Gpt>();

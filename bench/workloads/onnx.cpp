@@ -1,10 +1,10 @@
 #include "tandem/bench/workloads/onnx.h"
 
-#include <dlfcn.h>
 #include <fmt/ranges.h>
 
 #include "tandem/bench/workloads/steps.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/plugin.h"
 #include "tandem/tandem.h"
 
 // Null unless the build is static.
@@ -125,14 +125,8 @@ void warn_of_fixed_sizes(const std::vector<OnnxValue>& inputs, const std::vector
 }  // namespace
 
 const detail::OnnxEntry& onnx_library() {
-  if (&tandem_onnx_entry != nullptr) return *tandem_onnx_entry();
-  void* library = dlopen("libtandem_onnx.so.0", RTLD_NOW);
-  void* entry = library != nullptr ? dlsym(library, "tandem_onnx_entry") : nullptr;
-  if (entry == nullptr) {
-    fail("ONNX support cannot be loaded ({}); build Tandem where ONNX and protobuf are installed",
-         std::string_view(dlerror()));
-  }
-  return *reinterpret_cast<decltype(&tandem_onnx_entry)>(entry)();
+  return *detail::plugin_entry(&tandem_onnx_entry, "onnx", "tandem_onnx_entry",
+                               "build Tandem where ONNX and protobuf are installed")();
 }
 
 bool is_model_file(const std::string& name) {
@@ -193,7 +187,9 @@ Workload onnx_workload(const Flags& flags) {
     return TensorList(outputs.begin(), outputs.end());
   };
   Workload workload = network_workload(model.state(), forward, inputs, flags);
-  for (const Shape& shape : shapes) workload.options.settings["input_shapes"] += to_string(shape);
+  std::string shapes_text;
+  for (const Shape& shape : shapes) shapes_text += to_string(shape);
+  workload.options.settings["input_shapes"] = shapes_text;
   workload.input_names = names;
   if (!flags.trains()) workload.output_names = names_of(model.outputs());
   workload.has_open_batch = shares_open_batch(model.inputs());

@@ -1,5 +1,6 @@
 #include "tandem/bench/workloads/q_learning.h"
 
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/tandem.h"
 
 namespace tandem::bench {

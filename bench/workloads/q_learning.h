@@ -1,6 +1,7 @@
 // Deep Q-learning's network and update, for `bench dqn` and the dqn workloads.
 #pragma once
 
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/workloads/steps.h"
 
 namespace tandem::bench {

@@ -1,5 +1,6 @@
 #include "tandem/bench/workloads/steps.h"
 
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -22,7 +23,8 @@ Subject training_subject(const Step& forward, size_t model_inputs, const LossOfA
     return [=](const TensorList& all) {
       Tape tape;
       const Tensor value = loss(model({all.data(), all.data() + model_inputs}), all);
-      update(tape.gradient(value, PoolVector<Source>(parameters.begin(), parameters.end())));
+      update(
+          tape.gradient(value, PoolVector<GradientSource>(parameters.begin(), parameters.end())));
       return TensorList{value};
     };
   };

@@ -1,6 +1,7 @@
 // What the workloads share.
 #pragma once
 
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/nn/optimizers.h"
 

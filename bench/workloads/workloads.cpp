@@ -6,7 +6,6 @@
 #include "tandem/bench/workloads/detectors.h"
 #include "tandem/bench/workloads/onnx.h"
 #include "tandem/bench/workloads/steps.h"
-#include "tandem/models/io/internal/file.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -83,7 +82,7 @@ Workload model_workload(const zoo::ModelInfo& info, const Flags& flags) {
           ? classifier_workload(model, forward, images, {shape[0]}, size.classes, flags)
           : network_workload(model.state(), raw_outputs, {images}, flags);
   workload.options.name = info.name;
-  workload.options.settings["image_size"] = fmt::format("{}x{}", image.height, image.width);
+  workload.options.settings["image_size"] = size_text(image);
   return workload;
 }
 
@@ -105,74 +104,12 @@ Workload make_workload(const Flags& flags) {
   if (options.name.empty()) options.name = flags.workload;
   if (flags.trains()) options.task = flags.task;
   options.modes = flags.modes_or({Mode::eager, Mode::graph});
-  options.profiles = false;
+  options.profile = false;
   options.measure = {
       .warmup = flags.warmup, .samples = flags.iters, .feeds_from_host = flags.feed == "host"};
   for (Tensor& input : workload.subject.inputs) input = input.to(default_device());
   options.settings.merge(settings_of(flags));
   return workload;
-}
-
-const zoo::ModelInfo& require_model(const std::string& name) {
-  if (const zoo::ModelInfo* info = zoo::find_model(name)) return *info;
-  std::string names;
-  for (const zoo::ModelInfo& info : zoo::models())
-    names += fmt::format("{}{}", names.empty() ? "" : ", ", info.name);
-  throw UsageError(fmt::format(
-      "there is no model '{}'; the models are {}, and `bench list` shows every workload", name,
-      names));
-}
-
-zoo::ModelSize model_size(const zoo::ModelInfo& info, const Flags& flags) {
-  zoo::ModelSize size = info.size;
-  if (is_darknet_file(flags.weights)) {
-    if (info.is_classifier())
-      fail("{}: Darknet's weights are for yolov3 and yolov3-tiny", flags.weights);
-    size.classes = darknet_classes(info, flags.weights).value_or(size.classes);
-  } else if (!flags.weights.empty()) {
-    size = zoo::stored_size(info, flags.weights);
-  }
-  size.image = flags.image_size.value_or(size.image);
-  return size;
-}
-
-nn::AnyModule make_model(const std::function<nn::AnyModule()>& make, const Flags& flags) {
-  manual_seed(flags.seed);
-  std::optional<nn::ShapesOnly> shapes_only;
-  if (!flags.weights.empty()) shapes_only.emplace();
-  const nn::AnyModule model = make();
-  if (shapes_only) load_model_weights(model, flags.weights);
-  return model.with_weights_dtype(float_dtype(flags.weights_dtype));
-}
-
-void load_model_weights(const nn::AnyModule& model, const std::string& path) {
-  if (is_darknet_file(path)) {
-    load_darknet_weights(model.state(), path);
-  } else {
-    load_weights(model, path);
-  }
-}
-
-std::vector<std::string> class_names(const Flags& flags, const ModelDescription& stored,
-                                     int64_t classes) {
-  std::vector<std::string> names =
-      flags.labels.empty() ? stored.class_names : detail::read_lines(flags.labels);
-  if (!flags.labels.empty() && std::ssize(names) != classes) {
-    fail("{}: has {} name(s), but {} has {} classes; give one name on each line, in class order",
-         flags.labels, names.size(), flags.weights, classes);
-  }
-  while (std::ssize(names) < classes) names.push_back(std::to_string(names.size()));
-  return names;
-}
-
-Tensor call_model(const nn::AnyModule& model, const Tensor& images, bool is_nhwc) {
-  return cast(is_nhwc ? model(transpose(images, {0, 3, 1, 2})) : model(images), f32);
-}
-
-int64_t count_parameters(const std::vector<nn::NamedVariable>& state) {
-  int64_t count = 0;
-  for (const auto& entry : state) count += entry.variable.spec().numel();
-  return count;
 }
 
 std::map<size_t, std::string> match_files(const char* flag, const std::vector<std::string>& files,

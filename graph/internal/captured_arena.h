@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "tandem/graph/internal/arena_kernel.h"
-#include "tandem/runtime/backend.h"
+#include "tandem/runtime/internal/backend.h"
 
 namespace tandem::detail {
 

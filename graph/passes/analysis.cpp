@@ -1,6 +1,7 @@
 #include "tandem/graph/passes/analysis.h"
 
 #include "tandem/ops/conv.h"
+#include "tandem/ops/internal/attributes.h"
 
 namespace tandem::passes {
 
@@ -43,7 +44,8 @@ std::vector<bool> nodes_needed_for(const Graph& graph, std::vector<bool>& wanted
   return needed;
 }
 
-bool is_per_channel(const Spec& operand, const Spec& output, const Contraction& contraction) {
+bool is_per_channel(const Spec& operand, const Spec& output,
+                    const detail::Contraction& contraction) {
   const int axis = resolve_axis("contraction", contraction.output_channel_axis, output);
   const int own_axis = axis - (output.rank() - operand.rank());
   return own_axis >= 0 && operand.shape()[own_axis] == output.shape()[axis] &&

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tandem/graph/graph.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/window.h"
 
 namespace tandem::passes {
@@ -28,7 +29,8 @@ std::vector<bool> invariant_values(const Graph& graph);
 std::vector<bool> nodes_needed_for(const Graph& graph, std::vector<bool>& wanted);
 
 /// Whether `operand`, broadcast against a contraction's `output`, has one value for each channel.
-bool is_per_channel(const Spec& operand, const Spec& output, const Contraction& contraction);
+bool is_per_channel(const Spec& operand, const Spec& output,
+                    const detail::Contraction& contraction);
 
 bool is_unpadded(const Window& window);
 /// Whether the node is this convolution op, with a 1x1 filter, no stride and no padding.

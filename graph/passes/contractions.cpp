@@ -5,6 +5,7 @@
 #include "tandem/graph/passes/analysis.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/epilogue.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
@@ -44,7 +45,7 @@ void merge_into_contractions(Graph& graph, const Absorb& absorb) {
 }
 
 bool has_one_value_per_channel(const Graph& graph, ValueId operand, const Node& contraction) {
-  const std::optional<Contraction>& axes = contraction.op->contraction;
+  const std::optional<detail::Contraction>& axes = contraction.op->contraction;
   return axes && is_per_channel(graph.values[operand], graph.values[contraction.outputs[0]], *axes);
 }
 
@@ -72,7 +73,7 @@ void fold_batch_norm(Graph& graph) {
   std::vector<bool> invariant = invariant_values(graph);
   merge_into_contractions(
       graph, [&](Node& contraction, const Node& reader, size_t operand, GraphTracer& tracer) {
-        const std::optional<Contraction>& axes = contraction.op->contraction;
+        const std::optional<detail::Contraction>& axes = contraction.op->contraction;
         if (!axes || reader.op != &ops::multiply_add || operand != 0 ||
             (contraction.attrs[0] & ~Epilogue::bias) != 0)
           return false;

@@ -3,6 +3,7 @@
 
 #include "tandem/graph/passes/analysis.h"
 #include "tandem/graph/passes/passes.h"
+#include "tandem/ops/internal/fused.h"
 
 namespace tandem::passes {
 namespace {

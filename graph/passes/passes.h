@@ -8,7 +8,7 @@ namespace tandem::passes {
 
 /// If any value is on a device, puts all there, and returns it. So a graph never waits for the host
 /// between its kernels; the executor moves what enters and leaves it.
-Device place_on_one_device(Graph& graph);
+void place_on_one_device(Graph& graph);
 
 /// Runs the passes that `options` enables, with the verifier after each.
 void optimise(Graph& graph, const TraceOptions& options);

@@ -16,7 +16,7 @@ std::vector<Pass> pipeline(const TraceOptions& options) {
       {"remove_dead_code", options.remove_dead_code, remove_dead_code},
       {"merge_common_subexpressions", options.merge_common_subexpressions,
        merge_common_subexpressions},
-      {"pool_before_pointwise", options.fold_batch_norm, pool_before_pointwise},
+      {"pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise},
       {"fold_batch_norm", options.fold_batch_norm, fold_batch_norm},
       {"fuse_epilogues", options.fuse_epilogues, fuse_epilogues},
       {"fuse_prologues", options.fuse_epilogues, fuse_prologues},

@@ -5,7 +5,7 @@
 
 namespace tandem::passes {
 
-Device place_on_one_device(Graph& graph) {
+void place_on_one_device(Graph& graph) {
   Device device = cpu();
   for (const Spec& value : graph.values) {
     if (!device.is_cpu() && !value.device().is_cpu() && value.device() != device) {
@@ -14,7 +14,7 @@ Device place_on_one_device(Graph& graph) {
     }
     if (!value.device().is_cpu()) device = value.device();
   }
-  if (device.is_cpu()) return device;
+  if (device.is_cpu()) return;
   for (Spec& value : graph.values) value = value.on(device);
   for (Graph::Constant& constant : graph.constants)
     constant.tensor = detail::copy_to(constant.tensor, device);
@@ -23,7 +23,6 @@ Device place_on_one_device(Graph& graph) {
     node.op = &ops::copy;
     node.attrs = graph.values[node.outputs[0]].memory_order();
   }
-  return device;
 }
 
 }  // namespace tandem::passes

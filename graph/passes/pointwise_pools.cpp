@@ -6,6 +6,7 @@
 #include "tandem/graph/passes/analysis.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/ops/conv.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/pool.h"
 

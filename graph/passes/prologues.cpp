@@ -8,6 +8,7 @@
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/conv.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
 

@@ -4,7 +4,7 @@
 
 #include "tandem/graph/passes/analysis.h"
 #include "tandem/graph/passes/passes.h"
-#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/hash.h"
 
 namespace tandem::passes {
 namespace {

@@ -14,12 +14,12 @@ Tensor scaled(const Tensor& pixels) { return transpose(pixels / 255, {2, 0, 1});
 
 class BoxDataset final : public Dataset {
  public:
-  BoxDataset(AnnotatedPictures pictures, Size2d size)
+  BoxDataset(AnnotatedImages pictures, Size2d size)
       : pictures_(std::move(pictures)),
         size_(size),
         kept_(std::min(std::ssize(pictures_),
                        max_kept_bytes / std::max<int64_t>(3 * size.height * size.width, 1))) {
-    for (const AnnotatedPicture& picture : pictures_)
+    for (const AnnotatedImage& picture : pictures_)
       rows_ = std::max(rows_, std::ssize(picture.objects));
   }
 
@@ -41,7 +41,7 @@ class BoxDataset final : public Dataset {
     return kept.defined() ? kept : kept = load();
   }
 
-  AnnotatedPictures pictures_;
+  AnnotatedImages pictures_;
   Size2d size_;
   int64_t rows_ = 1;
   mutable std::vector<std::pair<std::mutex, Tensor>> kept_;
@@ -49,7 +49,7 @@ class BoxDataset final : public Dataset {
 
 }  // namespace
 
-DatasetPtr box_dataset(AnnotatedPictures pictures, Size2d size) {
+DatasetPtr box_dataset(AnnotatedImages pictures, Size2d size) {
   return std::make_shared<BoxDataset>(std::move(pictures), size);
 }
 

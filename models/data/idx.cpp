@@ -7,45 +7,63 @@
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/storage.h"
 
 namespace tandem {
 namespace {
 
 using std::filesystem::path;
 
+constexpr int64_t max_bytes = int64_t{1} << 30;
+constexpr int64_t max_pictures = int64_t{1} << 24;
+
 // zlib reads a file that is not gzipped as it is.
-class UnpackedFile : public detail::InputFile {
+class IdxFile : detail::InputFile {
  public:
-  explicit UnpackedFile(const path& name) : InputFile(name), stream_(gzopen(name.c_str(), "rb")) {
+  /// Reads only the header.
+  explicit IdxFile(const path& name) : InputFile(name), stream_(gzopen(name.c_str(), "rb")) {
     if (!stream_) fail("cannot be opened");
+    std::array<uint8_t, 4> word{};
+    exactly(word.data(), 4, "the header");
+    if (word[0] != 0 || word[1] != 0) fail("is not an IDX file, gzipped or plain");
+    if (word[2] != 0x08)
+      fail("has element type {:#04x}; only unsigned bytes (0x08) can be read", word[2]);
+    std::vector<int64_t> shape(word[3]);
+    for (int64_t& size : shape) {
+      exactly(word.data(), 4, "the header");
+      for (const uint8_t byte : word) size = (256 * size) + byte;
+    }
+    spec = checked_spec(u8, shape, "its array");
+    if (spec.bytes() > max_bytes)
+      fail("claims to hold {}, and the limit is {} bytes", spec, max_bytes);
   }
 
-  // Grows with what is there, so a header cannot ask for memory that the file does not fill.
-  std::vector<uint8_t> up_to(int64_t count) {
-    std::vector<uint8_t> bytes;
-    for (int got = 1; got > 0 && std::ssize(bytes) < count;) {
-      const auto done = std::ssize(bytes);
-      const int64_t wanted = std::min<int64_t>(count - done, 1 << 22);
-      bytes.resize(done + wanted);
-      got = gzread(stream_.get(), &bytes[done], static_cast<unsigned>(wanted));
-      bytes.resize(done + std::max(got, 0));
-    }
+  // Pages that the file does not fill are never touched.
+  Tensor values() {
+    const Tensor array = detail::allocate_tensor(spec);
+    exactly(array.impl().data, spec.bytes(), to_string(spec));
+    if (uint8_t more = 0; up_to(&more, 1) != 0)
+      fail("has bytes after its array, {}; download it again", spec);
+    return array;
+  }
+
+  Spec spec;
+
+ private:
+  int64_t up_to(void* target, int64_t count) {
+    const int got = gzread(stream_.get(), target, static_cast<unsigned>(count));
     int code = Z_OK;
     gzerror(stream_.get(), &code);
     if (code != Z_OK) fail("is a damaged or cut-off gzip file; download it again");
-    return bytes;
+    return got;
   }
 
-  std::vector<uint8_t> exactly(int64_t count, std::string_view what) {
-    std::vector<uint8_t> bytes = up_to(count);
-    if (std::ssize(bytes) != count) {
+  void exactly(void* target, int64_t count, std::string_view what) {
+    if (const int64_t got = up_to(target, count); got != count)
       fail("the file is cut off: {} needs {} bytes, but {} are left; download it again", what,
-           count, bytes.size());
-    }
-    return bytes;
+           count, got);
   }
 
- private:
   struct Close {
     void operator()(gzFile stream) const { gzclose(stream); }
   };
@@ -53,16 +71,19 @@ class UnpackedFile : public detail::InputFile {
 };
 
 TensorDataset checked_rows(const path& images_path, const path& labels_path, int64_t classes) {
-  const Tensor images = load_idx(images_path);
-  const Tensor labels = load_idx(labels_path);
-  if (images.rank() != 3 || images.numel() == 0) {
-    fail("{}: holds {}, but must hold pictures, as [count,height,width]", images_path.string(),
-         images.spec());
+  const DeviceScope on_host(cpu());
+  IdxFile images(images_path);
+  IdxFile labels_file(labels_path);
+  if (images.spec.rank() != 3 || images.spec.numel() == 0 ||
+      images.spec.shape()[0] > max_pictures) {
+    fail("{}: holds {}, but must hold pictures, as [count,height,width], and at most {}",
+         images_path.string(), images.spec, max_pictures);
   }
-  if (labels.shape() != Shape{images.size(0)}) {
+  if (labels_file.spec.shape() != Shape{images.spec.shape()[0]}) {
     fail("{}: holds {}, but {} has {} pictures; there must be one label for each",
-         labels_path.string(), labels.spec(), images_path.string(), images.size(0));
+         labels_path.string(), labels_file.spec, images_path.string(), images.spec.shape()[0]);
   }
+  const Tensor labels = labels_file.values();
   const std::span<const uint8_t> values = labels.span<uint8_t>();
   const auto largest = std::ranges::max_element(values);
   if (*largest >= classes) {
@@ -71,7 +92,7 @@ TensorDataset checked_rows(const path& images_path, const path& labels_path, int
         "classes",
         labels_path.string(), *largest, largest - values.begin(), classes);
   }
-  return {expand_dims(images, 1), cast(labels, i64)};
+  return {expand_dims(images.values(), 1), cast(labels, i64)};
 }
 
 Sample scaled(const Sample& bytes) { return {bytes.input / 255, bytes.target}; }
@@ -109,24 +130,7 @@ DatasetPtr load_split(const path& folder, std::initializer_list<const char*> nam
 
 }  // namespace
 
-Tensor load_idx(const path& path) {
-  const DeviceScope on_host(cpu());
-  UnpackedFile file(path);
-  const std::vector<uint8_t> magic = file.exactly(4, "the header");
-  if (magic[0] != 0 || magic[1] != 0) file.fail("is not an IDX file, gzipped or plain");
-  if (magic[2] != 0x08)
-    file.fail("has element type {:#04x}; only unsigned bytes (0x08) can be read", magic[2]);
-  std::vector<int64_t> shape(magic[3]);
-  for (int64_t& size : shape) {
-    for (const uint8_t byte : file.exactly(4, "the header")) size = (256 * size) + byte;
-  }
-  const Spec spec = file.checked_spec(u8, shape, "its array");
-  if (spec.bytes() > max_idx_bytes)
-    file.fail("claims to hold {}, and the limit is {} bytes", spec, max_idx_bytes);
-  const std::vector<uint8_t> values = file.exactly(spec.bytes(), to_string(spec));
-  if (!file.up_to(1).empty()) file.fail("has bytes after its array, {}; download it again", spec);
-  return tensor(values, spec.shape());
-}
+Tensor load_idx(const path& path) { return IdxFile(path).values(); }
 
 IdxDataset::IdxDataset(const path& images, const path& labels, int64_t classes)
     : name_(images.string()), rows_(checked_rows(images, labels, classes)) {}

@@ -7,9 +7,8 @@
 
 namespace tandem {
 
-inline constexpr int64_t max_idx_bytes = int64_t{1} << 30;
-
-/// An array of unsigned bytes, gzipped or not. That is told from the contents, not the name.
+/// An array of up to 2^30 unsigned bytes, gzipped or not.
+/// That is told from the contents, not the name.
 Tensor load_idx(const std::filesystem::path& path);
 
 /// Grey pictures as f32 [1,height,width] from 0 to 1, with i64 labels.
@@ -29,7 +28,7 @@ class IdxDataset final : public Dataset {
   TensorDataset rows_;
 };
 
-/// Whether `folder` has a file named like `train-images-idx3-ubyte`.
+/// Whether `folder` has a file named like `train-images-idx3-ubyte`, or like its labels.
 bool is_idx_folder(const std::filesystem::path& folder);
 
 /// Finds the files by the words in their names: `images` or `labels`, and `train` or, for the

@@ -11,7 +11,7 @@
 namespace tandem {
 namespace {
 
-constexpr uint64_t max_file_bytes = uint64_t{1} << 30U;
+constexpr uint64_t max_file_bytes = uint64_t{512} << 20U;
 
 // Keys' cubic with a = -0.5.
 double cubic(double distance) {
@@ -79,10 +79,13 @@ Tensor load_image(const std::filesystem::path& path) {
   if (file.remaining() > max_file_bytes)
     file.fail("has {} bytes, and a picture may have {}; scale it down first", file.remaining(),
               max_file_bytes);
+  const std::string start =
+      detail::InputFile(path).read_bytes(std::min<uint64_t>(file.remaining(), 4), "the header");
+  const bool is_jpeg = start.starts_with("\xff\xd8");
+  if (!is_jpeg && start != "\x89PNG")
+    file.fail("is not a JPEG or a PNG; convert it to one of those");
   const std::string bytes = file.read_bytes(file.remaining(), "the picture");
-  if (bytes.starts_with("\xff\xd8")) return detail::decode_jpeg(file, bytes);
-  if (bytes.starts_with("\x89PNG")) return detail::decode_png(file, bytes);
-  file.fail("is not a JPEG or a PNG; convert it to one of those");
+  return is_jpeg ? detail::decode_jpeg(file, bytes) : detail::decode_png(file, bytes);
 }
 
 Tensor resize_image(const Tensor& image, Size2d size) {

@@ -9,13 +9,11 @@
 
 namespace tandem {
 
-inline constexpr int64_t max_image_pixels = int64_t{1} << 27;
-
 /// A JPEG or PNG as a viewer shows it: u8 [height,width,3], RGB, turned upright by its EXIF
 /// orientation, with transparency over white. The format comes from the contents, not the name.
 Tensor load_image(const std::filesystem::path& path);
 
-bool is_picture_name(const std::filesystem::path& path);
+bool is_image_name(const std::filesystem::path& path);
 
 /// As a PNG or a JPEG, by the name's extension.
 void save_image(const std::filesystem::path& path, const Tensor& image);

@@ -86,12 +86,12 @@ Sample ImageFolder::sample(int64_t index, const Generator& /*random*/) const {
   return {load_image(file), tensor(label)};
 }
 
-LabelledSplit load_image_folders(const path& folder) {
+LabeledSplit load_image_folders(const path& folder) {
   // A `train` with only pictures in it is a class, as beside `bus` and `car`.
   const path train = find_folder(folder, {"train", "training"}).value_or(folder);
   const bool is_split = train != folder && has_class_folders(train);
   const auto training = std::make_shared<ImageFolder>(is_split ? train : folder);
-  LabelledSplit found{{training, nullptr}, training->class_names()};
+  LabeledSplit found{{training, nullptr}, training->class_names()};
   const std::optional<path> held_out =
       find_folder(folder, {"val", "valid", "validation", "test", "testing"});
   if (is_split && held_out && has_class_folders(*held_out)) {

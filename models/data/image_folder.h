@@ -27,14 +27,14 @@ class ImageFolder final : public Dataset {
   std::vector<std::pair<std::filesystem::path, int64_t>> files_;
 };
 
-struct LabelledSplit {
+struct LabeledSplit {
   DatasetSplit data;
   std::vector<std::string> class_names;
 };
 
-/// `folder` has class folders, or has them under `train`. Then the first there is of `val`,
-/// `valid`, `validation` and `test` is held out.
-LabelledSplit load_image_folders(const std::filesystem::path& folder);
+/// `folder` has class folders, or has them under `train` or `training`. Then the first there is of
+/// `val`, `valid`, `validation`, `test` and `testing` is held out.
+LabeledSplit load_image_folders(const std::filesystem::path& folder);
 
 /// Turns a sample's picture into a model's [channels,height,width] input, by `preprocess_image`.
 SampleTransform preprocess_samples(int64_t channels, Size2d size,

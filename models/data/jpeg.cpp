@@ -13,7 +13,9 @@
 namespace tandem::detail {
 namespace {
 
-constexpr int max_scans = 500;  // Real progressive files have about ten; each is a full pass.
+// Real progressive files have about ten scans, and each is a full pass.
+constexpr int max_scans = 500;
+constexpr int64_t max_scanned_pixels = 16 * max_image_pixels;
 
 // libjpeg reports errors by a jump, so it is called only through `guarded`.
 class Decoder {
@@ -33,7 +35,9 @@ class Decoder {
       }
     };
     progress_.progress_monitor = [](j_common_ptr common) {
-      if (static_cast<Decoder*>(common->client_data)->info.input_scan_number > max_scans)
+      const jpeg_decompress_struct& own = static_cast<Decoder*>(common->client_data)->info;
+      const int64_t scans = own.input_scan_number;
+      if (scans > max_scans || scans * own.image_width * own.image_height > max_scanned_pixels)
         ERREXIT(common, JERR_BAD_PROG_SCRIPT);
     };
     guarded([&] { jpeg_create_decompress(&info); });

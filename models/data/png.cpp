@@ -56,7 +56,13 @@ class Decoder {
 Tensor decode_png(const InputFile& file, std::string_view bytes) {
   Decoder decoder(file, bytes);
   png_structp png = decoder.png;
-  decoder.guarded([&] { png_read_info(png, decoder.info); });
+  decoder.guarded([&] {
+    // Each of a thousand of these may unpack to megabytes.
+    png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER,
+                                reinterpret_cast<png_const_bytep>("tEXt\0zTXt\0iTXt\0iCCP\0sPLT"),
+                                5);
+    png_read_info(png, decoder.info);
+  });
   const int64_t rows = png_get_image_height(png, decoder.info);
   const int64_t columns = png_get_image_width(png, decoder.info);
   check_image_size(file, rows, columns);

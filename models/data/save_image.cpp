@@ -54,14 +54,14 @@ std::string as_jpeg(std::vector<uint8_t>& pixels, uint32_t height, uint32_t widt
 
 }  // namespace
 
-bool is_picture_name(const std::filesystem::path& path) {
+bool is_image_name(const std::filesystem::path& path) {
   const std::string extension = detail::lower_case(path.extension());
   return extension == ".png" || extension == ".jpg" || extension == ".jpeg";
 }
 
 void save_image(const std::filesystem::path& path, const Tensor& image) {
   detail::require_picture("save_image", image);
-  if (!is_picture_name(path))
+  if (!is_image_name(path))
     fail("{}: a picture's name must end in .png, .jpg or .jpeg", path.string());
   std::vector<uint8_t> pixels = image.to_vector<uint8_t>();
   detail::OutputFile file(path);

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <map>
+#include <unordered_set>
 
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/internal/folders.h"
@@ -18,6 +19,8 @@ using detail::InputFile;
 using detail::lower_case;
 
 constexpr int nesting = 4;
+constexpr int64_t max_objects = 1000;
+constexpr size_t max_classes = 10000;
 constexpr uint64_t max_annotation_bytes = uint64_t{16} << 20U;
 
 // What lies in a folder, down to `depth` levels, by its path from there in lower case.
@@ -96,19 +99,19 @@ class Reader {
   explicit Reader(std::vector<std::string> names)
       : names(std::move(names)), is_closed(!this->names.empty()) {}
 
-  AnnotatedPictures read(const Split& split) {
-    AnnotatedPictures all;
+  AnnotatedImages read(const Split& split) {
+    AnnotatedImages all;
     if (!split.pictures) return all;
     for (const fs::path& annotation : split.annotations)
       all.push_back(read(annotation, *split.pictures, split.root));
     return all;
   }
 
-  void close(AnnotatedPictures& training) {
+  void close(AnnotatedImages& training) {
     if (std::exchange(is_closed, true)) return;
     const std::vector<std::string> as_met = names;
     std::ranges::sort(names);
-    for (AnnotatedPicture& picture : training) {
+    for (AnnotatedImage& picture : training) {
       for (Box& box : picture.objects)
         box.label = std::ranges::find(names, as_met[box.label]) - names.begin();
     }
@@ -129,11 +132,13 @@ class Reader {
           "training pictures",
           name);
     }
+    if (names.size() == max_classes)
+      file.fail("has the class '{}', after {} others, which is the limit", name, max_classes);
     names.push_back(name);
     return std::ssize(names) - 1;
   }
 
-  AnnotatedPicture read(const fs::path& path, const Listing& pictures, const fs::path& folder) {
+  AnnotatedImage read(const fs::path& path, const Listing& pictures, const fs::path& folder) {
     InputFile file(path);
     if (file.remaining() > max_annotation_bytes)
       file.fail("has {} bytes; an annotation may have {}", file.remaining(), max_annotation_bytes);
@@ -146,7 +151,11 @@ class Reader {
       file.fail("is not a VOC annotation ({})",
                 parsed ? "it has no <annotation>" : parsed.description());
 
-    AnnotatedPicture picture{
+    const auto objects = root.children("object");
+    if (const auto count = std::distance(objects.begin(), objects.end()); count > max_objects)
+      file.fail("has {} objects; a picture may have {}", count, max_objects);
+
+    AnnotatedImage picture{
         picture_for(path, root.child_value("filename"), pictures, folder), {}, {}};
     const Tensor image = load_image(picture.path);  // The stated size is often wrong, or 0.
     picture.size = {image.size(0), image.size(1)};
@@ -159,7 +168,7 @@ class Reader {
           "{}: states a size of {}x{}, but its boxes are read in the upright picture's {}x{}",
           path.string(), stated("width"), stated("height"), image.size(1), image.size(0)));
     }
-    for (const pugi::xml_node& object : root.children("object")) {
+    for (const pugi::xml_node& object : objects) {
       const auto span = [&](const char* low, const char* high, int64_t pixels) {
         const auto fraction = [&](const char* name) {
           return std::clamp(
@@ -181,18 +190,17 @@ class Reader {
       picture.objects.push_back(
           {x1, y1, x2, y2, label_of(file, name), 1, object.child("difficult").text().as_bool()});
     }
-    if (std::ssize(picture.objects) > max_objects_in_a_picture)
-      file.fail("has {} objects; a picture may have {}", picture.objects.size(),
-                max_objects_in_a_picture);
     return picture;
   }
 };
 
-// A line names a picture, with or without its folder and extension.
+// A line names a picture, with or without its folder and extension. One that repeats counts once.
 std::vector<fs::path> listed_annotations(const fs::path& list, const Listing& annotations) {
   std::vector<fs::path> paths;
+  std::unordered_set<std::string> seen;
   for (const std::string& line :
        list.empty() ? std::vector<std::string>() : detail::read_lines(list)) {
+    if (!seen.insert(line).second) continue;
     paths.push_back(annotations.first_of({line + ".xml", fs::path(line).replace_extension(".xml"),
                                           fs::path(line).stem().string() + ".xml"}));
     if (paths.back().empty())
@@ -233,11 +241,11 @@ std::array<Split, 3> find_splits(const Listing& root) {
   if (!lists.first_of({"train.txt"}).empty()) return splits;
   const fs::path both = lists.first_of({"trainval.txt"});
   splits[0].annotations = both.empty() ? all.annotations() : listed_annotations(both, all);
-  std::erase_if(splits[0].annotations, [&](const fs::path& path) {
-    return std::ranges::count(splits[1].annotations, path) +
-               std::ranges::count(splits[2].annotations, path) !=
-           0;
-  });
+  std::unordered_set<std::string> held_out(splits[1].annotations.begin(),
+                                           splits[1].annotations.end());
+  held_out.insert(splits[2].annotations.begin(), splits[2].annotations.end());
+  std::erase_if(splits[0].annotations,
+                [&](const fs::path& path) { return held_out.contains(path); });
   return splits;
 }
 

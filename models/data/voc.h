@@ -9,17 +9,15 @@
 
 namespace tandem {
 
-inline constexpr int64_t max_objects_in_a_picture = 1000;
-
-struct AnnotatedPicture {
+struct AnnotatedImage {
   std::filesystem::path path;
   Size2d size;
   Boxes objects;
 };
-using AnnotatedPictures = std::vector<AnnotatedPicture>;
+using AnnotatedImages = std::vector<AnnotatedImage>;
 
 struct VocFolder {
-  AnnotatedPictures training, validation, test;
+  AnnotatedImages training, validation, test;
   std::vector<std::string> class_names;
 };
 
@@ -30,7 +28,7 @@ VocFolder load_voc_folder(const std::filesystem::path& folder,
 
 /// Inputs are `detector_input`s with no batch axis, and targets `box_rows`. Up to 1 GiB of
 /// resized pictures is kept in memory.
-DatasetPtr box_dataset(AnnotatedPictures pictures, Size2d size);
+DatasetPtr box_dataset(AnnotatedImages pictures, Size2d size);
 
 /// From a loaded picture of any shape to f32 [1,3,height,width] on 0..1, stretched.
 Tensor detector_input(const Tensor& image, Size2d size);

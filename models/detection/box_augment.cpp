@@ -80,7 +80,7 @@ Boxes moved(const Boxes& boxes, Motion across, Motion down) {
 }  // namespace
 
 SampleTransform augment_boxes(const BoxAugmentation& amounts) {
-  for (const double amount : {amounts.scale, amounts.shift, amounts.colour}) {
+  for (const double amount : {amounts.scale, amounts.shift, amounts.color}) {
     if (!(amount >= 0) || amount >= 1)
       fail("augment_boxes: an amount is {}; use 0 up to, but not, 1", amount);
   }
@@ -97,8 +97,8 @@ SampleTransform augment_boxes(const BoxAugmentation& amounts) {
                         within(amounts.shift, 2)};
     const Motion down{amounts.flips_vertically && draws[3] < 0.5F ? -scale : scale,
                       within(amounts.shift, 4)};
-    const std::array gains{1 + within(amounts.colour, 5), 1 + within(amounts.colour, 6),
-                           1 + within(amounts.colour, 7)};
+    const std::array gains{1 + within(amounts.color, 5), 1 + within(amounts.color, 6),
+                           1 + within(amounts.color, 7)};
     return {moved(sample.input, across, down, gains),
             box_rows(moved(boxes_in(sample.target), across, down), sample.target.size(0))};
   };

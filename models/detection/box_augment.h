@@ -10,7 +10,7 @@ struct BoxAugmentation {
   bool flips_vertically = false;
   double scale = 0.3;
   double shift = 0.2;
-  double colour = 0.25;
+  double color = 0.25;
 };
 
 /// For an f32 [3,height,width] input on 0..1, with `box_rows` as its target. The boxes move with

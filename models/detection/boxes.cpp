@@ -84,12 +84,12 @@ Boxes boxes_in(const Tensor& rows) {
   return boxes;
 }
 
-Precision mean_average_precision(const std::vector<Boxes>& detections,
-                                 const std::vector<Boxes>& objects, int64_t classes) {
+AveragePrecision mean_average_precision(const std::vector<Boxes>& detections,
+                                        const std::vector<Boxes>& objects, int64_t classes) {
   if (detections.size() != objects.size())
     fail("mean_average_precision: got detections for {} pictures, and objects for {}",
          detections.size(), objects.size());
-  Precision result;
+  AveragePrecision result;
   double total = 0;
   double present = 0;
   for (int64_t label = 0; label < classes; ++label) {

@@ -29,13 +29,13 @@ struct ClassPrecision {
   std::optional<double> average_precision;  ///< Nothing for a class with no objects.
 };
 
-struct Precision {
+struct AveragePrecision {
   std::vector<ClassPrecision> classes;
   std::optional<double> mean;
 };
 
 /// Pascal VOC's all-point average precision at an overlap of 0.5. Both lists are by picture.
-Precision mean_average_precision(const std::vector<Boxes>& detections,
-                                 const std::vector<Boxes>& objects, int64_t classes);
+AveragePrecision mean_average_precision(const std::vector<Boxes>& detections,
+                                        const std::vector<Boxes>& objects, int64_t classes);
 
 }  // namespace tandem

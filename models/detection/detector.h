@@ -36,8 +36,8 @@ struct Detector : nn::Module<Detector> {
   /// ordered by level, row, column and anchor.
   Tensor forward(const Tensor& images) const;
 
-  /// [N,most,6]: each survivor's corners, label and score, the best first, and then rows with the
-  /// label -1. All of it can be traced.
+  /// [N,max_detections,6]: each survivor's corners, label and score, the best first, and then rows
+  /// with the label -1. All of it can be traced.
   Tensor detections(const Tensor& predictions, const SuppressionOptions& options = {}) const;
 
   /// The mean over the batch, for `targets` [N,rows,5] as `box_rows` gives them.

@@ -1,7 +1,6 @@
 #include "tandem/models/io/checkpoint.h"
 
-#include <nlohmann/json.hpp>
-
+#include "tandem/models/io/internal/json.h"
 #include "tandem/models/io/internal/state.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/reduce.h"
@@ -12,10 +11,12 @@ namespace {
 
 using nlohmann::json;
 
+constexpr int checkpoint_version = 1;
+
 std::vector<nn::NamedVariable> joined(std::vector<nn::NamedVariable> weights,
                                       const std::vector<nn::NamedVariable>& training) {
   for (const auto& [name, variable] : training)
-    weights.push_back({std::string(training_prefix) + name, variable});
+    weights.push_back({std::string(detail::training_prefix) + name, variable});
   return weights;
 }
 
@@ -26,10 +27,9 @@ std::string dumped(const json& value) {
 
 }  // namespace
 
-void save_checkpoint(const std::filesystem::path& path,
-                     const std::vector<nn::NamedVariable>& weights,
+void save_checkpoint(const std::vector<nn::NamedVariable>& weights,
                      const std::vector<nn::NamedVariable>& training,
-                     const ModelDescription& description) {
+                     const std::filesystem::path& path, const ModelDescription& description) {
   const NoGrad no_grad;
   for (const auto& [name, variable] : weights) {
     if (!all(isfinite(variable)).item<bool>()) {
@@ -45,15 +45,16 @@ void save_checkpoint(const std::filesystem::path& path,
   save_safetensors(path, contents);
 }
 
-void load_checkpoint(const std::filesystem::path& path,
-                     const std::vector<nn::NamedVariable>& weights,
-                     const std::vector<nn::NamedVariable>& training) {
+void load_checkpoint(const std::vector<nn::NamedVariable>& weights,
+                     const std::vector<nn::NamedVariable>& training,
+                     const std::filesystem::path& path) {
   if (!read_description(path)) {
     fail("{}: holds weights, but no training state to resume; load them as weights", path.string());
   }
-  detail::assign_state(joined(weights, training), load_safetensors(path).tensors, path,
-                       "the checkpoint does not fit this run; resume with the model, optimizer, "
-                       "frozen layers, loss scaling and callbacks that it was saved with");
+  detail::load_state(joined(weights, training), path,
+                     "the checkpoint does not fit this run; resume with the model, optimizer, "
+                     "frozen layers, loss scaling, metrics and callbacks that it was saved with",
+                     [](const std::string&) { return false; });
 }
 
 std::optional<ModelDescription> read_description(const std::filesystem::path& path) {
@@ -67,8 +68,8 @@ std::optional<ModelDescription> read_description(const std::filesystem::path& pa
   }
   try {
     ModelDescription description{metadata["tandem.model"]};
-    json::parse(metadata["tandem.settings"]).get_to(description.settings);
-    json::parse(metadata["tandem.class_names"]).get_to(description.class_names);
+    detail::parse_json(metadata["tandem.settings"]).get_to(description.settings);
+    detail::parse_json(metadata["tandem.class_names"]).get_to(description.class_names);
     return description;
   } catch (const json::exception& error) {
     fail("{}: its settings or class names are damaged ({}); save it again", path.string(),

@@ -1,5 +1,5 @@
 // A checkpoint is a safetensors file: the weights under their own names, the rest of a training
-// run's state under `training/`, and a description in the metadata. docs/training.md has the
+// run's state under `training/`, and a description in the metadata. docs/formats.md has the
 // format.
 #pragma once
 
@@ -11,9 +11,6 @@
 
 namespace tandem {
 
-inline constexpr int checkpoint_version = 1;
-inline constexpr std::string_view training_prefix = "training/";
-
 /// What it takes to build the model again, and to name its outputs.
 struct ModelDescription {
   std::string model;
@@ -22,16 +19,15 @@ struct ModelDescription {
 };
 
 /// Writes whole or not at all. Refuses weights that are not finite, which would replace good ones.
-void save_checkpoint(const std::filesystem::path& path,
-                     const std::vector<nn::NamedVariable>& weights,
+void save_checkpoint(const std::vector<nn::NamedVariable>& weights,
                      const std::vector<nn::NamedVariable>& training,
-                     const ModelDescription& description);
+                     const std::filesystem::path& path, const ModelDescription& description);
 
 /// The file must hold exactly these Variables. If it throws, nothing has changed. To load only the
 /// weights, call load_weights.
-void load_checkpoint(const std::filesystem::path& path,
-                     const std::vector<nn::NamedVariable>& weights,
-                     const std::vector<nn::NamedVariable>& training);
+void load_checkpoint(const std::vector<nn::NamedVariable>& weights,
+                     const std::vector<nn::NamedVariable>& training,
+                     const std::filesystem::path& path);
 
 /// Nothing for plain weights. Reads only the header.
 std::optional<ModelDescription> read_description(const std::filesystem::path& path);

@@ -21,6 +21,15 @@ std::string system_reason() { return std::generic_category().message(errno); }
   fail("{}: cannot be written ({}); check the folder and its free space", path.string(), reason);
 }
 
+// Opening a pipe would wait for ever.
+std::filesystem::file_status checked_status(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const auto status = std::filesystem::status(path, ignored);
+  if (std::filesystem::exists(status) && !std::filesystem::is_regular_file(status))
+    fail("{}: is not a regular file; give another path", path.string());
+  return status;
+}
+
 }  // namespace
 
 InputFile::InputFile(const std::filesystem::path& path) : name_(path.string()) {
@@ -106,12 +115,9 @@ std::vector<std::string> read_lines(const std::filesystem::path& path) {
 
 OutputFile::OutputFile(const std::filesystem::path& path) : path_(path) {
   std::error_code error;
-  const auto status = std::filesystem::status(path, error);
-  if (std::filesystem::exists(status)) {
-    if (!std::filesystem::is_regular_file(status))
-      fail("{}: is not a regular file; give another path", path.string());
+  const auto status = checked_status(path);
+  if (std::filesystem::exists(status))
     path_ = std::filesystem::canonical(path);  // Replaces a link's target, not the link.
-  }
   temporary_ = fmt::format("{}.{}-{}.partial", path_.string(), getpid(), fresh_id());
   file_.reset(std::fopen(temporary_.c_str(), "wb"));
   check(file_ != nullptr);
@@ -145,8 +151,9 @@ void OutputFile::commit() {
   check(std::rename(temporary_.c_str(), path_.c_str()) == 0);
 }
 
-AppendedFile::AppendedFile(const std::filesystem::path& path)
-    : path_(path), file_(std::fopen(path.c_str(), "ab")) {
+AppendedFile::AppendedFile(const std::filesystem::path& path) : path_(path) {
+  checked_status(path);
+  file_.reset(std::fopen(path.c_str(), "ab"));
   if (!file_) fail_to_write(path_, system_reason());
   std::setvbuf(file_.get(), nullptr, _IONBF, 0);
 }

@@ -4,7 +4,7 @@
 
 #include "tandem/models/io/internal/file.h"
 #include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem {
 namespace {

@@ -1,10 +1,9 @@
 #include "tandem/models/io/safetensors.h"
 
-#include <nlohmann/json.hpp>
-
 #include "tandem/models/io/internal/file.h"
+#include "tandem/models/io/internal/json.h"
+#include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/internal/storage.h"
-#include "tandem/runtime/parallel.h"
 
 namespace tandem {
 namespace {
@@ -12,7 +11,7 @@ namespace {
 using detail::InputFile;
 using nlohmann::json;
 
-constexpr uint64_t max_header_bytes = 100'000'000;
+constexpr uint64_t max_header_bytes = uint64_t{16} << 20U;
 constexpr const char* metadata_key = "__metadata__";
 
 // By DType.
@@ -42,11 +41,7 @@ json read_header(InputFile& file) {
         "it again",
         length, max_header_bytes);
   }
-  const auto refuse_nesting = [&](int depth, json::parse_event_t, const json&) {
-    if (depth > 8) file.fail("its header nests too deeply to be a safetensors header");
-    return true;
-  };
-  json header = json::parse(file.read_bytes(length, "the header"), refuse_nesting);
+  json header = detail::parse_json(file.read_bytes(length, "the header"));
   if (!header.is_object()) file.fail("is not a safetensors file: its header is no JSON object");
   return header;
 }
@@ -67,7 +62,8 @@ Entry parse_entry(const InputFile& file, const std::string& name, const json& fi
   const Spec spec =
       file.checked_spec(static_cast<DType>(known - type_names.begin()), integers("shape"), name);
   const std::vector<int64_t> offsets = integers("data_offsets");
-  if (offsets.size() != 2 || offsets[1] - offsets[0] != spec.bytes()) {
+  if (offsets.size() != 2 || offsets[0] < 0 || offsets[1] < 0 ||
+      offsets[1] - offsets[0] != spec.bytes()) {
     file.fail("'{}' is {}, but its data_offsets do not span {} bytes; save the file again", name,
               spec, spec.bytes());
   }
@@ -89,6 +85,19 @@ std::vector<Entry> read_entries(InputFile& file, TensorFile& contents) {
     file.fail("its safetensors header is damaged ({}); download or save it again", error.what());
   }
 
+  std::ranges::sort(entries, {},
+                    [](const Entry& entry) { return std::pair(entry.begin, entry.spec.bytes()); });
+  int64_t position = 0;
+  for (const Entry& entry : entries) {
+    if (entry.begin != position) {
+      file.fail("'{}' starts at byte {}, but the data before it ends at {}; save the file again",
+                entry.name, entry.begin, position);
+    }
+    position += entry.spec.bytes();
+    file.require(position, "the data up to '" + entry.name + "'");
+  }
+  if (std::cmp_not_equal(file.remaining(), position))
+    file.fail("has {} bytes that belong to no tensor; save it again", file.remaining() - position);
   return entries;
 }
 
@@ -106,20 +115,8 @@ TensorFile peek_safetensors(const std::filesystem::path& path) {
 TensorFile load_safetensors(const std::filesystem::path& path) {
   InputFile file(path);
   TensorFile contents;
-  std::vector<Entry> entries = read_entries(file, contents);
-  std::ranges::sort(entries, {},
-                    [](const Entry& entry) { return std::pair(entry.begin, entry.spec.bytes()); });
-  int64_t position = 0;
-  for (const Entry& entry : entries) {
-    if (entry.begin != position) {
-      file.fail("'{}' starts at byte {}, but the data before it ends at {}; save the file again",
-                entry.name, entry.begin, position);
-    }
-    contents.tensors[entry.name] = file.read_tensor(entry.spec, "'" + entry.name + "'");
-    position += entry.spec.bytes();
-  }
-  if (file.remaining() != 0)
-    file.fail("has {} bytes that belong to no tensor; save it again", file.remaining());
+  for (const Entry& entry : read_entries(file, contents))
+    contents.tensors[entry.name] = file.read_tensor(entry.spec, entry.name);
   return contents;
 }
 
@@ -148,6 +145,9 @@ void save_safetensors(const std::filesystem::path& path, const TensorFile& conte
     fail("{}: names and metadata must be UTF-8 ({})", path.string(), error.what());
   }
   text.resize(round_up(std::ssize(text), 8), ' ');
+  if (text.size() > max_header_bytes)
+    fail("{}: its names and metadata take {} bytes, and {} could be read again", path.string(),
+         text.size(), max_header_bytes);
 
   detail::OutputFile file(path);
   file.write_little_endian(text.size(), 8);

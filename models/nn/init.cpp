@@ -59,7 +59,7 @@ Tensor init::he_normal(const Shape& shape, DType dtype) {
   return normal(shape, std::sqrt(2 / fan_in(shape)), dtype);
 }
 
-Tensor init::kaiming_normal(const Shape& shape, DType dtype) {
+Tensor init::he_normal_fan_out(const Shape& shape, DType dtype) {
   return normal(shape, std::sqrt(2 / fan_out(shape)), dtype);
 }
 

@@ -1,6 +1,8 @@
 // First values for weights. Random ones come from the thread's default generator.
 #pragma once
 
+#include <functional>
+
 #include "tandem/runtime/tensor.h"
 
 namespace tandem::nn {
@@ -21,7 +23,7 @@ class ShapesOnly {
 namespace init {
 
 /// Makes a weight of shape [out,in,...].
-using Initializer = Tensor (*)(const Shape& shape, DType dtype);
+using Initializer = std::function<Tensor(const Shape& shape, DType dtype)>;
 
 Tensor constant(const Shape& shape, double value, DType dtype);
 /// Uniform on [-bound, bound).
@@ -36,7 +38,7 @@ Tensor glorot_uniform(const Shape& shape, DType dtype);
 /// He's, by fan in. Unlike Keras's, it is not truncated.
 Tensor he_normal(const Shape& shape, DType dtype);
 /// He's, by fan out, as torchvision's ResNets use.
-Tensor kaiming_normal(const Shape& shape, DType dtype);
+Tensor he_normal_fan_out(const Shape& shape, DType dtype);
 
 }  // namespace init
 }  // namespace tandem::nn

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "tandem/models/nn/internal/running_statistics.h"
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/create.h"
@@ -55,7 +56,7 @@ Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2d kernel_size,
                           options.dtype)),
       bias(bias_for(weight, options.bias)),
       options{options.stride, options.padding, options.dilation, options.groups},
-      pads_same(options.pads_same) {}
+      same_padding(options.same_padding) {}
 
 void Conv2d::members(Members& m) {
   m("weight", weight);
@@ -63,10 +64,11 @@ void Conv2d::members(Members& m) {
 }
 
 Tensor Conv2d::forward(const Tensor& x) const {
-  if (!pads_same || x.rank() != 4) return conv2d(x, weight, value_if_any(bias), options);
+  if (!same_padding || x.rank() != 4) return conv2d(x, weight, value_if_any(bias), options);
   ConvOptions padded = options;
-  padded.padding = same_padding({x.size(2), x.size(3)}, {weight.shape()[2], weight.shape()[3]},
-                                options.stride, options.dilation);
+  padded.padding =
+      tandem::same_padding({x.size(2), x.size(3)}, {weight.shape()[2], weight.shape()[3]},
+                           options.stride, options.dilation);
   return conv2d(x, weight, value_if_any(bias), padded);
 }
 

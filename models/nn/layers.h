@@ -34,7 +34,7 @@ struct Conv2dOptions {
   bool bias = true;
   init::Initializer init = init::fan_in_uniform;
   DType dtype = f32;
-  bool pads_same = false;  ///< Whether `same_padding` for each input replaces `padding`.
+  bool same_padding = false;  ///< Whether td::same_padding for each input replaces `padding`.
 };
 
 struct Conv2d : Module<Conv2d> {
@@ -46,7 +46,7 @@ struct Conv2d : Module<Conv2d> {
   Variable weight;  ///< [out,in/groups,height,width]
   std::optional<Variable> bias;
   ConvOptions options;
-  bool pads_same;
+  bool same_padding;
 };
 
 struct BatchNormOptions {
@@ -69,10 +69,6 @@ struct BatchNorm : Module<BatchNorm> {
 };
 using BatchNorm1d = BatchNorm;
 using BatchNorm2d = BatchNorm;
-
-/// What a BatchNorm does with a training batch's statistics.
-void update_running_statistics(const Variable& mean, const Variable& variance,
-                               const BatchNormResult& batch, double momentum);
 
 template <Tensor (*Pool)(const Tensor&, Size2d, const PoolOptions&)>
 struct Pool2d : Module<Pool2d<Pool>> {

@@ -7,11 +7,6 @@
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem::nn {
-namespace {
-
-thread_local const Members* traced_members = nullptr;
-
-}  // namespace
 
 bool is_within(std::string_view name, std::string_view part) {
   return part.empty() || name == part || (name.starts_with(part) && name[part.size()] == '.');
@@ -123,7 +118,16 @@ ModeScope::~ModeScope() {
   for (const auto& [mode, training] : before_) mode.set(training);
 }
 
-ModuleScope::ModuleScope(const ModuleBase& module, Members (*list)(const ModuleBase&))
+}  // namespace tandem::nn
+
+namespace tandem::detail {
+namespace {
+
+thread_local const nn::Members* traced_members = nullptr;
+
+}  // namespace
+
+ModuleScope::ModuleScope(const nn::ModuleBase& module, nn::Members (*list)(const nn::ModuleBase&))
     : outer_(traced_members) {
   if (const std::string* name = outer_ != nullptr ? outer_->name_of(module) : nullptr) {
     name_.emplace(*name);
@@ -135,4 +139,4 @@ ModuleScope::ModuleScope(const ModuleBase& module, Members (*list)(const ModuleB
 
 ModuleScope::~ModuleScope() { traced_members = outer_; }
 
-}  // namespace tandem::nn
+}  // namespace tandem::detail

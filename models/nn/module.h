@@ -20,6 +20,10 @@
 #include "tandem/runtime/dispatch.h"
 #include "tandem/runtime/variable.h"
 
+namespace tandem::detail {
+class ModuleScope;
+}  // namespace tandem::detail
+
 namespace tandem::nn {
 
 struct NamedVariable {
@@ -69,6 +73,11 @@ class Members {
     for (size_t i = 0; i < list.size(); ++i) (*this)(joined(name, std::to_string(i)), list[i]);
   }
 
+ private:
+  template <class Derived>
+  friend class Module;
+  friend class detail::ModuleScope;
+
   std::vector<NamedVariable> state() const;
   std::vector<Variable> parameters(bool only_trainable) const;
   std::vector<Switch> modes() const;
@@ -81,7 +90,6 @@ class Members {
   /// A module's name within its parent, or null if it was not listed.
   const std::string* name_of(const ModuleBase& module) const;
 
- private:
   enum class Role : uint8_t { parameter, precise, buffer };
 
   struct Part {
@@ -107,19 +115,27 @@ class Members {
   std::vector<Part> modules_;
 };
 
+}  // namespace tandem::nn
+
+namespace tandem::detail {
+
 /// Names the ops of a module's call. The outermost module lists the names of the rest.
 class ModuleScope {
  public:
-  ModuleScope(const ModuleBase& module, Members (*list)(const ModuleBase&));
+  ModuleScope(const nn::ModuleBase& module, nn::Members (*list)(const nn::ModuleBase&));
   ~ModuleScope();
   ModuleScope(const ModuleScope&) = delete;
   ModuleScope& operator=(const ModuleScope&) = delete;
 
  private:
-  const Members* outer_;
-  Members own_;
+  const nn::Members* outer_;
+  nn::Members own_;
   std::optional<NameScope> name_;
 };
+
+}  // namespace tandem::detail
+
+namespace tandem::nn {
 
 /// At its end, each layer gets back the mode that it had.
 class ModeScope {
@@ -138,8 +154,8 @@ class Module : public ModuleBase {  // NOLINT(bugprone-crtp-constructor-accessib
  public:
   template <class... Args>
   auto operator()(Args&&... args) const {
-    std::optional<ModuleScope> scope;
-    if (wants_names()) scope.emplace(*this, list);
+    std::optional<detail::ModuleScope> scope;
+    if (detail::wants_names()) scope.emplace(*this, list);
     return static_cast<const Derived&>(*this).forward(std::forward<Args>(args)...);
   }
 

@@ -37,8 +37,8 @@ void move_along(const Variable& parameter, const Tensor& direction, const Tensor
 }  // namespace
 
 ParameterGroups& ParameterGroups::add(const std::vector<Variable>& group, const GroupFactors& own) {
-  require_within("a group's learning_rate", own.learning_rate);
-  require_within("a group's weight_decay", own.weight_decay);
+  require_within("a group's learning_rate_factor", own.learning_rate_factor);
+  require_within("a group's weight_decay_factor", own.weight_decay_factor);
   for (const Variable& variable : group) {
     const auto index =
         std::ranges::find(variables, variable.id(), &Variable::id) - variables.begin();
@@ -114,9 +114,9 @@ void Optimizer::step(TensorSpan gradients) const {
 
 TensorList Optimizer::gradients(Tape& tape, const Tensor& loss) const {
   PoolVector<size_t> positions;
-  PoolVector<Source> sources;
+  PoolVector<GradientSource> sources;
   for (size_t i = 0; i < parameters().size(); ++i) {
-    if (!tape.has_read(parameters()[i])) continue;
+    if (!tape.watches(parameters()[i])) continue;
     positions.push_back(i);
     sources.emplace_back(parameters()[i]);
   }
@@ -143,15 +143,15 @@ void SGD::update(TensorSpan gradients) const {
   const Tensor size = -learning_rate().value();
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (!gradients[i].defined()) continue;
-    Tensor direction =
-        decayed(gradients[i], parameters()[i], options_.weight_decay * factors(i).weight_decay);
+    Tensor direction = decayed(gradients[i], parameters()[i],
+                               options_.weight_decay * factors(i).weight_decay_factor);
     if (options_.momentum != 0) {
       const Tensor velocity = multiply_add(velocities_[i], options_.momentum, direction);
       velocities_[i].assign(velocity);
       direction =
           options_.nesterov ? multiply_add(velocity, options_.momentum, direction) : velocity;
     }
-    move_along(parameters()[i], direction, scaled(size, factors(i).learning_rate));
+    move_along(parameters()[i], direction, scaled(size, factors(i).learning_rate_factor));
   }
 }
 
@@ -181,17 +181,18 @@ void Adam::update(TensorSpan gradients) const {
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (!gradients[i].defined()) continue;
     const Tensor gradient =
-        decayed(gradients[i], parameters()[i], weight_decay * factors(i).weight_decay);
+        decayed(gradients[i], parameters()[i], weight_decay * factors(i).weight_decay_factor);
     const Tensor mean = multiply_add(means_[i], beta1, gradient * (1 - beta1));
     const Tensor mean_square =
         multiply_add(mean_squares_[i], beta2, square(gradient) * (1 - beta2));
     means_[i].assign(mean);
     mean_squares_[i].assign(mean_square);
-    const double decay = decoupled_decay_ * factors(i).weight_decay * factors(i).learning_rate;
+    const double decay =
+        decoupled_decay_ * factors(i).weight_decay_factor * factors(i).learning_rate_factor;
     const Tensor kept = decay == 0 ? Tensor() : multiply_add(learning_rate(), -decay, 1);
     move_along(parameters()[i],
                mean / multiply_add(sqrt(mean_square), cast(correction, mean.dtype()), eps),
-               scaled(size, factors(i).learning_rate), kept);
+               scaled(size, factors(i).learning_rate_factor), kept);
   }
 }
 

@@ -11,8 +11,8 @@ namespace tandem::nn {
 
 /// What a group of parameters multiplies the optimizer's settings by.
 struct GroupFactors {
-  double learning_rate = 1;
-  double weight_decay = 1;
+  double learning_rate_factor = 1;
+  double weight_decay_factor = 1;
 };
 
 /// What an optimizer updates: a list of Variables, or several groups of them.

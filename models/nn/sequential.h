@@ -26,10 +26,14 @@ class AnyModule : public Module<AnyModule> {
 
   /// Throws unless it holds a `Held`.
   template <class Held>
-  Held& as() {
-    auto* holder = dynamic_cast<Holder<Held>*>(holder_.get());
+  const Held& as() const {
+    const auto* holder = dynamic_cast<const Holder<Held>*>(holder_.get());
     if (holder == nullptr) throw Error("AnyModule::as: it holds a module of another type");
     return holder->module;
+  }
+  template <class Held>
+  Held& as() {
+    return const_cast<Held&>(std::as_const(*this).as<Held>());
   }
 
  private:

@@ -42,8 +42,15 @@ class Program final : public detail::OnnxProgram {
       fail("{}: uses what Tandem does not support: {}", file_,
            fmt::format("{}", fmt::join(document.unsupported, ", ")));
     }
-    for (const OnnxValue& output : outputs) results_.push_back(find(output.name));
-    mark_uses();
+    for (const OnnxValue& output : outputs) {
+      if (results_.emplace_back(find(output.name)) == 0)
+        fail("{}: is damaged: an output has no name", file_);
+    }
+    try {
+      mark_uses();
+    } catch (const Error& error) {
+      fail("{}: is damaged: {}", file_, error.what());
+    }
   }
 
   /// Once only.
@@ -80,6 +87,8 @@ class Program final : public detail::OnnxProgram {
     for (int64_t index = 0; index < std::ssize(steps_); ++index) {
       try {
         run_step(index, frame);
+      } catch (const OutOfMemory& error) {
+        throw OutOfMemory(fmt::format("{}: {}", file_, error.what()));
       } catch (const Error& error) {
         const Node& node = steps_[index].node;
         fail("{}: in the {} node '{}': {}", file_, node.op, node.name, error.what());
@@ -209,7 +218,7 @@ class Program final : public detail::OnnxProgram {
     }
     const DeviceScope beside(device);
     std::optional<NameScope> scope;
-    if (wants_names()) scope.emplace(step.node.name);
+    if (detail::wants_names()) scope.emplace(step.node.name);
     Outputs made =
         step.op->run({step.node, opset_, operands, sources, frame.is_training, is_training_file_});
     for (size_t i = 0; i < step.outputs.size(); ++i) {

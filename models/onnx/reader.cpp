@@ -1,7 +1,10 @@
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <onnx/onnx_pb.h>
 
 #include <charconv>
 #include <climits>
+#include <fstream>
 
 #include "tandem/models/io/internal/file.h"
 #include "tandem/models/onnx/internal/document.h"
@@ -12,6 +15,31 @@ namespace {
 
 namespace fs = std::filesystem;
 using detail::InputFile;
+
+constexpr int64_t max_parts = 2'000'000;
+constexpr int max_nesting = 32;
+constexpr uint64_t max_external_reuse = 4;
+
+// Adds the messages and strings up to the stream's limit, at any depth, to `parts`: an empty one
+// has two bytes in the file, but hundreds in memory. False if this is no message.
+bool count_parts(google::protobuf::io::CodedInputStream& stream, int depth, int64_t& parts) {
+  while (stream.BytesUntilLimit() > 0 && parts <= max_parts) {
+    const uint32_t tag = stream.ReadTag();
+    const uint32_t kind = tag % 8;
+    uint64_t number = kind == 1 ? 8 : 4;  // A value, or the bytes of one.
+    if (tag < 8 || (kind > 2 && kind != 5) || (kind % 2 == 0 && !stream.ReadVarint64(&number)))
+      return false;
+    if (kind == 0) continue;
+    if (std::cmp_greater(number, stream.BytesUntilLimit())) return false;
+    const auto outer = stream.PushLimit(static_cast<int>(number));
+    if (kind == 2) ++parts;
+    if (kind == 2 && tag / 8 != onnx::TensorProto::kRawDataFieldNumber && depth < max_nesting)
+      count_parts(stream, depth + 1, parts);
+    if (!stream.Skip(stream.BytesUntilLimit())) return false;
+    stream.PopLimit(outer);
+  }
+  return true;
+}
 
 bool is_own_domain(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
 
@@ -38,12 +66,7 @@ class Reader {
   explicit Reader(const fs::path& path) : path_(path), file_(path) {}
 
   Document read() {
-    if (file_.remaining() > INT_MAX)
-      file_.fail("is over the 2 GB that an ONNX file can have; save it with external data");
-    onnx::ModelProto model;
-    if (!model.ParseFromString(file_.read_bytes(file_.remaining(), "the model")) ||
-        !model.has_graph() || model.graph().output().empty())
-      refuse_format();
+    onnx::ModelProto model = parse();
     for (const auto& opset : model.opset_import()) {
       if (is_own_domain(opset.domain())) document_.opset = opset.version();
     }
@@ -64,6 +87,30 @@ class Reader {
   }
 
  private:
+  // Whether `read` accepts the whole file.
+  bool read_with(const auto& read) const {
+    std::ifstream bytes(path_, std::ios::binary);
+    google::protobuf::io::IstreamInputStream source(&bytes, 1 << 16);
+    google::protobuf::io::CodedInputStream stream(&source);
+    std::ignore = stream.PushLimit(static_cast<int>(file_.remaining()));
+    stream.SetRecursionLimit(max_nesting);
+    return read(stream);
+  }
+
+  onnx::ModelProto parse() const {
+    if (file_.remaining() >= INT_MAX)
+      file_.fail("is over the 2 GB that an ONNX file can have; save it with external data");
+    int64_t parts = 0;
+    if (!read_with([&](auto& stream) { return count_parts(stream, 0, parts); })) refuse_format();
+    if (parts > max_parts)
+      file_.fail("has over {} nodes, names and attributes, which is the limit", max_parts);
+    onnx::ModelProto model;
+    if (!read_with([&](auto& stream) { return model.ParseFromCodedStream(&stream); }) ||
+        model.graph().output().empty())
+      refuse_format();
+    return model;
+  }
+
   [[noreturn]] void refuse_format() const {
     if (path_.extension() == ".pb" || path_.extension() == ".PB") refuse_tensorflow(path_);
     file_.fail("is not an ONNX model, or is cut off; export or download it again");
@@ -153,8 +200,7 @@ class Reader {
     }
   }
 
-  Tensor external(const onnx::TensorProto& stored, const Spec& spec,
-                  const std::string& what) const {
+  Tensor external(const onnx::TensorProto& stored, const Spec& spec, const std::string& what) {
     std::map<std::string, std::string> fields;
     for (const auto& entry : stored.external_data()) fields[entry.key()] = entry.value();
     const auto number = [&](const char* key, uint64_t value) {
@@ -176,11 +222,23 @@ class Reader {
     // A download cache links both files to another folder.
     if (!lies_within(data, folder) && !lies_within(data, fs::canonical(path_).parent_path()))
       file_.fail("{} is in '{}', outside the model's folder", what, fields["location"]);
-    InputFile source(data);
-    source.skip(number("offset", 0), what);
-    return source.read_tensor(spec, what);
+    try {
+      InputFile source(data);
+      const uint64_t size = source.remaining();
+      source.skip(number("offset", 0), what);
+      source.require(spec.bytes(), what);
+      if ((external_bytes_[data] += spec.bytes()) > max_external_reuse * size)
+        source.fail("its tensors overlap, and add up to over {} times its size",
+                    max_external_reuse);
+      return source.read_tensor(spec, what);
+    } catch (const OutOfMemory&) {
+      throw;
+    } catch (const Error& problem) {
+      file_.fail("in its external data: {}", problem.what());
+    }
   }
 
+  std::map<fs::path, uint64_t> external_bytes_;
   fs::path path_;
   InputFile file_;
   Document document_;

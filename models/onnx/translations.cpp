@@ -3,6 +3,7 @@
 #include "tandem/ops/conv.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/pool.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"

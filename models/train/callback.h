@@ -20,13 +20,14 @@ struct FitProgress {
 
   int64_t step = 0;         ///< Steps done, across epochs and resumptions.
   int64_t epoch = 0;        ///< Whole epochs done.
-  int64_t examples = 0;     ///< In the latest step.
+  int64_t examples = 0;     ///< In the latest step, on all ranks.
   Scores step_scores = {};  ///< Of the latest step alone.
   /// Means over the epoch so far. After validation, also that data's, as `val_loss` and so on.
   Scores epoch_scores = {};
 
-  /// Set it to end the run.
-  bool stops = false;
+  bool is_interrupted = false;  ///< By FitOptions::interrupt, on any rank.
+                                /// Set it, on any rank, to end the run.
+  bool should_stop = false;
 
   /// Checkpoints to write once every callback has heard of the step, and of the epoch that it ends.
   std::map<std::filesystem::path, ModelDescription> checkpoints = {};
@@ -42,17 +43,20 @@ class Callback {
 
   /// A resumed run has its state back by now.
   virtual void on_begin(FitProgress& /*progress*/) {}
-  virtual void before_step(FitProgress& /*progress*/) {}
-  virtual void on_step(FitProgress& /*progress*/) {}
+  virtual void on_step_begin(FitProgress& /*progress*/) {}
+  virtual void on_step_end(FitProgress& /*progress*/) {}
   /// After each whole epoch's validation, and after that of a run that ends within an epoch.
   virtual void on_scores(FitProgress& /*progress*/) {}
   /// After `on_scores`, for whole epochs only.
-  virtual void on_epoch(FitProgress& /*progress*/) {}
+  virtual void on_epoch_end(FitProgress& /*progress*/) {}
   /// Not called if the run throws.
   virtual void on_end(FitProgress& /*progress*/) {}
 
   /// What a checkpoint must keep for this to carry on alike, under names of its own.
   virtual std::vector<nn::NamedVariable> state() const { return {}; }
 };
+
+/// A callback that only prints or saves. Among several ranks, only rank 0 calls it.
+class Reporter : public Callback {};
 
 }  // namespace tandem

@@ -1,23 +1,10 @@
 #include "tandem/models/train/callbacks.h"
 
 #include <cmath>
-#include <numbers>
 
 #include "tandem/models/io/internal/file.h"
 
 namespace tandem {
-namespace {
-
-// `shape` maps the fraction of the decay that is done to a fraction of the rate.
-RateFunction decay(double rate, int64_t steps, int64_t warmup, double (*shape)(double)) {
-  return [=](int64_t step) {
-    if (step < warmup) return rate * static_cast<double>(step + 1) / static_cast<double>(warmup);
-    if (step >= steps) return 0.0;
-    return rate * shape(static_cast<double>(step - warmup) / static_cast<double>(steps - warmup));
-  };
-}
-
-}  // namespace
 
 SaveCheckpoints::SaveCheckpoints(std::filesystem::path path, CheckpointOptions options)
     : path_(std::move(path)), options_(std::move(options)) {}
@@ -27,7 +14,7 @@ void SaveCheckpoints::on_begin(FitProgress& /*progress*/) {
   saved_at_ = std::chrono::steady_clock::now();
 }
 
-void SaveCheckpoints::on_step(FitProgress& progress) {
+void SaveCheckpoints::on_step_end(FitProgress& progress) {
   const std::chrono::duration<double> unsaved = std::chrono::steady_clock::now() - saved_at_;
   const bool validation_follows =
       progress.step % progress.steps_per_epoch == 0 || progress.step == progress.total_steps;
@@ -41,26 +28,7 @@ void SaveCheckpoints::save(FitProgress& progress) {
   saved_at_ = std::chrono::steady_clock::now();
 }
 
-RateFunction linear_decay(double rate, int64_t steps, int64_t warmup) {
-  return decay(rate, steps, warmup, [](double done) { return 1 - done; });
-}
-
-RateFunction cosine_decay(double rate, int64_t steps, int64_t warmup) {
-  return decay(rate, steps, warmup,
-               [](double done) { return (1 + std::cos(std::numbers::pi * done)) / 2; });
-}
-
-RateFunction step_decay(double rate, int64_t interval, double factor) {
-  if (interval < 1) fail("step_decay: the interval is {}; use 1 or more", interval);
-  return [=](int64_t step) {
-    const int64_t decays = step / interval;
-    return rate * std::pow(factor, decays);
-  };
-}
-
-void RateSchedule::before_step(FitProgress& progress) {
-  progress.optimizer.set_learning_rate(schedule_(progress.step));
-}
+using detail::PlateauCallback;
 
 PlateauCallback::PlateauCallback(std::string name, PlateauOptions options)
     : name_(std::move(name)),
@@ -98,15 +66,15 @@ bool PlateauCallback::is_out_of_patience() const {
 void PlateauCallback::start_waiting_again() const { waited_.assign(tensor(int64_t{0})); }
 
 void EarlyStopping::on_begin(FitProgress& progress) {
-  progress.stops = progress.stops || is_out_of_patience();
+  progress.should_stop = progress.should_stop || is_out_of_patience();
 }
 
-void EarlyStopping::on_epoch(FitProgress& progress) {
+void EarlyStopping::on_epoch_end(FitProgress& progress) {
   note(progress);
   on_begin(progress);
 }
 
-void ReduceRateOnPlateau::on_epoch(FitProgress& progress) {
+void ReduceLROnPlateau::on_epoch_end(FitProgress& progress) {
   note(progress);
   if (!is_out_of_patience()) return;
   const nn::Optimizer& optimizer = progress.optimizer;

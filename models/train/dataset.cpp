@@ -6,8 +6,9 @@
 #include "tandem/ops/index.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/hash.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/hash.h"
+#include "tandem/runtime/internal/philox.h"
 
 namespace tandem {
 namespace {

@@ -9,11 +9,13 @@
 #include "tandem/ops/create.h"
 #include "tandem/runtime/async.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/hash.h"
 
 namespace tandem {
 namespace {
 
-using Step = std::function<TensorList(const Tensor& input, const Tensor& target)>;
+using detail::ranks_of;
+using Step = std::function<TensorList(const Sample& batch, double share)>;
 
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -28,6 +30,22 @@ int64_t step_batch(const FitOptions& options) {
   if (options.accumulate < 1 || __builtin_mul_overflow(options.batch, options.accumulate, &batch))
     fail("fit: cannot accumulate {} batches; use 1 or more", options.accumulate);
   return batch;
+}
+
+Loader loader_for(const Dataset& data, LoaderOptions own, const FitOptions& options) {
+  own.workers = options.workers;
+  if (const Communicator* ranks = ranks_of(options)) {
+    own.rank = ranks->rank();
+    own.ranks = ranks->size();
+  }
+  return Loader(data, own);
+}
+
+std::vector<double> summed_over_ranks(const std::vector<double>& own, const FitOptions& options) {
+  const Communicator* ranks = ranks_of(options);
+  if (ranks == nullptr) return own;
+  const DeviceScope on_host(cpu());
+  return ranks->all_reduce({tensor(own)})[0].to_vector<double>();
 }
 
 // Means of a step's results, weighted by examples.
@@ -55,6 +73,7 @@ class Means {
     return means;
   }
 
+  const std::vector<std::string>& names() const { return names_; }
   void clear() { sums.assign(names_.size() + 1, 0); }
 
   std::vector<double> sums;  ///< The count of examples is last.
@@ -68,11 +87,14 @@ Step fed(const detail::Steps& steps, const auto& function) {
   const std::vector<nn::NamedVariable> state = steps.model.state();
   return [traced = trace(function, steps.options.mode),
           device = state.empty() ? default_device() : state[0].variable.spec().device()](
-             const Tensor& x, const Tensor& y) { return traced(x.to(device), y.to(device)); };
+             const Sample& batch, double share) {
+    return traced(batch.input.to(device), batch.target.to(device), share);
+  };
 }
 
 Step evaluation_step(const detail::Steps& steps) {
-  return fed(steps, [steps](const Tensor& x, const Tensor& y) { return steps.evaluate({x, y}); });
+  return fed(steps,
+             [steps](const Tensor& x, const Tensor& y, double) { return steps.evaluate({x, y}); });
 }
 
 // Nothing if it is interrupted.
@@ -81,11 +103,15 @@ std::optional<Scores> scores_over(const Dataset& data, const Step& step, const n
   const nn::ModeScope evaluating = model.in_mode(false);
   const NoGrad no_grad;
   Means means(options);
-  Loader loader(data, {.batch = options.batch, .shuffle = false, .workers = options.workers});
+  Loader loader = loader_for(data, {.batch = options.batch, .shuffle = false}, options);
+  bool is_cut_short = false;
   while (const std::optional<Sample> batch = loader.next()) {
-    if (is_interrupted(options)) return std::nullopt;
-    means.add(step(batch->input, batch->target), batch->input.size(0));
+    is_cut_short = is_interrupted(options);
+    if (is_cut_short) break;
+    if (loader.share().own > 0) means.add(step(*batch, 1), loader.share().own);
   }
+  if (summed_over_ranks({is_cut_short ? 1. : 0.}, options)[0] != 0) return std::nullopt;
+  means.sums = summed_over_ranks(means.sums, options);
   return means.get();
 }
 
@@ -95,9 +121,10 @@ class Run {
       : model_(&steps.model),
         options_(&steps.options),
         data_(&data),
+        ranks_(ranks_of(*options_)),
         train_(fed(steps,
-                   [steps, &optimizer](const Tensor& x, const Tensor& y) {
-                     return steps.train(optimizer, {x, y});
+                   [steps, &optimizer](const Tensor& x, const Tensor& y, double share) {
+                     return steps.train(optimizer, {x, y}, share);
                    })),
         evaluate_(evaluation_step(steps)),
         means_(*options_),
@@ -108,21 +135,21 @@ class Run {
 
   FitResult run() {
     const double start = now();
-    if (!options_->resume.empty()) resume();
+    if (!options_->resume.empty() || ranks_ != nullptr) restore();
     result_.first_step = progress_.step;
     const nn::ModeScope training = model_->in_mode(true);
-    Loader loader(*data_, {step_batch(*options_), options_->shuffle, seed_, INT64_MAX,
-                           progress_.step, options_->workers});
+    Loader loader = loader_for(
+        *data_, {step_batch(*options_), options_->shuffle, seed_, INT64_MAX, progress_.step},
+        *options_);
     tell(&Callback::on_begin);
     // A run that was interrupted while it validated has an epoch to finish first.
-    for (end_epoch_if_due();
-         progress_.step < progress_.total_steps && !progress_.stops && !is_interrupted(*options_);
-         end_epoch_if_due()) {
+    for (end_epoch_if_due(); goes_on(); end_epoch_if_due()) {
       write_checkpoints();
       take_step(loader);
     }
     if (scored_step_ != progress_.step && validate()) tell(&Callback::on_scores);
-    result_.was_interrupted = is_interrupted(*options_);
+    confer();
+    result_.was_interrupted = progress_.is_interrupted;
     tell(&Callback::on_end);
     write_checkpoints();
     result_.steps = progress_.step;
@@ -132,8 +159,29 @@ class Run {
 
  private:
   void tell(void (Callback::*event)(FitProgress&)) {
-    for (const auto& callback : options_->callbacks) ((*callback).*event)(progress_);
+    for (const auto& callback : options_->callbacks) {
+      if (is_first_rank() || dynamic_cast<Reporter*>(callback.get()) == nullptr)
+        ((*callback).*event)(progress_);
+    }
   }
+
+  bool is_first_rank() const { return ranks_ == nullptr || ranks_->rank() == 0; }
+
+  // What one rank has been asked, all do at the same step.
+  void confer() {
+    const std::vector<double> votes = summed_over_ranks(
+        {is_interrupted(*options_) ? 1. : 0., progress_.should_stop ? 1. : 0.}, *options_);
+    progress_.is_interrupted = votes[0] != 0;
+    progress_.should_stop = votes[1] != 0;
+  }
+
+  bool goes_on() {
+    confer();
+    return progress_.step < progress_.total_steps && !progress_.should_stop &&
+           !progress_.is_interrupted;
+  }
+
+  int64_t bytes_sent() const { return ranks_ != nullptr ? ranks_->bytes_sent() : 0; }
 
   void take_step(Loader& loader) {
     const double start = now();
@@ -141,15 +189,20 @@ class Run {
       result_.epoch_s.push_back(0);
     const Sample batch = loader.next().value_or(Sample());
     result_.data_wait_s += now() - start;
-    tell(&Callback::before_step);
-    progress_.examples = batch.input.size(0);
+    tell(&Callback::on_step_begin);
+    const auto [own, all] = loader.share();
+    progress_.examples = all;
+    const int64_t sent_before = bytes_sent();
     try {
-      const TensorList scores = train_(batch.input, batch.target);
+      const TensorList scores = train_(batch, static_cast<double>(own) / static_cast<double>(all));
       sync();
       progress_.step_scores = means_.add(scores, progress_.examples);
+    } catch (const OutOfMemory&) {
+      throw;
     } catch (const Error& error) {
       fail("fit: at step {}: {}", progress_.step + 1, error.what());
     }
+    result_.bytes_sent += bytes_sent() - sent_before;
     const double loss = progress_.step_scores.at("loss");
     if (!std::isfinite(loss)) {
       fail(
@@ -162,7 +215,7 @@ class Run {
     result_.step_losses.push_back(loss);
     result_.examples += progress_.examples;
     result_.validation.clear();
-    tell(&Callback::on_step);
+    tell(&Callback::on_step_end);
     result_.epoch_s.back() += now() - start;
   }
 
@@ -170,19 +223,20 @@ class Run {
     if (progress_.step / progress_.steps_per_epoch == progress_.epoch || !validate()) return;
     ++progress_.epoch;
     tell(&Callback::on_scores);
-    tell(&Callback::on_epoch);
+    tell(&Callback::on_epoch_end);
     result_.epochs.push_back(progress_.epoch_scores);
     means_.clear();
   }
 
   // False if it is interrupted.
   bool validate() {
-    if (is_interrupted(*options_)) return false;
+    confer();
+    if (progress_.is_interrupted) return false;
     progress_.epoch_scores = means_.get();
     const int64_t period =
         progress_.steps_per_epoch * std::max<int64_t>(options_->validate_every, 1);
-    const bool is_due =
-        progress_.step % period == 0 || progress_.step >= progress_.total_steps || progress_.stops;
+    const bool is_due = progress_.step % period == 0 || progress_.step >= progress_.total_steps ||
+                        progress_.should_stop;
     if (options_->validation != nullptr && is_due) {
       // Or a run that ended within an epoch would resume with other random numbers.
       const Tensor random_state = default_generator().state();
@@ -211,8 +265,10 @@ class Run {
                                          {"loader/seed", number(seed_)},
                                          {"loader/batch", number(step_batch(*options_))},
                                          {"loader/samples", number(data_->size())},
-                                         {"epoch_sums", Variable(tensor(means_.sums), false)},
+                                         {"epoch_samples", number(means_.sums.back())},
                                          {"random", default_generator().state()}};
+    for (size_t i = 0; i < means_.names().size(); ++i)
+      state.push_back({"epoch_sums/" + means_.names()[i], Variable(tensor(means_.sums[i]), false)});
     const auto add = [&](const std::string& prefix, const std::vector<nn::NamedVariable>& part) {
       for (const auto& [name, variable] : part) state.push_back({prefix + name, variable});
     };
@@ -222,11 +278,34 @@ class Run {
     return state;
   }
 
-  void resume() {
+  // Each rank then draws from a sequence of its own, so that dropout masks differ.
+  void copy_first_rank(std::vector<nn::NamedVariable> state) const {
+    for (const nn::NamedVariable& entry : model_->state()) state.push_back(entry);
+    std::string run =
+        fmt::format("{} {} {} {} {} {} {}", data_->size(), step_batch(*options_),
+                    progress_.total_steps, options_->shuffle, options_->validate_every,
+                    options_->validation != nullptr ? options_->validation->size() : 0,
+                    options_->reduce_dtype.value_or(f64));
+    for (const auto& [name, variable] : state) run += name + to_string(variable.spec());
+    if (!ranks_->all_equal(run))
+      fail(
+          "fit: the ranks differ in their model, optimizer, amount of data or options; give all "
+          "the same");
+    for (const auto& [name, variable] : state) variable.assign(ranks_->broadcast(variable));
+    if (is_first_rank()) return;
+    auto random = default_generator().state().value().to_vector<int64_t>();
+    random[0] = static_cast<int64_t>(detail::hash_mix(random[0], ranks_->rank()));
+    default_generator().state().assign(tensor(random));
+  }
+
+  // From the checkpoint if there is one, and from rank 0 if there are several.
+  void restore() {
     const std::vector<nn::NamedVariable> stored = state();
     UndoLog undo;
-    load_checkpoint(options_->resume, model_->state(), stored);
-    const auto value = [&](const char* name) {
+    if (!options_->resume.empty() && is_first_rank())
+      load_checkpoint(model_->state(), stored, options_->resume);
+    if (ranks_ != nullptr) copy_first_rank(stored);
+    const auto value = [&](const std::string& name) {
       return std::ranges::find(stored, name, &nn::NamedVariable::name)->variable.value();
     };
     const auto number = [&](const char* name) { return value(name).item<int64_t>(); };
@@ -245,13 +324,15 @@ class Run {
           step_batch(*options_));
     }
     seed_ = number("loader/seed");
-    means_.sums = value("epoch_sums").to_vector<double>();
+    for (size_t i = 0; i < means_.names().size(); ++i)
+      means_.sums[i] = value("epoch_sums/" + means_.names()[i]).item<double>();
+    means_.sums.back() = value("epoch_samples").item<double>();
   }
 
   void write_checkpoints() {
     for (const auto& [path, description] : std::exchange(progress_.checkpoints, {})) {
       try {
-        save_checkpoint(path, model_->state(), state(), description);
+        if (is_first_rank()) save_checkpoint(model_->state(), state(), path, description);
       } catch (const Error& error) {
         fail("fit: at step {}: {}", progress_.step, error.what());
       }
@@ -261,6 +342,7 @@ class Run {
   const nn::AnyModule* model_;
   const FitOptions* options_;
   const Dataset* data_;
+  const Communicator* ranks_;
   Step train_, evaluate_;
   Means means_;
   uint64_t seed_;
@@ -275,6 +357,8 @@ FitResult fit(const nn::AnyModule& model, const nn::Optimizer& optimizer, const 
               const Dataset& data, const FitOptions& options) {
   if (!loss || std::ranges::count(options.callbacks, nullptr) != 0)
     fail("fit: the loss or a callback is null");
+  if (!is_float(options.reduce_dtype.value_or(f32)))
+    fail("fit: cannot send gradients as {}; use a float dtype", options.reduce_dtype.value_or(f32));
   return Run({model, loss, options}, optimizer, data).run();
 }
 

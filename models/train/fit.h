@@ -7,6 +7,7 @@
 #include "tandem/models/nn/loss_scaler.h"
 #include "tandem/models/nn/optimizers.h"
 #include "tandem/models/nn/sequential.h"
+#include "tandem/models/parallel/communicator.h"
 #include "tandem/models/train/callback.h"
 #include "tandem/models/train/dataset.h"
 #include "tandem/ops/softmax.h"
@@ -25,7 +26,7 @@ class ScoreFunction : public std::function<Tensor(const Tensor& output, const Te
 
 struct FitOptions {
   Mode mode = Mode::graph;
-  int64_t batch = 32;
+  int64_t batch = 32;  ///< Of all ranks together.
   /// Training ends at the first of these to be reached; with neither, after one epoch. Both are
   /// totals, which count what a resumed run had done.
   std::optional<int64_t> epochs = std::nullopt;
@@ -50,6 +51,12 @@ struct FitOptions {
   std::filesystem::path resume = {};
   /// Ends the run after the present batch, with no validation. A signal handler may set it.
   const std::atomic<bool>* interrupt = nullptr;
+
+  /// The ranks that share each batch, such as `&mpi_world()`. All start from rank 0's state, and
+  /// only that one reads `resume`.
+  const Communicator* communicator = nullptr;
+  /// What gradients are rounded to on their way between ranks; f16 or bf16 halves the bytes.
+  std::optional<DType> reduce_dtype = std::nullopt;
 };
 
 /// Of this call alone, if it resumed another.
@@ -62,7 +69,8 @@ struct FitResult {
   std::vector<double> epoch_s;      ///< Without validation. The first and last may be partial.
   double wall_s = 0;
   double data_wait_s = 0;
-  int64_t examples = 0;
+  int64_t examples = 0;    ///< On all ranks.
+  int64_t bytes_sent = 0;  ///< That this rank gave to the steps' reductions.
   bool was_interrupted = false;
 };
 
@@ -72,7 +80,7 @@ FitResult fit(const nn::AnyModule& model, const nn::Optimizer& optimizer, const 
               const Dataset& data, const FitOptions& options = {});
 
 /// The loss and the metrics over all of `data`, in evaluation mode. Of the options it reads the
-/// mode, batch, workers, autocast and metrics.
+/// mode, batch, workers, autocast, metrics and communicator, and gives nothing once interrupted.
 Scores evaluate(const nn::AnyModule& model, const ScoreFunction& loss, const Dataset& data,
                 const FitOptions& options = {});
 

@@ -6,8 +6,8 @@
 #include <numeric>
 #include <thread>
 
-#include "tandem/runtime/hash.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/settings.h"
 
 namespace tandem {
@@ -30,6 +30,8 @@ class Loader::Queue {
       fail("Loader: got a first batch of {} and {} workers; use 0 or more, and 0 to {}",
            options.first_batch, options.workers, max_threads);
     }
+    if (options.rank < 0 || options.rank >= options.ranks)
+      fail("Loader: got rank {} of {}; count from 0", options.rank, options.ranks);
     for (int i = 0; i < options.workers; ++i)
       workers_.emplace_back([this](const std::stop_token& stop) { work(stop); });
     plan_ahead(2 * workers_.size());
@@ -38,23 +40,32 @@ class Loader::Queue {
   std::optional<Sample> next() {
     plan_ahead((2 * workers_.size()) + 1);
     if (results_.empty()) return std::nullopt;
-    std::future<Sample> result = std::move(results_.front());
+    std::future<Sample> result = std::move(results_.front().first);
+    share = results_.front().second;
     results_.pop_front();
     return result.get();
   }
+
+  BatchShare share;
 
  private:
   void plan_ahead(size_t count) {
     for (; results_.size() < count && planned_ / per_epoch_ < options_.epochs; ++planned_) {
       const uint64_t seed = detail::hash_mix(options_.seed, planned_ / per_epoch_);
       if (order_.empty() || planned_ % per_epoch_ == 0) order_ = order_for(seed);
-      const auto indices = std::vector(order_.begin() + start_of(planned_ % per_epoch_),
-                                       order_.begin() + start_of((planned_ % per_epoch_) + 1));
+      const int64_t start = start_of(planned_ % per_epoch_);
+      const int64_t size = start_of((planned_ % per_epoch_) + 1) - start;
+      const int64_t least = options_.batch / options_.ranks >= 2 ? 2 : 1;
+      const int64_t parts = std::clamp<int64_t>(size / least, 1, options_.ranks);
+      const int64_t part = options_.rank < parts ? options_.rank : 0;
+      const auto indices = std::vector(order_.begin() + start + (size * part / parts),
+                                       order_.begin() + start + (size * (part + 1) / parts));
       std::packaged_task task([this, indices, seed] {
         const DeviceScope on_host(cpu());
         return dataset_->batch(indices, seed);
       });
-      results_.push_back(task.get_future());
+      results_.emplace_back(task.get_future(),
+                            BatchShare{part == options_.rank ? std::ssize(indices) : 0, size});
       if (workers_.empty()) {
         task();
         continue;
@@ -96,7 +107,7 @@ class Loader::Queue {
   int64_t per_epoch_;
   int64_t planned_;
   std::vector<int64_t> order_;
-  std::deque<std::future<Sample>> results_;
+  std::deque<std::pair<std::future<Sample>, BatchShare>> results_;
 
   std::mutex mutex_;
   std::condition_variable_any has_task_;
@@ -110,5 +121,7 @@ Loader::Loader(const Dataset& dataset, const LoaderOptions& options)
 Loader::~Loader() = default;
 
 std::optional<Sample> Loader::next() { return queue_->next(); }
+
+BatchShare Loader::share() const { return queue_->share; }
 
 }  // namespace tandem

@@ -15,6 +15,16 @@ struct LoaderOptions {
   int64_t first_batch = 0;
   /// Threads that load ahead, two batches each. With 0, `next` does the work.
   int workers = 1;
+  /// Of each batch, it loads only this rank's share.
+  int rank = 0;
+  int ranks = 1;
+};
+
+/// Ranks split a batch evenly, and get two samples each where a whole batch allows that. So a short
+/// one may leave some out. They load rank 0's share again, to have something to run, with `own` 0.
+struct BatchShare {
+  int64_t own = 0;
+  int64_t all = 0;
 };
 
 /// Gives a dataset's batches, in an order that follows from the seed and the epoch alone. An
@@ -30,6 +40,9 @@ class Loader {
 
   /// Nothing after the last epoch. Throws what loading that batch threw.
   std::optional<Sample> next();
+
+  /// The samples of the batch that `next` gave last.
+  BatchShare share() const;
 
  private:
   class Queue;

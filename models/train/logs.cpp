@@ -10,7 +10,6 @@
 #include <thread>
 
 #include "tandem/models/io/internal/file.h"
-#include "tandem/runtime/backend.h"
 #include "tandem/runtime/internal/host.h"
 
 namespace tandem {
@@ -62,7 +61,7 @@ Json environment_variables() {
 // Of those in use.
 Json gpu_info() {
   if (default_device().is_cpu()) return {{"count", 0}};
-  return {{"count", 1}, {"model", backend_of(default_device()).name()}};
+  return {{"count", 1}, {"model", device_name(default_device())}};
 }
 
 Json machine_config() {
@@ -74,7 +73,7 @@ Json machine_config() {
   };
   return {{"cpu_info",
            {{"num_cores", std::thread::hardware_concurrency()},
-            {"cpu_info", detail::cpu_name()},
+            {"cpu_info", device_name(cpu())},
             {"mhz_per_cpu", number("/proc/cpuinfo", "cpu MHz")}}},
           {"gpu_info", gpu_info()},
           {"memory_total", memory("MemTotal")},

@@ -4,7 +4,7 @@
 #include <ostream>
 
 #include "tandem/runtime/internal/format.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem {
 namespace {
@@ -45,7 +45,7 @@ void ProgressBar::on_begin(FitProgress& /*progress*/) {
   steps_ = examples_ = 0;
 }
 
-void ProgressBar::on_step(FitProgress& progress) {
+void ProgressBar::on_step_end(FitProgress& progress) {
   ++steps_;
   examples_ += progress.examples;
   if (steps_ > 1 && seconds_since(shown_) < (is_terminal_ ? 0.1 : 10)) return;
@@ -78,7 +78,7 @@ void ExamplesPerSecond::on_begin(FitProgress& /*progress*/) {
   examples_ = 0;
 }
 
-void ExamplesPerSecond::on_step(FitProgress& progress) {
+void ExamplesPerSecond::on_step_end(FitProgress& progress) {
   examples_ += progress.examples;
   const double latest = seconds_since(std::exchange(previous_, Clock::now()));
   writer_->scalar("average_examples_per_sec",
@@ -87,7 +87,7 @@ void ExamplesPerSecond::on_step(FitProgress& progress) {
                   progress.step);
 }
 
-void LogMetrics::on_step(FitProgress& progress) {
+void LogMetrics::on_step_end(FitProgress& progress) {
   for (const auto& [name, value] : progress.step_scores)
     writer_->scalar("train_" + name, value, progress.step);
 }
@@ -100,7 +100,7 @@ void LogMetrics::on_scores(FitProgress& progress) {
   }
 }
 
-void LogToTensorBoard::on_step(FitProgress& progress) {
+void LogToTensorBoard::on_step_end(FitProgress& progress) {
   Scores scalars = progress.step_scores;
   scalars["learning_rate"] = progress.optimizer.learning_rate().value().item<double>();
   if (progress.scaler != nullptr) scalars["loss_scale"] = progress.scaler->current_scale();

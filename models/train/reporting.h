@@ -11,7 +11,7 @@ namespace tandem {
 
 /// Shows the rate, the time left and the epoch's mean scores. On a terminal it redraws one line;
 /// otherwise it prints one every ten seconds. Each epoch's scores get a line of their own.
-class ProgressBar final : public Callback {
+class ProgressBar final : public Reporter {
  public:
   /// `stream` must outlive this.
   explicit ProgressBar(std::ostream& stream, bool is_terminal = false)
@@ -21,7 +21,7 @@ class ProgressBar final : public Callback {
   ProgressBar& operator=(const ProgressBar&) = delete;
 
   void on_begin(FitProgress& progress) override;
-  void on_step(FitProgress& progress) override;
+  void on_step_end(FitProgress& progress) override;
   void on_scores(FitProgress& progress) override;
   void on_end(FitProgress& /*progress*/) override { erase(); }
 
@@ -37,12 +37,12 @@ class ProgressBar final : public Callback {
 
 /// Each step, logs `current_examples_per_sec`, since the step before, and
 /// `average_examples_per_sec`, since the run began. Both count tracing and validation.
-class ExamplesPerSecond final : public Callback {
+class ExamplesPerSecond final : public Reporter {
  public:
   explicit ExamplesPerSecond(std::shared_ptr<ScalarWriter> writer) : writer_(std::move(writer)) {}
 
   void on_begin(FitProgress& progress) override;
-  void on_step(FitProgress& progress) override;
+  void on_step_end(FitProgress& progress) override;
 
  private:
   std::shared_ptr<ScalarWriter> writer_;
@@ -52,11 +52,11 @@ class ExamplesPerSecond final : public Callback {
 
 /// Logs each step's own scores as `train_loss` and so on. After an epoch it logs the epoch's means
 /// under those names too, and the validation scores as plain `loss` and so on.
-class LogMetrics final : public Callback {
+class LogMetrics final : public Reporter {
  public:
   explicit LogMetrics(std::shared_ptr<ScalarWriter> writer) : writer_(std::move(writer)) {}
 
-  void on_step(FitProgress& progress) override;
+  void on_step_end(FitProgress& progress) override;
   void on_scores(FitProgress& progress) override;
 
  private:
@@ -65,13 +65,13 @@ class LogMetrics final : public Callback {
 
 /// Logs each step's own `loss` and metrics, `learning_rate` and any `loss_scale`. After an epoch it
 /// logs `epoch_loss`, `val_loss` and so on.
-class LogToTensorBoard final : public Callback {
+class LogToTensorBoard final : public Reporter {
  public:
   explicit LogToTensorBoard(std::shared_ptr<TensorBoardWriter> writer)
       : writer_(std::move(writer)) {}
 
   void on_begin(FitProgress& progress) override { writer_->restart_at(progress.step + 1); }
-  void on_step(FitProgress& progress) override;
+  void on_step_end(FitProgress& progress) override;
   void on_scores(FitProgress& progress) override;
 
  private:

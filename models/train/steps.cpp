@@ -4,7 +4,7 @@
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/view.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::detail {
 namespace {
@@ -29,6 +29,27 @@ PoolVector<Sample> parts_of(const Sample& whole, int64_t batch) {
   return parts;
 }
 
+// One reduction takes the gradients and the scores, and also averages what the forward pass wrote,
+// such as batch norm's statistics. So all ranks keep the same state.
+void reduce(const Communicator& ranks, std::optional<DType> sent_as, double share,
+            TensorList& gradients, TensorList& scores, PoolVector<UndoLog::Entry> written) {
+  std::erase_if(written, [](const auto& entry) { return !is_float(entry.variable.dtype()); });
+  const NoGrad no_grad;
+  TensorList own;
+  for (const Tensor& gradient : gradients)
+    own.push_back(gradient.defined() && sent_as ? cast(gradient, *sent_as) : gradient);
+  own.insert(own.end(), scores.begin(), scores.end());
+  for (const auto& entry : written) own.push_back(widened(entry.variable) * share);
+  const TensorList sums = ranks.all_reduce(own);
+  auto sum = sums.begin();
+  for (Tensor& gradient : gradients) {
+    if (gradient.defined()) gradient = cast(*sum, gradient.dtype());
+    ++sum;
+  }
+  for (Tensor& score : scores) score = *sum++;
+  for (const auto& entry : written) entry.variable.assign(cast(*sum++, entry.variable.dtype()));
+}
+
 }  // namespace
 
 TensorList Steps::evaluate(const Sample& batch) const {
@@ -43,22 +64,30 @@ TensorList Steps::evaluate(const Sample& batch) const {
   return scores;
 }
 
-TensorList Steps::train(const nn::Optimizer& optimizer, const Sample& batch) const {
+TensorList Steps::train(const nn::Optimizer& optimizer, const Sample& batch, double share) const {
   const std::optional<nn::LossScaler>& scaler = options.scaler;
   std::optional<UndoLog> undo;
   if (scaler && scaler->is_dynamic()) undo.emplace();
 
+  const Communicator* ranks = ranks_of(options);
+  std::optional<UndoLog> written;
+  if (ranks != nullptr) written.emplace();
+
   TensorList scores;
   TensorList gradients;
-  for (const Sample& part : parts_of(batch, options.batch)) {
+  for (const Sample& part :
+       parts_of(batch, ceil_div(options.batch, ranks != nullptr ? ranks->size() : 1))) {
     Tape tape;
     TensorList own = evaluate(part);
-    const double share =
-        static_cast<double>(part.input.size(0)) / static_cast<double>(batch.input.size(0));
-    for (Tensor& score : own) score = share == 1 ? score : score * share;
+    const double weight =
+        share * static_cast<double>(part.input.size(0)) / static_cast<double>(batch.input.size(0));
+    for (Tensor& score : own) score = weight == 1 && ranks == nullptr ? score : score * weight;
     nn::accumulate(gradients, optimizer.gradients(tape, scaler ? scaler->scale(own[0]) : own[0]));
     nn::accumulate(scores, own);
   }
+
+  if (written) reduce(*ranks, options.reduce_dtype, share, gradients, scores, written->take());
+  written.reset();
 
   nn::LossScaler::Unscaled found{std::move(gradients), {}};
   if (scaler) found = scaler->unscale(found.gradients);

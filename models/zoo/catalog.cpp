@@ -6,6 +6,7 @@
 #include "tandem/models/io/safetensors.h"
 #include "tandem/models/zoo/classifiers.h"
 #include "tandem/models/zoo/densenet.h"
+#include "tandem/models/zoo/internal/limits.h"
 #include "tandem/models/zoo/resnet.h"
 #include "tandem/models/zoo/small.h"
 #include "tandem/models/zoo/yolo.h"
@@ -101,6 +102,9 @@ ModelSize stored_size(const ModelInfo& info, const std::filesystem::path& path) 
   if (head != file.tensors.end() && head->second.rank() > 0)
     size.classes = info.is_classifier() ? head->second.size(0)
                                         : std::max<int64_t>((head->second.size(0) / 3) - 5, 1);
+  if (size.classes < 1 || size.classes > max_classes)
+    fail("{}: has weights for {} classes; a model has 1 to {}", path.string(), size.classes,
+         max_classes);
   const auto read = [&](const char* name, int64_t& value, int64_t most) {
     const auto found = stored.settings.find(name);
     if (found == stored.settings.end()) return;

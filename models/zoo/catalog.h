@@ -20,8 +20,6 @@ struct Preprocessing {
   friend bool operator==(const Preprocessing&, const Preprocessing&) = default;
 };
 
-inline constexpr int64_t max_image_side = 16384;
-
 struct ModelSize {
   int64_t channels;  ///< A model whose usual input has 3 takes only 3.
   Size2d image;

@@ -64,8 +64,8 @@ template Tensor Gpt::Block::forward(const Tensor&) const;
 template Tensor Gpt::Block::forward(const Tensor&, const KeyValueCache&, const Tensor&) const;
 
 Gpt::Gpt(const GptOptions& options)
-    : wte(options.tokens, options.width, {.init = small_normal}),
-      wpe(options.positions, options.width, {.init = small_normal}),
+    : wte(options.vocab_size, options.width, {.init = small_normal}),
+      wpe(options.max_positions, options.width, {.init = small_normal}),
       ln_f(options.width) {
   for (int64_t i = 0; i < options.layers; ++i) h.emplace_back(options);
 }

@@ -7,8 +7,8 @@ namespace tandem::zoo {
 
 /// By default, those of `gpt-tiny`.
 struct GptOptions {
-  int64_t tokens = 256;
-  int64_t positions = 128;
+  int64_t vocab_size = 256;
+  int64_t max_positions = 128;
   int64_t width = 128;
   int64_t layers = 4;
   int64_t heads = 4;

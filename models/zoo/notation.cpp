@@ -64,7 +64,7 @@ Conv2d conv_layer(int64_t in, int64_t out, Size2d kernel, int64_t groups, const 
                 .groups = groups,
                 .bias = false,
                 .init = style.init,
-                .pads_same = !style.padding});
+                .same_padding = !style.padding});
   if (style.bias) layer.bias.emplace(init::constant({out}, 0, f32));
   return layer;
 }

@@ -15,7 +15,7 @@ using Top = ResNetOptions::Top;
 
 Conv2d conv(const ResNetOptions& options, int64_t in, int64_t out, int64_t size,
             int64_t stride = 1) {
-  const init::Initializer init = options.origin == torchvision ? init::kaiming_normal
+  const init::Initializer init = options.origin == torchvision ? init::he_normal_fan_out
                                  : options.origin == keras     ? init::he_normal
                                                                : init::glorot_uniform;
   Conv2d layer(in, out, size, {.stride = stride, .padding = size / 2, .bias = false, .init = init});
@@ -73,7 +73,7 @@ struct ResidualBlock : Module<ResidualBlock> {
 ResNet::ResNet(const ResNetOptions& options)
     : options(options), conv1(conv(options, 3, 64, 7, 2)), bn1(norm(options, 64)) {
   if (options.top == Top::logits) fc.emplace(512 * expansion(options), options.classes);
-  if (options.origin == tensorflow) conv1.pads_same = true;
+  if (options.origin == tensorflow) conv1.same_padding = true;
   int64_t channels = 64;
   for (size_t stage = 0; stage < layers.size(); ++stage) {
     const int64_t width = int64_t{64} << stage;

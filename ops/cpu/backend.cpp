@@ -6,8 +6,10 @@
 #include "tandem/ops/cpu/gemm.h"
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/winograd.h"
-#include "tandem/ops/fused.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/internal/fused.h"
+#include "tandem/ops/internal/kernels.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/pool.h"
@@ -58,9 +60,7 @@ KernelPtr also_16_bits(const KernelRequest& request) {
   return prepare_widened(request, Wide);
 }
 
-void install(PrepareKernel prepare, std::initializer_list<const Op*> ops) {
-  for (const Op* op : ops) op->kernels[static_cast<size_t>(DeviceKind::cpu)] = prepare;
-}
+constexpr auto* install = install_on<DeviceKind::cpu>;
 
 }  // namespace
 

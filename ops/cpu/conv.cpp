@@ -6,10 +6,15 @@
 
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/patches.h"
-#include "tandem/runtime/hash.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/hash.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 namespace {
+
+constexpr int64_t max_phases = 65536;
 
 struct Progression {
   int64_t first, step;
@@ -64,6 +69,12 @@ struct ConvPlan {
     const auto phases_of = [&](const PatchAxis& axis) {
       return is_gradient ? gradient_phases(axis) : std::vector{PhaseAxis{axis}};
     };
+    if (is_gradient && std::min(forward.y.stride, forward.y.source_size) *
+                               std::min(forward.x.stride, forward.x.source_size) >
+                           max_phases) {
+      fail("{}: the strides are {} and {}; their product may be {}", request.op.name,
+           forward.y.stride, forward.x.stride, max_phases);
+    }
     for (const PhaseAxis& y : phases_of(forward.y)) {
       for (const PhaseAxis& x : phases_of(forward.x)) {
         const Patches patches =

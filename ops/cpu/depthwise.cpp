@@ -2,7 +2,7 @@
 // compiles this file once per instruction set.
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/patches.h"
-#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/hash.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -10,6 +10,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 #include "tandem/ops/cpu/finish_vectors.h"
+#include "tandem/ops/internal/attributes.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();

@@ -1,6 +1,7 @@
 // A contraction's epilogue, as its CPU kernels see it. finish_vectors.h applies it to registers.
 #pragma once
 
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/epilogue.h"
 
 namespace tandem::cpu_backend {

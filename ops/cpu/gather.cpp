@@ -1,7 +1,8 @@
 // Gather and scatter-add: the same walk over the indices, in opposite directions.
 #include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/cpu/loops.h"
+#include "tandem/ops/cpu/strided_copy.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/attributes.h"
 
 namespace tandem::cpu_backend {
 namespace {

@@ -7,6 +7,7 @@
 
 #include "tandem/ops/cpu/finish.h"
 #include "tandem/ops/cpu/tasks.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 
@@ -147,7 +148,7 @@ class Tiling {
   Tiling(int64_t products, int64_t rows, int64_t columns, int64_t depth, int threads);
 
   int parts() const { return parts_; }
-  int64_t depth() const { return depth_; }
+
   int64_t panel_stride() const { return depth_ * width_; }
   int64_t panels() const { return ceil_div(columns_, width_); }
   /// Elements that one thread needs to stage a block of A, as it is or transposed.

@@ -11,6 +11,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 #include "tandem/ops/cpu/finish_vectors.h"
+#include "tandem/runtime/internal/rounding.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();

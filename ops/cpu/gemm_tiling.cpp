@@ -1,4 +1,5 @@
 #include "tandem/ops/cpu/gemm.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 

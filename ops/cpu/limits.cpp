@@ -1,5 +1,5 @@
 // Highway compiles this file once per instruction set.
-#include "tandem/ops/limits.h"
+#include "tandem/ops/internal/limits.h"
 
 #include <chrono>
 
@@ -60,6 +60,7 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 #include "tandem/ops/create.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem {
 namespace cpu_backend {

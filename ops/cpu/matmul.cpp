@@ -2,8 +2,9 @@
 
 #include "tandem/ops/cpu/gemm.h"
 #include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/cpu/loops.h"
-#include "tandem/runtime/hash.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/internal/loops.h"
+#include "tandem/runtime/internal/hash.h"
 
 namespace tandem::cpu_backend {
 namespace {

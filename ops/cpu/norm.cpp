@@ -3,6 +3,7 @@
 
 #include "tandem/ops/cpu/channel_sums.h"
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {

@@ -6,8 +6,10 @@
 #include "tandem/ops/conv.h"
 #include "tandem/ops/cpu/gemm.h"
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/matmul.h"
-#include "tandem/runtime/hash.h"
+#include "tandem/runtime/internal/hash.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -225,7 +227,7 @@ class Convolution {
 
 }  // namespace
 
-KernelPtr prepare_with_onednn(const KernelRequest& request) {
+KernelPtr prepare_with_onednn(const KernelRequest& request) try {
   const Spec& first = request.inputs[0];
   const Spec& second = request.inputs[1];
   const Spec& result = request.outputs[0];
@@ -237,6 +239,8 @@ KernelPtr prepare_with_onednn(const KernelRequest& request) {
   if (!second.is_row_major()) return nullptr;
   if (&request.op == &ops::conv2d) return Convolution(request, first, second, result).forward();
   return Convolution(request, result, second, first).input_gradient();
+} catch (const dnnl::error&) {
+  return nullptr;  // It refuses these sizes, so our own kernel takes them.
 }
 
 }  // namespace tandem::cpu_backend

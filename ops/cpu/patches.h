@@ -5,6 +5,8 @@
 #include "tandem/ops/conv.h"
 #include "tandem/ops/cpu/gemm.h"
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 

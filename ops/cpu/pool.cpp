@@ -3,6 +3,7 @@
 
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/pool.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {

@@ -4,6 +4,8 @@
 #include <numbers>
 
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/runtime/internal/philox.h"
+#include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {

@@ -3,7 +3,8 @@
 #include <limits>
 
 #include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/cpu/loops.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/internal/loops.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {

@@ -1,7 +1,8 @@
 // Kernels that move whole slices along one axis.
 #include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/cpu/loops.h"
+#include "tandem/ops/cpu/strided_copy.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/runtime/core_ops.h"
 
 namespace tandem::cpu_backend {

@@ -26,7 +26,7 @@ KernelPtr prepare_suppression(const KernelRequest& request) {
     for (int64_t image = 0; image < shape[0]; ++image) {
       const float* boxes = buffers.in<float>(0) + (image * shape[1] * 4);
       const float* scores = buffers.in<float>(1) + (image * count);
-      int64_t* const kept = buffers.out<int64_t>() + (image * options.most);
+      int64_t* const kept = buffers.out<int64_t>() + (image * options.max_detections);
       int32_t* end = heap;
       for (int32_t i = 0; i < count; ++i) {
         if (scores[i] > static_cast<float>(options.score_threshold)) *end++ = i;
@@ -36,7 +36,7 @@ KernelPtr prepare_suppression(const KernelRequest& request) {
       };
       std::make_heap(heap, end, is_worse);
       int64_t found = 0;
-      while (end != heap && found < options.most) {
+      while (end != heap && found < options.max_detections) {
         std::pop_heap(heap, end--, is_worse);
         const auto suppresses = [&, next = int64_t{*end}](int64_t other) {
           return other % classes == next % classes &&
@@ -45,7 +45,7 @@ KernelPtr prepare_suppression(const KernelRequest& request) {
         };
         if (std::none_of(kept, kept + found, suppresses)) kept[found++] = *end;
       }
-      std::fill(kept + found, kept + options.most, -1);
+      std::fill(kept + found, kept + options.max_detections, -1);
     }
   };
   return make_kernel(body, count * int64_t{sizeof(int32_t)});

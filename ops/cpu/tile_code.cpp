@@ -1,6 +1,7 @@
 #include "tandem/ops/cpu/tile_code.h"
 
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/internal/fused.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 

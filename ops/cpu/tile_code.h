@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tandem/ops/cpu/stages.h"
-#include "tandem/ops/fused.h"
+#include "tandem/ops/internal/fused.h"
 
 namespace tandem::cpu_backend {
 

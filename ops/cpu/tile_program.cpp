@@ -1,12 +1,13 @@
 // Runs elementwise ops, alone or fused. The output is cut into tiles that fit in L1; for each tile,
 // inputs that are not contiguous in it are gathered, and then the routines run one after another.
 #include <cstring>
-#include <limits>
 
 #include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/cpu/loops.h"
 #include "tandem/ops/cpu/tile_code.h"
+#include "tandem/ops/internal/fused.h"
+#include "tandem/ops/internal/loops.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {

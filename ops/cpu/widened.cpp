@@ -1,15 +1,14 @@
 // 16-bit matmuls, convolutions, pools and channel sums, emulated: the operands are widened into the
 // workspace, the f32 kernel runs, and its results are rounded once.
 #include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/fused.h"
+#include "tandem/ops/internal/fused.h"
+#include "tandem/ops/internal/kernels.h"
 #include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/hash.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/hash.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 namespace {
-
-using SharedKernel = std::shared_ptr<const Kernel>;
 
 // Casts by way of `rounding`.
 SharedKernel conversion(const KernelRequest& like, const Spec& from, DType rounding,
@@ -25,10 +24,6 @@ SharedKernel conversion(const KernelRequest& like, const Spec& from, DType round
                         Attrs::of(FusedAttrs{&program}),
                         like.threads,
                         like.settings});
-}
-
-void convert(const Kernel& kernel, const void* source, void* target) {
-  kernel.run({&source, &target, nullptr});
 }
 
 Packing converting_first(const SharedKernel& widen, const Spec& wide, const Packing& packing,

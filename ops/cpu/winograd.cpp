@@ -2,7 +2,9 @@
 // with the filters mirrored and their channel axes swapped.
 #include "tandem/ops/cpu/winograd.h"
 
-#include "tandem/runtime/hash.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/runtime/internal/hash.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend::winograd {
 namespace {

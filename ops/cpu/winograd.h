@@ -6,6 +6,7 @@
 
 #include "tandem/ops/conv.h"
 #include "tandem/ops/cpu/gemm.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend::winograd {
 

@@ -1,6 +1,8 @@
 // The weight gradient by Winograd's method. A thread takes a block of tiles through both transforms
 // and the products at once, so the points stay in its cache.
 #include "tandem/ops/cpu/winograd.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend::winograd {
 namespace {

@@ -21,7 +21,12 @@ tandem_library(tandem_cuda cuda $<TARGET_OBJECTS:cuda_objects>)
 target_link_libraries(tandem_cuda PUBLIC tandem
   PRIVATE fmt::fmt CUDA::cudart CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
 set_target_properties(tandem_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-if(NOT BUILD_SHARED_LIBS)
-  # The core's reference to it is weak, which takes nothing from an archive.
-  target_link_options(tandem_cuda INTERFACE LINKER:-u,tandem_open_cuda)
+tandem_plugin(tandem_cuda tandem_open_cuda)
+
+if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+  target_compile_definitions(cuda_objects PUBLIC TANDEM_NCCL=1)
+  target_include_directories(cuda_objects SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
+  target_link_libraries(tandem_cuda PRIVATE ${NCCL_LIBRARY})
+else()
+  message(STATUS "Tandem: no NCCL was found, so GPUs cannot train together")
 endif()

@@ -2,6 +2,8 @@
 #include "tandem/ops/conv.h"
 #include "tandem/ops/cuda/kernels.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/fused.h"
+#include "tandem/ops/internal/kernels.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/pool.h"
@@ -15,9 +17,7 @@
 namespace tandem::cuda_backend {
 namespace {
 
-void install(PrepareKernel prepare, std::initializer_list<const Op*> ops) {
-  for (const Op* op : ops) op->kernels[static_cast<size_t>(DeviceKind::cuda)] = prepare;
-}
+constexpr auto* install = install_on<DeviceKind::cuda>;
 
 void install_kernels() {
   install_expressions();

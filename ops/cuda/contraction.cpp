@@ -1,8 +1,10 @@
 #include "tandem/ops/cuda/contraction.h"
 
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/epilogue.h"
-#include "tandem/runtime/hash.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/ops/internal/fused.h"
+#include "tandem/runtime/internal/hash.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cuda_backend {
 namespace {
@@ -11,7 +13,7 @@ namespace {
 Spec along_channels(const KernelRequest& request) {
   const Spec& output = request.outputs[0];
   const int axis = resolve_axis(
-      "bias", request.op.contraction.value_or(Contraction()).output_channel_axis, output);
+      "bias", request.op.contraction.value_or(detail::Contraction()).output_channel_axis, output);
   Shape shape = Shape::filled(output.rank(), 1);
   shape[axis] = output.shape()[axis];
   return {output.dtype(), shape, output.device()};

@@ -1,6 +1,7 @@
 // The three convolution ops through cuDNN.
 #include "tandem/ops/cuda/contraction.h"
 #include "tandem/ops/cuda/conv_plan.h"
+#include "tandem/ops/internal/attributes.h"
 
 namespace tandem::cuda_backend {
 namespace {

@@ -4,6 +4,7 @@
 #include <cudnn_graph.h>
 
 #include "tandem/ops/conv.h"
+#include "tandem/ops/internal/attributes.h"
 
 namespace tandem::cuda_backend {
 

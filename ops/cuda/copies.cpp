@@ -4,6 +4,7 @@
 #include "tandem/ops/cuda/kernels.h"
 #include "tandem/ops/cuda/launch.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/attributes.h"
 
 namespace tandem::cuda_backend {
 namespace {

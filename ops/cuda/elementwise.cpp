@@ -5,6 +5,7 @@
 #include "tandem/ops/compare.h"
 #include "tandem/ops/cuda/kernels.h"
 #include "tandem/ops/cuda/launch.h"
+#include "tandem/ops/internal/fused.h"
 #include "tandem/ops/math.h"
 #include "tandem/runtime/core_ops.h"
 

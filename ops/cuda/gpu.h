@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tandem/ops/cuda/memory.h"
-#include "tandem/runtime/backend.h"
+#include "tandem/runtime/internal/backend.h"
 
 namespace tandem::cuda_backend {
 
@@ -52,6 +52,8 @@ class Gpu final : public Backend {
   void synchronize() override;
   double time(const std::function<void()>& work) override;
   std::function<void()> capture(const std::function<void()>& work) override;
+  std::unique_ptr<detail::DeviceGroup> join(int rank, int size,
+                                            const HostSum& sum_on_host) override;
   KernelPtr prepare_elementwise(const KernelRequest& request) override;
 
  private:

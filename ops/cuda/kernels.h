@@ -2,11 +2,10 @@
 #pragma once
 
 #include "tandem/ops/cuda/gpu.h"
-#include "tandem/ops/fused.h"
+#include "tandem/ops/internal/fused.h"
+#include "tandem/ops/internal/kernels.h"
 
 namespace tandem::cuda_backend {
-
-using SharedKernel = std::shared_ptr<const Kernel>;
 
 /// Fills Op::expression of the built-in elementwise ops.
 void install_expressions();
@@ -17,10 +16,6 @@ KernelPtr prepare_program(Gpu& gpu, const Program& program, std::span<const Spec
 
 /// From one input to a dense output of any dtype and memory order, to which it broadcasts.
 SharedKernel conversion(Gpu& gpu, const Spec& from, const Spec& to);
-
-inline void convert(const Kernel& kernel, const void* source, void* target) {
-  kernel.run({&source, &target, nullptr});
-}
 
 KernelPtr prepare_sum(const KernelRequest& request);
 /// max, min, argmax, argmin and top_indices.

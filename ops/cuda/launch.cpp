@@ -1,7 +1,7 @@
 #include "tandem/ops/cuda/launch.h"
 
 #include "tandem/ops/cuda/compiler.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cuda_backend {
 

@@ -1,13 +1,11 @@
 // Our own kernels, from the host's side.
 #pragma once
 
-#include "tandem/ops/cpu/loops.h"
 #include "tandem/ops/cuda/device/params.h"
 #include "tandem/ops/cuda/gpu.h"
+#include "tandem/ops/internal/loops.h"
 
 namespace tandem::cuda_backend {
-
-using cpu_backend::Loops;
 
 /// The element's type in device source.
 const char* type_name(DType dtype);

@@ -6,6 +6,7 @@
 
 #include "tandem/ops/cuda/contraction.h"
 #include "tandem/ops/cuda/launch.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/epilogue.h"
 
 namespace tandem::cuda_backend {

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "tandem/runtime/internal/pool.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cuda_backend {
 namespace {
@@ -14,8 +14,8 @@ size_t block_bytes(size_t bytes) {
 
 }  // namespace
 
-void* BlockCache::allocate(size_t bytes) {
-  bytes = block_bytes(bytes);
+void* BlockCache::allocate(size_t asked) {
+  const size_t bytes = block_bytes(asked);
   const std::scoped_lock lock(mutex_);
   void* block = nullptr;
   if (std::vector<void*>& list = cached_[bytes]; !list.empty()) {
@@ -32,10 +32,8 @@ void* BlockCache::allocate(size_t bytes) {
     }
     if (status == cudaErrorMemoryAllocation) {
       cudaGetLastError();
-      fail(
-          "out of memory on cuda:{}: asked for {} bytes with {} in use; use a smaller batch or "
-          "shape",
-          gpu_, bytes, stats_.in_use_bytes);
+      detail::throw_out_of_memory(asked, stats_.in_use_bytes,
+                                  {DeviceKind::cuda, static_cast<uint8_t>(gpu_)});
     }
     check(status, "cudaMalloc");
     ++stats_.system_allocations;

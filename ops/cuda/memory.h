@@ -15,7 +15,7 @@ class BlockCache {
  public:
   BlockCache(int gpu, cudaStream_t stream) : gpu_(gpu), stream_(stream) {}
 
-  void* allocate(size_t bytes);
+  void* allocate(size_t asked);
   void deallocate(void* block, size_t bytes);
   MemoryStats stats();
   void reset_peak();

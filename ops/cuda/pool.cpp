@@ -2,6 +2,7 @@
 
 #include "tandem/ops/cuda/kernels.h"
 #include "tandem/ops/cuda/launch.h"
+#include "tandem/ops/internal/attributes.h"
 
 namespace tandem::cuda_backend {
 

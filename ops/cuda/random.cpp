@@ -2,7 +2,7 @@
 
 #include "tandem/ops/cuda/kernels.h"
 #include "tandem/ops/cuda/launch.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cuda_backend {
 

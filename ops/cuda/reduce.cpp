@@ -7,12 +7,14 @@
 #include "tandem/ops/cuda/kernels.h"
 #include "tandem/ops/cuda/launch.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/internal/fused.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/sequence.h"
 #include "tandem/ops/softmax.h"
 #include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/parallel.h"
+#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cuda_backend {
 namespace {

@@ -19,7 +19,7 @@ KernelPtr prepare_suppression(const KernelRequest& request) {
         reinterpret_cast<int*>(buffers.workspace),
         shape[1],
         shape[2],
-        options.most,
+        options.max_detections,
         std::bit_cast<unsigned>(static_cast<float>(options.score_threshold)),
         std::bit_cast<unsigned>(static_cast<float>(options.iou_threshold))};
     suppress.launch(&params, dim3(shape[0]),

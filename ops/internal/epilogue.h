@@ -5,6 +5,7 @@
 
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/attributes.h"
 
 namespace tandem::detail {
 

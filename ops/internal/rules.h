@@ -28,7 +28,7 @@ inline void require_image(const char* op, const Spec& x) {
 inline Tensor widened(const Tensor& x) { return cast(x, compute_dtype(x.dtype())); }
 
 /// The memory order that image kernels take `x` in, and give their results in. It has the channels
-/// innermost, unless `x` is on a GPU, and row-major and not that.
+/// innermost, except that a GPU keeps a row-major input's order.
 inline Dims image_order(const Spec& x) {
   Dims order = all_axes(x.rank());
   order.erase(1);

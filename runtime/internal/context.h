@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "tandem/runtime/dispatch.h"
-#include "tandem/runtime/listener.h"
+#include "tandem/runtime/internal/listener.h"
 #include "tandem/runtime/settings.h"
 
 namespace tandem {

@@ -13,8 +13,11 @@ void execute(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> 
 /// is its sole owner.
 void execute_in_place(const Op& op, Inputs inputs, const Attrs& attrs);
 
-/// Waits for the inputs, packs one if asked, and runs the kernel with a workspace.
+/// Waits for the inputs, packs one if asked, and runs the kernel with a workspace: by default, a
+/// new one.
 void run_kernel(const char* name, const Kernel& kernel, Inputs inputs,
-                std::span<const Tensor> outputs);
+                std::span<const Tensor> outputs, std::byte* workspace = nullptr);
+
+void require_no_nan(const Op& op, Inputs inputs, std::span<const Tensor> outputs);
 
 }  // namespace tandem::detail

@@ -6,8 +6,8 @@
 #include <memory>
 #include <vector>
 
-#include "tandem/runtime/hash.h"
 #include "tandem/runtime/internal/context.h"
+#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/op.h"
 
 namespace tandem::detail {

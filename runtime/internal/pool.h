@@ -6,6 +6,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#if TANDEM_SANITIZE
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace tandem::detail {
 
 /// Classes are 64 bytes apart up to 512, then four to each doubling.
@@ -33,20 +37,31 @@ struct LocalLists {
 
 [[gnu::tls_model("initial-exec")]] extern constinit thread_local LocalLists local_lists;
 
-void* allocate_shared(size_t index);
+void* allocate_shared(size_t asked);
 void deallocate_shared(void* block, size_t index) noexcept;
+
+/// Tells AddressSanitizer that only a block's first `bytes` may be used.
+inline void* fenced(void* block, [[maybe_unused]] size_t index, [[maybe_unused]] size_t bytes) {
+#if TANDEM_SANITIZE
+  ASAN_POISON_MEMORY_REGION(block, class_bytes(index));
+  ASAN_UNPOISON_MEMORY_REGION(block, bytes);
+#endif
+  return block;
+}
 
 inline void* pool_allocate(size_t bytes) {
   const size_t index = size_class(bytes);
-  if (index >= local_classes || local_lists.heads[index] == nullptr) return allocate_shared(index);
+  if (index >= local_classes || local_lists.heads[index] == nullptr)
+    return fenced(allocate_shared(bytes), index, bytes);
   FreeBlock* block = local_lists.heads[index];
   local_lists.heads[index] = block->next;
   ++local_lists.room[index];
-  return block;
+  return fenced(block, index, bytes);
 }
 
 inline void pool_deallocate(void* block, size_t bytes) noexcept {
   const size_t index = size_class(bytes);
+  fenced(block, index, sizeof(FreeBlock));
   if (index >= local_classes || local_lists.room[index] == 0) {
     deallocate_shared(block, index);
     return;

@@ -57,6 +57,8 @@ class Workspace {
   void* data_;
 };
 
+Tensor make_borrowed(const void* values, const Spec& spec, std::shared_ptr<const void> owner);
+
 /// A tensor with no values: `storage` is traced or shapes_only.
 Tensor make_placeholder(Storage storage, const Spec& spec);
 

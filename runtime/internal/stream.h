@@ -42,6 +42,7 @@ class Stream {
     const Kernel* kernel;
     std::shared_ptr<const void> owner;
     TensorList operands;  // The inputs, then the outputs.
+    Tensor workspace;  // The caller allocates it, so that too large a one fails before any assign.
     size_t inputs;
     int64_t bytes;
     Settings settings;

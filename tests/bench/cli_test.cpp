@@ -1,3 +1,4 @@
+#include "tandem/ops/internal/registry.h"
 #include "tandem/tests/bench/program.h"
 #include "tandem/tests/support/png_writer.h"
 

@@ -9,9 +9,9 @@ void write_squares(const ScratchFolder& folder) {
   for (int64_t i = 0; i < 9; ++i) {
     const int64_t left = 8 + (12 * i);
     const int64_t top = 4 + (i * 7 % 30);
-    const Tensor colour =
+    const Tensor color =
         td::cast(td::tensor({i % 2 == 0 ? 255 : 0, i % 2 == 0 ? 0 : 255, 0}), td::u8);
-    const Tensor square = td::pad(td::broadcast_to(colour, {24, 24, 3}),
+    const Tensor square = td::pad(td::broadcast_to(color, {24, 24, 3}),
                                   {{top, 40 - top}, {left, 104 - left}, {0, 0}}, 128);
     const std::string name = "squares/" + std::to_string(i);
     td::save_image(folder / name + ".png", i < 8 ? square : td::full({64, 128, 3}, 128, td::u8));
@@ -38,7 +38,7 @@ TEST_CASE("a detector learns, and its checkpoint and Darknet file find the objec
                            .at(0);
   CHECK(trained.at("map50") > 0.9);
   CHECK(trained.at("map50_split") == "test");
-  CHECK(trained.at("classes").at(1).at("label") == "red");
+  CHECK(trained.at("per_class").at(1).at("label") == "red");
 
   const json found =
       rows(folder, "detect squares/2.png --weights c --mode eager,graph --output drawn.jpg");
@@ -63,7 +63,7 @@ TEST_CASE("a detector learns, and its checkpoint and Darknet file find the objec
   folder.write("reversed", "red\ngreen\n");
   const std::string briefly = "fit yolov3-tiny --data data --steps 0 ";
   rows(folder, briefly + "--image-size 32 --labels reversed --checkpoint r");
-  CHECK(rows(folder, briefly + "--weights r").at(0).at("classes").at(0).at("label") == "red");
+  CHECK(rows(folder, briefly + "--weights r").at(0).at("per_class").at(0).at("label") == "red");
   CHECK(bench(folder, briefly + "--resume r --anchors published").status == 1);
   CHECK(bench(folder, briefly + "--checkpoint r.weights").status == 2);
   CHECK(bench(folder, again + ",5").status == 1);

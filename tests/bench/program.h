@@ -13,9 +13,12 @@ struct Outcome {
   std::string out, err;
 };
 
-inline Outcome bench(const ScratchFolder& folder, const std::string& arguments) {
+/// `launcher` goes before the program, and ends with a space.
+inline Outcome bench(const ScratchFolder& folder, const std::string& arguments,
+                     const std::string& launcher = "") {
   const int status = std::system(
-      ("cd '" + folder / "" + "'; '" BENCH_PROGRAM "' " + arguments + " >out 2>err").c_str());
+      ("cd '" + folder / "" + "'; " + launcher + "'" BENCH_PROGRAM "' " + arguments + " >out 2>err")
+          .c_str());
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(folder / "out"),
           read_file(folder / "err")};
 }
@@ -25,8 +28,9 @@ inline bool takes_photos(const json& listed) {
   return listed.at("input").get<std::string>().starts_with("Nx3x");
 }
 
-inline json rows(const ScratchFolder& folder, const std::string& arguments) {
-  const Outcome outcome = bench(folder, arguments + " --json");
+inline json rows(const ScratchFolder& folder, const std::string& arguments,
+                 const std::string& launcher = "") {
+  const Outcome outcome = bench(folder, arguments + " --json", launcher);
   REQUIRE_MESSAGE(outcome.status == 0, outcome.err);
   const json report = json::parse(outcome.out);
   CHECK(report.at("schema") == 1);

@@ -1,5 +1,5 @@
+#include "tandem/bench/study/internal/statistics.h"
 #include "tandem/bench/study/measure.h"
-#include "tandem/bench/study/statistics.h"
 #include "tandem/tests/support/checks.h"
 
 using namespace td::bench;

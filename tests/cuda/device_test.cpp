@@ -2,6 +2,7 @@
 #include <cmath>
 #include <thread>
 
+#include "tandem/ops/internal/registry.h"
 #include "tandem/tests/support/checks.h"
 
 namespace {
@@ -183,16 +184,16 @@ TEST_CASE(
   const auto train = [&](const nn::Sequential& model, td::Mode mode,
                          std::optional<td::DType> dtype) {
     td::manual_seed(1);
-    return td::fit(model, nn::SGD(model.parameters(), 0.01, {.momentum = 0.9}), td::cross_entropy,
-                   data,
-                   {.mode = mode,
-                    .batch = 8,
-                    .epochs = 2,
-                    .autocast = dtype,
-                    .scaler = nn::LossScaler(),
-                    .validation = &data,
-                    .callbacks = {std::make_shared<td::RateSchedule>(td::linear_decay(0.01, 6)),
-                                  std::make_shared<td::SaveCheckpoints>(folder / "saved")}});
+    return td::fit(
+        model, nn::SGD(model.parameters(), 0.01, {.momentum = 0.9}), td::cross_entropy, data,
+        {.mode = mode,
+         .batch = 8,
+         .epochs = 2,
+         .autocast = dtype,
+         .scaler = nn::LossScaler(),
+         .validation = &data,
+         .callbacks = {std::make_shared<td::LearningRateScheduler>(td::linear_decay(0.01, 6)),
+                       std::make_shared<td::SaveCheckpoints>(folder / "saved")}});
   };
   const Values expected = train(original.clone(), td::Mode::eager, {}).step_losses;
   const Values eager = train(original.to(td::cuda()), td::Mode::eager, {}).step_losses;

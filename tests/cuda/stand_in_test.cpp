@@ -1,4 +1,5 @@
 // What only the stand-in can tell: that it refuses what it should, and which calls were made.
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/tests/cuda/stand_in/machine.h"
 #include "tandem/tests/support/checks.h"
 
@@ -51,8 +52,8 @@ TEST_CASE("an eager op is one launch, with no wait, and the profiler takes the d
   CHECK(stand_in::counts().waits == before.waits);
   const td::Profiler profiler;
   x + y;
-  CHECK(profiler.events().at(0).kernel == doctest::Approx(1e-6).scale(0));
-  CHECK(profiler.events().at(0).launch > 0);
+  CHECK(profiler.events().at(0).kernel_s == doctest::Approx(1e-6).scale(0));
+  CHECK(profiler.events().at(0).launch_s > 0);
 }
 
 TEST_CASE("a second GPU has its own memory and stream, and the host's current one is kept") {

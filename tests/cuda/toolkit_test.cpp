@@ -66,7 +66,7 @@ std::vector<backend::ConvProblem> convolutions_of(const td::zoo::ModelInfo& info
     Tensor loss = td::zeros({});
     for (const Tensor& output : model.outputs(x)) loss += td::sum(output);
     std::vector<Variable> parameters = model.parameters();
-    td::PoolVector<td::Source> sources(parameters.begin(), parameters.end());
+    td::PoolVector<td::GradientSource> sources(parameters.begin(), parameters.end());
     sources.emplace_back(x);
     return tape.gradient(loss, sources);
   };
@@ -167,3 +167,32 @@ TEST_CASE("with no driver, --device cuda ends with status 1 and says why") {
   CHECK(outcome.status == 1);
   CHECK(outcome.err.find("no NVIDIA driver") != std::string::npos);
 }
+
+#if TANDEM_NCCL
+TEST_CASE("ranks with a GPU each train as one does, and --num_gpus starts them") {
+  if (*MPIEXEC == 0) {
+    std::cout << "skipped: this build has no MPI\n";
+    return;
+  }
+  const ScratchFolder folder;
+  const auto row_of = [&](const std::string& launcher, const std::string& arguments) {
+    const std::string command = "cd '" + folder / "" + "'; timeout 300 " + launcher +
+                                " '" STAND_IN_BENCH "' " + arguments + " --json >out 2>err";
+    REQUIRE_MESSAGE(std::system(command.c_str()) == 0, read_file(folder / "err"));
+    return json::parse(read_file(folder / "out")).at("results").back();
+  };
+  const std::string fit =
+      "fit mlp --data synthetic --image-size 4 --samples 11 --batch 4 --epochs 2 ";
+  const Values alone = row_of("", fit).at("step_losses");
+  for (const char* mode : {"eager", "graph"}) {
+    const json together = row_of("'" MPIEXEC "' -n 2", fit + "--device cuda --mode " + mode);
+    CHECK(relative_error(together.at("step_losses"), alone) < 1e-4);
+  }
+  const json suite = row_of("",
+                            "suite keras --model resnet18 --image-size 8 --batch_size 4 "
+                            "--num_images 4 --train_epochs 1 --num_gpus 3");
+  CHECK(suite.at("ranks") == 2);
+  CHECK(suite.at("device") == "cuda");
+  CHECK(read_file(folder / "err").find("--num_gpus is 3, but this runs on 2") != std::string::npos);
+}
+#endif

@@ -2,6 +2,7 @@
 // not.
 #include <random>
 
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/tests/support/checks.h"
 
 namespace {

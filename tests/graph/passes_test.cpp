@@ -19,7 +19,7 @@ TEST_CASE("dead code goes, unless it may fail") {
   CHECK(compiled([](const Tensor& x) { return td::exp(x), td::sum(x); }, image()) == "sum");
   const auto unused_gather =
       td::trace([](const Tensor& x, const Tensor& index) { return td::take(x, index), x; });
-  check_error([&] { unused_gather(td::ones({3}), td::tensor({9})); }, {"gather", "index 9"});
+  check_error([&] { unused_gather(td::ones({3}), td::tensor({9})); }, {"take", "index 9"});
 }
 
 TEST_CASE("equal nodes merge, and nodes that differ in an attribute or a number do not") {
@@ -156,7 +156,7 @@ TEST_CASE("a graph prints as text and Graphviz, with its scopes, after each pass
             }})(td::ones({1, 3}));
   CHECK(passes.front() == "traced");
   CHECK(passes.back() == "grow_concats_in_place");
-  CHECK(td::to_text(last) == R"(%0: f32[1,3] = argument 0
+  CHECK(td::to_string(last) == R"(%0: f32[1,3] = argument 0
 %1: f32[2] = variable 0
 %2: f32[2,3] = variable 1
 %3: f32[] = constant 2

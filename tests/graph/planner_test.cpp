@@ -1,3 +1,5 @@
+#include "tandem/graph/internal/planner.h"
+
 #include <filesystem>
 #include <fstream>
 #include <random>

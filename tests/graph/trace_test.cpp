@@ -63,7 +63,7 @@ TEST_CASE("a call that throws changes no Variable") {
     return td::take(w, index);
   });
   CHECK(same(step(td::tensor({1})), {4}));
-  check_error([&] { step(td::tensor({2})); }, {"gather", "index 2"});
+  check_error([&] { step(td::tensor({2})); }, {"take", "index 2"});
   CHECK(same(w, {2, 4}));
 }
 

@@ -72,7 +72,7 @@ TEST_CASE("average precision takes duplicates as wrong, and passes over difficul
   const auto at = [](float x, float score, bool is_difficult = false) {
     return td::Box{x, 0, x + 0.1F, 0.1F, 0, score, is_difficult};
   };
-  const td::Precision precision =
+  const td::AveragePrecision precision =
       td::mean_average_precision({{at(0, 0.9F), at(0, 0.8F), at(0.4F, 0.7F)}, {at(0.2F, 0.6F)}},
                                  {{at(0, 1), at(0.4F, 1, true)}, {at(0.2F, 1), at(0.6F, 1)}}, 2);
   CHECK(precision.classes[0].objects == 3);

@@ -75,7 +75,7 @@ TEST_CASE("a bad array file is refused with its name and the cause") {
            {npy_of("<f4", "2,", 9), "1 bytes after"},
            {npy_of("<f4", "-2,", 0), "negative"},
            {npy_of("<f4", "x,", 0), "'x'"},
-           {npy_of("<f4", "99999999999, 9999", 0), "cut off"}}) {
+           {npy_of("<f4", "99999999999, 999", 0), "cut off"}}) {
     check_error([&] { td::load_npy(folder.write("bad.npy", bad.first)); }, {"bad.npy", bad.second});
   }
   const auto entry = [](const std::string& dtype, const std::string& shape,

@@ -42,13 +42,13 @@ struct Training {
                          .epochs = 3,
                          .scaler = nn::LossScaler({.growth_interval = 3}),
                          .metrics = {{"accuracy", td::accuracy}},
-                         .callbacks = {std::make_shared<td::ReduceRateOnPlateau>(
+                         .callbacks = {std::make_shared<td::ReduceLROnPlateau>(
                              td::PlateauOptions{.patience = 2, .min_delta = 9})}};
 };
 
 struct AtStep final : td::Callback {
   AtStep(int64_t step, std::function<void()> action) : step(step), action(std::move(action)) {}
-  void on_step(td::FitProgress& progress) override {
+  void on_step_end(td::FitProgress& progress) override {
     if (progress.step == step) action();
   }
   int64_t step;
@@ -207,7 +207,7 @@ TEST_CASE("early stopping ends a run, and schedules set each step's rate") {
   training.options.epochs = 50;
   training.options.callbacks = {
       std::make_shared<td::EarlyStopping>(td::PlateauOptions{.patience = 2, .min_delta = 9}),
-      std::make_shared<td::RateSchedule>(td::linear_decay(0.1, 20)),
+      std::make_shared<td::LearningRateScheduler>(td::linear_decay(0.1, 20)),
       std::make_shared<td::ProgressBar>(shown)};
   CHECK(training.run().epochs.size() == 3);
   CHECK(relative_error(values(training.optimizer.learning_rate()), {0.015}) <= 1e-12);

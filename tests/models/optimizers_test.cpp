@@ -106,7 +106,8 @@ TEST_CASE("gpt-tiny has GPT-2's size, and one trace decodes what the whole seque
   for (const Variable& parameter : td::zoo::Gpt().parameters()) count += parameter.spec().numel();
   CHECK(count == ((256 + 128 + 2) * 128) + (4 * ((12 * 128 * 128) + (13 * 128))));
 
-  const td::zoo::Gpt model({.tokens = 11, .positions = 6, .width = 8, .layers = 2, .heads = 2});
+  const td::zoo::Gpt model(
+      {.vocab_size = 11, .max_positions = 6, .width = 8, .layers = 2, .heads = 2});
   for (const Variable& parameter : model.parameters())
     parameter.assign(td::randn(parameter.shape()));
   const Tensor tokens = td::randint(0, 11, {2, 6});
@@ -129,7 +130,8 @@ TEST_CASE("gpt-tiny has GPT-2's size, and one trace decodes what the whole seque
 TEST_CASE("a group has its own rate and decay, and its state is named after the model's") {
   const Variable a(td::tensor(1.0));
   const Variable b(td::tensor(1.0));
-  const auto groups = nn::ParameterGroups{a, b}.add({b}, {.learning_rate = 4, .weight_decay = 0});
+  const auto groups =
+      nn::ParameterGroups{a, b}.add({b}, {.learning_rate_factor = 4, .weight_decay_factor = 0});
   nn::SGD(groups, 0.125, {.weight_decay = 1}).step({td::tensor(1.0), td::tensor(1.0)});
   CHECK(same(td::stack({a, b}), {0.75, 0.5}));
   const nn::AdamW adamw(groups, 0.125, {.eps = 0, .weight_decay = 1});

@@ -117,7 +117,7 @@ TEST_CASE("annotations and pictures may lie in folders of their own") {
   folder.annotate("day/a", object("cat", corners));
   td::save_image(folder / "JPEGImages/day/a.png", td::zeros({50, 50, 3}, td::u8));
   folder.write("ImageSets/Main/test.txt", "day/a");
-  const td::AnnotatedPicture picture = folder.load().test.at(0);
+  const td::AnnotatedImage picture = folder.load().test.at(0);
   CHECK(picture.size.width == 50);
   CHECK(picture.objects.size() == 1);
 }

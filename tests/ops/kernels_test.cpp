@@ -2,6 +2,7 @@
 #include <cmath>
 #include <random>
 
+#include "tandem/runtime/internal/philox.h"
 #include "tandem/tests/ops/op_table.h"
 
 TEST_CASE("vector math matches the C library across its range and at special values") {

@@ -1,6 +1,7 @@
 // Matmul, convolution, pooling, batch norm and softmax.
 #include <cmath>
 
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/tests/ops/op_table.h"
 
 namespace {

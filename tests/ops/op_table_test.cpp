@@ -5,7 +5,8 @@
 #include <regex>
 #include <set>
 
-#include "tandem/runtime/listener.h"
+#include "tandem/ops/internal/registry.h"
+#include "tandem/runtime/internal/listener.h"
 
 void for_each_index(const Shape& shape, const std::function<void(const Index&)>& visit) {
   if (std::ranges::count(shape, 0) != 0) return;
@@ -256,7 +257,7 @@ TEST_CASE("every declared op is reached by the table") {
   int declared = 0;
   const std::regex declaration(R"(extern const Op ([^;]+);)");
   const std::regex identifier(R"(\w+)");
-  for (const char* layer : {"/runtime", "/ops"}) {
+  for (const char* layer : {"/runtime", "/ops", "/ops/internal"}) {
     for (const auto& file :
          std::filesystem::directory_iterator(std::string(TANDEM_SOURCE_DIR) + layer)) {
       if (file.path().extension() != ".h") continue;

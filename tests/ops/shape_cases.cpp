@@ -252,7 +252,7 @@ void add_shape_ops(OpTable& table) {
           {[=] { td::pad(x, {{1, 1}}); }, {"pad:", "f32[2,3]", "one per axis"}},
           {[=] { td::gather(x, x, 0); }, {"gather:", "f32[2,3]", "cast them to i64"}},
           {[=] { td::take(x, td::tensor({9}), 1); },
-           {"gather:", "index 9", "3 items", "use -3 to 2"}},
+           {"take:", "index 9", "3 items", "use -3 to 2"}},
           {[=] { td::scatter_add(x, td::tensor({-3}, {1, 1}), td::ones({}), 0); },
            {"scatter_add:", "index -3", "use -2 to 1"}},
           {[=] { td::slice_at(x, 1, td::tensor({2}), 2); },

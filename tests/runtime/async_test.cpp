@@ -42,14 +42,14 @@ TEST_CASE("an async error is not lost, and unrelated work still runs") {
   const td::AsyncScope queued;
   const auto bad = [] { return td::take(td::ones({3}), td::tensor({9})); };
   bad();
-  check_error(td::sync, {"gather", "index 9"});
+  check_error(td::sync, {"take", "index 9"});
   td::sync();
 
   const Tensor derived = td::reshape(bad() + 1, {});
   const Tensor unrelated = td::ones({2}) + 1;
-  check_error([&] { derived.item<float>(); }, {"gather", "index 9"});
+  check_error([&] { derived.item<float>(); }, {"take", "index 9"});
   CHECK(same(unrelated, {2, 2}));
-  check_error(td::sync, {"gather", "index 9"});
+  check_error(td::sync, {"take", "index 9"});
   check_error([] { td::ones({2}) + td::ones({3}); }, {"add:"});  // Shapes are checked at once.
 }
 
@@ -91,5 +91,5 @@ TEST_CASE("a profiler sees each op with its module and its work") {
   CHECK(product.scope == "0");
   CHECK(product.work.flops == 2 * 2 * 8 * 4);
   CHECK(product.work.bytes == 4 * (16 + 32 + 4 + 8));
-  CHECK(product.total >= product.kernel);
+  CHECK(product.total_s >= product.kernel_s);
 }

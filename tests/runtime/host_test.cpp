@@ -18,9 +18,46 @@ TEST_CASE("freed blocks are reused, and the cache can be bounded and trimmed") {
   CHECK(td::memory_stats().cached_bytes == 0);
 }
 
-TEST_CASE("running out of memory is an error that leaves the library usable") {
-  check_error([] { td::zeros({1LL << 50}); }, {"out of memory", "4503599627370496 bytes"});
-  CHECK(same(td::ones({1}) + 1, {2}));
+TEST_CASE("running out of memory is an error that gives the size, and leaves the library usable") {
+  const Variable weight(td::ones({1}));
+  for (const td::Mode mode : modes) {
+    const auto step = td::trace(
+        [&](int64_t size) {
+          weight.assign(weight + td::max(td::cumsum(td::broadcast_to(weight * 2, {size}), 0)));
+        },
+        mode);
+    check_error([&] { step(int64_t{100'000'000'000'000}); },
+                {"out of memory", "asked for ", "00000000000000 bytes"});
+    CHECK(same(weight, {1}));
+    step(int64_t{2});
+    CHECK(same(weight, {5}));
+    weight.assign(td::ones({1}));
+  }
+  CHECK_THROWS_AS(td::zeros({1LL << 47}), td::OutOfMemory);
+}
+
+TEST_CASE("a queued graph whose arena is too large leaves its Variables as they were") {
+  const Variable weight(td::ones({1}));
+  const auto step = td::trace([&] {
+    weight.assign(weight + td::max(td::cumsum(td::broadcast_to(weight, {1LL << 44}), 0)));
+  });
+  const td::AsyncScope queued;
+  CHECK_THROWS_AS(step(), td::OutOfMemory);
+  CHECK(same(weight, {1}));
+}
+
+TEST_CASE("absurd sizes are errors, and none wraps around") {
+  const Tensor huge = td::broadcast_to(td::ones({}), {1, 1LL << 48});
+  CHECK_THROWS_AS(td::matmul(huge, td::transpose(huge)), td::Error);
+  check_error([&] { td::concat(Tensors(65536, huge), 1); }, {"too large"});
+  check_error([] { td::split(td::zeros({0}), 1LL << 60); }, {"split", "at most"});
+  check_error(
+      [] {
+        td::conv_transpose2d(td::ones({1, 1, 2, 2}), td::ones({1, 1, 1, 1}), {},
+                             {.stride = 1 << 20});
+      },
+      {"strides"});
+  check_error([] { td::Spec::in_order(td::f32, {2, 3}, {0, 9}); }, {"list each axis once"});
 }
 
 TEST_CASE("a tensor may be freed on any thread, and a finished thread leaks nothing") {

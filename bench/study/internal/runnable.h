@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "tandem/bench/study/measure.h"
+#include "tandem/bench/study/internal/harness.h"
 #include "tandem/runtime/variable.h"
 
 namespace tandem::bench {
@@ -10,6 +10,9 @@ namespace tandem::bench {
 /// The subject's step in the variant's mode. `plan` is set in the traced modes. An async step only
 /// queues its kernels.
 TracedStep runnable(const Subject& subject, const Variant& variant);
+
+/// Throws if TANDEM_MODE would put another in its place, and so mislabel its times.
+void require_mode(Mode mode);
 
 /// The values of the Variables that a subject writes, put back when this ends.
 class SavedState {

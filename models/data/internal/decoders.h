@@ -7,6 +7,8 @@
 
 namespace tandem::detail {
 
+inline constexpr int64_t max_image_pixels = int64_t{1} << 27;
+
 Tensor decode_jpeg(const InputFile& file, std::string_view bytes);
 Tensor decode_png(const InputFile& file, std::string_view bytes);
 

@@ -22,6 +22,8 @@ class InputFile {
   explicit InputFile(const std::filesystem::path& path);
 
   uint64_t remaining() const { return remaining_; }
+  /// Throws unless `count` bytes are left.
+  void require(uint64_t count, std::string_view what) const;
   /// These check the size against the file's before they allocate.
   std::string read_bytes(uint64_t count, std::string_view what);
   uint64_t read_little_endian(int bytes, std::string_view what);
@@ -39,7 +41,6 @@ class InputFile {
   }
 
  private:
-  void require(uint64_t count, std::string_view what) const;
   void read(void* target, uint64_t count);
 
   std::string name_;
@@ -47,7 +48,7 @@ class InputFile {
   uint64_t remaining_ = 0;
 };
 
-/// The lines of a UTF-8 text of up to 16 MiB, trimmed, without those that are blank.
+/// The lines of a text of up to 16 MiB that has no NUL, trimmed, without those that are blank.
 std::vector<std::string> read_lines(const std::filesystem::path& path);
 
 /// Writes beside `path`, and takes its place only on `commit`.

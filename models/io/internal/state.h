@@ -6,9 +6,13 @@
 
 namespace tandem::detail {
 
-/// Assigns all or none. `problem` says what it means if the names or shapes differ.
-void assign_state(const std::vector<nn::NamedVariable>& state, std::map<std::string, Tensor> stored,
-                  const std::filesystem::path& path, std::string_view problem);
+inline constexpr std::string_view training_prefix = "training/";
+
+/// Assigns all or none, and reads no values unless the header fits. `problem` says what it means if
+/// it does not. Names that `is_ignored` need be on neither side.
+void load_state(std::vector<nn::NamedVariable> state, const std::filesystem::path& path,
+                std::string_view problem,
+                const std::function<bool(const std::string&)>& is_ignored);
 
 TensorFile contents_of(const std::vector<nn::NamedVariable>& state,
                        const std::filesystem::path& path);

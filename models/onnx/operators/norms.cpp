@@ -1,3 +1,4 @@
+#include "tandem/models/nn/internal/running_statistics.h"
 #include "tandem/models/nn/layers.h"
 #include "tandem/models/onnx/internal/operator.h"
 #include "tandem/ops/arithmetic.h"

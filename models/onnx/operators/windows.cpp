@@ -1,6 +1,7 @@
 // Convolutions and pools. One dimension is treated as an image of one row.
 #include "tandem/models/onnx/internal/operator.h"
 #include "tandem/ops/conv.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/join.h"
 #include "tandem/ops/pool.h"
 #include "tandem/ops/view.h"

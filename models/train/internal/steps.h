@@ -5,12 +5,19 @@
 
 namespace tandem::detail {
 
+/// Null unless there are several.
+inline const Communicator* ranks_of(const FitOptions& options) {
+  return options.communicator != nullptr && options.communicator->size() > 1 ? options.communicator
+                                                                             : nullptr;
+}
+
 struct Steps {
   const nn::AnyModule& model;
   const ScoreFunction& loss;
   const FitOptions& options;
 
-  TensorList train(const nn::Optimizer& optimizer, const Sample& batch) const;
+  /// `batch` is this rank's, and has the weight `share` among all ranks'.
+  TensorList train(const nn::Optimizer& optimizer, const Sample& batch, double share) const;
   TensorList evaluate(const Sample& batch) const;
 };
 

@@ -9,6 +9,18 @@
 
 namespace tandem {
 
+namespace detail {
+
+/// One device in each of several processes.
+class DeviceGroup {
+ public:
+  virtual ~DeviceGroup() = default;
+  /// Queues a sum of dense memory over the ranks. `output` may be `input`.
+  virtual void sum(const void* input, void* output, const Spec& spec) = 0;
+};
+
+}  // namespace detail
+
 class Backend {
  public:
   /// Of every block, and of every workspace in an arena.
@@ -43,6 +55,12 @@ class Backend {
   /// Records what `work` queues without running it, and gives a function that queues it all at
   /// once. `work` may not allocate, transfer or wait, and has run before.
   virtual std::function<void()> capture(const std::function<void()>& work) = 0;
+
+  /// Adds up bytes on the host, over the ranks.
+  using HostSum = std::function<void(std::span<std::byte>)>;
+  /// Every rank calls it at once.
+  virtual std::unique_ptr<detail::DeviceGroup> join(int rank, int size,
+                                                    const HostSum& sum_on_host) = 0;
 
   /// For any op that has an Op::expression.
   virtual KernelPtr prepare_elementwise(const KernelRequest& request) = 0;

@@ -7,6 +7,7 @@
 #include "tandem/runtime/op.h"
 
 namespace tandem {
+namespace detail {
 
 /// Values are numbered with the inputs first, then one for each step.
 struct Program {
@@ -24,6 +25,10 @@ struct Program {
   std::vector<int> outputs;  ///< Distinct steps' values.
   Spec layout;               ///< The shape and strides of every step.
 };
+
+}  // namespace detail
+
+using detail::Program;
 
 /// The attributes of ops::fused. Its graph node keeps the program alive.
 struct FusedAttrs {

@@ -6,7 +6,7 @@
 
 #include "tandem/runtime/spec.h"
 
-namespace tandem::cpu_backend {
+namespace tandem {
 
 /// One index space, seen by several operands. Axes are put in the given order, and neighbours that
 /// every operand steps through evenly are merged. There are always at least two.
@@ -55,20 +55,4 @@ class Loops {
   std::vector<Strides> strides_;
 };
 
-/// Copies a tensor into memory with other strides.
-class StridedCopy {
- public:
-  StridedCopy(const Spec& source, const Spec& target, int threads)
-      : StridedCopy(source.shape(), source, target, threads) {}
-  /// Copies only `shape`, which lies within both.
-  StridedCopy(const Shape& shape, const Spec& source, const Spec& target, int threads);
-
-  void operator()(const void* source, void* target) const;
-
- private:
-  Loops loops_;
-  int64_t element_bytes_;
-  int parts_;
-};
-
-}  // namespace tandem::cpu_backend
+}  // namespace tandem

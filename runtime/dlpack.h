@@ -1,0 +1,18 @@
+// Exchanging tensors with other libraries, on the CPU or a GPU, with no copy.
+#pragma once
+
+#include "tandem/runtime/tensor.h"
+
+struct DLManagedTensor;  // Of <dlpack/dlpack.h>.
+
+namespace tandem {
+
+/// Waits for the values. The receiver calls the deleter once, from any thread, and never writes to
+/// the memory: other tensors may share it.
+DLManagedTensor* to_dlpack(const Tensor& tensor);
+
+/// Takes `managed` over, also if it throws, and borrows its memory as `from_buffer` does. Work that
+/// writes it on a GPU must have ended.
+Tensor from_dlpack(DLManagedTensor* managed);
+
+}  // namespace tandem

@@ -1,0 +1,77 @@
+// What a release stored or accepted, in tests/compatibility/, against today's bench.
+#include <sstream>
+
+#include "tandem/tests/bench/program.h"
+
+namespace {
+
+std::string stored(const std::string& name) {
+  return read_file(TANDEM_SOURCE_DIR "/tests/compatibility/1.0/" + name);
+}
+
+void check_fields(const json& before, const json& now, const std::string& path) {
+  INFO(path);
+  if (before.is_null()) return;
+  REQUIRE(std::string(now.type_name()) == before.type_name());
+  if (before.is_array() && !before.empty()) check_fields(before[0], now.at(0), path + "[0]");
+  if (!before.is_object()) return;
+  for (const auto& field : before.items()) {
+    // Instruction counts need the system's leave.
+    if (field.key() != "instructions")
+      check_fields(field.value(), now.value(field.key(), json()), path + "." + field.key());
+  }
+}
+
+}  // namespace
+
+TEST_CASE("a checkpoint of release 1.0 resumes with the steps that it would have taken") {
+  const ScratchFolder folder;
+  folder.write("saved", stored("checkpoint.safetensors"));
+  const json row = rows(folder, "fit mlp --data synthetic --resume saved --steps 8").at(0);
+  const Values unbroken = json::parse(stored("unbroken_losses.json"));
+  CHECK(row.at("first_step") == 5);
+  CHECK(relative_error(row.at("step_losses"), Values(unbroken.begin() + 5, unbroken.end())) < 1e-5);
+}
+
+TEST_CASE("results of release 1.0 open, and its commands still give each field") {
+  const ScratchFolder folder;
+  folder.write("old.json", stored("results.json"));
+  CHECK(bench(folder, "report old.json --output page.html").status == 0);
+  CHECK(bench(folder, "diff old.json old.json").status == 0);
+  const json old = json::parse(stored("results.json"));
+  for (json row : old.at("results")) {
+    const std::string command = row.at("command");
+    row.erase("command");
+    const json now = json::parse(bench(folder, command + " --json").out);
+    check_fields(row, now.at("results").back(), command);
+    check_fields(old.at("machine"), now.at("machine"), "machine");
+  }
+}
+
+TEST_CASE("every flag of release 1.0 is still there") {
+  const ScratchFolder folder;
+  std::istringstream lines(stored("flags.txt"));
+  for (std::string command, flags;
+       std::getline(lines, command, ':') && std::getline(lines, flags);) {
+    std::string help = bench(folder, command + " --help").out;
+    std::ranges::replace_if(help, [](char letter) { return letter == ',' || letter == '\n'; }, ' ');
+    std::istringstream words(flags);
+    for (std::string flag; words >> flag;)
+      CHECK_MESSAGE(help.find(flag + " ") != std::string::npos, command, " ", flag);
+  }
+}
+
+TEST_CASE("the zoo's Variables keep the names and shapes that release 1.0 saved them under") {
+  const td::nn::ShapesOnly shapes_only;
+  std::istringstream lines(stored("zoo_state_hashes.txt"));
+  std::string model;
+  for (uint32_t before = 0; lines >> model >> before;) {
+    const td::zoo::ModelInfo& info = *td::zoo::find_model(model);
+    uint32_t hash = 0;
+    for (const auto& [name, variable] : info.make(info.size).state()) {
+      for (const char letter : name + to_string(variable.shape())) hash = (31 * hash) + letter;
+    }
+    CHECK_MESSAGE(hash == before, model);
+  }
+  CHECK_FALSE(model.empty());
+}

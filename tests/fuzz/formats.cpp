@@ -1,0 +1,208 @@
+#include "tandem/tests/fuzz/formats.h"
+
+#include <zlib.h>
+
+#include <fstream>
+
+#include "tandem/bench/commands.h"
+#include "tandem/bench/training/recipe.h"
+#include "tandem/models/data/idx.h"
+#include "tandem/models/data/image.h"
+#include "tandem/models/data/voc.h"
+#include "tandem/tandem.h"
+
+namespace {
+
+namespace td = tandem;
+namespace nn = td::nn;
+using Path = std::filesystem::path;
+using Samples = std::vector<std::string>;
+using td::Tensor;
+using namespace std::string_literals;
+
+std::string bytes_of(const Path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  return {std::istreambuf_iterator<char>(stream), std::istreambuf_iterator<char>()};
+}
+
+void write(const Path& file, std::string_view bytes) {
+  std::filesystem::create_directories(file.parent_path());
+  std::ofstream(file, std::ios::binary) << bytes;
+}
+
+Samples npy_samples(const Path& file) {
+  Samples samples;
+  for (const td::DType dtype : td::all_dtypes) {
+    td::save_npy(file, td::ones({2, 3}, dtype));
+    samples.push_back(bytes_of(file));
+  }
+  std::string& foreign = samples.back();
+  foreign.replace(foreign.find("False"), 5, "True ").replace(foreign.find('<'), 1, ">");
+  return samples;
+}
+
+Samples safetensors_samples(const Path& file) {
+  td::save_safetensors(
+      file,
+      {{{"a", td::ones({2, 3})}, {"b", td::ones({}, td::boolean)}, {"c", td::ones({0}, td::f16)}},
+       {{"note", "text"}}});
+  return {bytes_of(file)};
+}
+
+void train(td::FitOptions options) {
+  const nn::Sequential model = td::zoo::mlp(2, 1, 1);
+  const td::TensorDataset data(td::ones({4, 1, 1, 1}), td::ones({4}, td::i64));
+  options.mode = td::Mode::eager;
+  options.batch = 2;
+  td::fit(model, nn::SGD(model.parameters(), 0.1), td::cross_entropy, data, options);
+}
+
+Samples checkpoint_samples(const Path& file) {
+  td::ModelDescription description =
+      td::zoo::describe(*td::zoo::find_model("mlp"), {1, 1, 2}, {"cat", "dog"});
+  description.settings.insert({{"recipe.lr", "0.1"}, {"recipe.loss-scale", "dynamic:4"}});
+  train({.steps = 3,
+         .callbacks = {
+             std::make_shared<td::SaveCheckpoints>(file, td::CheckpointOptions{description})}});
+  return {bytes_of(file)};
+}
+
+void read_checkpoint(const Path& file) {
+  td::zoo::stored_size(*td::zoo::find_model("mlp"), file);
+  td::bench::complete_recipe({.workload = "mlp", .fit = {.resume = file}});
+  train({.steps = 0, .resume = file});
+}
+
+nn::Sequential convolutions() {
+  return {nn::Conv2d(1, 2, 1, {.bias = false}), nn::BatchNorm2d(2), nn::Conv2d(2, 2, 1)};
+}
+
+Samples darknet_samples(const Path& file) {
+  td::save_darknet_weights(convolutions().state(), file);
+  return {bytes_of(file)};
+}
+
+Samples idx_samples(const Path& file) {
+  write(file.parent_path() / "train-labels-ubyte", "\0\0\x08\x01\0\0\0\x02\1\2"s);
+  const std::string plain = "\0\0\x08\x03\0\0\0\x02\0\0\0\x01\0\0\0\x03pixels"s;
+  gzFile packed = gzopen(file.c_str(), "wb");
+  gzwrite(packed, plain.data(), plain.size());
+  gzclose(packed);
+  return {plain, bytes_of(file)};
+}
+
+Samples image_samples(const Path& file) {
+  Samples samples;
+  for (const char* name : {"a.png", "a.jpg"}) {
+    td::save_image(file.parent_path() / name, td::cast(td::rand({9, 12, 3}) * 255, td::u8));
+    samples.push_back(bytes_of(file.parent_path() / name));
+  }
+  const std::string turned =
+      "\xff\xe1\0\x1c"
+      "Exif\0\0MM\0*\0\0\0\x08\0\1\1\x12\0\3\0\0\0\1\0\6"s;
+  samples.push_back(std::string(samples.back()).insert(2, turned));
+  return samples;
+}
+
+// Returns the annotation.
+std::string write_voc_folder(const Path& folder) {
+  const std::string annotation =
+      "<annotation><filename>a.png</filename><size><width>8</width><height>8</height></size>"
+      "<object><name>cell</name><difficult>0</difficult><bndbox><xmin>1</xmin><ymin>1.5</ymin>"
+      "<xmax>6</xmax><ymax>7</ymax></bndbox></object></annotation>";
+  write(folder / "Annotations/a.xml", annotation);
+  std::filesystem::create_directories(folder / "JPEGImages");
+  td::save_image(folder / "JPEGImages/a.png", td::ones({8, 8, 3}, td::u8));
+  return annotation;
+}
+
+void read_voc_folder(const Path& file) {
+  const td::VocFolder folder = td::load_voc_folder(file.parent_path().parent_path());
+  td::box_dataset(folder.training, 4)->sample(0, td::Generator());
+}
+
+Samples result_samples(const Path& /*file*/) {
+  return {bytes_of(TANDEM_SOURCE_DIR "/tests/compatibility/1.0/results.json")};
+}
+
+void read_results(const Path& file) {
+  const td::bench::Flags flags{.files = {file, file}, .output = file.parent_path() / "page.html"};
+  td::bench::report(flags);
+  td::bench::diff(flags);
+}
+
+#if TANDEM_ONNX
+Samples onnx_samples(const Path& file) {
+  const nn::Sequential model{convolutions(), nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(),
+                             nn::Linear(8, 3)};
+  model.eval();
+  td::export_onnx(file, {.symbolic_batch = true}, model, td::ones({2, 1, 4, 4}));
+  return {bytes_of(file)};
+}
+
+// A model may fairly ask for much work, so only a small one is run. Running may fail on the inputs.
+void read_onnx(const Path& file) {
+  constexpr int64_t small = 1 << 14;
+  const td::OnnxModel model = td::load_onnx(file);
+  try {
+    std::vector<Tensor> inputs;
+    for (const td::OnnxValue& input : model.inputs()) {
+      td::Shape shape;
+      for (const td::OnnxDim& dim : input.shape.value_or(std::vector<td::OnnxDim>()))
+        shape.push_back(dim.size.value_or(2));
+      if (td::Spec(input.dtype, shape).numel() > small) return;
+      inputs.push_back(td::ones(shape, input.dtype));
+    }
+    const auto is_small = [](const td::Spec& value) { return value.numel() <= small; };
+    if (!std::ranges::all_of(td::graph_of(model, inputs).values, is_small)) return;
+    model(inputs);
+    td::trace(model)(inputs);
+  } catch (const td::Error&) {
+    return;
+  }
+}
+#endif
+
+constexpr auto all = std::to_array<Format>({
+    {"npy", "a.npy", npy_samples, [](const Path& file) { td::load_npy(file); }},
+    {"safetensors", "a.safetensors", safetensors_samples,
+     [](const Path& file) { td::load_safetensors(file); }},
+    {"checkpoint", "a.safetensors", checkpoint_samples, read_checkpoint},
+    {"darknet", "a.weights", darknet_samples,
+     [](const Path& file) { td::load_darknet_weights(convolutions().state(), file, true); }},
+    {"idx", "train-images-ubyte", idx_samples,
+     [](const Path& file) { td::load_idx_folder(file.parent_path()); }},
+    {"image", "picture", image_samples, [](const Path& file) { td::load_image(file); }},
+    {"voc", "Annotations/a.xml",
+     [](const Path& file) { return Samples{write_voc_folder(file.parent_path().parent_path())}; },
+     read_voc_folder},
+    {"list", "ImageSets/train.txt",
+     [](const Path& file) {
+       write_voc_folder(file.parent_path().parent_path());
+       return Samples{
+           "\xef\xbb\xbf"
+           "a\r\n\r\n JPEGImages/A.png \n"};
+     },
+     read_voc_folder},
+    {"results", "a.json", result_samples, read_results},
+#if TANDEM_ONNX
+    {"onnx", "a.onnx", onnx_samples, read_onnx},
+#endif
+});
+
+}  // namespace
+
+std::span<const Format> formats() { return all; }
+
+bool accepts(const Format& format, const Path& folder, std::string_view bytes) {
+  write(folder / format.file, bytes);
+  try {
+    format.read(folder / format.file);
+    return true;
+  } catch (const td::OutOfMemory&) {
+    return false;
+  } catch (const td::Error& error) {
+    if (std::string_view(error.what()).find(folder.string()) == std::string_view::npos) throw;
+    return false;
+  }
+}

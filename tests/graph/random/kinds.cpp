@@ -1,0 +1,160 @@
+// The instructions of random programs. Several are the patterns that passes look for.
+#include "tandem/tests/graph/random/program.h"
+
+namespace {
+
+// Half of the weights are Variables, which a graph may fold or pack ahead.
+Tensor weight(Machine& m, const Tensor& b, const Shape& shape) {
+  return m.fitted(m.flip() ? m.variable().value() : b, shape);
+}
+
+Tensor image(Machine& m, const Tensor& a) {
+  if (a.rank() == 4 && a.size(2) >= 2 && a.size(3) >= 2) return a;
+  if (m.draw(16) == 0) return m.fitted(a, {2, 16, 9, 12});  // Large enough for Winograd's method.
+  return m.fitted(a, {1 + m.draw(2), m.side(), 1 + m.side(), 1 + m.side()});
+}
+
+Tensor convolved(Machine& m, const Tensor& x, const Tensor& b, int64_t size) {
+  const int64_t groups = m.draw(6) == 0 ? x.size(1) : 1;
+  const int64_t outputs = groups > 1 || x.size(1) == 16 ? x.size(1) : m.side();
+  const Tensor filters = weight(m, b, {outputs, x.size(1) / groups, size, size});
+  const Tensor bias = m.flip() ? weight(m, b, {outputs}) : Tensor();
+  return td::conv2d(x, filters, bias,
+                    {.stride = m.draw(4) == 0 ? 2 : 1, .padding = size / 2, .groups = groups});
+}
+
+Tensor convolution(Machine& m, const Tensor& a, const Tensor& b) {
+  const Tensor x = td::tanh(image(m, a));
+  return convolved(m, x, b, m.flip() ? 1 : 3);
+}
+
+Tensor normalised(Machine& m, const Tensor& x, const Tensor& b) {
+  std::array<Tensor, 4> values;
+  for (Tensor& value : values) value = weight(m, b, {x.size(1)});
+  return td::batch_norm(x, values[0], td::square(values[1]) + 1, values[2], values[3]);
+}
+
+Tensor product(Machine& m, const Tensor& a, const Tensor& b) {
+  const Tensor right = weight(m, b, {a.size(-1), m.side()});
+  return td::matmul(td::tanh(a), right);
+}
+
+Tensor with_epilogue(Machine& m, Tensor y, const Tensor& b) {
+  if (m.flip()) y += m.fitted(b, y.shape());
+  if (m.flip()) y = m.flip() ? td::relu(y) : td::leaky_relu(y, 0.1);
+  if (m.flip()) y = td::minimum(y, 0.5);
+  return m.flip() ? y + m.fitted(b, y.shape()) : y;
+}
+
+Tensor sliced(Machine& m, const Tensor& a, const Tensor& /*b*/) {
+  const int axis = m.axis(a);
+  const int64_t begin = m.draw(a.size(axis));
+  const int64_t end = begin + 1 + m.draw(a.size(axis) - begin);
+  return td::slice(a, axis, begin, end, 1 + m.draw(2));
+}
+
+Tensor joined(Machine& m, const Tensor& a, const Tensor& b) {
+  const int axis = a.rank() == 4 && m.flip() ? 1 : m.axis(a);
+  Shape shape = a.shape();
+  shape[axis] = m.side();
+  const Tensor other = m.fitted(b, shape);
+  return m.draw(4) == 0 ? td::concat({other, a, other}, axis) : td::concat({a, other}, axis);
+}
+
+Tensor dense_block(Machine& m, const Tensor& a, const Tensor& b) {
+  Tensor x = image(m, a);
+  for (int layer = 0; layer < 3; ++layer) {
+    const Tensor activated = td::relu(normalised(m, x, b));
+    x = td::concat({x, td::conv2d(activated, weight(m, b, {2, x.size(1), 1, 1}))}, 1);
+  }
+  return td::tanh(x);
+}
+
+Tensor indices(Machine& m, int64_t count, int64_t size) {
+  std::vector<int64_t> list(count);
+  for (int64_t& index : list) index = m.draw(size);
+  return td::tensor(list);
+}
+
+template <Tensor (*Reduce)(const Tensor&, const td::Axes&, bool)>
+Tensor reduced(Machine& m, const Tensor& a, const Tensor& /*b*/) {
+  const td::Axes axes = m.draw(6) == 0 ? td::Axes() : td::Axes(m.axis(a));
+  return Reduce(a, axes, m.flip());
+}
+
+Tensor assigned_in_part(Machine& m, const Tensor& a, const Tensor& /*b*/) {
+  const Variable& variable = m.variable();
+  Shape shape = variable.shape();
+  const auto axis = static_cast<int>(m.draw(shape.size()));
+  const int64_t begin = m.draw(shape[axis]);
+  shape[axis] = 1 + m.draw(shape[axis] - begin);
+  variable.assign_slice(axis, begin, m.fitted(a, shape));
+  return variable;
+}
+
+Tensor loss_of(const Tensor& a) { return td::mean(td::sin(a)); }
+
+using M = Machine&;
+using T = const Tensor&;
+
+// clang-format off
+constexpr auto kinds = std::to_array<Kind>({
+    {"add", true, [](M m, T a, T b) { return a + m.broadcasting(b, a.shape()); }},
+    {"subtract", true, [](M m, T a, T b) { return m.broadcasting(b, a.shape()) - a; }},
+    {"multiply", true, [](M m, T a, T b) { return a * td::tanh(m.broadcasting(b, a.shape())); }},
+    {"divide", true, [](M m, T a, T b) { return a / (td::square(m.broadcasting(b, a.shape())) + 1); }},
+    {"multiply_add", true, [](M m, T a, T b) { return td::multiply_add(a, 0.5, m.broadcasting(b, a.shape())); }},
+    {"sigmoid", true, [](M, T a, T) { return td::sigmoid(a); }},
+    {"gelu", true, [](M, T a, T) { return td::gelu(a); }},
+    {"negate", true, [](M, T a, T) { return -a; }},
+    {"relu", false, [](M, T a, T) { return td::relu(a); }},
+    {"log", false, [](M m, T a, T) { return td::log(m.draw(8) == 0 ? a : td::abs(a) + 0.1); }},
+    {"maximum", false, [](M m, T a, T b) { return td::maximum(a, m.broadcasting(b, a.shape())); }},
+    {"where", false, [](M m, T a, T b) { return td::where(a > 0.1, a, m.broadcasting(b, a.shape())); }},
+    {"cast", false, [](M m, T a, T) { return td::cast(td::cast(a, td::all_dtypes[m.draw(8)]) * 2, td::f32); }},
+    {"dropout", true, [](M, T a, T) { return td::dropout(a, 0.3); }},
+
+    {"swapaxes", true, [](M m, T a, T) { return td::swapaxes(a, m.axis(a), -1); }},
+    {"slice", true, sliced},
+    {"reshape", true, [](M m, T a, T) { return td::flatten(a, m.axis(a)); }},
+    {"broadcast", true, [](M m, T a, T) { Shape shape = a.shape(); shape.insert(0, m.side()); return td::broadcast_to(a, shape); }},
+    {"contiguous", true, [](M, T a, T) { return td::contiguous(a); }},
+    {"concat", true, joined},
+    {"pad", true, [](M, T a, T) { std::vector<std::pair<int64_t, int64_t>> widths(a.rank()); widths.back() = {1, 2}; return td::pad(a, widths, 1); }},
+    {"take", true, [](M m, T a, T) { const int axis = m.axis(a); return td::take(a, indices(m, 3, a.size(axis)), axis); }},
+    {"gather", false, [](M m, T a, T b) { const int axis = m.axis(a); return td::gather(a, td::argmax(m.fitted(b, a.shape()), axis, true), axis); }},
+    {"slice_at", true, [](M m, T a, T) { return td::slice_at(a, 0, indices(m, 1, a.size(0)), 1); }},
+
+    {"sum", true, [](M m, T a, T b) { return td::tanh(reduced<td::sum>(m, a, b)); }},
+    {"mean", true, reduced<td::mean>},
+    {"max", false, reduced<td::max>},
+    {"softmax", true, [](M m, T a, T) { return td::softmax(a, m.axis(a)); }},
+    {"cumsum", true, [](M m, T a, T) { return td::cumsum(td::tanh(a), m.axis(a)); }},
+
+    {"matmul", true, product},
+    {"linear", true, [](M m, T a, T b) { const Tensor y = product(m, a, b); return y + weight(m, b, {y.size(-1)}); }},
+    {"matmul, epilogue", false, [](M m, T a, T b) { return with_epilogue(m, product(m, a, b), b); }},
+    {"conv", true, convolution},
+    {"conv, epilogue", false, [](M m, T a, T b) { return with_epilogue(m, convolution(m, a, b), b); }},
+    {"conv, norm", true, [](M m, T a, T b) { return normalised(m, convolution(m, a, b), b); }},
+    {"norm, relu, conv", false, [](M m, T a, T b) { return convolved(m, td::relu(normalised(m, image(m, a), b)), b, 1); }},
+    {"training norm", false, [](M m, T a, T b) { const Tensor x = image(m, a), w = weight(m, b, {x.size(1)}); return td::batch_norm_training(x, w, -w).output; }},
+    {"dense block", false, dense_block},
+    {"conv, avg_pool", true, [](M m, T a, T b) { return td::avg_pool2d(convolved(m, td::tanh(image(m, a)), b, 1), 2, {.padding = 1}); }},
+    {"pointwise, avg_pool", true, [](M m, T a, T b) { const Tensor x = td::tanh(image(m, a)); return td::avg_pool2d(td::conv2d(x, weight(m, b, {3, x.size(1), 1, 1})), 2); }},
+    {"relu, max_pool", false, [](M m, T a, T) { return td::max_pool2d(td::relu(image(m, a)), 2); }},
+
+    {"read", true, [](M m, T, T) { return m.variable().value(); }},
+    {"assign", true, [](M m, T a, T) { const Variable& v = m.variable(); v.assign(m.fitted(a, v.shape())); return a; }},
+    {"update", true, [](M m, T a, T) { const Variable& v = m.variable(); v.assign(v * 0.5 + m.broadcasting(a, v.shape())); return v.value(); }},
+    {"swap", true, [](M m, T, T) { const Variable &v = m.variable(), &w = m.variable(); const Tensor old = v; v.assign(m.fitted(w, v.shape())); w.assign(m.fitted(old, w.shape())); return old; }},
+    {"assign_slice", true, assigned_in_part},
+    {"stop_gradient", true, [](M, T a, T) { return td::stop_gradient(a); }},
+    {"gradient", true, [](M m, T a, T) { return m.tape->gradient(loss_of(a), m.input); }},
+    {"descend", true, [](M m, T a, T) { const Variable& v = m.variable(); const Tensor g = m.tape->gradient(loss_of(a), v); v.assign(v - 0.1 * g); return g; }},
+});
+// clang-format on
+
+}  // namespace
+
+std::span<const Kind> all_kinds() { return kinds; }
