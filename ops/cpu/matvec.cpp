@@ -16,18 +16,26 @@ namespace tandem::cpu_backend::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t chunk_columns = 1024;
+// A running sum joins the total after this many additions, so that long products round little.
+constexpr int64_t run_length = 64;
 
 // Sets each sum to `a` times one column of B. The columns are `pitch` apart.
 template <int... Line>
 HWY_INLINE void dot_columns(const float* a, const float* b, int64_t pitch, int64_t depth,
                             float* sums) {
-  std::array<Vector, sizeof...(Line)> partial{(static_cast<void>(Line), hn::Zero(Tag{}))...};
   int64_t k = 0;
-  for (; k + lanes <= depth; k += lanes) {
-    const Vector x = hn::LoadU(Tag{}, a + k);
-    partial = {hn::MulAdd(x, hn::LoadU(Tag{}, b + (Line * pitch) + k), partial[Line])...};
+  const std::array<Vector, sizeof...(Line)> zeros{(static_cast<void>(Line), hn::Zero(Tag{}))...};
+  auto total = zeros;
+  while (k + lanes <= depth) {
+    auto run = zeros;
+    for (const int64_t end = std::min(depth, k + (run_length * lanes)); k + lanes <= end;
+         k += lanes) {
+      const Vector x = hn::LoadU(Tag{}, a + k);
+      run = {hn::MulAdd(x, hn::LoadU(Tag{}, b + (Line * pitch) + k), run[Line])...};
+    }
+    total = {hn::Add(total[Line], run[Line])...};
   }
-  ((sums[Line] = hn::GetLane(hn::SumOfLanes(Tag{}, partial[Line]))), ...);
+  ((sums[Line] = hn::GetLane(hn::SumOfLanes(Tag{}, total[Line]))), ...);
   for (; k < depth; ++k) ((sums[Line] += a[k] * b[(Line * pitch) + k]), ...);
 }
 
@@ -45,6 +53,15 @@ HWY_INLINE void add_rows(const float* a, const float* b, int64_t pitch, int64_t 
   for (; j < columns; ++j) sums[j] += ((a[Line] * b[(Line * pitch) + j]) + ...);
 }
 
+void sum_rows(const float* a, const float* b, int64_t pitch, int64_t depth, int64_t columns,
+              float* sums) {
+  std::fill_n(sums, columns, 0.F);
+  int64_t k = 0;
+  for (; k + 8 <= depth; k += 8)
+    add_rows<0, 1, 2, 3, 4, 5, 6, 7>(a + k, b + (k * pitch), pitch, columns, sums);
+  for (; k < depth; ++k) add_rows<0>(a + k, b + (k * pitch), 0, columns, sums);
+}
+
 void sum_chunk(const float* a, MatrixView<float> b, int64_t depth, int64_t columns, float* sums) {
   if (b.row_stride == 1) {
     // Columns an eighth of the chunk apart, so that each stream runs on into its next column.
@@ -59,13 +76,14 @@ void sum_chunk(const float* a, MatrixView<float> b, int64_t depth, int64_t colum
       dot_columns<0>(a, b.data + (j * b.column_stride), 0, depth, sums + j);
     return;
   }
-  std::fill_n(sums, columns, 0.F);
-  int64_t k = 0;
-  for (; k + 8 <= depth; k += 8) {
-    add_rows<0, 1, 2, 3, 4, 5, 6, 7>(a + k, b.data + (k * b.row_stride), b.row_stride, columns,
-                                     sums);
+  constexpr int64_t rows = 8 * run_length;
+  sum_rows(a, b.data, b.row_stride, std::min(rows, depth), columns, sums);
+  for (int64_t k = rows; k < depth; k += rows) {
+    std::array<float, chunk_columns> run;
+    sum_rows(a + k, b.data + (k * b.row_stride), b.row_stride, std::min(rows, depth - k), columns,
+             run.data());
+    for (int64_t j = 0; j < columns; ++j) sums[j] += run[j];
   }
-  for (; k < depth; ++k) add_rows<0>(a + k, b.data + (k * b.row_stride), 0, columns, sums);
 }
 
 void multiply_one_row(const RowProduct& product) {

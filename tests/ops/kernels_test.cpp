@@ -87,6 +87,13 @@ TEST_CASE("long sums and far-off variances stay accurate") {
   CHECK(relative_error(variance, td::var(td::cast(x, td::f64), 0)) <= 1e-5);
 }
 
+TEST_CASE("a long row times a matrix stays accurate in both of its layouts") {
+  constexpr int64_t depth = 1 << 16;
+  const Tensor row = td::full({1, depth}, 0.1F);
+  for (const Tensor& matrix : {td::ones({depth, 19}), td::transpose(td::ones({19, depth}))})
+    CHECK(relative_error(values(td::matmul(row, matrix)), Values(19, 0.1F * depth)) < 1e-5);
+}
+
 TEST_CASE("softmax and the extremes handle large values and NaN") {
   CHECK(same(td::softmax(td::tensor({1000.F, 1000.F, -inf})), {0.5, 0.5, 0}));
   CHECK(same(td::log_softmax(td::tensor({0.F, -1000.F})), {0, -1000}));
