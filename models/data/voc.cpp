@@ -238,9 +238,13 @@ std::array<Split, 3> find_splits(const Listing& root) {
     splits[i] = {listed_annotations(lists.first_of(files), all), annotations,
                  Listing(pictures, nesting)};
   }
-  if (!lists.first_of({"train.txt"}).empty()) return splits;
-  const fs::path both = lists.first_of({"trainval.txt"});
-  splits[0].annotations = both.empty() ? all.annotations() : listed_annotations(both, all);
+  const fs::path own = lists.first_of({"train.txt"});
+  const fs::path list = own.empty() ? lists.first_of({"trainval.txt"}) : own;
+  if (own.empty())
+    splits[0].annotations = list.empty() ? all.annotations() : listed_annotations(list, all);
+  if (!list.empty() && splits[0].annotations.empty())
+    fail("{}: lists no pictures to train on", list.string());
+  if (!own.empty()) return splits;
   std::unordered_set<std::string> held_out(splits[1].annotations.begin(),
                                            splits[1].annotations.end());
   held_out.insert(splits[2].annotations.begin(), splits[2].annotations.end());
@@ -256,8 +260,7 @@ VocFolder load_voc_folder(const fs::path& folder, std::vector<std::string> class
   if (splits[0].annotations.empty()) {
     fail(
         "{}: has no annotations to train on; give the folder that holds Annotations and "
-        "JPEGImages, "
-        "or XML files beside their pictures",
+        "JPEGImages, or XML files beside their pictures",
         folder.string());
   }
   Reader reader(std::move(class_names));
