@@ -34,9 +34,12 @@ Tensor normalised(Machine& m, const Tensor& x, const Tensor& b) {
   return td::batch_norm(x, values[0], td::square(values[1]) + 1, values[2], values[3]);
 }
 
+// A deeper product is summed in blocks, and its epilogue's bias joins the first. That rounding may
+// differ from eager's, so only the programs in f64, which are not compared exactly, have one.
 Tensor product(Machine& m, const Tensor& a, const Tensor& b) {
-  const Tensor right = weight(m, b, {a.size(-1), m.side()});
-  return td::matmul(td::tanh(a), right);
+  const int64_t depth = a.dtype() == td::f64 ? a.size(-1) : std::min<int64_t>(a.size(-1), 256);
+  const Tensor right = weight(m, b, {depth, m.side()});
+  return td::matmul(td::tanh(depth == a.size(-1) ? a : td::slice(a, -1, 0, depth)), right);
 }
 
 Tensor with_epilogue(Machine& m, Tensor y, const Tensor& b) {
