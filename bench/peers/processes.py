@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
+COMPILER = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2"]
 WORKER_ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "JAX_PLATFORMS": "cpu",
@@ -41,17 +42,19 @@ def compile_with_tandem(name: str, prefix: Path, folder: Path, *flags: str) -> P
         dependencies = (prefix / "share/tandem/dependency_dir").read_text()
         for libraries in filter(None, (prefix / "lib", dependencies)):
             paths += [f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
-        compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", HERE / f"{name}.cpp"]
-        output_of(*compiler, "-o", program, *paths, "-ltandem", *flags)
+        output_of(*COMPILER, HERE / f"{name}.cpp", "-o", program, *paths, "-ltandem", *flags)
     return program
 
 
-def compile_with_libtorch(name: str, prefix: Path, folder: Path) -> Path:
+def libtorch_flags() -> list[str]:
     spec = importlib.util.find_spec("torch")
     torch = Path(str(spec and spec.origin)).parent
     flags = [f"-I{torch}/include", f"-I{torch}/include/torch/csrc/api/include"]
-    flags += [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
-    return compile_with_tandem(name, prefix, folder, *flags)
+    return [*flags, f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
+
+
+def compile_with_libtorch(name: str, prefix: Path, folder: Path) -> Path:
+    return compile_with_tandem(name, prefix, folder, *libtorch_flags())
 
 
 def compile_loop(prefix: Path, folder: Path) -> Path:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import torchvision
 from huggingface_hub import hf_hub_download
-from processes import compile_with_libtorch, output_of
+from processes import COMPILER, compile_with_libtorch, libtorch_flags, output_of
 from safetensors.torch import load_file
 
 MODELS = {"resnet18": "resnet18", "resnet50-v1.5": "resnet50"}
@@ -119,9 +119,25 @@ class Comparison:
         self.checked_error(expected)
         report("resnet50-v1.5 first call, against torch.compile", row["first_call_s"], theirs)
 
+    def header(self) -> None:
+        def seconds(header: str, *flags: str) -> float:
+            source = self.scratch / "include.cpp"
+            source.write_text(f"#include <{header}>\n")
+            command = [*COMPILER, "-c", source, "-o", self.scratch / "include.o", *flags]
+            return median_seconds(lambda: output_of(*command), 1)
+
+        pairs = [
+            (
+                seconds("tandem/tandem.h", f"-I{self.build}/include"),
+                seconds("torch/torch.h", *libtorch_flags()),
+            )
+            for _ in range(self.rounds)
+        ]
+        report("tandem.h, against torch.h", *map(statistics.median, zip(*pairs, strict=True)))
+
 
 def main() -> None:
-    parts = ["logits", "add", "first_call"]
+    parts = ["logits", "add", "first_call", "header"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)

@@ -35,10 +35,8 @@ class Decoder {
       }
     };
     progress_.progress_monitor = [](j_common_ptr common) {
-      const jpeg_decompress_struct& own = static_cast<Decoder*>(common->client_data)->info;
-      const int64_t scans = own.input_scan_number;
-      if (scans > max_scans || scans * own.image_width * own.image_height > max_scanned_pixels)
-        ERREXIT(common, JERR_BAD_PROG_SCRIPT);
+      if (static_cast<Decoder*>(common->client_data)->has_too_many_scans())
+        common->err->error_exit(common);
     };
     guarded([&] { jpeg_create_decompress(&info); });
     info.progress = &progress_;
@@ -51,6 +49,10 @@ class Decoder {
   template <class Calls>
   void guarded(const Calls& calls) {
     if (setjmp(jump_) != 0) {
+      if (has_too_many_scans()) {
+        file_->fail("has over {} scans, or {} pixels in all of them; save it as a baseline JPEG",
+                    max_scans, max_scanned_pixels);
+      }
       std::array<char, JMSG_LENGTH_MAX> message{};
       errors_.format_message(reinterpret_cast<j_common_ptr>(&info), message.data());
       file_->fail("is a damaged or unsupported JPEG ({}); download or save it again",
@@ -62,6 +64,11 @@ class Decoder {
   jpeg_decompress_struct info{};
 
  private:
+  bool has_too_many_scans() const {
+    const int64_t scans = info.input_scan_number;
+    return scans > max_scans || scans * info.image_width * info.image_height > max_scanned_pixels;
+  }
+
   const InputFile* file_;
   jpeg_error_mgr errors_{};
   jpeg_progress_mgr progress_{};

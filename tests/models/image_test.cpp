@@ -71,7 +71,12 @@ TEST_CASE("a damaged, huge or foreign picture is refused with its name") {
       read_file(write_png(folder / "a.png", 9, 9, PNG_FORMAT_GRAY, std::vector<uint8_t>(81)));
   std::string huge = jpeg;
   huge.replace(huge.find("\xff\xc0") + 5, 4, "\xf0\x01\xf0\x01");
+  std::string endless = jpeg.substr(0, jpeg.find("\xff\xda"));
+  endless[endless.find("\xff\xc0") + 1] = '\xc2';  // Progressive.
+  for (int scan = 0; scan < 600; ++scan)
+    endless += std::string("\xff\xda\0\x08\1\1\0\0\0\0\0\0", 12);
   for (const auto& bad : std::vector<std::pair<std::string, std::string>>{
+           {endless, "over 500 scans"},
            {"", "not a JPEG or a PNG"},
            {"GIF89a", "not a JPEG or a PNG"},
            {jpeg.substr(0, jpeg.size() - 8), "damaged"},
