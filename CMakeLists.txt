@@ -75,7 +75,7 @@ endif()
 if(TANDEM_MPI)
   tandem_library(tandem_mpi mpi models/mpi/world.cpp)
   target_link_libraries(tandem_mpi PUBLIC tandem PRIVATE fmt::fmt MPI::MPI_CXX)
-  set_target_properties(tandem_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  tandem_keep_build_paths(tandem_mpi)
   tandem_plugin(tandem_mpi tandem_open_mpi)
 endif()
 

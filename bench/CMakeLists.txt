@@ -18,8 +18,11 @@ add_executable(bench main.cpp)
 tandem_warnings(bench)
 target_link_libraries(bench PRIVATE bench_objects)
 tandem_use_plugins(bench)
-set_target_properties(bench PROPERTIES
+set_target_properties(bench PROPERTIES TANDEM_INSTALLED ON
   INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR};$ORIGIN/../${CMAKE_INSTALL_LIBDIR}/tandem")
+if(NOT BUILD_SHARED_LIBS)
+  tandem_keep_build_paths(bench)
+endif()
 install(TARGETS bench)
 
 # `bench compare` looks for the peers' programs beside its own folder, built or installed.

@@ -1,7 +1,6 @@
 // Trains a deep Q-network from scratch, once in each mode.
 #include <unistd.h>
 
-#include <chrono>
 #include <ctime>
 #include <fstream>
 
@@ -11,6 +10,7 @@
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/workloads/environments.h"
 #include "tandem/bench/workloads/q_learning.h"
+#include "tandem/runtime/internal/clock.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -173,10 +173,8 @@ class Agent {
 Json train(Mode mode, const Flags& flags) {
   Agent agent(mode, flags);
   int64_t episodes = flags.episodes.value_or(agent.recipe().episodes);
-  const auto start = std::chrono::steady_clock::now();
-  const auto elapsed = [&] {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  };
+  const double start = detail::steady_seconds();
+  const auto elapsed = [&] { return detail::steady_seconds() - start; };
   const std::clock_t cpu_start = std::clock();
   const auto is_milestone = [&](int64_t episode, int count) {
     return episode * count / episodes != (episode - 1) * count / episodes;

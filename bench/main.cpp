@@ -1,7 +1,9 @@
 // Sets the process up for one command, and turns its end into an exit status.
 #include <fmt/ranges.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstdio>
 #include <thread>
@@ -49,12 +51,15 @@ void join_ranks(Flags& flags) {
 
 void run_command(Flags& flags) {
   const Command command = parse_command_line(flags);
-  if ((command == fit_command || command == keras_suite) && is_mpi_launched()) join_ranks(flags);
+  const bool can_share = command == fit_command || command == keras_suite;
+  if (can_share && is_mpi_launched()) join_ranks(flags);
   const DeviceScope placement(
       flags.device == "cpu"
           ? cpu()
           : cuda(flags.device == "cuda" ? flags.own_gpu() : std::stoi(flags.device.substr(5))));
   apply_settings(flags);
+  if (!can_share && is_mpi_launched())
+    warn("only `fit` and `suite keras` share work among ranks; each runs this command alone");
   const Autocast precision(flags.autocast());
   command(flags);
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
@@ -77,6 +82,13 @@ std::string with_files(std::string message, const Flags& flags) {
   return fmt::format("{}\n  (this run read {})", message, fmt::join(files, ", "));
 }
 
+// mpiexec drops what it has not yet read from a job that aborts.
+void wait_until_read(int pipe) {
+  int unread = 0;
+  for (int tries = 0; tries < 200 && ioctl(pipe, FIONREAD, &unread) == 0 && unread > 0; ++tries)
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+}
+
 // Most failures strike every rank. The first then ends the job while the others wait, so that it
 // is told once.
 int report_failure(const std::string& message, int status, const Flags& flags) {
@@ -86,7 +98,10 @@ int report_failure(const std::string& message, int status, const Flags& flags) {
     std::this_thread::sleep_for(std::chrono::seconds(1));
     dprintf(error_output, "bench: rank %d: %s\n", flags.communicator->rank(), message.c_str());
   }
-  if (flags.communicator != nullptr) flags.communicator->abort(status);
+  if (flags.communicator != nullptr) {
+    wait_until_read(error_output);
+    flags.communicator->abort(status);
+  }
   return status;
 }
 

@@ -47,12 +47,15 @@ function(tandem_library target export_name)
   target_compile_features(${target} PUBLIC cxx_std_20)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${tandem_include_dir}>)
   if(tandem_dependency_dir)
+    # A run path given as an option would outlast installation, so what we install relies on CMake's.
+    set(is_users "$<NOT:$<BOOL:$<TARGET_PROPERTY:TANDEM_INSTALLED>>>")
     target_link_options(${target} PUBLIC
-      "$<BUILD_INTERFACE:-L${tandem_dependency_dir};-Wl,-rpath,${tandem_dependency_dir}>"
+      "$<BUILD_INTERFACE:-L${tandem_dependency_dir}>"
+      "$<BUILD_INTERFACE:$<${is_users}:-Wl,-rpath,${tandem_dependency_dir}>>"
       "$<INSTALL_INTERFACE:-L${tandem_installed_dependencies}>"
       "$<INSTALL_INTERFACE:-Wl,-rpath,${tandem_installed_dependencies}>")
   endif()
-  set_target_properties(${target} PROPERTIES EXPORT_NAME ${export_name}
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${export_name} TANDEM_INSTALLED ON
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
     INSTALL_RPATH "$ORIGIN;$ORIGIN/tandem")
   # Calls within the library then skip the dynamic linker's tables, and can be inlined.
@@ -61,6 +64,12 @@ function(tandem_library target export_name)
     target_link_options(${target} PRIVATE LINKER:-Bsymbolic-functions)
   endif()
   install(TARGETS ${target} EXPORT tandem_targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+endfunction()
+
+# For a target whose dependencies are not copied when it is installed.
+function(tandem_keep_build_paths target)
+  set_property(TARGET ${target} PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
+  set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH ${tandem_dependency_dir})
 endfunction()
 
 # A library that is loaded when `entry` is first needed.

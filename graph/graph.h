@@ -49,10 +49,7 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<ValueId> results;
 
-  ValueId add_value(const Spec& spec) {
-    values.push_back(spec);
-    return static_cast<ValueId>(values.size()) - 1;
-  }
+  ValueId add_value(const Spec& spec);
 };
 
 /// Throws unless every value is defined once and before its uses, every node's outputs are what

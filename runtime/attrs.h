@@ -23,7 +23,7 @@ class Attrs {
   Attrs(const Dims& dims) : Attrs(std::span(dims.begin(), dims.end())) {}
   explicit Attrs(std::span<const int64_t> words) : size_(static_cast<int>(words.size())) {
     if (words.size() > capacity) throw Error("an op takes at most 16 attribute words");
-    std::ranges::copy(words, words_.begin());
+    std::copy_n(words.data(), size_, words_.data());
   }
 
   /// From a struct whose fields are all int64_t, double or pointers, so that it has no padding.
@@ -51,7 +51,9 @@ class Attrs {
   int64_t& operator[](int index) { return words_[index]; }
 
   friend bool operator==(const Attrs& a, const Attrs& b) {
-    return a.size_ == b.size_ && (a.size_ == 0 || std::ranges::equal(a.words(), b.words()));
+    return a.size_ == b.size_ &&
+           (a.size_ == 0 ||
+            std::equal(a.words_.data(), a.words_.data() + a.size_, b.words_.data()));
   }
 
  private:

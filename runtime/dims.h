@@ -19,7 +19,7 @@ class Dims {
  public:
   Dims() = default;
   Dims(std::initializer_list<int64_t> values) : Dims(std::span(values.begin(), values.size())) {}
-  Dims(const std::vector<int64_t>& values) : Dims(std::span(values)) {}
+  Dims(const std::vector<int64_t>& values) : Dims(std::span(values.data(), values.size())) {}
   explicit Dims(std::span<const int64_t> values) {
     for (const int64_t value : values) push_back(value);
   }
@@ -47,11 +47,12 @@ class Dims {
   }
   void insert(int axis, int64_t value) {
     push_back(value);
-    std::rotate(begin() + axis, end() - 1, end());
+    for (int i = size_ - 1; i > axis; --i) values_[i] = values_[i - 1];
+    values_[axis] = value;
   }
   void erase(int axis) {
-    std::rotate(begin() + axis, begin() + axis + 1, end());
     --size_;
+    for (int i = axis; i < size_; ++i) values_[i] = values_[i + 1];
   }
 
   friend bool operator==(const Dims& a, const Dims& b) {

@@ -1,6 +1,7 @@
 #include "tandem/runtime/profiler.h"
 
 #include "tandem/runtime/internal/backend.h"
+#include "tandem/runtime/internal/clock.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
 
@@ -9,7 +10,7 @@ namespace tandem {
 using detail::context;
 
 Profiler::Profiler()
-    : origin_(std::chrono::steady_clock::now()),
+    : origin_(detail::steady_seconds()),
       profiler_before_(context.profiler),
       scope_before_(context.scope) {
   if (is_tracing())
@@ -29,6 +30,8 @@ Profiler::~Profiler() {
   context.profiler = profiler_before_;
   context.scope = scope_before_;
 }
+
+double Profiler::now() const { return detail::steady_seconds() - origin_; }
 
 void Profiler::add_kernel_time(double start) {
   kernel_ += std::max(now() - start - clock_cost_, 0.0);

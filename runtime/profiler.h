@@ -1,7 +1,6 @@
 // Seeing, and slowing, what this thread dispatches. Unused, each costs an op one untaken branch.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -41,9 +40,7 @@ class Profiler {
   const std::vector<ProfileEvent>& events() const { return events_; }
 
   // The rest is for the executors, and may change in any release.
-  double now() const {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - origin_).count();
-  }
+  double now() const;
   /// Calls `run()`, which runs kernels on `device`, and waits for them.
   template <class Run>
   void time_kernel(Device device, const Run& run) {
@@ -63,7 +60,7 @@ class Profiler {
   void add_kernel_time(double start);
   void time_on_device(Device device, const std::function<void()>& run);
 
-  std::chrono::steady_clock::time_point origin_;
+  double origin_;
   double clock_cost_ = 0;
   double kernel_ = 0, launch_ = 0;
   double waited_ = 0;  // For a device, beyond its kernels' time.

@@ -134,10 +134,11 @@ using TensorList = PoolVector<Tensor>;
 /// A braced list of tensors, or any vector of them. Use it only as a parameter.
 class TensorSpan : public std::span<const Tensor> {
  public:
-  TensorSpan(std::span<const Tensor> tensors) : span(tensors) {}
+  TensorSpan(std::span<const Tensor> tensors) : span(tensors.data(), tensors.size()) {}
   TensorSpan(std::initializer_list<Tensor> tensors) : span(tensors.begin(), tensors.size()) {}
   template <class Allocator>
-  TensorSpan(const std::vector<Tensor, Allocator>& tensors) : span(tensors) {}
+  TensorSpan(const std::vector<Tensor, Allocator>& tensors)
+      : span(tensors.data(), tensors.size()) {}
 };
 
 /// Copies `count` row-major elements of `dtype` to the default device.

@@ -32,6 +32,8 @@ Tensor storable(const Tensor& value, const Spec& spec) {
 
 }  // namespace
 
+Switch::Switch(bool value) : state_(std::make_shared<std::atomic<bool>>(value)) {}
+
 bool Switch::get() const { return is_tracing() ? context.tracer->read(*this) : peek(); }
 
 void Switch::set(bool value) const {

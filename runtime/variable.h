@@ -12,7 +12,7 @@ namespace tandem {
 /// Switch that it read, and is reused only while they have those values.
 class Switch {
  public:
-  explicit Switch(bool value) : state_(std::make_shared<std::atomic<bool>>(value)) {}
+  explicit Switch(bool value);
 
   bool get() const;
   void set(bool value) const;

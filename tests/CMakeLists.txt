@@ -41,9 +41,11 @@ endforeach()
 target_link_libraries(models_tests PRIVATE tandem_data JPEG::JPEG PNG::PNG ZLIB::ZLIB)
 target_include_directories(runtime_tests SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(ops_tests PRIVATE op_table)
-# The narrowest vectors give every kernel other panels and remainders.
-add_test(NAME "ops on baseline vectors" COMMAND ops_tests --source-file=*kernels_test.cpp)
-set_tests_properties("ops on baseline vectors" PROPERTIES ENVIRONMENT TANDEM_MAX_VECTORS=baseline)
+# Narrower vectors give every kernel other panels and remainders.
+foreach(width IN ITEMS avx2 baseline)
+  add_test(NAME "ops on ${width} vectors" COMMAND ops_tests --source-file=*kernels_test.cpp)
+  set_tests_properties("ops on ${width} vectors" PROPERTIES ENVIRONMENT TANDEM_MAX_VECTORS=${width})
+endforeach()
 
 tandem_test(project layers_test.cpp)
 target_link_libraries(project_tests PRIVATE pitfalls)

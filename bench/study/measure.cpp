@@ -1,6 +1,5 @@
 #include "tandem/bench/study/measure.h"
 
-#include <chrono>
 #include <cmath>
 #include <ctime>
 
@@ -12,20 +11,19 @@
 #include "tandem/ops/reduce.h"
 #include "tandem/runtime/async.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/clock.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem::bench {
 namespace {
+
+using detail::steady_seconds;
 
 constexpr double shortest_sample_s = 200e-6;  // Thousands of times the cost of reading the clock.
 constexpr double shortest_warmup_s = 0.1;
 constexpr double longest_warmup_s = 3;
 constexpr int fewest_samples = 7;
 constexpr int most_samples = 1000;
-
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
@@ -44,10 +42,10 @@ class Runner {
     state.restore();
     trim_memory_cache(device_);  // Every first call pays for its own fresh pages.
     sync();
-    const double start = now();
+    const double start = steady_seconds();
     result.outputs = iterate();
     sync();
-    result.first_call_s = now() - start;
+    result.first_call_s = steady_seconds() - start;
     require_finite(result.outputs);
     first_state = state.current();
     result.ops = state.ops();
@@ -55,19 +53,19 @@ class Runner {
 
   void warm_up(std::optional<int> iterations) {
     for (int i = 0; i < iterations.value_or(0); ++i) result.warmup_s.push_back(sample(0));
-    const double start = now();
-    while (!iterations && now() - start < longest_warmup_s &&
-           (now() - start < shortest_warmup_s || !has_settled(result.warmup_s))) {
+    const double start = steady_seconds();
+    while (!iterations && steady_seconds() - start < longest_warmup_s &&
+           (steady_seconds() - start < shortest_warmup_s || !has_settled(result.warmup_s))) {
       result.warmup_s.push_back(sample(shortest_sample_s));
     }
   }
 
   void take_sample() {
-    const double wall_start = now();
+    const double wall_start = steady_seconds();
     const double cpu_start = cpu_seconds();
     result.samples_s.push_back(sample(shortest_sample_s));
     cpu_s_ += cpu_seconds() - cpu_start;
-    wall_s_ += now() - wall_start;
+    wall_s_ += steady_seconds() - wall_start;
     result.cpu_utilization = cpu_s_ / wall_s_;
   }
 
@@ -105,12 +103,12 @@ class Runner {
   // Seconds per iteration. Batches double, so that a quick step is not timed by the clock's cost.
   double sample(double at_least_s) const {
     sync();
-    const double start = now();
+    const double start = steady_seconds();
     for (int64_t done = 0, batch = 1;; batch = done) {
       for (int64_t i = 0; i < batch; ++i) iterate();
       sync();
       done += batch;
-      if (const double elapsed = now() - start; elapsed >= at_least_s)
+      if (const double elapsed = steady_seconds() - start; elapsed >= at_least_s)
         return elapsed / static_cast<double>(done);
     }
   }
@@ -177,10 +175,12 @@ std::vector<Measurement> measure(const Subject& subject, std::span<const Variant
     runner.warm_up(options.warmup);
   }
 
-  const double deadline = now() + (options.seconds * static_cast<double>(runners.size()));
+  const double deadline =
+      steady_seconds() + (options.seconds * static_cast<double>(runners.size()));
   const auto wants_more = [&](int rounds) {
-    return options.samples ? rounds < *options.samples
-                           : rounds < fewest_samples || (rounds < most_samples && now() < deadline);
+    return options.samples
+               ? rounds < *options.samples
+               : rounds < fewest_samples || (rounds < most_samples && steady_seconds() < deadline);
   };
   for (int round = 0; wants_more(round); ++round) {
     // The order alternates, so that no variant always inherits the same one's caches.

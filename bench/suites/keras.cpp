@@ -65,9 +65,9 @@ Sizes sizes_of(const Flags& flags) {
 Device device_for(const Flags& flags) {
   const std::optional<int> asked = flags.keras.gpus;
   if (flags.given.contains("--device") || asked == 0) return default_device();
-  if (flags.ranks() > 1 && asked) return cuda(flags.own_gpu());
   int found = 0;
   try {
+    if (flags.ranks() > 1 && asked) return cuda(flags.own_gpu());
     for (; asked == -1 || found < asked.value_or(1); ++found) cuda(found);
   } catch (const Error& error) {
     if (asked > found) {

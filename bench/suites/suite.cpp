@@ -1,7 +1,6 @@
 #include "tandem/bench/suites/suite.h"
 
-#include <chrono>
-
+#include "tandem/runtime/internal/clock.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -18,10 +17,10 @@ std::string duration_text(double seconds) {
 
 double seconds_of(const std::function<void()>& work) {
   sync();
-  const auto start = std::chrono::steady_clock::now();
+  const double start = detail::steady_seconds();
   work();
   sync();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return detail::steady_seconds() - start;
 }
 
 Pace pace_of(const nn::AnyModule& model, Size2d image) {

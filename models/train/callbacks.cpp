@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "tandem/models/io/internal/file.h"
+#include "tandem/runtime/internal/clock.h"
 
 namespace tandem {
 
@@ -11,21 +12,21 @@ SaveCheckpoints::SaveCheckpoints(std::filesystem::path path, CheckpointOptions o
 
 void SaveCheckpoints::on_begin(FitProgress& /*progress*/) {
   const detail::OutputFile can_be_written(path_);
-  saved_at_ = std::chrono::steady_clock::now();
+  saved_at_ = detail::steady_seconds();
 }
 
 void SaveCheckpoints::on_step_end(FitProgress& progress) {
-  const std::chrono::duration<double> unsaved = std::chrono::steady_clock::now() - saved_at_;
+  const double unsaved = detail::steady_seconds() - saved_at_;
   const bool validation_follows =
       progress.step % progress.steps_per_epoch == 0 || progress.step == progress.total_steps;
-  if (validation_follows || unsaved.count() >= options_.every_seconds ||
+  if (validation_follows || unsaved >= options_.every_seconds ||
       (options_.every_steps > 0 && progress.step % options_.every_steps == 0))
     save(progress);
 }
 
 void SaveCheckpoints::save(FitProgress& progress) {
   progress.checkpoints[path_] = options_.description;
-  saved_at_ = std::chrono::steady_clock::now();
+  saved_at_ = detail::steady_seconds();
 }
 
 using detail::PlateauCallback;

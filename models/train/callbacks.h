@@ -1,8 +1,6 @@
 // The callbacks that save a run, or watch its scores. See also schedules.h and reporting.h.
 #pragma once
 
-#include <chrono>
-
 #include "tandem/models/train/callback.h"
 
 namespace tandem {
@@ -29,7 +27,7 @@ class SaveCheckpoints final : public Reporter {
 
   std::filesystem::path path_;
   CheckpointOptions options_;
-  std::chrono::steady_clock::time_point saved_at_;
+  double saved_at_ = 0;
 };
 
 struct PlateauOptions {

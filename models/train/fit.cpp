@@ -1,6 +1,5 @@
 #include "tandem/models/train/fit.h"
 
-#include <chrono>
 #include <cmath>
 
 #include "tandem/graph/trace.h"
@@ -8,6 +7,7 @@
 #include "tandem/models/train/loader.h"
 #include "tandem/ops/create.h"
 #include "tandem/runtime/async.h"
+#include "tandem/runtime/internal/clock.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/hash.h"
 
@@ -15,11 +15,8 @@ namespace tandem {
 namespace {
 
 using detail::ranks_of;
+using detail::steady_seconds;
 using Step = std::function<TensorList(const Sample& batch, double share)>;
-
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 bool is_interrupted(const FitOptions& options) {
   return options.interrupt != nullptr && options.interrupt->load();
@@ -134,7 +131,7 @@ class Run {
                   batches_per_epoch(data.size(), step_batch(*options_))} {}
 
   FitResult run() {
-    const double start = now();
+    const double start = steady_seconds();
     if (!options_->resume.empty() || ranks_ != nullptr) restore();
     result_.first_step = progress_.step;
     const nn::ModeScope training = model_->in_mode(true);
@@ -153,7 +150,7 @@ class Run {
     tell(&Callback::on_end);
     write_checkpoints();
     result_.steps = progress_.step;
-    result_.wall_s = now() - start;
+    result_.wall_s = steady_seconds() - start;
     return std::move(result_);
   }
 
@@ -184,11 +181,11 @@ class Run {
   int64_t bytes_sent() const { return ranks_ != nullptr ? ranks_->bytes_sent() : 0; }
 
   void take_step(Loader& loader) {
-    const double start = now();
+    const double start = steady_seconds();
     if (result_.epoch_s.empty() || progress_.step % progress_.steps_per_epoch == 0)
       result_.epoch_s.push_back(0);
     const Sample batch = loader.next().value_or(Sample());
-    result_.data_wait_s += now() - start;
+    result_.data_wait_s += steady_seconds() - start;
     tell(&Callback::on_step_begin);
     const auto [own, all] = loader.share();
     progress_.examples = all;
@@ -216,7 +213,7 @@ class Run {
     result_.examples += progress_.examples;
     result_.validation.clear();
     tell(&Callback::on_step_end);
-    result_.epoch_s.back() += now() - start;
+    result_.epoch_s.back() += steady_seconds() - start;
   }
 
   void end_epoch_if_due() {
@@ -282,10 +279,12 @@ class Run {
   void copy_first_rank(std::vector<nn::NamedVariable> state) const {
     for (const nn::NamedVariable& entry : model_->state()) state.push_back(entry);
     std::string run =
-        fmt::format("{} {} {} {} {} {} {}", data_->size(), step_batch(*options_),
+        fmt::format("{} {} {} {} {} {} {} {} {} {} {}", data_->size(), step_batch(*options_),
                     progress_.total_steps, options_->shuffle, options_->validate_every,
                     options_->validation != nullptr ? options_->validation->size() : 0,
-                    options_->reduce_dtype.value_or(f64));
+                    options_->reduce_dtype.value_or(f64), options_->autocast.value_or(f64),
+                    options_->clip_norm.value_or(-1), options_->accumulate,
+                    options_->scaler && options_->scaler->is_dynamic());
     for (const auto& [name, variable] : state) run += name + to_string(variable.spec());
     if (!ranks_->all_equal(run))
       fail(

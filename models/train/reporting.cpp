@@ -3,19 +3,18 @@
 #include <cmath>
 #include <ostream>
 
+#include "tandem/runtime/internal/clock.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/rounding.h"
 
 namespace tandem {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+using detail::steady_seconds;
 
 constexpr std::string_view validation_prefix = "val_";
 
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
+double seconds_since(double start) { return steady_seconds() - start; }
 
 std::string clock_text(double seconds) {
   const int64_t whole = std::llround(std::min(seconds, 1e12));
@@ -41,7 +40,7 @@ std::string scores_text(const Scores& scores) {
 }  // namespace
 
 void ProgressBar::on_begin(FitProgress& /*progress*/) {
-  began_ = shown_ = Clock::now();
+  began_ = shown_ = steady_seconds();
   steps_ = examples_ = 0;
 }
 
@@ -49,7 +48,7 @@ void ProgressBar::on_step_end(FitProgress& progress) {
   ++steps_;
   examples_ += progress.examples;
   if (steps_ > 1 && seconds_since(shown_) < (is_terminal_ ? 0.1 : 10)) return;
-  shown_ = Clock::now();
+  shown_ = steady_seconds();
   constexpr size_t width = 10;
   const double elapsed = seconds_since(began_);
   const auto left = static_cast<double>(progress.total_steps - progress.step);
@@ -74,13 +73,13 @@ void ProgressBar::erase() {
 }
 
 void ExamplesPerSecond::on_begin(FitProgress& /*progress*/) {
-  began_ = previous_ = Clock::now();
+  began_ = previous_ = steady_seconds();
   examples_ = 0;
 }
 
 void ExamplesPerSecond::on_step_end(FitProgress& progress) {
   examples_ += progress.examples;
-  const double latest = seconds_since(std::exchange(previous_, Clock::now()));
+  const double latest = seconds_since(std::exchange(previous_, steady_seconds()));
   writer_->scalar("average_examples_per_sec",
                   static_cast<double>(examples_) / seconds_since(began_), progress.step);
   writer_->scalar("current_examples_per_sec", static_cast<double>(progress.examples) / latest,

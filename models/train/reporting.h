@@ -1,7 +1,6 @@
 // The callbacks that report on a run.
 #pragma once
 
-#include <chrono>
 #include <iosfwd>
 
 #include "tandem/models/train/callback.h"
@@ -31,7 +30,7 @@ class ProgressBar final : public Reporter {
   std::ostream* stream_;
   bool is_terminal_;
   bool is_drawn_ = false;
-  std::chrono::steady_clock::time_point began_, shown_;
+  double began_ = 0, shown_ = 0;
   int64_t steps_ = 0, examples_ = 0;
 };
 
@@ -46,7 +45,7 @@ class ExamplesPerSecond final : public Reporter {
 
  private:
   std::shared_ptr<ScalarWriter> writer_;
-  std::chrono::steady_clock::time_point began_, previous_;
+  double began_ = 0, previous_ = 0;
   int64_t examples_ = 0;
 };
 

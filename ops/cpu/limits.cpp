@@ -1,8 +1,6 @@
 // Highway compiles this file once per instruction set.
 #include "tandem/ops/internal/limits.h"
 
-#include <chrono>
-
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/runtime/parallel.h"
 
@@ -60,6 +58,7 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 #include "tandem/ops/create.h"
+#include "tandem/runtime/internal/clock.h"
 #include "tandem/runtime/internal/rounding.h"
 
 namespace tandem {
@@ -76,13 +75,13 @@ double best_rate(const auto& work) {
   double best = 0;
   for (int attempt = 0; attempt < 8; ++attempt) {
     int64_t each = 0;
-    const auto start = std::chrono::steady_clock::now();
+    const double start = detail::steady_seconds();
     parallel_for(num_threads(), num_threads(), [&](int64_t, int64_t, int part) {
       const int64_t done = work(part);
       if (part == 0) each = done;
     });
-    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-    best = std::max(best, static_cast<double>(each * num_threads()) / time.count());
+    const double time = detail::steady_seconds() - start;
+    best = std::max(best, static_cast<double>(each * num_threads()) / time);
   }
   return best;
 }

@@ -20,7 +20,7 @@ target_include_directories(cuda_objects SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS
 tandem_library(tandem_cuda cuda $<TARGET_OBJECTS:cuda_objects>)
 target_link_libraries(tandem_cuda PUBLIC tandem
   PRIVATE fmt::fmt CUDA::cudart CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
-set_target_properties(tandem_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+tandem_keep_build_paths(tandem_cuda)
 tandem_plugin(tandem_cuda tandem_open_cuda)
 
 if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)

@@ -87,3 +87,10 @@ TEST_CASE("an error is told once, whether it strikes every rank or one") {
   CHECK(one.status == 1);
   CHECK(one.err.find("bench: rank 1: missing") != std::string::npos);
 }
+
+TEST_CASE("a command that ranks cannot share says so") {
+  if (!has_mpi()) return;
+  const Outcome outcome = bench(ScratchFolder(), "list mlp", two_ranks);
+  CHECK(outcome.status == 0);
+  CHECK(outcome.err.find("each runs this command alone") != std::string::npos);
+}

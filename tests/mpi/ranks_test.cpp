@@ -150,6 +150,8 @@ TEST_CASE("what stops one rank stops all at that step, and only the first saves"
 
 TEST_CASE("ranks that were given different runs say so") {
   check_error([] { train(24 + world().rank(), {.communicator = &world()}); }, {"the ranks differ"});
+  check_error([] { train(24, {.clip_norm = 1 + world().rank(), .communicator = &world()}); },
+              {"the ranks differ"});
 }
 
 // Last, as it leaves the ranks out of step.

@@ -1,4 +1,5 @@
 #include <cfenv>
+#include <chrono>
 #include <thread>
 
 #include "tandem/tests/support/checks.h"
