@@ -92,6 +92,13 @@ TEST_CASE("a long row times a matrix stays accurate in both of its layouts") {
   const Tensor row = td::full({1, depth}, 0.1F);
   for (const Tensor& matrix : {td::ones({depth, 19}), td::transpose(td::ones({19, depth}))})
     CHECK(relative_error(values(td::matmul(row, matrix)), Values(19, 0.1F * depth)) < 1e-5);
+
+  // Terms of both signs. The largest of many sums is a steady scale, though any one may cancel.
+  const Tensor mixed = td::randn({1, depth});
+  for (const Tensor& matrix : {td::randn({depth, 19}), td::transpose(td::randn({19, depth}))}) {
+    const Tensor terms = td::transpose(td::cast(mixed, td::f64)) * matrix;
+    CHECK(relative_error(values(td::matmul(mixed, matrix)), values(td::sum(terms, 0))) < 2e-6);
+  }
 }
 
 TEST_CASE("softmax and the extremes handle large values and NaN") {

@@ -55,8 +55,9 @@ void add_products(std::vector<OpCase>& cases) {
            matmul,
            [](const Arrays& x) { return product(x[0], x[1], {x[0].shape[0], 2, 4}); },
            true},
+          // The one result is also the error's scale, so its terms must not cancel.
           {"matmul of vectors",
-           {{{varied}}, {{varied}}},
+           {{{varied}, -1, 2}, {{varied}, -1, 2}},
            matmul,
            [](const Arrays& x) {
              return Array{
