@@ -49,10 +49,21 @@ void wait_for(Device device) {
 }
 
 struct Exported {
+  explicit Exported(Tensor tensor) : tensor(std::move(tensor)) {}
+
   Tensor tensor;
-  Shape shape;
-  Strides strides;
-  DLManagedTensor managed{};
+  Shape shape = tensor.shape();
+  Strides strides = tensor.strides();
+  DLManagedTensor managed{
+      {const_cast<void*>(tensor.data()),
+       {tensor.device().is_cpu() ? kDLCPU : kDLCUDA, tensor.device().index},
+       tensor.rank(),
+       type_of(tensor.dtype()),
+       shape.begin(),
+       strides.begin(),
+       0},
+      this,
+      [](DLManagedTensor* self) { delete static_cast<Exported*>(self->manager_ctx); }};
 };
 
 struct Imported {
@@ -74,20 +85,9 @@ struct Imported {
 }  // namespace
 
 DLManagedTensor* to_dlpack(const Tensor& tensor) {
-  void* data = const_cast<void*>(tensor.data());
+  auto exported = std::make_unique<Exported>(tensor);
   wait_for(tensor.device());
-  auto* exported = new Exported{tensor, tensor.shape(), tensor.strides()};
-  exported->managed = {
-      {data,
-       {tensor.device().is_cpu() ? kDLCPU : kDLCUDA, tensor.device().index},
-       tensor.rank(),
-       type_of(tensor.dtype()),
-       exported->shape.begin(),
-       exported->strides.begin(),
-       0},
-      exported,
-      [](DLManagedTensor* self) { delete static_cast<Exported*>(self->manager_ctx); }};
-  return &exported->managed;
+  return &exported.release()->managed;
 }
 
 Tensor from_dlpack(DLManagedTensor* managed) {

@@ -227,7 +227,8 @@ class Reader {
       const uint64_t size = source.remaining();
       source.skip(number("offset", 0), what);
       source.require(spec.bytes(), what);
-      if ((external_bytes_[data] += spec.bytes()) > max_external_reuse * size)
+      external_bytes_[data] += spec.bytes();
+      if (external_bytes_[data] > max_external_reuse * size)
         source.fail("its tensors overlap, and add up to over {} times its size",
                     max_external_reuse);
       return source.read_tensor(spec, what);

@@ -4,7 +4,7 @@ namespace {
 
 // One program in four has some passes off. Only a smooth one gets those that change the rounding.
 td::TraceOptions options_for(const RandomProgram& program) {
-  std::minstd_rand random(program.seed * 7919);
+  std::minstd_rand random(program.seed * 7919UL);
   td::TraceOptions options{.poison_dead_memory = true};
   for (bool* pass : {&options.remove_dead_code, &options.merge_common_subexpressions,
                      &options.fold_constants, &options.fuse_epilogues, &options.fuse_elementwise,
