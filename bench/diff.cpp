@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "tandem/bench/commands.h"
 #include "tandem/bench/report/result_file.h"
 #include "tandem/bench/study/internal/statistics.h"

@@ -1,6 +1,8 @@
 // The cost of each op by size and mode, and of each stage of an eager call.
 #include <fmt/ranges.h>
 
+#include <cmath>
+
 #include "tandem/bench/commands.h"
 #include "tandem/bench/micro/stages.h"
 #include "tandem/bench/rows.h"

@@ -1,6 +1,7 @@
 // Trains a deep Q-network from scratch, once in each mode.
 #include <unistd.h>
 
+#include <cmath>
 #include <ctime>
 #include <fstream>
 

@@ -1,6 +1,7 @@
 // Trains a model on a dataset, once in each mode.
 #include <unistd.h>
 
+#include <cmath>
 #include <csignal>
 #include <iostream>
 #include <numeric>

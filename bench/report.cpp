@@ -1,4 +1,6 @@
 // One self-contained HTML page of charts, from result files.
+#include <cmath>
+
 #include "tandem/bench/commands.h"
 #include "tandem/bench/report/charts.h"
 #include "tandem/bench/report/result_file.h"

@@ -1,4 +1,6 @@
 // yolov3-tf2's experiment: inference at three sizes, and an epoch of the tiny model in four ways.
+#include <cmath>
+
 #include "tandem/bench/commands.h"
 #include "tandem/bench/rows.h"
 #include "tandem/bench/study/internal/harness.h"

@@ -1,5 +1,7 @@
 #include "tandem/bench/training/problem.h"
 
+#include <cmath>
+
 #include "tandem/bench/training/recipe.h"
 #include "tandem/bench/workloads/onnx.h"
 #include "tandem/bench/workloads/workloads.h"

@@ -1,5 +1,6 @@
 // The rewrites that save memory or traffic. Each has a case where it fires, and one where it must
 // not.
+#include <cmath>
 #include <random>
 
 #include "tandem/ops/internal/attributes.h"

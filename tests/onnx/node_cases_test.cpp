@@ -1,6 +1,7 @@
 // ONNX's own cases, from Debian's libonnx-testdata or the folder ONNX_TEST_DATA.
 #include <onnx/onnx_pb.h>
 
+#include <cmath>
 #include <iostream>
 
 #include "tandem/tests/support/checks.h"
