@@ -23,14 +23,26 @@ namespace {
 std::atomic<bool> is_interrupted = false;
 std::atomic<int> stop_signal = SIGTERM;  // It may have reached only another rank.
 
-void stop_on_signals() {
-  for (const int number : {SIGINT, SIGTERM}) {
-    std::signal(number, [](int caught) {
-      stop_signal = caught;
-      is_interrupted = true;
-    });
+// Lives only as long as the run: after it, nothing would answer the request to stop.
+class StopOnSignals {
+ public:
+  StopOnSignals() = default;
+  StopOnSignals(const StopOnSignals&) = delete;
+  StopOnSignals& operator=(const StopOnSignals&) = delete;
+  ~StopOnSignals() {
+    std::signal(SIGINT, on_interrupt_);
+    std::signal(SIGTERM, on_terminate_);
   }
-}
+
+ private:
+  static void ask_to_stop(int caught) {
+    stop_signal = caught;
+    is_interrupted = true;
+  }
+
+  void (*on_interrupt_)(int) = std::signal(SIGINT, ask_to_stop);
+  void (*on_terminate_)(int) = std::signal(SIGTERM, ask_to_stop);
+};
 
 // With no --checkpoint, an interrupted run is saved under a name that is free.
 class SaveIfInterrupted final : public Reporter {
@@ -222,7 +234,7 @@ void fit_command(const Flags& given) {
   if (problem.batch) flags.batch = problem.batch;
   problem.description.settings.merge(recipe_settings(flags));
   require_same_run(problem, flags);
-  stop_on_signals();
+  const StopOnSignals signals;
   Json rows = Json::array();
   const auto has_stopped = [&] { return !rows.empty() && rows.back()["interrupted"] == true; };
   for (const Mode mode : flags.modes_or({Mode::graph})) {

@@ -2,6 +2,7 @@
 #include <mpi.h>
 #include <sched.h>
 
+#include <chrono>
 #include <thread>
 
 #include "tandem/models/parallel/internal/launcher.h"
@@ -49,6 +50,9 @@ class World final : public Communicator {
         MPI_COMM_NULL_COPY_FN,
         [](MPI_Comm, int, void* world, void*) {
           static_cast<const World*>(world)->leave();
+          // Over UCX's TCP, MPICH 4.0 hangs if one rank disconnects while another is still in its
+          // last call. Any further message would renew that race, so the ranks keep quiet instead.
+          std::this_thread::sleep_for(std::chrono::milliseconds(100));
           return int{MPI_SUCCESS};
         },
         &key, nullptr);

@@ -97,6 +97,22 @@ TEST_CASE("Ctrl-C saves and stops") {
             .item<int>() > 0);
 }
 
+TEST_CASE("once training is over, SIGTERM ends a run that is stuck") {
+  const ScratchFolder folder;
+  // The results go to a pipe that is full.
+  folder.write("stuck", R"(
+    mkfifo pipe
+    exec 3<>pipe
+    dd if=/dev/zero of=pipe oflag=nonblock
+    "$@" >pipe &
+    while kill -0 $! && [ ! -e saved ]; do sleep 0.02; done
+    for try in $(seq 200); do kill $! || break; sleep 0.05; done
+    kill -9 $!
+    wait $!)");
+  const std::string run = "fit mlp --data synthetic --steps 1 --checkpoint saved";
+  CHECK(bench(folder, run, "sh stuck ").status == 143);
+}
+
 TEST_CASE("a model fine-tunes on class folders, and classify then prints their names") {
   const ScratchFolder folder;
   for (const std::string name : {"blue sky", "red"}) {

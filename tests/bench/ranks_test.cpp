@@ -5,7 +5,9 @@
 
 namespace {
 
-constexpr const char* two_ranks = "timeout 100 '" MPIEXEC "' -n 2 ";
+constexpr const char* two_ranks = "timeout -v -k 5 100 '" MPIEXEC "' -n 2 ";
+constexpr const char* over_tcp =
+    "MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp UCX_TLS=tcp ";
 
 bool has_mpi() {
   if (*MPIEXEC == 0) std::cout << "skipped: this build has no MPI\n";
@@ -24,8 +26,7 @@ TEST_CASE("two ranks take one's steps, also over TCP, and print one report") {
   const json alone = rows(folder, run);
   CHECK(alone[0].at("bytes_sent") == 0);
   constexpr int scores = 4 + 8;  // The loss in f32, and the accuracy in f64.
-  for (const std::string network :
-       {"", "MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp UCX_TLS=tcp "}) {
+  for (const std::string network : {"", over_tcp}) {
     const json together = rows(folder, run, network + two_ranks);
     for (size_t mode = 0; mode < 4; ++mode) {
       CHECK(together[mode].at("ranks") == 2);
@@ -35,6 +36,14 @@ TEST_CASE("two ranks take one's steps, also over TCP, and print one report") {
   }
   CHECK(rows(folder, run + " --reduce-dtype bf16", two_ranks)[0].at("bytes_sent") ==
         14 * ((2 * 101'770) + scores));
+}
+
+TEST_CASE("a job over TCP ends, whichever rank leaves first") {
+  if (!has_mpi()) return;
+  const ScratchFolder folder;
+  const std::string three_ranks = over_tcp + std::string("timeout -k 5 60 '" MPIEXEC "' -n 3 ");
+  for (int attempt = 0; attempt < 3; ++attempt)
+    CHECK(losses(rows(folder, "fit mlp --data synthetic --steps 2", three_ranks)[0]).size() == 2);
 }
 
 TEST_CASE("a checkpoint resumes on another number of ranks") {
@@ -65,7 +74,7 @@ TEST_CASE("a rank that is killed ends the job, and the checkpoint is whole") {
       "fit mlp --data synthetic --checkpoint saved --resume --checkpoint-every 1 --steps ";
   const Outcome killed = bench(folder, run + "1000000000", two_ranks + std::string("sh rank "));
   CHECK(killed.status != 0);
-  CHECK(killed.status != 124);  // Which `timeout` gives.
+  CHECK(killed.err.find("timeout:") == std::string::npos);
   const auto step =
       td::load_safetensors(folder / "saved").tensors.at("training/step").item<int64_t>();
   CHECK(losses(rows(folder, run + std::to_string(step + 2))[0]).size() == 2);

@@ -176,7 +176,7 @@ TEST_CASE("ranks with a GPU each train as one does, and --num_gpus starts them")
   }
   const ScratchFolder folder;
   const auto row_of = [&](const std::string& launcher, const std::string& arguments) {
-    const std::string command = "cd '" + folder / "" + "'; timeout 300 " + launcher +
+    const std::string command = "cd '" + folder / "" + "'; timeout -k 5 300 " + launcher +
                                 " '" STAND_IN_BENCH "' " + arguments + " --json >out 2>err";
     REQUIRE_MESSAGE(std::system(command.c_str()) == 0, read_file(folder / "err"));
     return json::parse(read_file(folder / "out")).at("results").back();
