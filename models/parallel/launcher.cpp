@@ -23,7 +23,8 @@ bool is_mpi_launched() { return detail::launched_ranks() > 1; }
 
 const Communicator& mpi_world() {
   static const Communicator* const world = detail::plugin_entry(
-      &tandem_open_mpi, "mpi", "tandem_open_mpi", "build Tandem where MPI is installed")();
+      &tandem_open_mpi, "mpi", "tandem_open_mpi",
+      "build Tandem where MPI is installed, and put its library on LD_LIBRARY_PATH")();
   return *world;
 }
 
