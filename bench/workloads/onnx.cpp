@@ -20,6 +20,13 @@ std::vector<std::string> names_of(const std::vector<OnnxValue>& values) {
   return names;
 }
 
+// Those with a default come last, so that files with no name go to the others first.
+std::vector<OnnxValue> inputs_by_need(const OnnxModel& model) {
+  std::vector<OnnxValue> inputs = model.inputs();
+  std::ranges::copy_if(model.all_inputs(), std::back_inserter(inputs), &OnnxValue::has_default);
+  return inputs;
+}
+
 Tensor load_input(const std::string& path, const OnnxValue& wanted) {
   const Tensor input = load_npy(path);
   if (input.dtype() == wanted.dtype) return input;
@@ -42,7 +49,7 @@ Tensor noise(const Shape& shape, DType dtype, const Generator& generator) {
 class Sizes {
  public:
   Sizes(const OnnxModel& model, const Flags& flags) : file_(flags.workload) {
-    for (const OnnxValue& input : model.inputs()) {
+    for (const OnnxValue& input : model.all_inputs()) {
       const std::vector<OnnxDim> dims = input.shape.value_or(std::vector<OnnxDim>());
       for (size_t axis = 0; axis < dims.size(); ++axis) {
         if (!dims[axis].size) open_.insert(name_of(input, axis));
@@ -145,11 +152,11 @@ OnnxModel load_model_file(const Flags& flags) {
 
 std::vector<Shape> input_shapes(const OnnxModel& model, const Flags& flags,
                                 const TensorList& given) {
-  const std::vector<OnnxValue>& inputs = model.inputs();
+  const std::vector<OnnxValue> inputs = inputs_by_need(model);
   Sizes sizes(model, flags);
-  for (size_t i = 0; i < inputs.size(); ++i) {
+  for (size_t i = 0; i < given.size(); ++i) {
     const OnnxValue& input = inputs[i];
-    if (flags.batch && (i == 0 || has_open_batch(input)))
+    if (flags.batch && !input.has_default && (i == 0 || has_open_batch(input)))
       sizes.settle(input, 0, *flags.batch, "--batch");
     if (flags.image_size && i == 0) {
       sizes.settle(input, 2, flags.image_size->height, "--image-size");
@@ -162,8 +169,8 @@ std::vector<Shape> input_shapes(const OnnxModel& model, const Flags& flags,
       sizes.settle(input, axis, given[i].size(axis), "the --input for " + input.name);
   }
   std::vector<Shape> shapes;
-  shapes.reserve(inputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i)
+  shapes.reserve(model.inputs().size());
+  for (size_t i = 0; i < model.inputs().size(); ++i)
     shapes.push_back(given[i].defined() ? given[i].shape()
                                         : sizes.shape_of(inputs[i], batch_of(flags)));
   return shapes;
@@ -171,24 +178,36 @@ std::vector<Shape> input_shapes(const OnnxModel& model, const Flags& flags,
 
 Workload onnx_workload(const Flags& flags) {
   const OnnxModel model = load_model_file(flags);
-  const std::vector<std::string> names = names_of(model.inputs());
-  TensorList inputs(names.size());
-  for (const auto& [index, path] : match_files("--input", flags.inputs, names))
-    inputs[index] = load_input(path, model.inputs()[index]);
-  const std::vector<Shape> shapes = input_shapes(model, flags, inputs);
+  const std::vector<OnnxValue> declared = inputs_by_need(model);
+  TensorList given(declared.size());
+  for (const auto& [index, path] : match_files("--input", flags.inputs, names_of(declared)))
+    given[index] = load_input(path, declared[index]);
+  const std::vector<Shape> shapes = input_shapes(model, flags, given);
   const Generator generator(~flags.seed);
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!inputs[i].defined()) inputs[i] = noise(shapes[i], model.inputs()[i].dtype, generator);
-    inputs[i] = inputs[i].to(default_device());
+  TensorList inputs;
+  std::vector<std::string> names;
+  for (size_t i = 0; i < declared.size(); ++i) {
+    if (!given[i].defined() && declared[i].has_default) continue;
+    const Tensor input =
+        given[i].defined() ? given[i] : noise(shapes[i], declared[i].dtype, generator);
+    inputs.push_back(input.to(default_device()));
+    names.push_back(declared[i].name);
   }
+  std::vector<size_t> places;  // Of each of `inputs`, among all that the file has.
+  const std::vector<std::string> all_names = names_of(model.all_inputs());
+  places.reserve(names.size());
+  for (const std::string& name : names)
+    places.push_back(std::ranges::find(all_names, name) - all_names.begin());
   if (flags.trains() || flags.is_exporting) model.train(flags.trains());
-  const Step forward = [model](const TensorList& given) {
-    const std::vector<Tensor> outputs = model(std::vector(given.begin(), given.end()));
+  const Step forward = [model, places](const TensorList& own) {
+    std::vector<Tensor> all(model.all_inputs().size());
+    for (size_t i = 0; i < places.size(); ++i) all[places[i]] = own[i];
+    const std::vector<Tensor> outputs = model(all);
     return TensorList(outputs.begin(), outputs.end());
   };
   Workload workload = network_workload(model.state(), forward, inputs, flags);
   std::string shapes_text;
-  for (const Shape& shape : shapes) shapes_text += to_string(shape);
+  for (const Tensor& input : inputs) shapes_text += to_string(input.shape());
   workload.options.settings["input_shapes"] = shapes_text;
   workload.input_names = names;
   if (!flags.trains()) workload.output_names = names_of(model.outputs());

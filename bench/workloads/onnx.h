@@ -14,7 +14,8 @@ bool is_model_file(const std::string& name);
 /// With `--weights` and `--weights-dtype`.
 OnnxModel load_model_file(const Flags& flags);
 
-/// Each input's shape, from the file, `--batch`, `--dim`, `--image-size` and the defined `given`.
+/// The shape of each of `model.inputs()`, from the file, `--batch`, `--dim`, `--image-size` and the
+/// defined `given`. That has a place for each, and may go on with the inputs that have a default.
 std::vector<Shape> input_shapes(const OnnxModel& model, const Flags& flags,
                                 const TensorList& given);
 

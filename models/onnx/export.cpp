@@ -1,6 +1,7 @@
 #include "tandem/graph/passes/passes.h"
 #include "tandem/models/onnx/internal/emitter.h"
 #include "tandem/ops/compare.h"
+#include "tandem/ops/create.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
@@ -37,16 +38,39 @@ Graph traced(detail::FlatFunction function, detail::Flat arguments, std::optiona
         "export_onnx: the function writes a Variable or draws random numbers, and a frozen graph "
         "cannot; call eval() on its modules");
   }
-  passes::fold_batch_norm(graph);
   passes::remove_dead_code(graph);
   return graph;
+}
+
+// What a branch on the batch size would change. A size of 1 makes some views and copies needless.
+auto outline_of(const Graph& graph) {
+  std::pair<std::vector<const Op*>, std::vector<int>> outline;
+  for (const tandem::Node& node : graph.nodes) {
+    if (node.op->view == nullptr && node.op != &ops::copy) outline.first.push_back(node.op);
+  }
+  for (const ValueId result : graph.results) outline.second.push_back(graph.values[result].rank());
+  return outline;
+}
+
+std::vector<Graph> traced_by_batch(detail::FlatFunction function, const detail::Flat& arguments) {
+  std::vector<Graph> graphs;
+  graphs.reserve(traced_batches.size());
+  for (const int64_t batch : traced_batches) graphs.push_back(traced(function, arguments, batch));
+  std::optional<Graph> single;
+  try {
+    single = traced(function, arguments, 1);
+  } catch (const Error&) {
+    return graphs;  // It has no result there that the file could miss.
+  }
+  if (outline_of(*single) != outline_of(graphs[0])) refuse_batch("the function's ops change");
+  return graphs;
 }
 
 }  // namespace
 
 Emitter::Emitter(std::vector<Graph> graphs, const OnnxExportOptions& options)
     : graphs_(std::move(graphs)),
-      document_{.opset = written_opset},
+      document_{.opset = written_opset, .producer = std::string(own_producer)},
       known_(graphs_[0].values.size()),
       names_(known_.size()),
       origins_(known_.size()) {
@@ -56,6 +80,7 @@ Emitter::Emitter(std::vector<Graph> graphs, const OnnxExportOptions& options)
   for (const std::string& name : names_for("input", options.input_names, graph.arguments.size())) {
     const ValueId argument = graph.arguments[document_.inputs.size()];
     document_.inputs.push_back(declare(names_[argument] = name, argument));
+    note_if_empty(argument);
   }
   output_names_ = names_for("output", options.output_names, graph.results.size());
   std::map<uint64_t, std::string> weight_names;
@@ -64,6 +89,11 @@ Emitter::Emitter(std::vector<Graph> graphs, const OnnxExportOptions& options)
     known_[capture.initial] = capture.variable.value();
     origins_[capture.initial] =
         weight_names.try_emplace(capture.variable.id(), "weight").first->second;
+  }
+  for (const tandem::Node& node : graph.nodes) {
+    for (const ValueId input : node.inputs) {
+      if (!origins_[input].empty()) ++readers_of_weights_[input];
+    }
   }
 }
 
@@ -129,12 +159,36 @@ void Emitter::take_constant(size_t index) {
   }
 }
 
+// Runtimes differ on what they make of an empty tensor, so they are left none to compute with.
+void Emitter::note_if_empty(ValueId value) {
+  if (spec(value).numel() == 0 && graphs_.back().values[value].shape() == spec(value).shape())
+    known_[value] = zeros(spec(value).shape(), spec(value).dtype()).to(spec(value).device());
+}
+
+// Whether to compute it ahead. A transposed copy would untie a weight from its other readers.
+bool Emitter::follows_from_weights(const tandem::Node& node) const {
+  const auto readers = node.op == &ops::transpose ? readers_of_weights_.find(node.inputs[0])
+                                                  : readers_of_weights_.end();
+  if (readers != readers_of_weights_.end() && readers->second > 1) return false;
+  return std::ranges::all_of(node.inputs, [&](ValueId input) { return known_[input].defined(); }) &&
+         node.attrs == graphs_.back().nodes[node_].attrs;
+}
+
+void Emitter::require_fixed_attributes(size_t sized) const {
+  const std::span<const int64_t> own = graphs_[0].nodes[node_].attrs.words();
+  const size_t fixed = own.size() - std::min(sized, own.size());
+  for (const Graph& graph : graphs_) {
+    const std::span<const int64_t> other = graph.nodes[node_].attrs.words();
+    if (other.size() != own.size() || !std::ranges::equal(own.first(fixed), other.first(fixed)))
+      refuse_batch(fmt::format("a setting of {} changes", graph.nodes[node_].op->name));
+  }
+}
+
 void Emitter::take_node() {
   const tandem::Node& node = graphs_[0].nodes[node_];
-  const bool is_known =
-      std::ranges::all_of(node.inputs, [&](ValueId input) { return known_[input].defined(); }) &&
-      node.attrs == graphs_.back().nodes[node_].attrs;
-  if (!is_known) {
+  if (node.outputs.size() == 1) note_if_empty(node.outputs[0]);
+  if (known_[node.outputs[0]].defined()) return;
+  if (!follows_from_weights(node)) {
     names_[node.outputs[0]] = translate(node, *this);
     return;
   }
@@ -156,7 +210,15 @@ std::string Emitter::repeated(const Tensor& tensor, ValueId value) {
   std::vector<Dims> shapes;
   shapes.reserve(graphs_.size());
   for (const Graph& graph : graphs_) shapes.push_back(graph.values[value].shape());
-  return add("Expand", {constant(tensor, value), list_of(shapes, false)});
+  // Few runtimes expand bf16.
+  const bool widens = tensor.dtype() == bf16;
+  std::string copies =
+      add({"Expand",
+           "",
+           {constant(widens ? cast(tensor, f32) : tensor, value), list_of(shapes, false)},
+           {},
+           {}});
+  return widens ? add({"Cast", "", {copies}, {}, {{"to", code_of(bf16)}}}) : copies;
 }
 
 std::string Emitter::value(ValueId value, DType dtype) {
@@ -169,21 +231,22 @@ std::string Emitter::value(ValueId value, DType dtype) {
         once.shape() == spec(value).shape() ? constant(once, value) : repeated(once, value);
   }
   if (dtype == spec(value).dtype()) return names_[value];
-  return add("Cast", {names_[value]}, {{"to", code_of(dtype)}});
+  return add({"Cast", "", {names_[value]}, {}, {{"to", code_of(dtype)}}});
 }
 
 std::string Emitter::constant(const Tensor& tensor, std::optional<ValueId> source) {
   const bool is_named = source && !origins_[*source].empty();
+  // A reader would take such an initializer for a weight, and train it.
+  if (!is_named && is_float(tensor.dtype()) && tensor.rank() > 0)
+    return add({"Constant", "", {}, {}, {{"value", tensor}}});
   return document_.initializers
       .emplace_back(unique(is_named ? origins_[*source] : "constant"), tensor)
       .first;
 }
 
-std::string Emitter::add(const std::string& op, std::vector<std::string> inputs,
-                         Attributes attributes, int outputs) {
+std::string Emitter::add(Node node, int outputs) {
   const std::vector<tandem::Node>& nodes = graphs_[0].nodes;
-  const std::string name = node_ < nodes.size() ? nodes[node_].scope + "/" + op : op;
-  Node node{op, "", std::move(inputs), {}, std::move(attributes)};
+  const std::string name = node_ < nodes.size() ? nodes[node_].scope + "/" + node.op : node.op;
   while (std::ssize(node.outputs) < outputs) node.name = node.outputs.emplace_back(unique(name));
   return document_.nodes.emplace_back(std::move(node)).name;
 }
@@ -212,10 +275,14 @@ std::string Emitter::list_of(const std::vector<Dims>& samples, bool may_infer) {
   if (batch_.empty()) {
     const auto batched = std::ranges::find_if(
         graphs_[0].arguments, [&](ValueId input) { return spec(input).rank() > 0; });
-    batch_ = add("Shape", {names_[*batched]}, {{"end", int64_t{1}}});
+    batch_ = add({"Shape", "", {names_[*batched]}, {}, {{"end", int64_t{1}}}});
   }
-  const std::string grown = add("Mul", {batch_, constant(tensor(slopes))});
-  return add("Add", {grown, constant(tensor(offsets))});
+  const auto combine = [&](const char* op, const std::string& a, const Tensor& b) {
+    return add({op, "", {a, constant(b)}, {}, {}});
+  };
+  std::string list = combine("Add", combine("Mul", batch_, tensor(slopes)), tensor(offsets));
+  // Below 0, a slice's bound would count from the end.
+  return std::ranges::min(offsets) < 0 ? combine("Max", list, tensor(int64_t{0})) : list;
 }
 
 }  // namespace tandem::onnx_format
@@ -227,9 +294,11 @@ void tandem::detail::export_flat(const std::filesystem::path& path,
   const NoGrad no_grad;
   // Its own sizes first, so that an error that has nothing to do with the batch says so.
   std::vector<Graph> graphs{traced(function, arguments, std::nullopt)};
-  if (options.symbolic_batch) graphs.clear();
-  for (size_t i = 0; options.symbolic_batch && i < traced_batches.size(); ++i)
-    graphs.push_back(traced(function, arguments, traced_batches[i]));
+  if (options.symbolic_batch) graphs = traced_by_batch(function, arguments);
+  for (Graph& graph : graphs) {
+    passes::fold_batch_norm(graph);
+    passes::remove_dead_code(graph);
+  }
   if (graphs[0].results.empty()) fail("export_onnx: the function returns no tensor");
   write_document(path, Emitter(std::move(graphs), options).finish());
 }

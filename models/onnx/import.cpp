@@ -1,15 +1,16 @@
-// Links a document's nodes by number, and runs them.
+// Runs a document's plan as a module.
 #include <fmt/ranges.h>
 
-#include <unordered_map>
+#include <atomic>
 
-#include "tandem/models/onnx/internal/operator.h"
+#include "tandem/models/onnx/internal/plan.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/context.h"
 
 namespace tandem::onnx_format {
 namespace {
 
-constexpr int64_t newest_opset = 23;
+constexpr int64_t newest_known_opset = 29;
 
 std::string declaration_of(const OnnxValue& value) {
   std::vector<std::string> sizes;
@@ -26,44 +27,81 @@ bool fits(const OnnxValue& declared, const Spec& given) {
          });
 }
 
+std::string some_of(const std::vector<std::string>& names) {
+  const size_t shown = std::min<size_t>(names.size(), 20);
+  const std::string listed = fmt::format("'{}'", fmt::join(std::span(names).first(shown), "', '"));
+  return shown == names.size() ? listed
+                               : fmt::format("{} and {} more", listed, names.size() - shown);
+}
+
+// Works out, from the results back, how each value is used.
+void mark_uses(Plan& plan) {
+  for (const size_t result : plan.results) {
+    plan.values[result].last_step = std::ssize(plan.steps);
+    plan.values[result].reaches_result = true;
+  }
+  for (int64_t index = std::ssize(plan.steps) - 1; index >= 0; --index) {
+    const Step& step = plan.steps[index];
+    const auto gives = [&](bool Value::* property) {
+      return std::ranges::any_of(step.outputs,
+                                 [&](size_t id) { return plan.values[id].*property; });
+    };
+    const bool feeds_host = gives(&Value::is_read_on_host);
+    const bool feeds_result = gives(&Value::reaches_result);
+    for (size_t i = 0; i < step.inputs.size(); ++i) {
+      if (step.inputs[i] == 0) continue;
+      Value& input = plan.values[step.inputs[i]];
+      const bool reads_values = step.reads_values_of(i);
+      const bool is_for_host = i >= step.op->first_host_input;
+      input.last_step = std::max(input.last_step, index);
+      input.is_read_on_host |= is_for_host || (feeds_host && reads_values);
+      input.reaches_result |= feeds_result && reads_values && !is_for_host;
+      if (step.node.op == "BatchNormalization" && i > 0)
+        input.role = i < 3 ? Role::norm_parameter : Role::statistic;
+    }
+  }
+}
+
+bool states_training(const Plan& plan, const Step& step) {
+  if (step.node.op == "BatchNormalization")
+    return Call{step.node, plan.opset, {}, {}, false, false}.flag("training_mode") ||
+           step.outputs.size() > 1;
+  if (step.node.op != "Dropout" || step.inputs.size() < 3) return false;
+  const Tensor& is_on = plan.values[step.inputs[2]].stored;
+  return !is_on.defined() ? step.inputs[2] != 0 : is_on.item<bool>();
+}
+
 class Program final : public detail::OnnxProgram {
  public:
-  Program(std::string file, Document document) : file_(std::move(file)), opset_(document.opset) {
-    inputs = std::move(document.inputs);
-    outputs = std::move(document.outputs);
-    for (const OnnxValue& input : inputs) {
-      if (define(input.name) == 0) fail("{}: is damaged: an input has no name", file_);
-    }
-    for (const auto& [name, tensor] : document.initializers) {
-      if (!name.empty()) values_[define(name)].stored = tensor;
-    }
-    for (Node& node : document.nodes) add(std::move(node), document.unsupported);
-    if (!document.unsupported.empty()) {
-      fail("{}: uses what Tandem does not support: {}", file_,
-           fmt::format("{}", fmt::join(document.unsupported, ", ")));
-    }
-    for (const OnnxValue& output : outputs) {
-      if (results_.emplace_back(find(output.name)) == 0)
-        fail("{}: is damaged: an output has no name", file_);
-    }
+  Program(std::string file, const Document& document) : file_(std::move(file)) {
+    all_inputs = document.inputs;
+    std::ranges::remove_copy_if(all_inputs, std::back_inserter(inputs), &OnnxValue::has_default);
+    outputs = document.outputs;
     try {
-      mark_uses();
+      plan_ = link(document);
+      separate_weights(plan_, document);
+      mark_uses(plan_);
+      for (const Step& step : plan_.steps) is_training_file_ |= states_training(plan_, step);
     } catch (const Error& error) {
-      fail("{}: is damaged: {}", file_, error.what());
+      fail("{}: {}", file_, error.what());
+    }
+    for (size_t id = 0; id < plan_.values.size(); ++id) {
+      if (plan_.values[id].input >= 0) given_values_.push_back(id);
     }
   }
 
   /// Once only.
   std::vector<Variable> take_variables() {
     std::vector<Variable> variables;
-    for (Value& value : values_) {
-      if (!value.is_initializer || !is_float(value.stored.dtype()) || value.stored.rank() == 0 ||
-          value.is_read_on_host || value.last_step < 0)
-        continue;
+    std::map<std::string, int> uses_of_names;
+    for (Value& value : plan_.values) {
+      if (!value.is_weight || value.is_read_on_host || value.last_step < 0) continue;
+      while (const int earlier = uses_of_names[value.name]++)
+        value.name += fmt::format("_{}", earlier);
       value.variable = std::ssize(variables);
       weights.push_back({value.name, value.role});
       variables.emplace_back(std::exchange(value.stored, {}).to(default_device()),
-                             value.role != Weight::Role::statistic);
+                             value.role != Role::statistic);
     }
     return variables;
   }
@@ -72,146 +110,122 @@ class Program final : public detail::OnnxProgram {
 
   std::vector<Tensor> run(std::span<const Tensor> given, std::span<const Variable> variables,
                           bool is_training) const override {
-    if (given.size() != inputs.size())
-      fail("{}: takes {} input(s), not {}", file_, inputs.size(), given.size());
-    Frame frame{TensorList(values_.size()), variables, is_training};
-    Device device = given.empty() ? default_device() : given[0].device();
-    for (size_t i = 0; i < given.size(); ++i) {
-      if (!fits(inputs[i], given[i].spec())) {
-        fail("{}: the input '{}' is {}, but got {}", file_, inputs[i].name,
-             declaration_of(inputs[i]), given[i].spec());
-      }
-      frame.computed[i + 1] = values_[i + 1].is_read_on_host ? specialize(given[i]) : given[i];
-      if (device.is_cpu()) device = given[i].device();
-    }
-    for (int64_t index = 0; index < std::ssize(steps_); ++index) {
+    if ((is_training || detail::is_recording()) && !has_trained_.exchange(true))
+      warn_of_training(variables);
+    Frame frame{TensorList(plan_.values.size()), PoolVector<char>(plan_.branches), variables,
+                is_training};
+    frame.is_taken[0] = 1;
+    const Device device = take_inputs(given, frame);
+    for (int64_t index = 0; index < std::ssize(plan_.steps); ++index) {
+      const Step& step = plan_.steps[index];
       try {
-        run_step(index, frame);
+        if (frame.is_taken[step.branch] != 0) run_step(step, frame);
       } catch (const OutOfMemory& error) {
         throw OutOfMemory(fmt::format("{}: {}", file_, error.what()));
       } catch (const Error& error) {
-        const Node& node = steps_[index].node;
-        fail("{}: in the {} node '{}': {}", file_, node.op, node.name, error.what());
+        fail("{}: in the {} node '{}': {}", file_, step.node.op, step.node.name, error.what());
+      }
+      for (const size_t id : step.inputs) {
+        if (plan_.values[id].last_step == index) frame.computed[id] = {};
       }
     }
     std::vector<Tensor> results;
     results.reserve(outputs.size());
     for (size_t i = 0; i < outputs.size(); ++i)
-      results.push_back(cast(read(results_[i], frame), outputs[i].dtype).to(device));
+      results.push_back(cast(read(plan_.results[i], frame), outputs[i].dtype).to(device));
     return results;
   }
 
  private:
-  struct Value {
-    std::string name;
-    Tensor stored = {};  // An initializer's or a Constant's, unless it has become a Variable.
-    bool is_initializer = false;
-    bool is_read_on_host = false;
-    Weight::Role role = Weight::Role::parameter;
-    int64_t variable = -1;
-    int64_t last_step = -1;
-  };
-
-  struct Step {
-    Node node;
-    const Operator* op;
-    std::vector<size_t> inputs = {}, outputs = {};
-  };
-
   struct Frame {
     TensorList computed;
+    PoolVector<char> is_taken;  // For each branch.
     std::span<const Variable> variables;
     bool is_training;
   };
 
-  size_t define(const std::string& name) {
-    if (name.empty()) return 0;
-    if (!numbers_.emplace(name, values_.size()).second)
-      fail("{}: is damaged: it defines '{}' twice", file_, name);
-    values_.push_back({name});
-    return values_.size() - 1;
-  }
-
-  size_t find(const std::string& name) const {
-    if (name.empty()) return 0;
-    if (!numbers_.contains(name))
-      fail("{}: is damaged: it uses '{}' before defining it", file_, name);
-    return numbers_.at(name);
-  }
-
-  void add(Node node, std::set<std::string>& unsupported) {
-    const Operator* op = find_operator(node, opset_, unsupported);
-    if (!unsupported.empty()) return;
-    Step step{std::move(node), op};
-    for (const std::string& name : step.node.inputs) step.inputs.push_back(find(name));
-    for (const std::string& name : step.node.outputs) step.outputs.push_back(define(name));
-    steps_.push_back(std::move(step));
-  }
-
-  void mark_uses() {
-    for (Value& value : values_) value.is_initializer = value.stored.defined();
-    std::erase_if(steps_, [&](const Step& step) { return settle_early(step); });
-    for (const size_t result : results_) values_[result].last_step = std::ssize(steps_);
-    for (int64_t index = std::ssize(steps_) - 1; index >= 0; --index) {
-      const Step& step = steps_[index];
-      const bool feeds_host =
-          step.node.op != "Shape" && step.node.op != "Size" &&
-          std::ranges::any_of(step.outputs, [&](size_t id) { return values_[id].is_read_on_host; });
-      for (size_t i = 0; i < step.inputs.size(); ++i) {
-        if (step.inputs[i] == 0) continue;
-        Value& input = values_[step.inputs[i]];
-        input.last_step = std::max(input.last_step, index);
-        // CastLike reads only the dtype of its second input.
-        input.is_read_on_host |= (feeds_host && (step.node.op != "CastLike" || i == 0)) ||
-                                 i >= step.op->first_host_input;
-        if (step.node.op == "BatchNormalization" && i > 0)
-          input.role = i < 3 ? Weight::Role::norm_parameter : Weight::Role::statistic;
-      }
-      is_training_file_ |= states_training(step);
+  // Of whatever may not train as it did in the program that the file comes from.
+  void warn_of_training(std::span<const Variable> variables) const {
+    std::vector<std::string> shared;
+    std::vector<std::string> copies;
+    std::vector<std::string> fixed;
+    for (const Value& value : plan_.values) {
+      const bool changes = value.variable >= 0 &&
+                           (value.role == Role::statistic || variables[value.variable].trainable());
+      if (changes && value.may_be_merged) shared.push_back(value.name);
+      if (changes && value.may_be_copy) copies.push_back(value.name);
+      if (value.is_weight && value.role != Role::statistic && value.is_read_on_host &&
+          value.reaches_result)
+        fixed.push_back(value.name);
     }
+    const auto report = [&](const std::vector<std::string>& names, std::string_view what) {
+      if (!names.empty()) warn(fmt::format("{}: the weights {} {}", file_, some_of(names), what));
+    };
+    report(
+        shared,
+        "are each shared by several nodes, for which they train as one. If they are not meant to "
+        "be tied, the exporter merged them for being equal; export with optimize=False");
+    report(copies,
+           "are copies, which train apart. If they come from a layer that is called twice, export "
+           "with do_constant_folding=False");
+    report(fixed, "decide a shape or a branch, so they do not train");
+    report(plan_.dropped_weights,
+           "were folded away or left out by the exporter, so they do not train; export with "
+           "optimize=False");
   }
 
-  // PyTorch stores weights that happen to be equal once, and copies them with Identity nodes. They
-  // must train apart.
-  bool settle_early(const Step& step) {
-    if (step.outputs.size() != 1 || step.outputs[0] == 0) return false;
-    Value& output = values_[step.outputs[0]];
-    if (step.node.op == "Constant") {
-      const DeviceScope on_host(cpu());
-      output.stored = step.op->run({step.node, opset_, {}, {}, false, false})[0];
-    } else if (step.node.op == "Identity" && step.inputs.size() == 1) {
-      output.stored = values_[step.inputs[0]].stored;
-      output.is_initializer = values_[step.inputs[0]].is_initializer;
+  // Gives the device for the results.
+  Device take_inputs(std::span<const Tensor> given, Frame& frame) const {
+    const bool has_all = given.size() == all_inputs.size();
+    if (!has_all && given.size() != inputs.size()) {
+      const size_t defaults = all_inputs.size() - inputs.size();
+      fail("{}: takes {} input(s){}, not {}", file_, inputs.size(),
+           defaults == 0 ? ""
+                         : fmt::format(", or {} with those that have a default", all_inputs.size()),
+           given.size());
     }
-    return output.stored.defined();
-  }
-
-  bool states_training(const Step& step) const {
-    if (step.node.op == "BatchNormalization")
-      return Call{step.node, opset_, {}, {}, false, false}.flag("training_mode") ||
-             step.outputs.size() > 1;
-    if (step.node.op != "Dropout" || step.inputs.size() < 3) return false;
-    const Tensor& is_on = values_[step.inputs[2]].stored;
-    return !is_on.defined() ? step.inputs[2] != 0 : is_on.item<bool>();
+    TensorList all;
+    std::optional<Device> device;
+    for (size_t next = 0; const OnnxValue& input : all_inputs) {
+      const Tensor& x = all.emplace_back(has_all || !input.has_default ? given[next++] : Tensor());
+      if (!x.defined() && input.has_default) continue;
+      if (!x.defined())
+        fail("{}: the input '{}' is undefined, and has no default", file_, input.name);
+      if (!fits(input, x.spec()))
+        fail("{}: the input '{}' is {}, but got {}", file_, input.name, declaration_of(input),
+             x.spec());
+      if (!device || device->is_cpu()) device = x.device();
+    }
+    for (const size_t id : given_values_) {
+      const Value& value = plan_.values[id];
+      const Tensor& x = all[value.input];
+      if (x.defined()) frame.computed[id] = value.is_read_on_host ? specialize(x) : x;
+    }
+    return device.value_or(default_device());
   }
 
   Tensor read(size_t id, const Frame& frame) const {
-    const Value& value = values_[id];
-    if (value.variable >= 0) return frame.variables[value.variable];
-    return value.stored.defined() ? value.stored : frame.computed[id];
+    const Value& value = plan_.values[id];
+    if (frame.computed[id].defined()) return frame.computed[id];
+    return value.variable >= 0 ? frame.variables[value.variable].value() : value.stored;
+  }
+
+  Source source_of(size_t id, const Frame& frame) const {
+    const Value& value = plan_.values[id];
+    if (frame.computed[id].defined()) return {};
+    return {value.variable >= 0 ? &frame.variables[value.variable] : nullptr,
+            value.stored.defined()};
   }
 
   // Constants and shapes stay on the host until they meet a tensor that is not.
-  void run_step(int64_t index, Frame& frame) const {
-    const Step& step = steps_[index];
+  void run_step(const Step& step, Frame& frame) const {
     TensorList operands;
-    PoolVector<const Variable*> sources;
+    PoolVector<Source> sources;
     Device device = cpu();
     for (const size_t id : step.inputs) {
       const Tensor& operand = operands.emplace_back(read(id, frame));
       if (operand.defined() && device.is_cpu()) device = operand.device();
-      sources.push_back(values_[id].variable >= 0 ? &frame.variables[values_[id].variable]
-                                                  : nullptr);
+      sources.push_back(source_of(id, frame));
     }
     for (size_t i = 0; i < std::min(operands.size(), step.op->first_host_input); ++i) {
       if (operands[i].defined() && operands[i].rank() > 0) operands[i] = operands[i].to(device);
@@ -219,25 +233,21 @@ class Program final : public detail::OnnxProgram {
     const DeviceScope beside(device);
     std::optional<NameScope> scope;
     if (detail::wants_names()) scope.emplace(step.node.name);
-    Outputs made =
-        step.op->run({step.node, opset_, operands, sources, frame.is_training, is_training_file_});
+    Outputs made = step.op->run(
+        {step.node, plan_.opset, operands, sources, frame.is_training, is_training_file_});
+    if (step.opens != 0) frame.is_taken[step.opens + (made[0].item<bool>() ? 0 : 1)] = 1;
     for (size_t i = 0; i < step.outputs.size(); ++i) {
-      if (step.outputs[i] == 0 || values_[step.outputs[i]].last_step < 0) continue;
-      if (i >= made.size()) fail("it has no output {}", i);
+      if (step.outputs[i] == 0 || plan_.values[step.outputs[i]].last_step < 0) continue;
+      if (i >= made.size() || !made[i].defined()) fail("it has no output {}", i);
       frame.computed[step.outputs[i]] = std::move(made[i]);
-    }
-    for (const size_t id : step.inputs) {
-      if (values_[id].last_step == index) frame.computed[id] = {};
     }
   }
 
   std::string file_;
-  int64_t opset_;
+  Plan plan_;
+  std::vector<size_t> given_values_;  // Those that an input gives, or may.
   bool is_training_file_ = false;
-  std::vector<Value> values_{1};  // The first stands for whatever is left out. The inputs follow.
-  std::unordered_map<std::string, size_t> numbers_;
-  std::vector<Step> steps_;
-  std::vector<size_t> results_;
+  mutable std::atomic<bool> has_trained_ = false;
 };
 
 }  // namespace
@@ -246,12 +256,16 @@ class Program final : public detail::OnnxProgram {
 tandem::OnnxModel tandem::load_onnx(const std::filesystem::path& path) {
   using namespace onnx_format;
   const NoGrad no_grad;
-  Document document = read_document(path);
-  if (document.opset > newest_opset) {
-    document.unsupported.insert(
-        fmt::format("opset {} (export it in {} or older)", document.opset, newest_opset));
+  std::shared_ptr<Program> program;
+  {
+    const Document document = read_document(path);
+    program = std::make_shared<Program>(path.string(), document);
+    if (document.opset > newest_known_opset) {
+      warn(fmt::format(
+          "{}: has opset {}, which Tandem does not know; its operators are read as in {}",
+          path.string(), document.opset, newest_known_opset));
+    }
   }
-  const auto program = std::make_shared<Program>(path.string(), std::move(document));
   OnnxModel model(program, program->take_variables());
   model.train(program->is_training_file());
   return model;

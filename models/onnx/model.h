@@ -19,6 +19,7 @@ struct OnnxValue {
   std::string name;
   DType dtype;
   std::optional<std::vector<OnnxDim>> shape;
+  bool has_default = false;  ///< Whether an initializer stands in when this input is not given.
 };
 
 namespace detail {
@@ -34,23 +35,28 @@ class OnnxProgram {
     enum class Role : uint8_t { parameter, norm_parameter, statistic } role;
   };
 
-  std::vector<OnnxValue> inputs, outputs;
+  std::vector<OnnxValue> inputs, all_inputs, outputs;
   std::vector<Weight> weights;  ///< One for each Variable.
 };
 
 }  // namespace detail
 
 /// Calls public ops, so it runs in every mode and can be trained. Its Variables are the file's
-/// float initializers, under their names, but for 0-d ones and those that decide a shape.
+/// float initializers, under their names, but for those that decide a shape, and for 0-d ones
+/// that the file does not call parameters.
 class OnnxModel : public nn::Module<OnnxModel> {
  public:
   OnnxModel(std::shared_ptr<const detail::OnnxProgram> program, std::vector<Variable> variables)
       : program_(std::move(program)), variables_(std::move(variables)) {}
 
+  /// Those that must be given.
   const std::vector<OnnxValue>& inputs() const { return program_->inputs; }
+  /// With those that have a default.
+  const std::vector<OnnxValue>& all_inputs() const { return program_->all_inputs; }
   const std::vector<OnnxValue>& outputs() const { return program_->outputs; }
 
-  /// Every input and every output, in the file's order.
+  /// Takes `inputs()` or `all_inputs()`, and gives every output, all in the file's order. An
+  /// undefined tensor stands for an input's default.
   std::vector<Tensor> forward(const std::vector<Tensor>& inputs) const {
     return program_->run(inputs, variables_, is_training());
   }
@@ -60,6 +66,7 @@ class OnnxModel : public nn::Module<OnnxModel> {
 
   using ByName = std::map<std::string, Tensor>;
 
+  /// An input with a default may be left out.
   ByName forward(const ByName& named) const;
 
   void members(nn::Members& m) {

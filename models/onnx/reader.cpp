@@ -1,5 +1,6 @@
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl.h>
+#include <google/protobuf/unknown_field_set.h>
 #include <onnx/onnx_pb.h>
 
 #include <charconv>
@@ -19,6 +20,7 @@ using detail::InputFile;
 constexpr int64_t max_parts = 2'000'000;
 constexpr int max_nesting = 32;
 constexpr uint64_t max_external_reuse = 4;
+constexpr int graph_metadata = 16, node_metadata = 9, value_metadata = 4;
 
 // Adds the messages and strings up to the stream's limit, at any depth, to `parts`: an empty one
 // has two bytes in the file, but hundreds in memory. False if this is no message.
@@ -42,6 +44,23 @@ bool count_parts(google::protobuf::io::CodedInputStream& stream, int depth, int6
 }
 
 bool is_own_domain(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
+
+// The value for `key` in a message's metadata_props, or "". That field goes by its number, because
+// the library may be older than it.
+std::string metadata_of(const google::protobuf::MessageLite& message, int number,
+                        std::string_view key) {
+  google::protobuf::UnknownFieldSet fields;
+  if (!fields.ParseFromString(message.SerializeAsString())) return "";
+  for (int i = 0; i < fields.field_count(); ++i) {
+    const google::protobuf::UnknownField& field = fields.field(i);
+    onnx::StringStringEntryProto entry;
+    if (field.number() == number &&
+        field.type() == google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED &&
+        entry.ParseFromString(field.length_delimited()) && entry.key() == key)
+      return entry.value();
+  }
+  return "";
+}
 
 bool lies_within(const fs::path& path, const fs::path& folder) {
   return std::ranges::mismatch(folder, path).in1 == folder.end();
@@ -70,23 +89,52 @@ class Reader {
     for (const auto& opset : model.opset_import()) {
       if (is_own_domain(opset.domain())) document_.opset = opset.version();
     }
+    document_.producer = model.producer_name();
     onnx::GraphProto& graph = *model.mutable_graph();
-    if (!graph.sparse_initializer().empty()) document_.unsupported.insert("sparse initializers");
-    std::set<std::string> initialized;
-    for (onnx::TensorProto& stored : *graph.mutable_initializer()) {
-      initialized.insert(stored.name());
-      document_.initializers.emplace_back(stored.name(), tensor_of(stored));
-      onnx::TensorProto().Swap(&stored);  // So that memory holds the weights only once.
-    }
+    take_body(graph, document_);
+    std::map<std::string_view, const Tensor*> defaults;
+    for (const auto& [name, tensor] : document_.initializers) defaults[name] = &tensor;
     for (const auto& input : graph.input()) {
-      if (!initialized.contains(input.name())) document_.inputs.push_back(value_of(input));
+      const auto found = defaults.find(input.name());
+      const bool has_default = found != defaults.end() && found->second->defined();
+      document_.inputs.push_back(has_default && input.type().tensor_type().elem_type() == 0
+                                     ? OnnxValue{input.name(), found->second->dtype(), std::nullopt}
+                                     : value_of(input));
+      document_.inputs.back().has_default = has_default;
     }
     for (const auto& output : graph.output()) document_.outputs.push_back(value_of(output));
-    for (const auto& node : graph.node()) document_.nodes.push_back(node_of(node));
+    for (const auto& info : graph.value_info()) {
+      if (!defaults.contains(info.name())) continue;
+      std::string sources =
+          metadata_of(info, value_metadata, "pkg.onnxscript.optimizer.folded_from");
+      if (!sources.empty()) document_.folded_from[info.name()] = std::move(sources);
+    }
+    graph.clear_node();
+    graph.clear_value_info();
+    document_.torch_signature =
+        metadata_of(graph, graph_metadata, "pkg.torch.export.ExportedProgram.graph_signature");
     return std::move(document_);
   }
 
  private:
+  // Moves the initializers and the nodes to `body`, so that memory holds the weights only once.
+  void take_body(onnx::GraphProto& graph, Document& body) {
+    if (!graph.sparse_initializer().empty()) document_.unsupported.insert("sparse initializers");
+    for (onnx::TensorProto& stored : *graph.mutable_initializer()) {
+      body.initializers.emplace_back(stored.name(), tensor_of(stored));
+      onnx::TensorProto().Swap(&stored);
+    }
+    for (onnx::NodeProto& node : *graph.mutable_node()) body.nodes.push_back(take_node(node));
+  }
+
+  Subgraph take_subgraph(onnx::GraphProto& graph) {
+    const auto body = std::make_shared<Document>();
+    take_body(graph, *body);
+    for (const auto& output : graph.output())
+      body->outputs.push_back({output.name(), f32, std::nullopt});
+    return body;
+  }
+
   // Whether `read` accepts the whole file.
   bool read_with(const auto& read) const {
     std::ifstream bytes(path_, std::ios::binary);
@@ -143,23 +191,27 @@ class Reader {
     return value;
   }
 
-  Node node_of(const onnx::NodeProto& stored) {
+  Node take_node(onnx::NodeProto& stored) {
     Node node{(is_own_domain(stored.domain()) ? "" : stored.domain() + ".") + stored.op_type(),
               stored.name(),
               {stored.input().begin(), stored.input().end()},
               {stored.output().begin(), stored.output().end()},
               {}};
-    for (const auto& attribute : stored.attribute())
-      node.attributes[attribute.name()] = attribute_of(attribute);
+    for (onnx::AttributeProto& attribute : *stored.mutable_attribute())
+      node.attributes[attribute.name()] = take_attribute(attribute);
+    stored.clear_attribute();
+    node.torch_call = metadata_of(stored, node_metadata, "pkg.torch.onnx.fx_node");
+    node.is_safeguard = document_.producer == own_producer && stored.doc_string() == safeguard_mark;
     return node;
   }
 
-  Attribute attribute_of(const onnx::AttributeProto& stored) {
+  Attribute take_attribute(onnx::AttributeProto& stored) {
     switch (stored.type()) {
       case onnx::AttributeProto::INT: return stored.i();
       case onnx::AttributeProto::FLOAT: return double{stored.f()};
       case onnx::AttributeProto::STRING: return stored.s();
       case onnx::AttributeProto::TENSOR: return tensor_of(stored.t());
+      case onnx::AttributeProto::GRAPH: return take_subgraph(*stored.mutable_g());
       case onnx::AttributeProto::INTS:
         return std::vector<int64_t>(stored.ints().begin(), stored.ints().end());
       case onnx::AttributeProto::FLOATS:

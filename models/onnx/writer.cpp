@@ -31,6 +31,8 @@ void store(const OnnxValue& value, onnx::ValueInfoProto& stored) {
   }
 }
 
+void store(const Document& document, onnx::GraphProto& graph);
+
 void store(const Attribute& attribute, onnx::AttributeProto& stored) {
   if (const auto* integer = std::get_if<int64_t>(&attribute)) {
     stored.set_type(onnx::AttributeProto::INT);
@@ -41,6 +43,12 @@ void store(const Attribute& attribute, onnx::AttributeProto& stored) {
   } else if (const auto* text = std::get_if<std::string>(&attribute)) {
     stored.set_type(onnx::AttributeProto::STRING);
     stored.set_s(*text);
+  } else if (const auto* tensor = std::get_if<Tensor>(&attribute)) {
+    stored.set_type(onnx::AttributeProto::TENSOR);
+    store(*tensor, *stored.mutable_t());
+  } else if (const auto* body = std::get_if<Subgraph>(&attribute)) {
+    stored.set_type(onnx::AttributeProto::GRAPH);
+    store(**body, *stored.mutable_g());
   } else {
     const auto& list = std::get<std::vector<int64_t>>(attribute);
     stored.set_type(onnx::AttributeProto::INTS);
@@ -51,6 +59,7 @@ void store(const Attribute& attribute, onnx::AttributeProto& stored) {
 void store(const Node& node, onnx::NodeProto& stored) {
   stored.set_op_type(node.op);
   stored.set_name(node.name);
+  if (node.is_safeguard) stored.set_doc_string(std::string(safeguard_mark));
   for (const std::string& input : node.inputs) stored.add_input(input);
   for (const std::string& output : node.outputs) stored.add_output(output);
   for (const auto& [name, attribute] : node.attributes) {
@@ -60,15 +69,7 @@ void store(const Node& node, onnx::NodeProto& stored) {
   }
 }
 
-}  // namespace
-
-void write_document(const std::filesystem::path& path, const Document& document) {
-  detail::OutputFile file(path);
-  onnx::ModelProto model;
-  model.set_ir_version(ir_version);
-  model.set_producer_name("tandem");
-  model.add_opset_import()->set_version(document.opset);
-  onnx::GraphProto& graph = *model.mutable_graph();
+void store(const Document& document, onnx::GraphProto& graph) {
   graph.set_name("main");
   for (const OnnxValue& input : document.inputs) store(input, *graph.add_input());
   for (const OnnxValue& output : document.outputs) store(output, *graph.add_output());
@@ -78,6 +79,17 @@ void write_document(const std::filesystem::path& path, const Document& document)
     added.set_name(name);
     store(tensor, added);
   }
+}
+
+}  // namespace
+
+void write_document(const std::filesystem::path& path, const Document& document) {
+  detail::OutputFile file(path);
+  onnx::ModelProto model;
+  model.set_ir_version(ir_version);
+  model.set_producer_name(document.producer);
+  model.add_opset_import()->set_version(document.opset);
+  store(document, *model.mutable_graph());
   if (model.ByteSizeLong() > INT_MAX)
     fail("{}: would have {} bytes, and an ONNX file holds 2 GB", path.string(),
          model.ByteSizeLong());

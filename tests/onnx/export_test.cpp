@@ -51,6 +51,13 @@ TEST_CASE("an export computes what its function does, at any batch size") {
             td::cumsum(x > 0, 2, true),
             td::logical_and(x > 0, x != 1),
             td::softplus(td::max(x, {1, 3})),
+            td::mean(x),
+            td::var(x + 1e4, {0, 2}),
+            td::truncate_divide(x, 0.25),
+            td::truncate_divide(td::argmax(x, 1) - 2, td::argmin(x, 1)),
+            td::cast(x * 1e-5, td::f16) * 1e5,
+            td::multiply_add(td::matmul(rows, td::transpose(token, {0, 2, 1})), td::full({1}, inf),
+                             td::ones({1})),
             td::log_softmax(x, 1),
             td::take(x, td::tensor({2, -1}), 2),
             td::slice_at(x, 3, td::tensor(1), 2),
@@ -89,7 +96,7 @@ TEST_CASE("what depends on the batch size by more than a shape cannot be symboli
         },
         {why});
   };
-  refused([](const Tensor& x) { return td::mean(x); }, "a constant changes");
+  refused([](const Tensor& x) { return x / x.size(0); }, "a constant changes");
   refused([](const Tensor& x) { return td::slice(x, 0, 0, x.size(0) / 2); },
           "does not grow in step");
   refused([](const Tensor& x) { return x.size(0) > 8 ? x : -x; }, "ops change");

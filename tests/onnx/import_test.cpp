@@ -1,22 +1,8 @@
 #include <onnx/onnx_pb.h>
 
-#include "tandem/models/onnx/internal/document.h"
-#include "tandem/tests/support/checks.h"
+#include "tandem/tests/onnx/support.h"
 
 namespace {
-
-using td::onnx_format::Document;
-using Integers = std::vector<int64_t>;
-
-td::OnnxValue open_value(const std::string& name, td::DType dtype = td::f32) {
-  return {name, dtype, std::nullopt};
-}
-
-td::OnnxModel load(const Document& document) {
-  const ScratchFolder folder;
-  write_document(folder / "model.onnx", document);
-  return td::load_onnx(folder / "model.onnx");
-}
 
 Document dense_layer() {
   return {.opset = 13,
@@ -77,14 +63,13 @@ TEST_CASE("an input that decides a shape joins the trace key") {
 
 TEST_CASE("everything that is unsupported is listed when the file is loaded") {
   Document document = dense_layer();
-  document.opset = 99;
   document.nodes.insert(document.nodes.end(),
                         {{"LSTM", "", {"y"}, {"a"}, {}},
                          {"Det", "", {"a"}, {"b"}, {}},
                          {"MaxPool", "", {"b"}, {"c", "d"}, {{"kernel_shape", Integers{2, 2, 2}}}},
                          {"Resize", "", {"c"}, {"e"}, {{"antialias", int64_t{1}}}}});
   check_error([&] { load(document); },
-              {"model.onnx", "opset 99", "LSTM", "Det", "MaxPool with 2 outputs",
+              {"model.onnx", "LSTM", "Det", "MaxPool with 2 outputs",
                "MaxPool in more than two dimensions", "Resize with antialias 1"});
   document = dense_layer();
   document.nodes[0].inputs[1] = "missing";
@@ -150,28 +135,70 @@ TEST_CASE("a damaged file, or one of TensorFlow's, gets an error") {
                 {"cut.onnx"});
 }
 
-TEST_CASE("corners that ONNX's own cases leave out") {
-  const auto run = [](int64_t opset, td::onnx_format::Node node, const Tensors& inputs) {
-    Document document{.opset = opset, .outputs = {open_value("y", inputs[0].dtype())}};
-    for (const Tensor& input : inputs) {
-      node.inputs.push_back("x" + std::to_string(node.inputs.size()));
-      document.inputs.push_back(open_value(node.inputs.back(), input.dtype()));
-    }
-    node.outputs = {"y"};
-    document.nodes = {node};
-    return load(document)(inputs)[0];
-  };
-  const Tensor row = td::cast(td::arange(8), td::f32);
-  CHECK(same(run(10, {"Resize"}, {row, td::tensor({0.7F})}), {0, 2, 3, 5, 6}));  // ONNX Runtime's.
-  CHECK(same(run(10, {"Resize"}, {row, td::tensor({1.1F})}), values(row)));
-  CHECK(same(run(13, {"ReduceL2"}, {td::cast(td::tensor({300.F, 400.F}), td::f16)}), {500}));
-  CHECK(same(run(11, {"Softmax"}, {td::zeros({1, 2, 2})}), {0.25, 0.25, 0.25, 0.25}));
-  CHECK(same(run(13, {"Softmax"}, {td::zeros({1, 2, 2})}), {0.5, 0.5, 0.5, 0.5}));
-  const Tensor x = td::tensor({1.F, 2.F}, {1, 1, 2, 1});
-  CHECK(same(run(23, {.op = "Attention", .attributes = {{"is_causal", int64_t{1}}}},
-                 {x, x, x, td::tensor({false, true}, {1, 2})}),
-             {0, 2}));
+TEST_CASE("an input with a default may be given") {
+  Document document{.opset = 23,
+                    .inputs = {open_value("w"), open_value("x")},
+                    .outputs = {open_value("y")},
+                    .initializers = {{"w", td::full({1}, 2.F)}},
+                    .nodes = {{"Mul", "", {"x", "w"}, {"y"}, {}}}};
+  const Tensor x = td::full({1}, 3.F);
+  const Tensor w = td::full({1}, 5.F);
+  td::OnnxModel model = load(document);
+  CHECK(model.inputs().size() == 1);
+  check_output(model, {x}, x * 2);
+  check_output(model, {w, x}, x * 5);
+  CHECK(same(model(td::OnnxModel::ByName{{"x", x}}).at("y"), {6}));
+  CHECK(same(model(td::OnnxModel::ByName{{"x", x}, {"w", w}}).at("y"), {15}));
+  check_error([&] { model(td::OnnxModel::ByName{{"w", w}}); }, {"'x'", "any of 'w'"});
 
+  document.inputs[0].dtype = td::i64;
+  document.initializers[0].second = td::tensor(Integers{-1});
+  document.nodes[0].op = "Reshape";
+  model = load(document);
+  check_output(model, {td::ones({2, 3})}, td::ones({6}));
+  check_output(model, {td::tensor(Integers{3, 2}), td::ones({2, 3})}, td::ones({3, 2}));
+}
+
+TEST_CASE("an If runs only the branch that it takes") {
+  const auto branch = [](Node node) {
+    node.outputs = {"own"};
+    return std::make_shared<const Document>(
+        Document{.outputs = {open_value("own")}, .nodes = {node}});
+  };
+  // As PyTorch writes x.squeeze(1) for an axis of any size.
+  Document document{.opset = 17,
+                    .inputs = {open_value("x")},
+                    .outputs = {open_value("y")},
+                    .initializers = {{"one", td::tensor(Integers{1})}},
+                    .nodes = {{"Shape", "", {"x"}, {"shape"}, {}},
+                              {"Gather", "", {"shape", "one"}, {"size"}, {}},
+                              {"Equal", "", {"size", "one"}, {"holds"}, {}},
+                              {"If",
+                               "choice",
+                               {"holds"},
+                               {"y"},
+                               {{"then_branch", branch({"Squeeze", "", {"x", "one"}})},
+                                {"else_branch", branch({"Identity", "", {"x"}})}}}}};
+  const Tensor x = td::randn({2, 2, 3});
+  const Tensor narrow = td::slice(x, 1, 0, 1);
+  const td::OnnxModel model = load(document);
+  check_output(model, {narrow}, td::squeeze(narrow, 1));
+  check_output(model, {x}, x);
+
+  td::onnx_format::Attributes& branches = document.nodes[3].attributes;
+  document.nodes[0] = {"Cast", "", {"x"}, {"shape"}, {{"to", td::onnx_format::code_of(td::i64)}}};
+  branches["then_branch"] = branch({"Neg", "", {"x"}});
+  const auto by_value = td::trace(load(document));
+  CHECK(same(by_value(td::tensor({5.F, 1.F})), {-5, -1}));
+  CHECK(same(by_value(td::tensor({5.F, 2.F})), {5, 2}));
+
+  branches["then_branch"] = branch({"Det", "", {"x"}});
+  check_error([&] { load(document); }, {"does not support: Det"});
+  branches.erase("then_branch");
+  check_error([&] { load(document); }, {"damaged", "'choice'", "then_branch"});
+}
+
+TEST_CASE("a batch norm with 16-bit statistics trains") {
   Document narrow = norm_layer(true);
   narrow.inputs[0].dtype = td::f16;
   for (auto& [name, value] : narrow.initializers) value = td::cast(value, td::f16);

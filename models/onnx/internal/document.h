@@ -8,9 +8,13 @@
 
 namespace tandem::onnx_format {
 
-/// Empty for a kind that no supported operator takes, such as a graph.
+struct Document;
+/// It has only initializers, nodes and the names of its outputs.
+using Subgraph = std::shared_ptr<const Document>;
+
+/// Empty for a kind that no supported operator takes.
 using Attribute = std::variant<std::monostate, int64_t, double, std::string, std::vector<int64_t>,
-                               std::vector<double>, Tensor>;
+                               std::vector<double>, Tensor, Subgraph>;
 using Attributes = std::map<std::string, Attribute, std::less<>>;
 
 struct Node {
@@ -18,7 +22,16 @@ struct Node {
   std::string name;
   std::vector<std::string> inputs, outputs;  ///< One that is left out has no name.
   Attributes attributes;
+  /// The call in PyTorch's program that it comes from, if the file says.
+  std::string torch_call = {};
+  /// It is there only to make other runtimes give what Tandem's next or previous op gives anyway.
+  /// So to Tandem, its output is its last input.
+  bool is_safeguard = false;
 };
+
+inline constexpr std::string_view own_producer = "tandem";
+/// The doc_string of a safeguard.
+inline constexpr std::string_view safeguard_mark = "tandem:safeguard";
 
 struct Document {
   int64_t opset = 0;
@@ -27,9 +40,14 @@ struct Document {
   std::vector<Node> nodes;
   /// What the reader met and could not represent.
   std::set<std::string> unsupported;
+  std::string producer = {};
+  /// PyTorch's list of its program's parameters and buffers, if the file has it.
+  std::string torch_signature = {};
+  /// For an initializer that PyTorch's exporter computed, its list of the values that went in.
+  std::map<std::string, std::string> folded_from = {};
 };
 
-/// Tensors are on the CPU. The inputs leave out those that have an initializer.
+/// Tensors are on the CPU.
 Document read_document(const std::filesystem::path& path);
 void write_document(const std::filesystem::path& path, const Document& document);
 

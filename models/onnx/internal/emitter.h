@@ -24,11 +24,12 @@ class Emitter {
   const Tensor& known(ValueId value) const { return known_[value]; }
   /// Its name, once it has been cast.
   std::string value(ValueId value, DType dtype);
-  /// An initializer, named after the weight that `source` comes from.
+  /// If `source` comes from a weight, it is an initializer with that one's name.
   std::string constant(const Tensor& tensor, std::optional<ValueId> source = std::nullopt);
-  /// Adds a node, and gives the name of its last output.
-  std::string add(const std::string& op, std::vector<std::string> inputs,
-                  Attributes attributes = {}, int outputs = 1);
+  /// Names a node and its outputs, adds it, and gives the name of the last output.
+  std::string add(Node node, int outputs = 1);
+  /// Throws if an attribute word of the node depends on the batch size, but for the last `sized`.
+  void require_fixed_attributes(size_t sized) const;
 
   using Sizes = std::function<Dims(const Graph&, const tandem::Node&)>;
   /// An i64 list, from the node being translated as each graph has it. With `may_infer`, a lone
@@ -44,12 +45,15 @@ class Emitter {
   OnnxValue declare(const std::string& name, ValueId value) const;
   void take_constant(size_t index);
   void take_node();
+  void note_if_empty(ValueId value);
+  bool follows_from_weights(const tandem::Node& node) const;
 
   std::vector<Graph> graphs_;
   Document document_;
   std::vector<Tensor> known_;
   std::vector<std::string> names_;    // Empty until it is in the document.
   std::vector<std::string> origins_;  // The first weight that a known value comes from.
+  std::map<ValueId, int> readers_of_weights_;
   std::vector<std::string> output_names_;
   std::map<std::string, int> uses_of_names_;
   std::string batch_;

@@ -10,15 +10,20 @@ namespace tandem::onnx_format {
 
 using Integers = std::vector<int64_t>;
 
+/// Where an input comes from.
+struct Source {
+  const Variable* variable = nullptr;
+  bool is_constant = false;  ///< Then the host can read it, also in a trace.
+};
+
 /// One run of one node. Whatever is missing or of the wrong kind throws.
 struct Call {
   const Node& node;
   int64_t opset;
-  std::span<const Tensor> inputs;  ///< Undefined where left out.
-  /// For each input, the Variable that it was read from, or null.
-  std::span<const Variable* const> variables;
-  bool is_training;       ///< The module's mode.
-  bool is_training_file;  ///< Whether the file was exported for training.
+  std::span<const Tensor> inputs;   ///< Undefined where left out.
+  std::span<const Source> sources;  ///< One for each input.
+  bool is_training;                 ///< The module's mode.
+  bool is_training_file;            ///< Whether the file was exported for training.
 
   bool has(size_t input) const { return input < inputs.size() && inputs[input].defined(); }
   const Tensor& operator[](size_t input) const {
@@ -76,10 +81,20 @@ struct Operator {
 /// `shape`, with the axes from `begin` up to `end` as one.
 Shape merged(const Shape& shape, int begin, int end);
 
+/// `total / parts`, for an axis that is cut into equal parts. Unlike a -1, it suits empty tensors.
+int64_t part_size(int64_t total, int64_t parts);
+
+/// The rows that the last axis of `indices` names, were the first axes of `x` merged.
+Tensor row_numbers(const Tensor& x, const Tensor& indices);
+
+/// The sums of the squares along `axes`, which it keeps, in f64.
+Tensor squares_over(const Tensor& x, const Dims& axes);
+
 // The families of operators/.
 std::vector<Operator> elementwise_operators();
 std::vector<Operator> shape_operators();
 std::vector<Operator> index_operators();
+std::vector<Operator> scatter_operators();
 std::vector<Operator> reduction_operators();
 std::vector<Operator> product_operators();
 std::vector<Operator> window_operators();

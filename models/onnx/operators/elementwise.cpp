@@ -1,8 +1,13 @@
+#include <bit>
+#include <cmath>
+
 #include "tandem/models/onnx/internal/operator.h"
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
+#include "tandem/ops/internal/bounds.h"
+#include "tandem/ops/internal/rules.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/random.h"
 #include "tandem/ops/view.h"
@@ -10,6 +15,9 @@
 
 namespace tandem::onnx_format {
 namespace {
+
+using detail::TieGoesTo;
+using detail::widened;
 
 Operator unary(std::string_view name, int64_t since, Tensor (*function)(const Tensor&)) {
   return {name, since, "", [function](const Call& c) { return function(c[0]); }};
@@ -25,40 +33,84 @@ Operator folding(std::string_view name, Function function) {
           }};
 }
 
-// Tandem divides and raises only floats. Through f64, integers are exact up to 2^53.
-Tensor exact(const Tensor& x) { return is_float(x.dtype()) ? x : cast(x, f64); }
+// A formula of several ops. It is computed in at least 32 bits, and rounded once.
+Operator formula(std::string_view name, int64_t since, std::string_view attributes,
+                 Tensor (*function)(const Tensor& x, const Call&)) {
+  return {name, since, attributes,
+          [function](const Call& c) { return cast(function(widened(c[0]), c), c[0].dtype()); }};
+}
+
+Tensor total(const Call& c) {
+  if (c.inputs.size() == 2) return c[0] + c[1];
+  Tensor result = widened(c[0]);
+  for (size_t i = 1; i < c.inputs.size(); ++i) result += c[i];
+  return cast(result, c[0].dtype());
+}
 
 Tensor quotient(const Tensor& a, const Tensor& b) {
-  return is_float(a.dtype()) ? a / b : cast(exact(a) / exact(b), a.dtype());
+  return is_float(a.dtype()) || is_float(b.dtype()) ? a / b : truncate_divide(a, b);
+}
+
+// By repeated squaring, over the `bits` that the exponent may have.
+Tensor integer_power(const Tensor& base, const Tensor& exponent, int bits) {
+  Tensor power = broadcast_to(ones({}, base.dtype()), base.shape());
+  Tensor squared = base;
+  Tensor rest = exponent;
+  for (int bit = 0; bit < bits; ++bit) {
+    power = where(fmod(rest, 2) != 0, power * squared, power);
+    squared = square(squared);
+    rest = truncate_divide(rest, 2);
+  }
+  // A negative power is a fraction, unless the base is 1 or -1.
+  return where(logical_and(exponent < 0, abs(base) != 1), 0, power);
 }
 
 Tensor power(const Call& c) {
-  const Tensor base = exact(c[0]);
-  return cast(pow(base, cast(c[1], compute_dtype(base.dtype()))), c[0].dtype());
+  const Tensor& base = c[0];
+  const Tensor& exponent = c[1];
+  const DType wide = compute_dtype(base.dtype());
+  if (is_float(wide) && compute_dtype(exponent.dtype()) == wide)
+    return cast(pow(base, exponent), base.dtype());
+  const bool is_number = c.sources[1].is_constant && exponent.numel() == 1;
+  const double number = is_number ? exponent.item<double>() : 0;
+  const bool is_small = is_number && std::abs(number) <= 0x1p24 && number == std::floor(number);
+  if (!is_float(wide) && (is_small || !is_float(exponent.dtype()))) {
+    const int bits =
+        is_small ? static_cast<int>(std::bit_width(static_cast<unsigned>(std::abs(number)) | 1U))
+                 : static_cast<int>(size_of(exponent.dtype()) * 8);
+    return integer_power(base, cast(exponent, i64), bits);
+  }
+  const DType dtype = is_small ? wide : f64;
+  return cast(pow(cast(base, dtype), cast(exponent, dtype)), base.dtype());
 }
 
+// Without `fmod`, it has the divisor's sign.
 Tensor remainder_of(const Call& c) {
-  const Tensor a = cast(c[0], f64);
-  const Tensor b = cast(c[1], f64);
-  const Tensor times = c.flag("fmod") ? sign(a / b) * floor(abs(a / b)) : floor(a / b);
-  return cast(where(times == 0, a, a - times * b), c[0].dtype());
+  const Tensor& divisor = c[1];
+  const Tensor rest = fmod(c[0], divisor);
+  if (c.flag("fmod")) return rest;
+  return where(rest == 0, sign(divisor) * 0,
+               where((rest < 0) != (divisor < 0), rest + divisor, rest));
 }
 
+// As in `clip`, a value on a bound keeps its gradient.
 Tensor clipped(const Call& c) {
   Tensor x = c[0];
-  if (c.has(1)) x = maximum(x, c[1]);
-  if (const auto* low = c.find<double>("min")) x = maximum(x, *low);
-  if (c.has(2)) x = minimum(x, c[2]);
-  if (const auto* high = c.find<double>("max")) x = minimum(x, *high);
+  if (c.has(1)) x = detail::raised_to(x, c[1], TieGoesTo::value);
+  if (const auto* low = c.find<double>("min")) x = detail::raised_to(x, *low, TieGoesTo::value);
+  if (c.has(2)) x = detail::capped_at(x, c[2], TieGoesTo::value);
+  if (const auto* high = c.find<double>("max")) x = detail::capped_at(x, *high, TieGoesTo::value);
   return x;
 }
 
 Tensor hard_sigmoid(const Tensor& x, double slope, double offset) {
-  return minimum(relu(multiply_add(x, slope, offset)), 1);
+  return detail::capped_at(relu(multiply_add(x, slope, offset)), 1, TieGoesTo::bound);
 }
 
+// With t = tanh(x / 2), exp(x) - 1 is 2t / (1 - t), which keeps its digits near 0.
 Tensor elu(const Tensor& x, double alpha) {
-  return where(x > 0, x, (exp(where(x > 0, 0, x)) - 1) * alpha);
+  const Tensor t = tanh(detail::capped_at(x, 0, TieGoesTo::value) * 0.5);
+  return where(x > 0, x, t / (1 - t) * (2 * alpha));
 }
 
 Tensor is_infinite(const Call& c) {
@@ -84,6 +136,8 @@ Outputs dropped_out(const Call& c) {
 }  // namespace
 
 std::vector<Operator> elementwise_operators() {
+  using X = const Tensor&;
+  using C = const Call&;
   return {
       unary("Identity", 1, [](const Tensor& x) { return x; }),
       unary("Abs", 1, abs),
@@ -97,18 +151,17 @@ std::vector<Operator> elementwise_operators() {
       unary("Log", 1, log),
       unary("Sin", 7, sin),
       unary("Cos", 7, cos),
-      unary("Erf", 9, erf),
+      unary("Erf", 9, [](X x) { return cast(erf(x), x.dtype()); }),
       unary("Tanh", 1, tanh),
       unary("Sigmoid", 1, sigmoid),
       unary("Softplus", 1, softplus),
-      unary("Mish", 18, [](const Tensor& x) { return x * tanh(softplus(x)); }),
+      formula("Mish", 18, "", [](X x, C) { return x * tanh(softplus(x)); }),
       unary("Relu", 1,
             [](const Tensor& x) { return is_float(x.dtype()) ? relu(x) : maximum(x, 0); }),
-      unary("HardSwish", 14, [](const Tensor& x) { return x * hard_sigmoid(x, 1.0 / 6, 0.5); }),
+      formula("HardSwish", 14, "", [](X x, C) { return x * hard_sigmoid(x, 1.0 / 6, 0.5); }),
       unary("Not", 1, logical_not),
       unary("IsNaN", 9, isnan),
       folding("Add", add),
-      folding("Sum", add),
       folding("Sub", subtract),
       folding("Mul", multiply),
       folding("Div", quotient),
@@ -122,27 +175,29 @@ std::vector<Operator> elementwise_operators() {
       folding("And", logical_and),
       folding("Or", logical_or),
       folding("Xor", not_equal),
+      {"Sum", 1, "", total},
       {"Pow", 1, "", power},
       {"Mod", 10, "fmod", remainder_of},
       {"Clip", 6, "min max", clipped},
       {"IsInf", 10, "detect_negative detect_positive", is_infinite},
       {"Where", 9, "", [](const Call& c) { return where(c[0], c[1], c[2]); }},
-      {"Cast", 6, "to=1|2|6|7|9|10|11|16 saturate",
+      {"Cast", 6, "to=1|2|6|7|9|10|11|16 saturate round_mode",
        [](const Call& c) { return cast(c[0], dtype_for(c.get<int64_t>("to")).value_or(f32)); }},
-      {"CastLike", 15, "saturate", [](const Call& c) { return cast(c[0], c[1].dtype()); }},
+      {"CastLike", 15, "saturate round_mode",
+       [](const Call& c) { return cast(c[0], c[1].dtype()); }},
       {"LeakyRelu", 1, "alpha",
        [](const Call& c) { return leaky_relu(c[0], c.get<double>("alpha", 0.01)); }},
       {"PRelu", 7, "", [](const Call& c) { return where(c[0] > 0, c[0], c[0] * c[1]); }},
-      {"Elu", 1, "alpha", [](const Call& c) { return elu(c[0], c.get<double>("alpha", 1)); }},
-      {"Selu", 6, "alpha gamma",
-       [](const Call& c) {
-         return elu(c[0], c.get<double>("alpha", 1.6732632423543772)) *
-                c.get<double>("gamma", 1.0507009873554805);
-       }},
-      {"HardSigmoid", 1, "alpha beta",
-       [](const Call& c) {
-         return hard_sigmoid(c[0], c.get<double>("alpha", 0.2), c.get<double>("beta", 0.5));
-       }},
+      formula("Elu", 1, "alpha", [](X x, C c) { return elu(x, c.get<double>("alpha", 1)); }),
+      formula("Selu", 6, "alpha gamma",
+              [](X x, C c) {
+                return elu(x, c.get<double>("alpha", 1.6732632423543772)) *
+                       c.get<double>("gamma", 1.0507009873554805);
+              }),
+      formula("HardSigmoid", 1, "alpha beta",
+              [](X x, C c) {
+                return hard_sigmoid(x, c.get<double>("alpha", 0.2), c.get<double>("beta", 0.5));
+              }),
       {"Gelu", 20, "approximate=none|tanh",
        [](const Call& c) {
          return c.get<std::string>("approximate", "none") == "tanh" ? gelu_tanh(c[0]) : gelu(c[0]);

@@ -50,42 +50,9 @@ Tensor gathered_elements(const Call& c) {
   return gather(x, c[1], axis);
 }
 
-// The rows that the last axis of `indices` names, were the first axes of `x` merged.
-Tensor row_numbers(const Tensor& x, const Tensor& indices) {
-  if (indices.size(-1) < 1 || indices.size(-1) > x.rank())
-    fail("the indices {} do not suit {}", indices.spec(), x.spec());
-  Tensor rows;
-  for (int axis = 0; axis < indices.size(-1); ++axis) {
-    // Taking checks each index, and counts a negative one from the end.
-    const Tensor own = take(arange(x.size(axis)), squeeze(slice(indices, -1, axis, axis + 1), -1));
-    rows = axis == 0 ? own : rows * x.size(axis) + own;
-  }
-  return rows;
-}
-
-Tensor as_rows(const Tensor& x, const Tensor& indices) {
-  return reshape(x, merged(x.shape(), 0, static_cast<int>(indices.size(-1))));
-}
-
 Tensor gathered_rows(const Call& c) {
   const Tensor rows = row_numbers(c[0], c[1]);
-  return take(as_rows(c[0], c[1]), rows);
-}
-
-// ONNX forbids a repeated index here, so a sum tells each row which update is its own.
-Tensor scattered_rows(const Call& c) {
-  const Tensor rows = flatten(row_numbers(c[0], c[1]));
-  if (rows.numel() == 0) return c[0];
-  const Tensor old = as_rows(c[0], c[1]);
-  const int64_t count = old.size(0);
-  Shape updates = old.shape();
-  updates[0] = rows.numel();
-  const Tensor repeats = scatter_add(zeros({count}, i64), rows, ones({rows.numel()}, i64), 0);
-  const Tensor update = scatter_add(zeros({count}, i64), rows, arange(rows.numel()), 0);
-  // A repeat becomes an index that is out of range.
-  const Tensor source =
-      where(repeats == 0, arange(count), update + repeats * count + (repeats - 1) * rows.numel());
-  return reshape(take(concat({old, reshape(c[2], updates)}), source), c[0].shape());
+  return take(reshape(c[0], merged(c[0].shape(), 0, static_cast<int>(c[1].size(-1)))), rows);
 }
 
 // Where each place of a padded axis reads, in the modes that repeat the data.
@@ -111,13 +78,19 @@ Tensor padded(const Call& c) {
     const int axis = resolve_axis("Pad", axes[i], x.spec());
     const int64_t before = widths[i];
     const int64_t after = widths[i + axes.size()];
-    if (std::max(before, after) > INT32_MAX || std::min(before, after) < -x.size(axis))
+    // Only a constant can be cut off again, from the other end.
+    const int64_t room = mode == "constant" ? std::max<int64_t>({before, after, 0}) : 0;
+    if (std::max(before, after) > INT32_MAX || std::min(before, after) < -x.size(axis) - room)
       fail("the pads {} and {} do not suit {}", before, after, x.spec());
-    x = slice(x, axis, std::max<int64_t>(-before, 0), x.size(axis) + std::min<int64_t>(after, 0));
-    std::vector<std::pair<int64_t, int64_t>> added(x.rank());
-    const auto [first, last] =
-        added[axis] = {std::max<int64_t>(before, 0), std::max<int64_t>(after, 0)};
+    const int64_t size = x.size(axis) + before + after;
+    if (size < 0) fail("the pads {} and {} take more than {} has", before, after, x.spec());
+    x = slice(x, axis, std::max<int64_t>(-before, 0),
+              std::max<int64_t>(x.size(axis) + std::min<int64_t>(after, 0), 0));
+    const int64_t first = std::clamp<int64_t>(before, 0, size);
+    const int64_t last = size - first - x.size(axis);
     if (first + last == 0) continue;
+    std::vector<std::pair<int64_t, int64_t>> added(x.rank());
+    added[axis] = {first, last};
     x = mode == "constant" ? pad(x, added, value)
                            : take(x, padded_positions(mode, x.size(axis), first, last), axis);
   }
@@ -132,13 +105,25 @@ Tensor triangle(const Call& c) {
 
 }  // namespace
 
+Tensor row_numbers(const Tensor& x, const Tensor& indices) {
+  if (indices.size(-1) > x.rank()) fail("the indices {} do not suit {}", indices.spec(), x.spec());
+  if (indices.size(-1) == 0)
+    return zeros(Shape(std::span(indices.shape().begin(), indices.rank() - 1)), i64);
+  Tensor rows;
+  for (int axis = 0; axis < indices.size(-1); ++axis) {
+    // Taking checks each index, and counts a negative one from the end.
+    const Tensor own = take(arange(x.size(axis)), squeeze(slice(indices, -1, axis, axis + 1), -1));
+    rows = axis == 0 ? own : rows * x.size(axis) + own;
+  }
+  return rows;
+}
+
 std::vector<Operator> index_operators() {
   return {
       {"Slice", 1, "starts ends axes", sliced, 1},
       {"Gather", 1, "axis", [](const Call& c) { return take(c[0], c[1], c.axis(0)); }},
       {"GatherElements", 11, "axis", gathered_elements},
       {"GatherND", 11, "batch_dims=0", gathered_rows},
-      {"ScatterND", 11, "reduction=none", scattered_rows},
       {"Pad", 2, "pads value mode=constant|reflect|edge|wrap", padded, 1},
       {"Trilu", 14, "upper", triangle, 1},
   };

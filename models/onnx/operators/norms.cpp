@@ -2,6 +2,8 @@
 #include "tandem/models/nn/layers.h"
 #include "tandem/models/onnx/internal/operator.h"
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/rules.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/reduce.h"
@@ -16,56 +18,86 @@ double epsilon(const Call& c) { return c.get<double>("epsilon", 1e-5); }
 // With its statistics in Variables, it follows the module's mode as a BatchNorm layer does. But one
 // that a training file leaves in inference mode stays so, like one whose scale is frozen.
 bool uses_batch(const Call& c, bool is_stated) {
-  if (c.variables[3] == nullptr || c.variables[4] == nullptr) return is_stated;
+  if (c.sources[3].variable == nullptr || c.sources[4].variable == nullptr) return is_stated;
+  const Variable* scale = c.sources[1].variable;
   return c.is_training && (is_stated || !c.is_training_file) &&
-         (c.variables[1] == nullptr || c.variables[1]->trainable());
+         (scale == nullptr || scale->trainable());
 }
 
 Outputs batch_normalised(const Call& c) {
   const Tensor& mean = c[3];
   const Tensor& variance = c[4];
   const size_t outputs = c.node.outputs.size();
-  if (!uses_batch(c, c.flag("training_mode") || outputs > 1))
-    return {std::array{batch_norm(c[0], mean, variance, c[1], c[2], epsilon(c)), mean, variance}};
-  const BatchNormResult batch = batch_norm_training(c[0], c[1], c[2], epsilon(c));
+  // Each may have a float type of its own.
+  const auto like_input = [&](size_t input) { return cast(c[input], compute_dtype(c[0].dtype())); };
+  if (!uses_batch(c, c.flag("training_mode") || outputs > 1)) {
+    return {std::array{
+        batch_norm(c[0], like_input(3), like_input(4), like_input(1), like_input(2), epsilon(c)),
+        mean, variance}};
+  }
+  const BatchNormResult batch = batch_norm_training(c[0], like_input(1), like_input(2), epsilon(c));
   const auto kept = c.get<double>("momentum", 0.9);
-  if (c.variables[3] != nullptr && c.variables[4] != nullptr)
-    nn::update_running_statistics(*c.variables[3], *c.variables[4], batch, 1 - kept);
+  if (c.sources[3].variable != nullptr && c.sources[4].variable != nullptr)
+    nn::update_running_statistics(*c.sources[3].variable, *c.sources[4].variable, batch, 1 - kept);
   if (outputs == 1) return batch.output;
-  return {std::array{batch.output, mean * kept + batch.mean * (1 - kept),
-                     variance * kept + batch.variance * (1 - kept)}};
+  const auto blended = [&](const Tensor& running, const Tensor& own) {
+    return cast(detail::widened(running) * kept + own * (1 - kept), running.dtype());
+  };
+  return {std::array{batch.output, blended(mean, batch.mean), blended(variance, batch.variance)}};
+}
+
+Dims axes_from(int first, const Tensor& x) {
+  Dims axes;
+  for (int axis = first; axis < x.rank(); ++axis) axes.push_back(axis);
+  return axes;
 }
 
 struct Standardised {
-  Tensor value, mean, inverse_stddev;
+  Tensor value, inverse_stddev;
 };
 
-// Over the axes from `first` on, in at least 32 bits.
-Standardised standardise(const Tensor& given, int first, double eps, bool centres = true) {
-  Dims axes;
-  for (int axis = first; axis < given.rank(); ++axis) axes.push_back(axis);
-  Standardised result{cast(given, compute_dtype(given.dtype())), {}, {}};
-  if (centres) result.value -= result.mean = mean(result.value, axes, true);
-  result.inverse_stddev = rsqrt(mean(square(result.value), axes, true) + eps);
-  result.value *= result.inverse_stddev;
-  return result;
+// As `layer_norm` does, but for weights of any shape.
+Standardised standardise(const Tensor& x, const Dims& axes, double eps) {
+  const Tensor centred = detail::roughly_centred(detail::widened(x), axes);
+  const Tensor scale = detail::inverse_deviation(centred, axes, eps);
+  return {multiply_add(centred, scale, -(mean(centred, axes, true) * scale)), scale};
 }
 
 Outputs layer_normalised(const Call& c) {
-  const auto [unit, mean, inverse_stddev] =
-      standardise(c[0], c.axis(-1), epsilon(c), c.node.op == "LayerNormalization");
-  const Tensor y = c.has(2) ? multiply_add(unit, c[1], c[2]) : unit * c[1];
-  return {std::array{cast(y, c[0].dtype()), mean, inverse_stddev}};
+  const Dims axes = axes_from(c.axis(-1), c[0]);
+  const auto [unit, inverse_stddev] = standardise(c[0], axes, epsilon(c));
+  const Tensor y = cast(c.has(2) ? multiply_add(unit, c[1], c[2]) : unit * c[1], c[0].dtype());
+  if (c.node.outputs.size() == 1) return y;
+  const DType stashed = dtype_for(c.get<int64_t>("stash_type", code_of(f32))).value_or(f32);
+  return {std::array{y, cast(mean(detail::widened(c[0]), axes, true), stashed),
+                     cast(inverse_stddev, stashed)}};
 }
 
-// Each channel is a group of its own, unless the node says otherwise.
+Tensor rms_normalised(const Call& c) {
+  const Tensor x = detail::widened(c[0]);
+  const int first = c.axis(-1);
+  const Tensor squares = squares_over(x, axes_from(first, x));
+  const auto count = static_cast<double>(merged(x.shape(), first, x.rank()).back());
+  const Tensor scale = cast(rsqrt(multiply_add(squares, 1 / count, epsilon(c))), x.dtype());
+  return cast(x * scale * c[1], c[1].dtype());
+}
+
+// Each channel is a group of its own, unless the node says otherwise. Before opset 21, a group has
+// one weight for all its channels.
 Tensor group_normalised(const Call& c) {
   const Tensor& x = c[0];
-  const Tensor groups = reshape(x, {x.size(0), c.get<int64_t>("num_groups", x.size(1)), -1});
-  const Tensor unit = reshape(standardise(groups, 2, epsilon(c)).value, x.shape());
-  Shape channels = Shape::filled(x.rank() - 1, 1);
-  channels[0] = x.size(1);
-  return cast(multiply_add(unit, reshape(c[1], channels), reshape(c[2], channels)), x.dtype());
+  const auto groups = c.get<int64_t>("num_groups", x.size(1));
+  if (x.numel() == 0) return x;
+  const int64_t channels = part_size(x.size(1), groups);
+  const Tensor grouped = reshape(x, {x.size(0), groups, -1});
+  const Tensor unit = reshape(standardise(grouped, {2}, epsilon(c)).value, x.shape());
+  const auto by_channel = [&](const Tensor& weight) {
+    Shape shape = Shape::filled(x.rank() - 1, 1);
+    shape[0] = x.size(1);
+    if (c.opset >= 21 || weight.numel() != groups) return reshape(weight, shape);
+    return reshape(broadcast_to(reshape(weight, {groups, 1}), {groups, channels}), shape);
+  };
+  return cast(multiply_add(unit, by_channel(c[1]), by_channel(c[2])), x.dtype());
 }
 
 }  // namespace
@@ -75,9 +107,9 @@ std::vector<Operator> norm_operators() {
       {"BatchNormalization", 7, "epsilon momentum spatial=1 training_mode", batch_normalised,
        Operator::any, 5},
       {"LayerNormalization", 17, "axis epsilon stash_type", layer_normalised, Operator::any, 3},
-      {"RMSNormalization", 23, "axis epsilon stash_type", layer_normalised},
+      {"RMSNormalization", 23, "axis epsilon stash_type", rms_normalised},
       {"InstanceNormalization", 1, "epsilon", group_normalised},
-      {"GroupNormalization", 21, "epsilon num_groups stash_type", group_normalised},
+      {"GroupNormalization", 18, "epsilon num_groups stash_type", group_normalised},
   };
 }
 

@@ -1,9 +1,10 @@
 // Operators that come down to matmuls.
+#include <cmath>
+
 #include "tandem/models/onnx/internal/operator.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/attention.h"
-#include "tandem/ops/compare.h"
-#include "tandem/ops/create.h"
+#include "tandem/ops/join.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
@@ -12,18 +13,33 @@
 namespace tandem::onnx_format {
 namespace {
 
+bool is_whole(double factor) { return factor == std::floor(factor) && std::abs(factor) < 0x1p63; }
+
 Tensor scaled(const Tensor& x, double factor) {
-  return factor == 1 ? x : cast(x * factor, x.dtype());
+  if (factor == 1) return x;
+  return is_float(x.dtype()) ? x * factor : x * static_cast<int64_t>(factor);
 }
 
+// What takes more than one op is computed in a wide dtype, and rounded once.
 Tensor gemm(const Call& c) {
-  const Tensor a = c.flag("transA") ? transpose(c[0]) : c[0];
+  const Tensor a = c.flag("transA") && c[0].rank() > 1 ? swapaxes(c[0], -1, -2) : c[0];
   const Tensor weight = c.flag("transB") ? c[1] : transpose(c[1]);
   const auto alpha = c.get<double>("alpha", 1);
-  if (!c.has(2)) return scaled(linear(a, weight), alpha);
-  const Tensor bias = scaled(c[2], c.get<double>("beta", 1));
-  if (alpha == 1 && bias.shape() == Shape{weight.size(0)}) return linear(a, weight, bias);
-  return scaled(linear(a, weight), alpha) + bias;
+  const double beta = c.has(2) ? c.get<double>("beta", 1) : 0;
+  if (alpha == 1 && beta == 0) return linear(a, weight);
+  if (alpha == 1 && beta == 1 && c[2].shape() == Shape{weight.size(0)})
+    return linear(a, weight, c[2]);
+  const auto wide = [](const Tensor& x) {
+    return cast(x, is_float(x.dtype()) ? compute_dtype(x.dtype()) : i64);
+  };
+  const auto term = [&](const Tensor& x, double factor) {
+    const bool is_exact = is_float(x.dtype()) || (is_whole(alpha) && is_whole(beta));
+    return scaled(is_exact ? wide(x) : cast(x, f64), factor);
+  };
+  if (alpha == 1 && a.dtype() == f32 && c[2].shape() == Shape{weight.size(0)})
+    return linear(a, weight, term(c[2], beta));
+  const Tensor y = term(linear(wide(a), wide(weight)), alpha);
+  return cast(beta == 0 ? y : y + term(c[2], beta), a.dtype());
 }
 
 // A tensor whose axes have letters.
@@ -103,6 +119,18 @@ Tensor einsum(const Call& c) {
         std::max(unnamed, terms.back().those([](char letter) { return letter <= '9'; }).size());
   }
   const std::string output = without_ellipsis(equation.substr(arrow + 2), unnamed);
+  // Only a single product may round to 16 bits.
+  const auto sums_alone = [&](const Term& own, const Term& other) {
+    return !own.those([&](char x) { return !other.has(x) && output.find(x) == std::string::npos; })
+                .empty();
+  };
+  const bool is_one_product =
+      terms.size() == 2 && !sums_alone(terms[0], terms[1]) && !sums_alone(terms[1], terms[0]);
+  const DType dtype = terms[0].value.dtype();
+  for (Term& term : terms) {
+    const DType own = std::max(term.value.dtype(), i32);
+    term.value = cast(term.value, is_one_product ? own : compute_dtype(own));
+  }
   Term result = terms[0];
   for (size_t i = 1; i < terms.size(); ++i) {
     Term needed{{}, output};
@@ -110,13 +138,27 @@ Tensor einsum(const Call& c) {
       needed.letters += terms[later].letters;
     result = contract(result, terms[i], needed);
   }
-  return result.in_order(output).value;
+  const Tensor y = result.in_order(output).value;
+  return dtype == terms[0].value.dtype() ? y : cast(y, dtype);
+}
+
+// Numbers are added to the scores. The keys past the mask's end are hidden, but opset 23 broadcasts
+// a mask of one key.
+Tensor attention_mask(const Call& c, int64_t keys) {
+  if (!c.has(3)) return {};
+  const Tensor mask = is_integer(c[3].dtype()) ? cast(c[3], compute_dtype(c[0].dtype())) : c[3];
+  if (mask.rank() == 0 || mask.size(-1) >= keys || (c.opset < 24 && mask.size(-1) == 1))
+    return mask;
+  std::vector<std::pair<int64_t, int64_t>> widths(mask.rank());
+  widths.back().second = keys - mask.size(-1);
+  return pad(mask, widths, mask.dtype() == boolean ? Scalar(false) : Scalar(-HUGE_VAL));
 }
 
 Tensor attention(const Call& c) {
   const auto by_head = [&](const Tensor& x, const char* heads) {
     if (x.rank() != 3) return x;
-    return swapaxes(reshape(x, {x.size(0), x.size(1), c.get<int64_t>(heads), -1}), 1, 2);
+    const auto count = c.get<int64_t>(heads);
+    return swapaxes(reshape(x, {x.size(0), x.size(1), count, part_size(x.size(2), count)}), 1, 2);
   };
   const Tensor query = by_head(c[0], "q_num_heads");
   // Several heads of the query may share one of the key and the value.
@@ -127,19 +169,12 @@ Tensor attention(const Call& c) {
     return reshape(broadcast_to(expand_dims(x, 2), copies), merged(copies, 1, 3));
   };
   const Tensor key = shared(c[1]);
-  AttentionOptions options{c.optional(3), c.flag("is_causal")};
+  AttentionOptions options{attention_mask(c, key.size(2)), c.flag("is_causal")};
   if (const auto* scale = c.find<double>("scale")) options.scale = *scale;
-  // A query that sees no key, as in left padding, gives zeros.
-  Tensor is_blind;
-  if (options.mask.defined() && options.mask.dtype() == boolean) {
-    if (std::exchange(options.is_causal, false))
-      options.mask =
-          logical_and(options.mask, arange(key.size(2)) <= expand_dims(arange(query.size(2)), 1));
-    is_blind = logical_not(any(options.mask, -1, true));
-    options.mask = logical_or(options.mask, is_blind);
-  }
-  Tensor y = scaled_dot_product_attention(query, key, shared(c[2]), options);
-  if (is_blind.defined()) y = where(is_blind, 0, y);
+  // The value may have a narrower type than the result, which has the query's.
+  const Tensor value = shared(cast(c[2], promote_types(c[2].dtype(), query.dtype())));
+  Tensor y = scaled_dot_product_attention(query, key, value, options);
+  if (value.dtype() != query.dtype()) y = cast(y, query.dtype());
   return c[0].rank() == 3 ? flatten(swapaxes(y, 1, 2), 2) : y;
 }
 
@@ -150,7 +185,9 @@ std::vector<Operator> product_operators() {
       {"MatMul", 1, "", [](const Call& c) { return matmul(c[0], c[1]); }},
       {"Gemm", 1, "alpha beta transA transB broadcast", gemm},
       {"Einsum", 12, "equation", einsum},
-      {"Attention", 23, "is_causal q_num_heads kv_num_heads scale softcap=0 qk_matmul_output_mode",
+      {"Attention", 23,
+       "is_causal q_num_heads kv_num_heads scale softcap=0 qk_matmul_output_mode "
+       "softmax_precision=1|10|16 left_window_size=-1 right_window_size=-1",
        attention, Operator::any, 1, 4},
   };
 }

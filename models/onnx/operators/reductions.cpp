@@ -1,8 +1,13 @@
 // Operators that combine the values along some axes.
+#include <cmath>
+
 #include "tandem/models/onnx/internal/operator.h"
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/join.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/reduce.h"
@@ -33,9 +38,46 @@ Operator reduction(std::string_view name, Tensor (*reduce)(const Tensor&, const 
   return {name, 1, "axes keepdims noop_with_empty_axes", run, 1};
 }
 
-// Multiplies the halves until one item is left.
+int64_t count_along(const Tensor& x, const Dims& axes) {
+  int64_t count = 1;
+  for (const int64_t axis : axes) count *= x.shape()[axis];
+  return count;
+}
+
+Tensor as_float(const Tensor& x) { return is_float(x.dtype()) ? x : cast(x, f64); }
+
+// The mean of integers is rounded toward zero. Their quotients and remainders are summed apart, so
+// that it is exact even where their sum would overflow.
+Tensor mean_over(const Tensor& x, const Dims& axes) {
+  if (is_float(x.dtype())) return mean(x, axes, true);
+  const Tensor wide = cast(x, i64);
+  const int64_t count = count_along(x, axes);
+  const Tensor remainders = sum(fmod(wide, count), axes, true);
+  const Tensor whole =
+      sum(truncate_divide(wide, count), axes, true) + truncate_divide(remainders, count);
+  const Tensor rest = sign(fmod(remainders, count));
+  return where(sign(whole) * rest < 0, whole + rest, whole);
+}
+
+// The largest of nothing is the least value that the dtype has, and the other way round.
+template <bool Largest>
+Tensor extreme_over(const Tensor& x, const Dims& axes) {
+  if (count_along(x, axes) != 0) return Largest ? max(x, axes, true) : min(x, axes, true);
+  return cast(
+      full(sum(x, axes, true).shape(), Largest ? (x.dtype() == boolean ? 0 : -HUGE_VAL) : HUGE_VAL),
+      x.dtype());
+}
+
+// At 0 its gradient is 0, as in PyTorch.
+Tensor length_over(const Tensor& x, const Dims& axes) {
+  const Tensor squares = squares_over(as_float(x), axes);
+  return sqrt(where(squares == 0, 0, squares));
+}
+
+// Multiplies the halves until one item is left. Floats do so in f64, where a part of the product
+// seldom overflows.
 Tensor product_over(const Tensor& all, const Dims& axes) {
-  Tensor x = all;
+  Tensor x = is_float(all.dtype()) ? cast(all, f64) : all;
   for (const int64_t listed : axes) {
     const auto axis = static_cast<int>(listed);
     while (x.size(axis) != 1) {
@@ -97,21 +139,23 @@ Dims spatial_axes(const Tensor& x) {
 
 }  // namespace
 
+Tensor squares_over(const Tensor& x, const Dims& axes) {
+  return apply(ops::sum_squares, {x}, Attrs::of(ReduceAttrs{Axes(axes).mask("axes", x.spec()), 1}));
+}
+
 std::vector<Operator> reduction_operators() {
   using X = const Tensor&;
   using A = const Dims&;
   return {
       reduction("ReduceSum", [](X x, A axes) { return sum(x, axes, true); }),
-      reduction(
-          "ReduceMean",
-          [](X x, A axes) { return mean(is_float(x.dtype()) ? x : cast(x, f64), axes, true); }),
-      reduction("ReduceMax", [](X x, A axes) { return max(x, axes, true); }),
-      reduction("ReduceMin", [](X x, A axes) { return min(x, axes, true); }),
+      reduction("ReduceMean", mean_over),
+      reduction("ReduceMax", extreme_over<true>),
+      reduction("ReduceMin", extreme_over<false>),
       reduction("ReduceProd", product_over),
       reduction("ReduceL1", [](X x, A axes) { return sum(abs(x), axes, true); }),
-      reduction("ReduceL2", [](X x, A axes) { return sqrt(sum(square(x), axes, true)); }),
+      reduction("ReduceL2", length_over),
       reduction("ReduceSumSquare", [](X x, A axes) { return sum(square(x), axes, true); }),
-      reduction("ReduceLogSumExp", [](X x, A axes) { return logsumexp(x, axes, true); }),
+      reduction("ReduceLogSumExp", [](X x, A axes) { return logsumexp(as_float(x), axes, true); }),
       position_of("ArgMax", argmax),
       position_of("ArgMin", argmin),
       normalising("Softmax", softmax),
@@ -120,7 +164,8 @@ std::vector<Operator> reduction_operators() {
       {"TopK", 1, "axis k largest sorted", top, 1, 2},
       {"GlobalAveragePool", 1, "",
        [](const Call& c) { return mean(c[0], spatial_axes(c[0]), true); }},
-      {"GlobalMaxPool", 1, "", [](const Call& c) { return max(c[0], spatial_axes(c[0]), true); }},
+      {"GlobalMaxPool", 1, "",
+       [](const Call& c) { return extreme_over<true>(c[0], spatial_axes(c[0])); }},
   };
 }
 

@@ -51,6 +51,7 @@ struct Method {
   }
 };
 
+// A blend has at least 32 bits.
 Tensor resize_axis(const Tensor& x, int axis, int64_t size, float scale, const Method& method) {
   const auto from = static_cast<float>(x.size(axis));
   Shape along = Shape::filled(x.rank() - axis, 1);
@@ -62,16 +63,19 @@ Tensor resize_axis(const Tensor& x, int axis, int64_t size, float scale, const M
     for (int64_t place = 0; place < size; ++place) {
       const double at =
           method.source(static_cast<float>(place), from, static_cast<float>(size), scale);
-      const double index = method.first_tap(at, scale) + tap;
+      // On an input, every tap reads that one: a weight of 0 would make NaN of an infinite
+      // neighbour.
+      const bool is_on_input = at == std::floor(at);
+      const double index = is_on_input ? at : method.first_tap(at, scale) + tap;
       indices.push_back(static_cast<int64_t>(std::clamp<double>(index, 0, from - 1)));
-      weights.push_back(method.weight(std::abs(at - index)));
+      weights.push_back(is_on_input ? 1.0 / method.taps() : method.weight(std::abs(at - index)));
     }
     const Tensor picked = take(x, tensor(indices), axis);
     if (method.taps() == 1) return picked;
     const Tensor factors = cast(tensor(weights, along), compute_dtype(x.dtype()));
     total = tap == 0 ? picked * factors : multiply_add(picked, factors, total);
   }
-  return cast(total, x.dtype());
+  return total;
 }
 
 Tensor resized(const Call& c) {
@@ -93,13 +97,13 @@ Tensor resized(const Call& c) {
     const auto stated = static_cast<float>(given[i]);
     const float to = has_sizes ? stated : from * stated;
     if (to == from) continue;
-    if (!(to >= 1) || to > longest_side || from == 0)
+    if (!(to >= 0) || to > longest_side || from == 0)
       fail("it cannot make {} items of {}", to, from);
     if (method.coordinates == "align_corners" && to != std::floor(to))
       fail("runtimes disagree on the corners of {} items; export it with sizes, not scales", to);
     x = resize_axis(x, axis, static_cast<int64_t>(to), has_sizes ? to / from : stated, method);
   }
-  return x.shape() == c[0].shape() ? c[0] : x;
+  return x.shape() == c[0].shape() ? c[0] : cast(x, c[0].dtype());
 }
 
 }  // namespace

@@ -50,6 +50,15 @@ Tensor reshaped(const Call& c) {
   for (int axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] == 0 && !c.flag("allowzero")) shape[axis] = c[0].size(axis);
   }
+  // Beside an empty axis, a -1 takes what the other axes leave.
+  if (auto* open = std::ranges::find(shape, -1);
+      open != shape.end() && c[0].numel() == 0 && std::ranges::count(shape, 0) != 0) {
+    const auto filled_size = [](Shape sizes) {
+      for (int64_t& size : sizes) size = size == 0 || size == -1 ? 1 : size;
+      return Spec(u8, sizes).numel();
+    };
+    *open = part_size(filled_size(c[0].shape()), filled_size(shape));
+  }
   return reshape(c[0], shape);
 }
 
@@ -115,10 +124,11 @@ Tensor depth_to_space(const Call& c) {
   const auto block = c.get<int64_t>("blocksize");
   const Tensor& x = c[0];
   const int64_t batch = x.size(0), height = x.size(2), width = x.size(3);
+  const int64_t depth = part_size(part_size(x.size(1), block), block);
   const Tensor blocks =
       c.get<std::string>("mode", "DCR") == "DCR"
-          ? transpose(reshape(x, {batch, block, block, -1, height, width}), {0, 3, 4, 1, 5, 2})
-          : transpose(reshape(x, {batch, -1, block, block, height, width}), {0, 1, 4, 2, 5, 3});
+          ? transpose(reshape(x, {batch, block, block, depth, height, width}), {0, 3, 4, 1, 5, 2})
+          : transpose(reshape(x, {batch, depth, block, block, height, width}), {0, 1, 4, 2, 5, 3});
   return reshape(blocks, merged(merged(blocks.shape(), 4, 6), 2, 4));
 }
 
@@ -131,11 +141,16 @@ Shape merged(const Shape& shape, int begin, int end) {
   return result;
 }
 
+int64_t part_size(int64_t total, int64_t parts) {
+  if (parts < 1 || total % parts != 0) fail("{} items do not make {} equal parts", total, parts);
+  return total / parts;
+}
+
 std::vector<Operator> shape_operators() {
   return {
       {"Constant", 1, "value value_float value_floats value_int value_ints", constant},
       {"ConstantOfShape", 9, "value", filled, 0},
-      {"Range", 11, "", range, 0},
+      {"Range", 11, "stash_type", range, 0},
       {"Shape", 1, "start end", shape_of},
       {"Size", 1, "", [](const Call& c) { return Scalar(c[0].numel()).to_tensor(i64, "Size"); }},
       {"Reshape", 5, "allowzero", reshaped, 1},
@@ -154,6 +169,8 @@ std::vector<Operator> shape_operators() {
          return concat(TensorList(c.inputs.begin(), c.inputs.end()), c.axis(std::nullopt));
        }},
       {"Split", 2, "axis split num_outputs", pieces, 1, Operator::any},
+      // Its branches are steps of their own, so all that it does is give the condition.
+      {"If", 1, "then_branch else_branch", [](const Call& c) { return c[0]; }, 0, Operator::any, 1},
       {"DepthToSpace", 1, "blocksize mode=DCR|CRD", depth_to_space},
   };
 }

@@ -5,6 +5,7 @@
 #include "tandem/ops/join.h"
 #include "tandem/ops/pool.h"
 #include "tandem/ops/view.h"
+#include "tandem/runtime/core_ops.h"
 
 namespace tandem::onnx_format {
 namespace {
@@ -61,7 +62,7 @@ int64_t overhang(int64_t side, int64_t size, int64_t stride, int64_t before, int
 }
 
 Tensor pool(const Call& c) {
-  Tensor x = as_image(c[0]);
+  Tensor x = as_image(c[0].dtype() == u8 ? cast(c[0], f32) : c[0]);
   const auto [size, stride, stated, dilation] = window_of(c, x, pair_of(c, "kernel_shape", 1));
   Size2d extra = 0;
   if (c.flag("ceil_mode") && std::min(stride.height, stride.width) > 0) {
@@ -76,7 +77,8 @@ Tensor pool(const Call& c) {
   }
   options.padding.bottom += extra.height;
   options.padding.right += extra.width;
-  return like_input(c, (c.node.op == "MaxPool" ? max_pool2d : avg_pool2d)(x, size, options));
+  const Tensor y = (c.node.op == "MaxPool" ? max_pool2d : avg_pool2d)(x, size, options);
+  return like_input(c, cast(y, c[0].dtype()));
 }
 
 }  // namespace

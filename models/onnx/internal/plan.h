@@ -1,0 +1,53 @@
+// A document as one list of steps, whose values are known by number.
+#pragma once
+
+#include "tandem/models/onnx/internal/operator.h"
+
+namespace tandem::onnx_format {
+
+using Role = detail::OnnxProgram::Weight::Role;
+
+struct Value {
+  std::string name;
+  Tensor stored = {};  ///< An initializer's or a Constant's, unless it has become a Variable.
+  int64_t input = -1;  ///< The graph's input that gives it, or may be given in its place.
+  bool is_weight = false;
+  Role role = Role::parameter;
+  bool may_be_merged = false;  ///< Whether it might stand for several weights that were equal.
+  bool may_be_copy = false;    ///< Whether it and an equal one might be a single weight.
+  bool is_read_on_host = false;
+  bool reaches_result = false;  ///< By more than deciding a shape or a branch.
+  int64_t variable = -1;
+  int64_t last_step = -1;
+};
+
+struct Step {
+  Node node;
+  const Operator* op;
+  std::vector<size_t> inputs = {}, outputs = {};
+  size_t branch = 0;  ///< It runs only if this one is taken, as 0 always is.
+  size_t opens = 0;   ///< An If takes this branch when its condition holds, or else the next.
+
+  /// False if only the input's shape or dtype matters.
+  bool reads_values_of(size_t input) const {
+    return node.op != "Shape" && node.op != "Size" && (node.op != "CastLike" || input == 0);
+  }
+};
+
+struct Plan {
+  int64_t opset = 0;
+  std::vector<Value> values{1};  ///< The first stands for whatever is left out.
+  std::vector<Step> steps;
+  std::vector<size_t> results;
+  size_t branches = 1;
+  std::vector<std::string> dropped_weights;  ///< The exporter left them out.
+};
+
+/// Throws if the document is damaged, or if anything in it is unsupported.
+Plan link(const Document& document);
+
+/// Undoes what PyTorch's exporters do to weights: those merged for being equal get a value each,
+/// and those stored twice or repeated get one.
+void separate_weights(Plan& plan, const Document& document);
+
+}  // namespace tandem::onnx_format

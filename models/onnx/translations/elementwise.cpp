@@ -1,0 +1,146 @@
+#include <cmath>
+
+#include "tandem/models/onnx/internal/translation.h"
+
+namespace tandem::onnx_format {
+namespace {
+
+using enum Translation::Types;
+
+Translation plainly(std::string_view own, const char* op, Translation::Types types = one_operator) {
+  return {own, [op](const Site& s) { return s(op, s.all()); }, types};
+}
+
+// ONNX leaves undefined what becomes of a float that an integer type cannot hold.
+std::string converted(const Site& s) {
+  const DType from = s.spec(0).dtype();
+  if (!is_float(from) || !is_integer(s.dtype)) return s[0];
+  const auto [lowest, highest] = s.dtype == u8 ? std::pair<int64_t, int64_t>(0, UINT8_MAX)
+                                 : s.dtype == i32
+                                     ? std::pair<int64_t, int64_t>(INT32_MIN, INT32_MAX)
+                                     : std::pair<int64_t, int64_t>(INT64_MIN, INT64_MAX);
+  const Site guard = s.in(compute_dtype(from)).safeguard();
+  const std::string x = guard[0];
+  const std::string is_low = guard("LessOrEqual", {x, guard.number(lowest)});
+  const std::string is_high = guard("GreaterOrEqual", {x, guard.number(highest)});
+  const std::string is_outside = guard("Or", {guard("Or", {is_low, is_high}), guard("IsNaN", {x})});
+  const std::string y =
+      s.cast(guard("Where", {is_outside, guard.number(0), x}), guard.dtype, s.dtype);
+  return guard("Where",
+               {is_low, s.number(lowest), guard("Where", {is_high, s.number(highest), y})});
+}
+
+// The attribute has only the digits of an f32.
+std::string leaky_relu(const Site& s) {
+  const std::string x = s[0];
+  if (s.dtype == f64) return s("Where", {s("Greater", {x, s.number(0)}), x, s("Mul", {x, s[1]})});
+  return s("LeakyRelu", {x}, {{"alpha", s.out.known(s.node.inputs[1]).item<double>()}});
+}
+
+// ONNX Runtime's has no correct digit below 1e-7.
+std::string sigmoid(const Site& s) {
+  const Site guard = s.safeguard();
+  const std::string x = s[0];
+  const std::string small =
+      guard("Reciprocal", {guard("Add", {s.number(1), guard("Exp", {guard("Neg", {x})})})});
+  return guard("Where", {guard("Less", {x, s.number(0)}), small, s("Sigmoid", {x})});
+}
+
+// To first order, it adds back what rounding took from 1 + x.
+std::string log1p(const Site& s) {
+  const std::string x = s[0];
+  const std::string one = s.number(1);
+  const std::string small = s("Where", {s("Less", {s("Abs", {x}), s.number(0.5)}), x, s.number(0)});
+  const std::string rounded = s("Add", {small, one});
+  const std::string lost = s("Sub", {small, s("Sub", {rounded, one})});
+  return s("Add", {s("Log", {s("Add", {x, one})}), s("Div", {lost, rounded})});
+}
+
+// It is 0 for an exponent of 0, whatever the base.
+std::string pow_slope(const Site& s) {
+  const std::string exponent = s[1];
+  const std::string is_flat = s("Equal", {exponent, s.number(0)});
+  const std::string lower = s("Where", {is_flat, s.number(0), s("Sub", {exponent, s.number(1)})});
+  return s("Mul", {exponent, s("Pow", {s[0], lower})});
+}
+
+// Runtimes stop at an integer divisor of 0, and at the lowest value over -1. Both become 1.
+struct SafeDivisor {
+  std::string is_replaced, value;
+
+  explicit SafeDivisor(const Site& guard) {
+    const std::string b = guard[1];
+    is_replaced =
+        guard("Or", {guard("Equal", {b, guard.number(0)}), guard("Equal", {b, guard.number(-1)})});
+    value = guard("Where", {is_replaced, guard.number(1), b});
+  }
+};
+
+std::string truncated_quotient(const Site& s) {
+  if (is_float(s.dtype)) {
+    const std::string exact = s("Div", s.all());
+    return s("Where", {s("Less", {exact, s.number(0)}), s("Ceil", {exact}), s("Floor", {exact})});
+  }
+  const Site guard = s.safeguard();
+  const SafeDivisor divisor(guard);
+  return guard("Where",
+               {divisor.is_replaced, guard("Mul", s.all()), s("Div", {s[0], divisor.value})});
+}
+
+// With integers, some runtimes take `fmod` through floats.
+std::string truncated_remainder(const Site& s) {
+  if (is_float(s.dtype)) return s("Mod", s.all(), {{"fmod", int64_t{1}}});
+  const std::string a = s[0];
+  const std::string b = SafeDivisor(s.safeguard()).value;
+  const std::string rest = s("Mod", {a, b});  // It has the divisor's sign.
+  const std::string zero = s.number(0);
+  const std::string signs_differ = s("Xor", {s("Less", {a, zero}), s("Less", {b, zero})});
+  const std::string is_off = s("And", {signs_differ, s("Not", {s("Equal", {rest, zero})})});
+  return s("Where", {is_off, s("Sub", {rest, b}), rest});
+}
+
+}  // namespace
+
+std::vector<Translation> elementwise_translations() {
+  using S = const Site&;
+  return {
+      {"cast", converted, own},
+      plainly("relu", "Relu"),
+      {"leaky_relu", leaky_relu},
+      {"sigmoid", sigmoid, formula},
+      plainly("tanh", "Tanh"),
+      plainly("add", "Add"),
+      plainly("subtract", "Sub"),
+      plainly("multiply", "Mul"),
+      plainly("divide", "Div"),
+      plainly("pow", "Pow"),
+      {"pow_slope", pow_slope, formula},
+      {"truncate_divide", truncated_quotient, formula},
+      {"fmod", truncated_remainder},
+      plainly("maximum", "Max"),
+      plainly("minimum", "Min"),
+      plainly("negative", "Neg"),
+      plainly("abs", "Abs"),
+      plainly("sign", "Sign", formula),  // In f16, ONNX Runtime's loses a NaN.
+      plainly("sqrt", "Sqrt"),
+      plainly("exp", "Exp"),
+      plainly("log", "Log"),
+      plainly("sin", "Sin"),
+      plainly("cos", "Cos"),
+      plainly("erf", "Erf"),
+      plainly("floor", "Floor"),
+      plainly("equal", "Equal", test),
+      plainly("less", "Less", test),
+      plainly("less_equal", "LessOrEqual", test),
+      {"not_equal", [](S s) { return s("Not", {s("Equal", s.all())}); }, test},
+      {"square", [](S s) { return s("Mul", {s[0], s[0]}); }},
+      {"rsqrt", [](S s) { return s("Reciprocal", {s("Sqrt", {s[0]})}); }, formula},
+      {"log1p", log1p, formula},
+      {"multiply_add", [](S s) { return s("Add", {s("Mul", {s[0], s[1]}), s[2]}); }, formula},
+      {"normalise", [](S s) { return s("Add", {s("Mul", {s("Sub", {s[0], s[1]}), s[2]}), s[3]}); },
+       formula},
+      {"where", [](S s) { return s("Where", {s.as(0, boolean), s[1], s[2]}); }},
+  };
+}
+
+}  // namespace tandem::onnx_format

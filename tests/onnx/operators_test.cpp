@@ -1,0 +1,198 @@
+// Corners of single operators that ONNX's own cases leave out.
+#include <cmath>
+
+#include "tandem/tests/onnx/support.h"
+
+namespace {
+
+using td::onnx_format::Attributes;
+
+constexpr int64_t odd = (int64_t{1} << 53) + 1;  // No f64 holds it.
+constexpr int64_t on = 1;
+
+Tensor floats(const Values& list, td::DType dtype = td::f32) {
+  return td::cast(td::tensor(list), dtype);
+}
+Tensor integers(const Integers& list, td::DType dtype = td::i64) {
+  return td::cast(td::tensor(list), dtype);
+}
+Tensor row(const Tensor& x) { return td::expand_dims(x, 0); }
+Tensor column(const Tensor& x) { return td::expand_dims(x, -1); }
+Tensor tokens(const Tensor& x) { return td::reshape(x, {1, 1, -1, 1}); }
+
+td::OnnxModel model_of(Node node, const Tensors& inputs, td::DType result, int64_t opset = 23) {
+  Document document{.opset = opset, .outputs = {open_value("y", result)}};
+  for (const Tensor& input : inputs) {
+    node.inputs.push_back("x" + std::to_string(node.inputs.size()));
+    document.inputs.push_back(open_value(node.inputs.back(), input.dtype()));
+  }
+  node.outputs = {"y"};
+  document.nodes = {node};
+  return load(document);
+}
+
+void check(const std::string& op, const Tensors& inputs, const Tensor& expected,
+           const Attributes& attributes = {}, int64_t opset = 23) {
+  INFO(op, " of ", td::to_string(inputs[0]));
+  check_output(model_of({.op = op, .attributes = attributes}, inputs, expected.dtype(), opset),
+               inputs, expected);
+}
+
+}  // namespace
+
+TEST_CASE("each operator follows its own version") {
+  for (const int64_t opset : {6, 24, 29})
+    check("Relu", {floats({-1, 2})}, floats({0, 2}), {}, opset);
+  const Tensor eight = td::cast(td::arange(8), td::f32);
+  check("Resize", {eight, floats({0.7})}, floats({0, 2, 3, 5, 6}), {}, 10);  // ONNX Runtime's.
+  check("Resize", {eight, floats({1.1})}, eight, {}, 10);
+  check("Softmax", {td::zeros({1, 2, 2})}, td::full({1, 2, 2}, 0.25), {}, 11);
+  check("Softmax", {td::zeros({1, 2, 2})}, td::full({1, 2, 2}, 0.5), {}, 13);
+  check("Mod", {floats({-5, 5}), floats({3, -HUGE_VAL})}, floats({1, -HUGE_VAL}), {}, 28);
+  check("Gemm", {floats({1, 2}), column(floats({3, 4}))}, floats({11}), {}, 29);
+  // From opset 24 on, a short mask hides the keys past its end.
+  const Tensor ones = tokens(td::ones({2}));
+  const Tensors masked{ones, ones, tokens(floats({1, 3})), td::zeros({2, 1})};
+  check("Attention", masked, tokens(floats({2, 2})));
+  check("Attention", masked, ones, {}, 24);
+  check_error(
+      [&] {
+        model_of({.op = "Attention", .attributes = {{"left_window_size", on}}}, masked, td::f32,
+                 25);
+      },
+      {"Attention with left_window_size 1"});
+
+  const Warnings warnings;
+  check("Relu", {floats({-1, 2})}, floats({0, 2}), {}, 99);
+  CHECK(warnings.text.find("opset 99") != std::string::npos);
+}
+
+TEST_CASE("a value that is left out spreads no NaN") {
+  const Tensor ones = tokens(td::ones({2}));
+  const Tensor value = tokens(floats({1, 3}));
+  const Tensor second_hidden = td::reshape(floats({0, 0, -HUGE_VAL, -HUGE_VAL}), {2, 2});
+  check("Attention", {ones, ones, value, second_hidden}, tokens(floats({2, 0})));
+  for (const Tensor& mask : {td::tensor({false, true}), floats({-HUGE_VAL, 0})})
+    check("Attention", {ones, ones, value, row(mask)}, tokens(floats({0, 3})), {{"is_causal", on}});
+  const Tensors operands{row(floats({2})), row(floats({3})), floats({NAN})};
+  check("Gemm", operands, row(floats({6})), {{"beta", 0.0}});
+  check("Gemm", operands, row(floats({12})), {{"alpha", 2.0}, {"beta", 0.0}});
+  check("Elu", {floats({HUGE_VAL, -HUGE_VAL, -1e-10})}, floats({HUGE_VAL, -1, -1e-10}));
+  check("Resize", {floats({1, HUGE_VAL}), floats({2})}, floats({1, HUGE_VAL, HUGE_VAL, HUGE_VAL}),
+        {{"mode", "linear"}}, 10);
+  check("PRelu", {floats({2}), floats({HUGE_VAL})}, floats({2}));
+}
+
+TEST_CASE("the steps inside an operator are wide enough") {
+  const auto half = [](const Values& list) { return floats(list, td::f16); };
+  const Tensor query = td::full({1, 1, 2, 4}, 150, td::f16);
+  check("Attention", {query, query, tokens(half({1, 3}))}, tokens(half({2, 2})));
+  const Tensor scale = floats({100000, 1.0001});
+  check("RMSNormalization", {row(half({1, 1})), scale}, row(scale), {{"epsilon", 0.0}});
+  check("RMSNormalization", {floats({1e30, -1e30}), floats({1, 1})}, floats({1, -1}));
+  check("LayerNormalization", {half({6e4, -6e4}), half({1, 1})}, half({1, -1}));
+  check("InstanceNormalization", {row(row(floats({1e30, -1e30}))), floats({1}), floats({0})},
+        row(row(floats({1, -1}))));
+  check("ReduceL2", {integers({60000, 80000}, td::i32)}, integers({100000}, td::i32));
+  check("ReduceL2", {half({300, 400})}, half({500}));
+  check("ReduceL2", {floats({3e30, 4e30})}, floats({5e30}));
+  check("ReduceMean", {integers({INT32_MAX, INT32_MAX}, td::i32)}, integers({INT32_MAX}, td::i32));
+  check("ReduceProd", {half({1000, 1000, 0x1p-10})}, half({976.5}));
+  check("GlobalAveragePool", {td::full({1, 1, 4}, 6e4, td::f16)}, row(row(half({6e4}))));
+  check("Sum", {half({6e4}), half({6e4}), half({-6e4})}, half({6e4}));
+  check("Gemm", {row(half({300})), row(half({300}))}, row(half({45000})), {{"alpha", 0.5}});
+  check("Einsum", {half({300}), half({300}), half({0.5})}, half({45000}),
+        {{"equation", "i,i,i->i"}});
+  check("Pow", {half({-1}), integers({2049})}, half({-1}));
+}
+
+TEST_CASE("integers and remainders are exact") {
+  check("Div", {integers({odd, -7}), integers({1, 2})}, integers({odd, -3}));
+  check("Mod", {integers({odd, -7, 7}), integers({2, 3, -3})}, integers({1, 2, -2}));
+  check("Mod", {integers({odd, -7}), integers({2, 3})}, integers({1, -1}), {{"fmod", on}});
+  check("Mod", {floats({1e20}), floats({3})}, floats({2}), {{"fmod", on}});
+  check("Pow", {integers({3, odd, -1, 2}), integers({39, 1, -3, -1})},
+        integers({4052555153018976267, odd, -1, 0}));
+  const Tensor large = row(integers({4097}, td::i32));
+  check("Gemm", {large, large}, row(integers({33570818}, td::i32)), {{"alpha", 2.0}});
+  check("MatMul", {row(integers({odd})), row(integers({3}))}, row(integers({3 * odd})));
+  check("ReduceMean", {integers({odd, odd})}, integers({odd}));
+  check("ReduceMean", {integers({4, -1})}, integers({1}));
+  check("ReduceProd", {integers({odd, 3})}, integers({3 * odd}));
+  check("Clip", {integers({0}), td::tensor(odd)}, integers({odd}));
+  check("Range", {td::tensor(odd), td::tensor(odd + 3), td::tensor(int64_t{2})},
+        integers({odd, odd + 2}));
+  check("Pad", {integers({1}), integers({1, 0}), td::tensor(odd)}, integers({odd, 1}));
+  check("MaxPool", {row(row(integers({7, 255}, td::u8)))}, row(row(integers({255}, td::u8))),
+        {{"kernel_shape", Integers{2}}});
+}
+
+TEST_CASE("an empty tensor gives what ONNX defines") {
+  const Tensor second = integers({1});
+  for (const auto& [op, identity] : std::map<std::string, double>{{"ReduceMax", -HUGE_VAL},
+                                                                  {"ReduceMin", HUGE_VAL},
+                                                                  {"ReduceLogSumExp", -HUGE_VAL},
+                                                                  {"ReduceProd", 1},
+                                                                  {"ReduceSum", 0},
+                                                                  {"ReduceL1", 0},
+                                                                  {"ReduceL2", 0},
+                                                                  {"ReduceSumSquare", 0}}) {
+    check(op, {td::zeros({2, 0}), second}, td::full({2, 1}, identity));
+    check(op, {td::zeros({0, 2}), second}, td::zeros({0, 1}));
+  }
+  check("ReduceMax", {td::zeros({0}, td::i64)}, integers({INT64_MIN}));
+  check("ReduceMin", {td::zeros({0}, td::u8)}, integers({255}, td::u8));
+  check("ReduceMax", {td::zeros({0}, td::boolean)}, td::zeros({1}, td::boolean));
+
+  check("Pad", {integers({1, 2, 3}), integers({-4, 2}), td::tensor(odd)}, integers({odd}));
+
+  const Tensor none = td::zeros({0, 2, 3});
+  const Tensor two = td::ones({2});
+  check("InstanceNormalization", {none, two, two}, none);
+  check("GroupNormalization", {none, two, two}, none, {{"num_groups", on}});
+  check("BatchNormalization", {none, two, two, two, two}, none);
+  check("LayerNormalization", {none, td::ones({3})}, none);
+  check("RMSNormalization", {none, td::ones({3})}, none);
+  check("Softmax", {none}, none, {}, 11);
+  check("Flatten", {none}, td::zeros({0, 6}));
+  check("Reshape", {none, integers({0, -1})}, td::zeros({0, 6}));
+  check("Conv", {none, td::ones({4, 2, 3})}, td::zeros({0, 4, 1}));
+  check("DepthToSpace", {td::zeros({0, 4, 1, 1})}, td::zeros({0, 1, 2, 2}),
+        {{"blocksize", int64_t{2}}});
+  const Tensor no_tokens = td::zeros({0, 2, 4});
+  check("Attention", {no_tokens, no_tokens, no_tokens}, no_tokens,
+        {{"q_num_heads", on}, {"kv_num_heads", on}});
+  check("ScatterND", {two, td::zeros({0, 1}, td::i64), td::zeros({0})}, two);
+}
+
+TEST_CASE("a scatter combines the updates that share an index") {
+  for (const auto& [reduction, middle] : std::map<std::string, int64_t>{
+           {"none", 20}, {"add", 32}, {"mul", 400}, {"max", 20}, {"min", 2}, {"mean", 10}}) {
+    INFO(reduction);
+    const Tensor x = integers({1, 2, odd});
+    const Tensor indices = integers({1, -2});
+    const Tensor expected = integers({1, middle, odd});
+    const Attributes attributes{{"reduction", reduction}};
+    check("ScatterND", {x, column(indices), integers({10, 20})}, expected, attributes, 29);
+    check("ScatterElements", {x, indices, integers({10, 20})}, expected, attributes, 29);
+  }
+  const Tensor x = floats({1, 2, 3});
+  check("ScatterND", {x, column(integers({1, 1})), floats({10, 20})}, floats({1, 32, 3}),
+        {{"reduction", "add"}});
+  check("ScatterND", {floats({NAN, 2}), column(integers({0, 0})), floats({HUGE_VAL, 5})},
+        floats({5, 2}));
+  const Tensor many = td::arange(5000);
+  check("ScatterND", {integers({0, 0, 0}), column(td::fmod(many, 3)), many},
+        integers({4998, 4999, 4997}));
+  const Tensors outside{x, column(integers({0, 3})), floats({10, 20})};
+  check_error([&] { model_of({"ScatterND"}, outside, td::f32)(outside); }, {"index 3", "3 items"});
+}
+
+TEST_CASE("an exported scatter can be imported") {
+  const Tensors inputs{floats({1, 2, 3}), column(integers({0, 1})), floats({10, 20})};
+  const ScratchFolder folder;
+  td::export_onnx(folder / "f.onnx", {}, model_of({"ScatterND"}, inputs, td::f32), inputs);
+  const td::OnnxModel imported = td::load_onnx(folder / "f.onnx");
+  check_output(imported, inputs, floats({10, 20, 3}));
+  check_output(imported, {inputs[0], column(integers({-1, 2})), inputs[2]}, floats({1, 2, 20}));
+}
