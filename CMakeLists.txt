@@ -51,6 +51,11 @@ set_source_files_properties(runtime/plugin.cpp PROPERTIES
 # Nothing reads errno or the floating-point exception flags, and ignoring them lets loops vectorise.
 target_compile_options(tandem PRIVATE -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math)
 
+# Its workers and fork handlers outlive a dlclose.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_link_options(tandem PRIVATE LINKER:-z,nodelete)
+endif()
+
 # It looks for the optional libraries beside itself.
 set_target_properties(tandem PROPERTIES BUILD_RPATH "$ORIGIN")
 if(TANDEM_CUDA)

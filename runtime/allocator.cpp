@@ -1,7 +1,9 @@
 #include "tandem/runtime/allocator.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include <cstdlib>
 #include <mutex>
@@ -9,7 +11,9 @@
 
 #include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/host.h"
 #include "tandem/runtime/internal/pool.h"
+#include "tandem/runtime/internal/threads.h"
 
 namespace tandem {
 namespace detail {
@@ -21,27 +25,47 @@ namespace {
 constexpr size_t huge_page_bytes = size_t{2} << 20U;
 constexpr size_t local_bytes_per_class = size_t{128} << 10U;
 
+// From this size on a block is mapped for itself, because malloc would keep it resident once freed.
+// Every such class is whole pages of up to 16 KiB.
+constexpr size_t least_mapped_bytes = size_t{64} << 10U;
+
 void* system_allocate(size_t bytes) {
-  const bool huge = bytes >= huge_page_bytes;
-  void* block = nullptr;
-  if (posix_memalign(&block, huge ? huge_page_bytes : 64, bytes) != 0) return nullptr;
+  if (bytes < least_mapped_bytes) return std::aligned_alloc(64, bytes);
+  const size_t slack = bytes >= huge_page_bytes ? huge_page_bytes : 0;
+  void* mapped =
+      mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  if (slack == 0) return mapped;
+  const size_t before = -reinterpret_cast<uintptr_t>(mapped) % huge_page_bytes;
+  std::byte* block = static_cast<std::byte*>(mapped) + before;
+  if (before != 0) munmap(mapped, before);
+  munmap(block + bytes, slack - before);
 #ifdef MADV_HUGEPAGE
-  if (huge) madvise(block, bytes, MADV_HUGEPAGE);
+  madvise(block, bytes, MADV_HUGEPAGE);
 #endif
   return block;
 }
 
+void system_deallocate(void* block, size_t index) {
+  const size_t bytes = class_bytes(index);
+  if (bytes < least_mapped_bytes) {
+    std::free(block);
+  } else {
+    munmap(fenced(block, index, bytes), bytes);
+  }
+}
+
 struct SharedPool {
-  std::mutex mutex;
+  std::mutex& mutex = mutex_across_forks<SharedPool>();
   std::array<FreeBlock*, size_class(size_t{1} << 62U)> heads{};
   MemoryStats stats;
-  size_t cache_limit = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) / 4;
+  size_t cache_limit = usable_memory_bytes() / 4;
 
   // Largest blocks go first: they give back the most for the fewest future misses.
   void shrink_to(size_t bytes) {
     for (size_t index = heads.size(); index-- > 0 && stats.cached_bytes > bytes;) {
       while (heads[index] != nullptr && stats.cached_bytes > bytes) {
-        std::free(std::exchange(heads[index], heads[index]->next));
+        system_deallocate(std::exchange(heads[index], heads[index]->next), index);
         stats.cached_bytes -= class_bytes(index);
       }
     }
@@ -159,6 +183,9 @@ void trim_memory_cache(Device device) {
   auto& pool = detail::shared_pool();
   const std::scoped_lock lock(pool.mutex);
   pool.shrink_to(0);
+#ifdef __GLIBC__
+  malloc_trim(0);  // The small blocks.
+#endif
 }
 
 }  // namespace tandem

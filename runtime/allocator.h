@@ -22,7 +22,7 @@ MemoryStats memory_stats(Device device = cpu());
 void reset_peak_memory(Device device = cpu());
 
 /// Bounds the CPU's bytes kept for reuse, and returns the bound before. It starts at a quarter of
-/// the machine's memory.
+/// the machine's memory, or of the container's.
 size_t set_memory_cache_limit(size_t bytes);
 
 /// Gives every cached block back to the system.

@@ -1,10 +1,10 @@
 #include "tandem/runtime/async.h"
 
-#include <chrono>
-#include <cstring>
+#include <set>
 
 #include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/eager.h"
+#include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/stream.h"
 
@@ -14,34 +14,57 @@ namespace {
 
 thread_local Stream* own_stream = nullptr;
 
-// Going to sleep and being woken costs more than a small kernel, so each side looks for a while.
-bool spin_until(const auto& is_done) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(20);
-  while (!is_done()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-  }
-  return true;
+constexpr std::chrono::microseconds patience{20};
+
+// Guarded by mutex_across_forks<Stream>.
+std::set<Stream*>& all_streams() {
+  static auto* const streams = new std::set<Stream*>;
+  return *streams;
 }
 
 }  // namespace
 
-Stream::Stream() : tasks_(max_tasks), worker_([this] { work(); }) { own_stream = this; }
+Stream::Stream() : tasks_(max_tasks) {
+  [[maybe_unused]] static const bool is_prepared = (prepare_for_forks(), true);
+  const std::scoped_lock lock(mutex_across_forks<Stream>());
+  all_streams().insert(own_stream = this);
+}
 
 Stream::~Stream() {
   drain();
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  has_work_.notify_one();
-  worker_.join();
-  own_stream = nullptr;
+  is_stopping_.store(true);
+  for_task_.wake();
+  if (worker_.joinable()) worker_.join();
+  const std::scoped_lock lock(mutex_across_forks<Stream>());
+  all_streams().erase(std::exchange(own_stream, nullptr));
+}
+
+// A child has no workers, so the tensors that it inherits are finished first.
+void Stream::prepare_for_forks() {
+  const auto finish_queued_tasks = [] {
+    const std::scoped_lock lock(mutex_across_forks<Stream>());
+    for (const Stream* stream : all_streams()) {
+      for (const uint64_t queued = stream->submitted_; stream->completed_ < queued;)
+        std::this_thread::sleep_for(patience);
+    }
+  };
+  const auto forget_workers = [] {
+    std::erase_if(all_streams(), [](const Stream* stream) { return stream != own_stream; });
+    if (own_stream != nullptr) std::construct_at(&own_stream->worker_);
+  };
+  // The latest handler runs first, and it needs these two locks free.
+  memory_stats();
+  mutex_across_forks<Stream>();
+  pthread_atfork(finish_queued_tasks, nullptr, forget_workers);
 }
 
 Stream* Stream::existing() { return own_stream; }
 
 void Stream::enqueue(const char* name, const Kernel& kernel, Inputs inputs,
                      std::span<const Tensor> outputs, std::shared_ptr<const void> owner) {
+  if (!worker_.joinable()) worker_ = start_thread([this] { work(); });
+  if (!worker_.joinable())
+    fail<OutOfMemory>("{}: the system refuses a thread for async kernels; run it eagerly", name);
   int64_t bytes = kernel.workspace_bytes;
   bool reads_borrowed = false;
   for (const TensorRef input : inputs) {
@@ -75,24 +98,18 @@ void Stream::enqueue(const char* name, const Kernel& kernel, Inputs inputs,
   task.inputs = inputs.size();
   task.bytes = bytes;
   task.settings = context.settings;
-  task.float_flags = float_flags_;
+  task.mode = float_mode();
   queued_bytes_ += bytes;
 
   submitted_.store(index + 1);
-  if (worker_sleeps_.load()) {
-    const std::scoped_lock lock(mutex_);
-    worker_sleeps_.store(false);
-    has_work_.notify_one();
-  }
+  for_task_.wake();
   if (reads_borrowed) drain();  // The user may change that memory once the op returns.
 }
 
 void Stream::wait_for(uint64_t tasks) {
-  const auto is_done = [&] { return completed_.load() >= tasks; };
-  if (!spin_until(is_done)) {
-    std::unique_lock lock(mutex_);
+  if (completed_.load() < tasks) {
     wake_caller_at_.store(tasks);
-    has_progress_.wait(lock, is_done);
+    for_progress_.wait_until(patience, [&] { return completed_.load() >= tasks; });
   }
   reclaim();
 }
@@ -116,27 +133,12 @@ void Stream::sync() {
 }
 
 void Stream::work() {
-  std::fenv_t float_flags{};
-  for (uint64_t next = 0;; ++next) {
-    const auto has_task = [&] { return submitted_.load() > next; };
-    if (!spin_until(has_task)) {
-      std::unique_lock lock(mutex_);
-      has_work_.wait(lock, [&] { return worker_sleeps_.store(true), has_task() || stopping_; });
-      worker_sleeps_.store(false);
-      if (stopping_) return;
-    }
-    Task& task = tasks_[next % max_tasks];
-    if (std::memcmp(&float_flags, &task.float_flags, sizeof(float_flags)) !=
-        0) {  // NOLINT(bugprone-suspicious-memory-comparison)
-      float_flags = task.float_flags;
-      std::fesetenv(&float_flags);
-    }
-    run(task);
+  for (uint64_t next = completed_.load();; ++next) {
+    for_task_.wait_until(patience, [&] { return submitted_.load() > next || is_stopping_.load(); });
+    if (is_stopping_.load()) return;
+    run(tasks_[next % max_tasks]);
     completed_.store(next + 1);
-    if (wake_caller_at_.load() == next + 1) {
-      const std::scoped_lock lock(mutex_);
-      has_progress_.notify_one();
-    }
+    if (wake_caller_at_.load() == next + 1) for_progress_.wake();
   }
 }
 
@@ -144,6 +146,7 @@ void Stream::work() {
 void Stream::run(Task& task) {
   const auto outputs = std::span(task.operands).subspan(task.inputs);
   context.settings = task.settings;
+  set_float_mode(task.mode);
   context.counts.kernels = 0;
   try {
     const PoolVector<TensorRef> inputs(task.operands.begin(),
@@ -166,7 +169,6 @@ void Stream::run(Task& task) {
 
 AsyncScope::AsyncScope() {
   static thread_local detail::Stream stream;
-  stream.adopt_float_flags();
   before_ = std::exchange(detail::context.stream, &stream);
 }
 

@@ -14,7 +14,9 @@ void reserve_ids() {
   context.id_limit = context.next_id + ids_per_block;
 }
 
-Recorder::Recorder() : serial_(fresh_id()) { start_listening(); }
+Recorder::Recorder(bool is_persistent) : is_persistent(is_persistent), serial_(fresh_id()) {
+  start_listening();
+}
 
 // The list stays sorted by serial, so a pause is one comparison.
 void Recorder::start_listening() {

@@ -23,11 +23,18 @@ class Generator {
   Variable state_;
 };
 
-/// This thread's generator, which layers use to initialise themselves and to drop out. Its seed
-/// starts as 0.
+/// This thread's generator, which layers use to initialise themselves and to drop out. The main
+/// thread's seed starts as 0. Another thread's follows from the main thread's, and from how many
+/// threads have drawn before it since that was set.
 const Generator& default_generator();
 
-/// Seeds this thread's default generator.
+/// Seeds this thread's default generator. On the main thread, it also restarts those of all the
+/// threads that have not called it themselves.
 void manual_seed(uint64_t seed);
+
+namespace detail {
+/// Whether `variable` is the state of this thread's default generator. Asking is no draw.
+bool is_default_generator(const Variable& variable);
+}  // namespace detail
 
 }  // namespace tandem

@@ -1,14 +1,165 @@
+// Each calling thread has a team of workers. It offers them parts, and takes back every part that
+// no worker has begun, so it never waits for a thread that is asleep, missing or kept off its core.
 #include "tandem/runtime/parallel.h"
 
+#include <omp.h>
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "tandem/runtime/internal/float_mode.h"
+#include "tandem/runtime/internal/host.h"
+#include "tandem/runtime/internal/threads.h"
 #include "tandem/runtime/settings.h"
 
 namespace tandem::detail {
+namespace {
 
-// The team keeps one size, because OpenMP ends and restarts threads when it changes. Parts are a
-// loop, not thread numbers, so all of them run even where OpenMP grants fewer threads.
+using namespace std::chrono_literals;
+
+// Long enough to bridge the serial stretches of a step, and the gap to the next.
+constexpr auto worker_patience = 2000us;
+// A part that is this late has probably lost its core, and gets the caller's if that sleeps.
+constexpr auto caller_patience = 200us;
+
+/// Parts `first`, `first + step` and so on, below `end`.
+struct Share {
+  void (*call)(const void* body, int part);
+  const void* body;
+  int first, step, end;
+  FloatMode mode;
+
+  void run(std::exception_ptr& error) const noexcept {
+    try {
+      for (int part = first; part < end; part += step) call(body, part);
+    } catch (...) {
+      error = std::current_exception();
+    }
+  }
+};
+
+// Set where parts run on the spot: on a worker, inside a part, and once the team has ended.
+constinit thread_local bool works_alone = false;
+
+class alignas(64) Worker {
+ public:
+  explicit Worker(int place) : thread_(start_thread([this, place] { work(place); })) {}
+  ~Worker() {
+    state_.store(State::dismissed);
+    for_offer_.wake();
+    if (has_started()) thread_.join();
+  }
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
+  bool has_started() const { return thread_.joinable(); }
+
+  void offer(const Share& share) {
+    share_ = share;
+    state_.store(State::offered);
+    for_offer_.wake();
+  }
+
+  /// Runs the share on the calling thread, unless the worker has begun it.
+  void take_back() {
+    if (state_.load() == State::offered && move(State::offered, State::idle)) share_.run(error_);
+  }
+
+  std::exception_ptr finish() {
+    for_result_.wait_until(caller_patience, [&] { return state_.load() == State::idle; });
+    return error_ ? std::exchange(error_, nullptr) : nullptr;
+  }
+
+ private:
+  enum class State : uint8_t { idle, offered, running, dismissed };
+
+  bool move(State from, State to) { return state_.compare_exchange_strong(from, to); }
+
+  void work(int place) {
+    works_alone = true;
+    move_to_openmp_place(place);
+    while (state_.load() != State::dismissed) {
+      for_offer_.wait_until(worker_patience, [&] { return state_.load() != State::idle; });
+      if (!move(State::offered, State::running)) continue;
+      set_float_mode(share_.mode);
+      share_.run(error_);
+      state_.store(State::idle);
+      for_result_.wake();
+    }
+  }
+
+  std::atomic<State> state_ = State::idle;
+  Waiter for_offer_, for_result_;
+  Share share_{};
+  std::exception_ptr error_;
+  std::thread thread_;
+};
+
+class Team {
+ public:
+  Team() {
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+      if (own != nullptr) own->forget_workers();
+    });
+    own = this;
+  }
+  ~Team() {
+    own = nullptr;
+    works_alone = true;
+  }
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+
+  void run(Share share) {
+    const int helpers = hire(std::min(share.end, num_threads()) - 1);
+    share.step = helpers + 1;
+    for (share.first = 1; share.first <= helpers; ++share.first)
+      workers_[share.first - 1]->offer(share);
+    share.first = 0;
+    std::exception_ptr error;
+    works_alone = true;
+    share.run(error);
+    for (int i = 0; i < helpers; ++i) workers_[i]->take_back();
+    works_alone = false;
+    for (int i = 0; i < helpers; ++i) {
+      if (std::exception_ptr failure = workers_[i]->finish()) error = std::move(failure);
+    }
+    if (error) std::rethrow_exception(error);
+  }
+
+ private:
+  static inline constinit thread_local Team* own = nullptr;
+
+  // Gives how many there are, which is fewer than `wanted` if the system refuses a thread.
+  int hire(int wanted) {
+    while (std::ssize(workers_) < wanted) {
+      auto worker = std::make_unique<Worker>(static_cast<int>(workers_.size()) + 1);
+      if (!worker->has_started()) return static_cast<int>(workers_.size());
+      workers_.push_back(std::move(worker));
+    }
+    return wanted;
+  }
+
+  // A forked child has none of their threads, so there is nothing to join.
+  void forget_workers() {
+    for (std::unique_ptr<Worker>& worker : workers_) std::ignore = worker.release();
+    workers_.clear();
+  }
+
+  std::vector<std::unique_ptr<Worker>> workers_;
+};
+
+}  // namespace
+
 void run_parts(int parts, void (*call)(const void* body, int part), const void* body) {
-#pragma omp parallel for num_threads(num_threads()) schedule(static, 1)
-  for (int part = 0; part < parts; ++part) call(body, part);
+  // In the host's own parallel region, the cores are taken already.
+  if (works_alone || omp_in_parallel() != 0) {
+    for (int part = 0; part < parts; ++part) call(body, part);
+    return;
+  }
+  static thread_local Team team;
+  team.run({call, body, 0, 1, parts, float_mode()});
 }
 
 }  // namespace tandem::detail

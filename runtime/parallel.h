@@ -9,8 +9,9 @@ namespace detail {
 void run_parts(int parts, void (*call)(const void* body, int part), const void* body);
 }  // namespace detail
 
-/// Cuts [0, count) into `parts` even ranges, and calls `body(begin, end, part)` for each on the
-/// OpenMP pool. One part runs on the caller and starts no thread. `body` must not throw.
+/// Cuts [0, count) into `parts` even ranges, and calls `body(begin, end, part)` once for each, on
+/// the caller and its workers. Parts may run one after another, so none may wait for another. One
+/// part starts no thread. An exception from `body` reaches the caller.
 template <class Body>
 void parallel_for(int parts, int64_t count, const Body& body) {
   if (parts <= 1) {

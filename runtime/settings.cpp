@@ -1,9 +1,8 @@
 #include "tandem/runtime/settings.h"
 
-#include <omp.h>
-
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/host.h"
 
 namespace tandem {
 namespace {
@@ -11,7 +10,8 @@ namespace {
 // A graph's kernels are prepared after the function has run, all under one set of settings.
 void require_no_trace(const char* name) {
   if (detail::context.tracer != nullptr) {
-    fail("{}: a setting cannot change inside a trace; set it before the call", name);
+    fail<detail::NeedsEager>("{}: a setting cannot change inside a trace; set it before the call",
+                             name);
   }
 }
 
@@ -26,9 +26,8 @@ void set_num_threads(int threads) {
 }
 
 int num_threads() {
-  static const int every_core = omp_get_max_threads();
   const int chosen = detail::context.settings.threads;
-  return chosen == 0 ? every_core : chosen;
+  return chosen == 0 ? detail::default_threads() : chosen;
 }
 
 void set_kernel_library(KernelLibrary library) {

@@ -31,7 +31,7 @@ Settings settings();
 inline constexpr int max_threads = 1024;
 
 /// Sets how many threads this thread's kernels use. 1 starts none; 0 restores the default, which
-/// is OpenMP's: every allowed core, or OMP_NUM_THREADS.
+/// is OMP_NUM_THREADS, or else every core that the process's affinity and its container allow.
 void set_num_threads(int threads);
 int num_threads();
 
@@ -41,7 +41,7 @@ KernelLibrary kernel_library();
 bool has_onednn();
 
 /// Applies to this thread, and starts on. Winograd's method makes many 3x3 convolutions about twice
-/// as quick. It rounds more, and an infinity or NaN in its input spreads as NaN over 4x4 outputs.
+/// as quick. It rounds more. Where values of very different sizes meet, it takes the plain sum.
 void set_winograd(bool allowed);
 
 /// Applies to this thread, and starts off. It lets a GPU's f32 matmuls and convolutions round their

@@ -1,5 +1,7 @@
-// f32 matmuls and convolutions through oneDNN. Scratchpads are the kernel's workspace, so one
-// primitive serves any number of threads at once.
+// f32 matmuls and convolutions through oneDNN. Its own threads would be a second pool, and its
+// results are wrong when OpenMP grants fewer than a primitive was made for. So a product is cut
+// into pieces for our threads, each a primitive for one thread, with its scratchpad in the
+// workspace.
 #include <dnnl.hpp>
 #include <omp.h>
 
@@ -8,7 +10,6 @@
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/matmul.h"
-#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
@@ -24,14 +25,12 @@ const dnnl::engine& engine() {
 }
 
 // oneDNN reads OpenMP's thread count, which belongs to the host, so it is set only for a moment.
-class ThreadScope {
+class OneThread {
  public:
-  explicit ThreadScope(int threads) : before_(omp_get_max_threads()) {
-    omp_set_num_threads(threads);
-  }
-  ~ThreadScope() { omp_set_num_threads(before_); }
-  ThreadScope(const ThreadScope&) = delete;
-  ThreadScope& operator=(const ThreadScope&) = delete;
+  OneThread() : before_(omp_get_max_threads()) { omp_set_num_threads(1); }
+  ~OneThread() { omp_set_num_threads(before_); }
+  OneThread(const OneThread&) = delete;
+  OneThread& operator=(const OneThread&) = delete;
 
  private:
   int before_;
@@ -45,20 +44,18 @@ dnnl::memory at(const Desc& desc, const void* data) {
   return {desc, engine(), const_cast<void*>(data)};
 }
 
-// A primitive, with its scratchpad and thread count.
+// A primitive, with its scratchpad.
 class Primitive {
  public:
   explicit Primitive(const dnnl::primitive_desc_base& desc)
-      : primitive_(desc.get()),
-        scratchpad_(desc.scratchpad_desc()),
-        threads_(omp_get_max_threads()) {}
+      : primitive_(desc.get()), scratchpad_(desc.scratchpad_desc()) {}
 
   int64_t workspace_bytes() const {
     return round_up(static_cast<int64_t>(scratchpad_.get_size()), 64);
   }
 
   void run(Arguments arguments, std::byte* workspace) const {
-    const ThreadScope scope(threads_);
+    const OneThread one_thread;
     if (workspace_bytes() != 0) arguments.emplace(DNNL_ARG_SCRATCHPAD, at(scratchpad_, workspace));
     primitive_.execute(dnnl::stream(engine()), arguments);
   }
@@ -66,7 +63,6 @@ class Primitive {
  private:
   dnnl::primitive primitive_;
   Desc scratchpad_;
-  int threads_;
 };
 
 dnnl::primitive_attr with_user_scratchpad() {
@@ -92,64 +88,144 @@ bool is_tuned(const dnnl::primitive_desc_base& desc) {
   return desc && std::string_view(desc.impl_info_str()).find("ref") == std::string_view::npos;
 }
 
-// The steps after the bias run as a pass of their own: oneDNN's ReLU turns NaN into 0, and its
-// input gradient takes no post-ops.
-void finish(Finish<float> steps, float* output, int64_t count, int threads) {
-  steps.bias = nullptr;
-  parallel_for(useful_parts(threads, count), count, [&](int64_t begin, int64_t end, int) {
-    finish_in_place(steps, output, {begin, end - begin});
-  });
-}
-
-struct Slot {
+// Consecutive elements of an operand.
+struct Slice {
   int argument;
   Desc desc;
+  int64_t first;
+
+  std::pair<int, dnnl::memory> of(const void* whole) const {
+    return {argument, at(desc, static_cast<const float*>(whole) + first)};
+  }
 };
 
-KernelPtr contraction(const KernelRequest& request, const dnnl::primitive_desc_base& desc,
-                      const Slot& source, const Desc& plain_weight, const Desc& bias,
-                      const Slot& target) {
-  if (!is_tuned(desc)) return nullptr;
-  const Primitive primitive(desc);
-  const Desc weight = desc.weights_desc(0);
-  const auto body = [=, flags = request.attrs[0], count = request.outputs[0].numel(),
-                     threads = request.threads](const Buffers& buffers) {
-    const auto steps = Finish<float>::of(flags, buffers);
-    Arguments arguments{{source.argument, at(source.desc, buffers.inputs[0])},
-                        {DNNL_ARG_WEIGHTS, at(weight, buffers.inputs[1])},
-                        {target.argument, at(target.desc, buffers.outputs[0])}};
-    if (steps.bias != nullptr) arguments.emplace(DNNL_ARG_BIAS, at(bias, steps.bias));
-    primitive.run(std::move(arguments), buffers.workspace);
-    if (flags > Epilogue::bias) finish(steps, buffers.out<float>(), count, threads);
-  };
-  KernelPtr kernel = make_kernel(body, primitive.workspace_bytes());
-  if (weight != plain_weight) {
-    uint64_t layout = detail::hash_mix(request.inputs[1].hash(), weight.get_size());
-    for (const auto& words : {weight.get_dims(), weight.get_strides(), weight.get_inner_blks(),
-                              weight.get_inner_idxs()}) {
-      for (const int64_t word : words) layout = detail::hash_mix(layout, word);
-    }
-    kernel->packing = {1, static_cast<int64_t>(weight.get_size()), layout,
-                       reorder(plain_weight, weight)};
+struct Piece {
+  Primitive primitive;
+  Slice source, target;  // A weight's gradient reads both.
+};
+
+// The pieces of one product. They share a layout of the weight, which the first one chooses.
+class Pieces {
+ public:
+  explicit Pieces(const Desc& any_weight) : weight_(any_weight) {}
+
+  bool add(const dnnl::primitive_desc_base& desc, const Slice& source, const Slice& target) {
+    if (!is_tuned(desc)) return false;
+    weight_ = desc.weights_desc(0).is_zero() ? desc.diff_weights_desc(0) : desc.weights_desc(0);
+    pieces_.push_back({Primitive(desc), source, target});
+    scratch_bytes_ = std::max(scratch_bytes_, pieces_.back().primitive.workspace_bytes());
+    return true;
   }
-  return kernel;
-}
+
+  const Desc& weight() const { return weight_; }
+
+  KernelPtr contraction(const KernelRequest& request, const Desc& plain_weight,
+                        const Desc& bias) const {
+    KernelPtr kernel = make_kernel([*this, bias, flags = request.attrs[0]](
+                                       const Buffers& buffers) { contract(buffers, flags, bias); },
+                                   count() * scratch_bytes_);
+    if (weight_ != plain_weight) {
+      const Key layout('o', request.inputs[1], weight_.get_size(), weight_.get_dims(),
+                       weight_.get_strides(), weight_.get_inner_blks(), weight_.get_inner_idxs());
+      kernel->packing = {1, static_cast<int64_t>(weight_.get_size()), layout,
+                         reorder(plain_weight, weight_)};
+    }
+    return kernel;
+  }
+
+  KernelPtr weight_gradient(const Desc& plain_weight) const {
+    const std::shared_ptr<const Kernel> unblock = reorder(weight_, plain_weight);
+    const int64_t scratch_bytes = std::max(count() * scratch_bytes_, unblock->workspace_bytes);
+    const auto body = [*this, unblock, scratch_bytes](const Buffers& buffers) {
+      auto* const partials = reinterpret_cast<float*>(buffers.workspace + scratch_bytes);
+      sum_weight_gradients(buffers, partials);
+      const void* sum = partials;
+      unblock->run({&sum, buffers.outputs, buffers.workspace});
+    };
+    return make_kernel(body, scratch_bytes + (count() * weight_pitch() * int64_t{sizeof(float)}));
+  }
+
+ private:
+  int count() const { return static_cast<int>(pieces_.size()); }
+  int64_t weight_elements() const {
+    return static_cast<int64_t>(weight_.get_size() / sizeof(float));
+  }
+  int64_t weight_pitch() const { return round_up(weight_elements(), 16); }
+
+  // The steps after the bias run as a pass of their own: oneDNN's ReLU turns NaN into 0, and its
+  // input gradient takes no post-ops.
+  void contract(const Buffers& buffers, int64_t flags, const Desc& bias) const {
+    parallel_for(count(), count(), [&](int64_t index, int64_t, int) {
+      const auto& [primitive, source, target] = pieces_[index];
+      auto steps = Finish<float>::of(flags, buffers);
+      Arguments arguments{source.of(buffers.inputs[0]),
+                          target.of(buffers.outputs[0]),
+                          {DNNL_ARG_WEIGHTS, at(weight_, buffers.inputs[1])}};
+      if (steps.bias != nullptr)
+        arguments.emplace(DNNL_ARG_BIAS, at(bias, std::exchange(steps.bias, nullptr)));
+      primitive.run(std::move(arguments), buffers.workspace + (index * scratch_bytes_));
+      const auto elements = static_cast<int64_t>(target.desc.get_size() / sizeof(float));
+      if (flags > Epilogue::bias)
+        finish_in_place(steps, buffers.out<float>(), {target.first, elements});
+    });
+  }
+
+  // Leaves the sum in the first of `partials`.
+  void sum_weight_gradients(const Buffers& buffers, float* partials) const {
+    const int64_t pitch = weight_pitch();
+    parallel_for(count(), count(), [&](int64_t index, int64_t, int) {
+      const auto& [primitive, source, target] = pieces_[index];
+      primitive.run({source.of(buffers.inputs[0]),
+                     target.of(buffers.inputs[1]),
+                     {DNNL_ARG_DIFF_WEIGHTS, at(weight_, partials + (index * pitch))}},
+                    buffers.workspace + (index * scratch_bytes_));
+    });
+    parallel_for(useful_parts(count(), count() * pitch), weight_elements(),
+                 [&](int64_t begin, int64_t end, int) {
+                   for (int64_t index = 1; index < count(); ++index) {
+                     for (int64_t i = begin; i < end; ++i)
+                       partials[i] += partials[(index * pitch) + i];
+                   }
+                 });
+  }
+
+  Desc weight_;
+  std::vector<Piece> pieces_;
+  int64_t scratch_bytes_ = 0;
+};
 
 bool has_bias(const KernelRequest& request) { return (request.attrs[0] & Epilogue::bias) != 0; }
+
+int64_t pieces_wanted(const KernelRequest& request) {
+  const int64_t flops =
+      request.op.flops({request.op, request.inputs, request.attrs}, request.outputs[0]);
+  return parts_for_product(request.threads, static_cast<double>(flops) / 2);
+}
 
 KernelPtr matmul(const KernelRequest& request) {
   const Spec& a = request.inputs[0];
   const Spec& b = request.inputs[1];
   if (a.rank() != 2 || b.rank() != 2 || !a.is_dense() || !b.is_dense()) return nullptr;
-  const auto plain = [](const Spec& matrix) {
-    return describe(matrix.shape(), matrix.is_row_major() ? Tag::ab : Tag::ba);
-  };
-  const Desc bias = has_bias(request) ? describe({1, b.shape()[1]}, Tag::ab) : Desc();
-  const Desc output = plain(request.outputs[0]);
-  const dnnl::matmul::primitive_desc desc(engine(), plain(a), describe(b.shape(), Tag::any), bias,
-                                          output, with_user_scratchpad(), true);
-  return contraction(request, desc, {DNNL_ARG_SRC, plain(a)}, plain(b), bias,
-                     {DNNL_ARG_DST, output});
+  const int64_t rows = a.shape()[0];
+  const int64_t depth = a.shape()[1];
+  const int64_t columns = b.shape()[1];
+  const dnnl::memory::dims strides =
+      a.is_row_major() ? dnnl::memory::dims{depth, 1} : dnnl::memory::dims{1, rows};
+  const Desc bias = has_bias(request) ? describe({1, columns}, Tag::ab) : Desc();
+  Pieces pieces(describe(b.shape(), Tag::any));
+  const int64_t count = std::min(pieces_wanted(request), rows);
+  for (int64_t index = 0; index < count; ++index) {
+    const auto [first, size] = piece_of(rows, count, index);
+    const Desc source({size, depth}, dnnl::memory::data_type::f32, strides);
+    const Desc target = describe({size, columns}, Tag::ab);
+    if (!pieces.add(dnnl::matmul::primitive_desc(engine(), source, pieces.weight(), bias, target,
+                                                 with_user_scratchpad(), true),
+                    {DNNL_ARG_SRC, source, first * strides[0]},
+                    {DNNL_ARG_DST, target, first * columns}))
+      return nullptr;
+  }
+  return pieces.contraction(request, describe(b.shape(), b.is_row_major() ? Tag::ab : Tag::ba),
+                            bias);
 }
 
 // The three convolution ops, described from the forward pass's tensors.
@@ -158,71 +234,126 @@ class Convolution {
   Convolution(const KernelRequest& request, const Spec& image, const Spec& weight,
               const Spec& output)
       : request_(&request),
-        image_(describe(image.shape(), Tag::nhwc)),
-        output_(describe(output.shape(), Tag::nhwc)) {
-    const auto attrs = request.attrs.as<ConvAttrs>();
-    const Window& window = attrs.window;
+        window_(request.attrs.as<ConvAttrs>().window),
+        image_(image.shape()),
+        output_(output.shape()) {
+    const int64_t groups = request.attrs.as<ConvAttrs>().groups;
     Shape shape = weight.shape();
-    if (attrs.groups > 1) {
-      shape[0] /= attrs.groups;
-      shape.insert(0, attrs.groups);
+    if (groups > 1) {
+      shape[0] /= groups;
+      shape.insert(0, groups);
     }
-    plain_weight_ = describe(shape, attrs.groups > 1 ? Tag::goihw : Tag::oihw);
+    plain_weight_ = describe(shape, groups > 1 ? Tag::goihw : Tag::oihw);
     any_weight_ = describe(shape, Tag::any);
-    if (has_bias(request)) bias_ = describe({output.shape()[1]}, Tag::a);
-    stride_ = {window.stride.height, window.stride.width};
-    dilation_ = {window.dilation.height - 1, window.dilation.width - 1};  // oneDNN counts the gaps.
-    before_ = {window.padding.top, window.padding.left};
-    after_ = {window.padding.bottom, window.padding.right};
+    if (has_bias(request)) bias_ = describe({output_[1]}, Tag::a);
   }
 
-  KernelPtr forward() const {
-    return contraction(*request_, forward_desc(dnnl::prop_kind::forward_inference),
-                       {DNNL_ARG_SRC, image_}, plain_weight_, bias_, {DNNL_ARG_DST, output_});
-  }
-
-  KernelPtr input_gradient() const {
-    if (has_bias(*request_)) return nullptr;
-    const dnnl::convolution_backward_data::primitive_desc desc(
-        engine(), direct, image_, any_weight_, output_, stride_, dilation_, before_, after_,
-        forward_desc(), with_user_scratchpad(), true);
-    return contraction(*request_, desc, {DNNL_ARG_DIFF_DST, output_}, plain_weight_, {},
-                       {DNNL_ARG_DIFF_SRC, image_});
-  }
-
-  KernelPtr weight_gradient() const {
-    const dnnl::convolution_backward_weights::primitive_desc desc(
-        engine(), direct, image_, any_weight_, output_, stride_, dilation_, before_, after_,
-        forward_desc(), with_user_scratchpad(), true);
-    if (!is_tuned(desc)) return nullptr;
-    const Primitive primitive(desc);
-    const Desc blocked = desc.diff_weights_desc();
-    const std::shared_ptr<const Kernel> unblock = reorder(blocked, plain_weight_);
-    const int64_t scratch_bytes =
-        std::max(primitive.workspace_bytes(), round_up(unblock->workspace_bytes, 64));
-    const auto body = [=, image = image_, output = output_](const Buffers& buffers) {
-      const void* result = buffers.workspace + scratch_bytes;
-      primitive.run({{DNNL_ARG_SRC, at(image, buffers.inputs[0])},
-                     {DNNL_ARG_DIFF_DST, at(output, buffers.inputs[1])},
-                     {DNNL_ARG_DIFF_WEIGHTS, at(blocked, result)}},
-                    buffers.workspace);
-      unblock->run({&result, buffers.outputs, buffers.workspace});
-    };
-    return make_kernel(body, scratch_bytes + static_cast<int64_t>(blocked.get_size()));
+  KernelPtr prepare() const {
+    // For these, oneDNN 3.13 gathers the pixels into a scratchpad that can be too small.
+    if (window_.size.height * window_.size.width == 1 &&
+        window_.stride.height * window_.stride.width != 1)
+      return nullptr;
+    if (is(ops::conv2d_input_gradient) && has_bias(*request_)) return nullptr;
+    Pieces pieces(any_weight_);
+    for (const Region& region : regions()) {
+      if (!add(region, pieces)) return nullptr;
+    }
+    return is(ops::conv2d_weight_gradient) ? pieces.weight_gradient(plain_weight_)
+                                           : pieces.contraction(*request_, plain_weight_, bias_);
   }
 
  private:
-  static constexpr dnnl::algorithm direct = dnnl::algorithm::convolution_direct;
+  // Whole images, or some rows of one. Either way it is consecutive in memory.
+  struct Region {
+    Range images, image_rows, output_rows;
+  };
 
-  dnnl::convolution_forward::primitive_desc forward_desc(
-      dnnl::prop_kind kind = dnnl::prop_kind::forward_training) const {
-    return {engine(), kind,    direct,    image_,  any_weight_, bias_,
-            output_,  stride_, dilation_, before_, after_,      with_user_scratchpad()};
+  bool is(const Op& op) const { return &request_->op == &op; }
+  int64_t reach() const { return ((window_.size.height - 1) * window_.dilation.height) + 1; }
+  int64_t top_of(int64_t output_row) const {
+    return (output_row * window_.stride.height) - window_.padding.top;
+  }
+
+  // Band `index` of the rows that the op writes or sums over, with the rows that touch them.
+  Region band(int64_t image, int64_t count, int64_t index) const {
+    const auto between = [](int64_t begin, int64_t end, int64_t size) {
+      return Range{std::max<int64_t>(begin, 0), std::min(end, size) - std::max<int64_t>(begin, 0)};
+    };
+    if (!is(ops::conv2d_input_gradient)) {
+      const Range rows = piece_of(output_[2], count, index);
+      return {{image, 1},
+              between(top_of(rows.begin), top_of(rows.begin + rows.size - 1) + reach(), image_[2]),
+              rows};
+    }
+    const Range rows = piece_of(image_[2], count, index);
+    const int64_t padded = rows.begin + window_.padding.top;
+    return {{image, 1},
+            rows,
+            between(ceil_div(std::max<int64_t>(padded - reach() + 1, 0), window_.stride.height),
+                    ((padded + rows.size - 1) / window_.stride.height) + 1, output_[2])};
+  }
+
+  // A band is at least a window high, so its padding is less than a window, as oneDNN expects.
+  std::vector<Region> regions() const {
+    const int64_t wanted = pieces_wanted(*request_);
+    const bool has_gaps = window_.stride.height > reach() ||
+                          std::max(window_.padding.top, window_.padding.bottom) >= reach();
+    const int64_t bands =
+        has_gaps ? 1 : std::min({wanted / image_[0], image_[2] / reach(), output_[2]});
+    std::vector<Region> found;
+    if (bands > 1) {
+      for (int64_t index = 0; index < image_[0] * bands; ++index)
+        found.push_back(band(index / bands, bands, index % bands));
+      return found;
+    }
+    const int64_t count = std::min(wanted, image_[0]);
+    for (int64_t index = 0; index < count; ++index)
+      found.push_back({piece_of(image_[0], count, index), {0, image_[2]}, {0, output_[2]}});
+    return found;
+  }
+
+  static Slice slice_of(int argument, const Shape& whole, Range images, Range rows) {
+    return {argument, describe({images.size, whole[1], rows.size, whole[3]}, Tag::nhwc),
+            ((images.begin * whole[2]) + rows.begin) * whole[3] * whole[1]};
+  }
+
+  bool add(const Region& region, Pieces& pieces) const {
+    constexpr auto direct = dnnl::algorithm::convolution_direct;
+    const auto& [images, image_rows, output_rows] = region;
+    if (image_rows.size <= 0 || output_rows.size <= 0) return false;
+    const Slice image = slice_of(is(ops::conv2d_input_gradient) ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC,
+                                 image_, images, image_rows);
+    const Slice output =
+        slice_of(is(ops::conv2d) ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST, output_, images, output_rows);
+    const int64_t end = top_of(output_rows.begin + output_rows.size - 1) + reach();
+    const dnnl::memory::dims before{image_rows.begin - top_of(output_rows.begin),
+                                    window_.padding.left};
+    const dnnl::memory::dims after{std::max<int64_t>(end - image_rows.begin - image_rows.size, 0),
+                                   window_.padding.right};
+    const dnnl::memory::dims stride{window_.stride.height, window_.stride.width};
+    const dnnl::memory::dims gaps{window_.dilation.height - 1, window_.dilation.width - 1};
+    const auto forward = [&](dnnl::prop_kind kind, const Desc& weight) {
+      return dnnl::convolution_forward::primitive_desc(engine(), kind, direct, image.desc, weight,
+                                                       bias_, output.desc, stride, gaps, before,
+                                                       after, with_user_scratchpad());
+    };
+    if (is(ops::conv2d))
+      return pieces.add(forward(dnnl::prop_kind::forward_inference, pieces.weight()), image,
+                        output);
+    const auto backward = [&]<class Gradient>(const Gradient& /*kind*/) {
+      return typename Gradient::primitive_desc(
+          engine(), direct, image.desc, pieces.weight(), output.desc, stride, gaps, before, after,
+          forward(dnnl::prop_kind::forward_training, any_weight_), with_user_scratchpad(), true);
+    };
+    return is(ops::conv2d_input_gradient)
+               ? pieces.add(backward(dnnl::convolution_backward_data()), output, image)
+               : pieces.add(backward(dnnl::convolution_backward_weights()), image, output);
   }
 
   const KernelRequest* request_;
-  Desc image_, output_, plain_weight_, any_weight_, bias_;
-  dnnl::memory::dims stride_, dilation_, before_, after_;
+  Window window_;
+  Shape image_, output_;
+  Desc plain_weight_, any_weight_, bias_;
 };
 
 }  // namespace
@@ -232,13 +363,13 @@ KernelPtr prepare_with_onednn(const KernelRequest& request) try {
   const Spec& second = request.inputs[1];
   const Spec& result = request.outputs[0];
   if (result.dtype() != f32 || first.numel() == 0 || second.numel() == 0) return nullptr;
-  const ThreadScope scope(request.threads);
+  const OneThread one_thread;
   if (&request.op == &ops::matmul) return matmul(request);
   if (&request.op == &ops::conv2d_weight_gradient)
-    return Convolution(request, first, result, second).weight_gradient();
+    return Convolution(request, first, result, second).prepare();
   if (!second.is_row_major()) return nullptr;
-  if (&request.op == &ops::conv2d) return Convolution(request, first, second, result).forward();
-  return Convolution(request, result, second, first).input_gradient();
+  if (&request.op == &ops::conv2d) return Convolution(request, first, second, result).prepare();
+  return Convolution(request, result, second, first).prepare();
 } catch (const dnnl::error&) {
   return nullptr;  // It refuses these sizes, so our own kernel takes them.
 }

@@ -2,14 +2,12 @@
 #pragma once
 
 #include <atomic>
-#include <cfenv>
-#include <condition_variable>
 #include <exception>
 #include <memory>
-#include <mutex>
-#include <thread>
 #include <vector>
 
+#include "tandem/runtime/internal/float_mode.h"
+#include "tandem/runtime/internal/threads.h"
 #include "tandem/runtime/op.h"
 
 namespace tandem::detail {
@@ -29,9 +27,6 @@ class Stream {
   void enqueue(const char* name, const Kernel& kernel, Inputs inputs,
                std::span<const Tensor> outputs, std::shared_ptr<const void> owner = nullptr);
 
-  /// Later kernels run under this thread's present floating-point flags.
-  void adopt_float_flags() { std::fegetenv(&float_flags_); }
-
   void drain() { wait_for(submitted_.load(std::memory_order_relaxed)); }
   /// Drains, then throws the first error since the last call.
   void sync();
@@ -46,7 +41,7 @@ class Stream {
     size_t inputs;
     int64_t bytes;
     Settings settings;
-    std::fenv_t float_flags;
+    FloatMode mode;
     int64_t kernels_run;
     std::exception_ptr error;
   };
@@ -57,24 +52,22 @@ class Stream {
   void wait_for(uint64_t tasks);
   void reclaim();
   void work();
+  static void prepare_for_forks();
   static void run(Task& task);
 
   std::vector<Task> tasks_;  // A ring.
-  std::mutex mutex_;         // Only for sleeping.
-  std::condition_variable has_work_, has_progress_;
 
   // The caller's alone. It also drops finished tasks' tensors, so that blocks return to its lists.
   uint64_t reclaimed_ = 0;
   int64_t queued_bytes_ = 0;
-  std::fenv_t float_flags_{};
   std::exception_ptr first_error_;
 
   alignas(64) std::atomic<uint64_t> submitted_ = 0;
   alignas(64) std::atomic<uint64_t> completed_ = 0;
   alignas(64) std::atomic<uint64_t> wake_caller_at_ = 0;
-  std::atomic<bool> worker_sleeps_ = false;
-  bool stopping_ = false;
-  std::thread worker_;
+  Waiter for_task_, for_progress_;
+  std::atomic<bool> is_stopping_ = false;
+  std::thread worker_;  // Started by the first task, and again in a forked child.
 };
 
 }  // namespace tandem::detail
