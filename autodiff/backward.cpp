@@ -1,5 +1,5 @@
 // The backward pass: one loop over a recording, last entry first.
-#include "tandem/autodiff/internal/recording.h"
+#include "tandem/autodiff/internal/recorded_calls.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/index.h"
 #include "tandem/ops/internal/attributes.h"
@@ -23,6 +23,7 @@ class Adjoints {
   };
   State& operator[](Slot slot) { return states_[slot]; }
   bool needs(Slot slot) const { return slot != untracked && states_[slot].is_needed; }
+  bool is_source(Slot slot) const { return slot != untracked && states_[slot].is_source; }
 
   void add(Slot slot, Tensor gradient) {
     Tensor& total = states_[slot].dense;
@@ -73,9 +74,9 @@ class Adjoints {
 
 class RecordedCall final : public GradientCall {
  public:
-  RecordedCall(const Recording& recording, const Recording::Entry& entry,
+  RecordedCall(const RecordedCalls& calls, const RecordedCalls::Entry& entry,
                std::span<const Tensor> upstreams, Adjoints& adjoints)
-      : recording_(&recording), entry_(&entry), upstreams_(upstreams), adjoints_(&adjoints) {}
+      : calls_(&calls), entry_(&entry), upstreams_(upstreams), adjoints_(&adjoints) {}
 
   void run() {
     if (entry_->backward) {
@@ -83,7 +84,8 @@ class RecordedCall final : public GradientCall {
     } else if (entry_->op->gradient != nullptr) {
       entry_->op->gradient(*this);
     } else {
-      fail("gradient: {} has no gradient rule; set Op::gradient, or use td::stop_gradient", name());
+      fail<NeedsEager>(
+          "gradient: {} has no gradient rule; set Op::gradient, or use td::stop_gradient", name());
     }
   }
 
@@ -92,20 +94,18 @@ class RecordedCall final : public GradientCall {
   }
   const Tensor& input(int index) const override { return saved(input_operand(index)); }
   const Tensor& output(int index) const override {
-    return saved(recording_->operands[entry_->first_operand + entry_->inputs +
-                                      checked(index, entry_->outputs)]);
+    return saved(
+        calls_->operands[entry_->first_operand + entry_->inputs + checked(index, entry_->outputs)]);
   }
   int input_count() const override { return entry_->inputs; }
-  Spec input_spec(int index) const override {
-    return recording_->spec_at(input_operand(index).spec);
-  }
-  Attrs attrs() const override { return recording_->attrs_at(entry_->attrs); }
+  Spec input_spec(int index) const override { return calls_->spec_at(input_operand(index).spec); }
+  Attrs attrs() const override { return calls_->attrs_at(entry_->attrs); }
   bool needs(int input) const override { return adjoints_->needs(input_operand(input).slot); }
 
   void set(int input, Tensor gradient) override {
     if (!needs(input)) return;
-    const Recording::Operand& operand = input_operand(input);
-    if (!recording_->matches(operand.spec, gradient.spec())) {
+    const RecordedCalls::Operand& operand = input_operand(input);
+    if (!calls_->matches(operand.spec, gradient.spec())) {
       const Spec spec = input_spec(input);
       if (gradient.dtype() != spec.dtype() ||
           broadcast_shapes(spec.shape(), gradient.shape()) != gradient.shape()) {
@@ -133,11 +133,11 @@ class RecordedCall final : public GradientCall {
     return index;
   }
 
-  const Recording::Operand& input_operand(int index) const {
-    return recording_->operands[entry_->first_operand + checked(index, entry_->inputs)];
+  const RecordedCalls::Operand& input_operand(int index) const {
+    return calls_->operands[entry_->first_operand + checked(index, entry_->inputs)];
   }
 
-  const Tensor& saved(const Recording::Operand& operand) const {
+  const Tensor& saved(const RecordedCalls::Operand& operand) const {
     if (!operand.saved.defined())
       fail("gradient: the rule of {} read a tensor that was not saved; add it to Op::reads",
            name());
@@ -145,43 +145,54 @@ class RecordedCall final : public GradientCall {
   }
 
   void run_custom() {
-    std::vector<Tensor> gradients = (*entry_->backward)(upstreams_);
-    if (std::ssize(gradients) != entry_->inputs) {
+    const auto* outputs = &calls_->operands[entry_->first_operand + entry_->inputs];
+    const int linked = entry_->backward->links_outputs ? entry_->outputs : 0;
+    std::vector<bool> wanted(entry_->inputs + entry_->outputs);
+    for (int i = 0; i < entry_->inputs; ++i) wanted[i] = needs(i);
+    for (int i = 0; i < linked; ++i)
+      wanted[entry_->inputs + i] = adjoints_->is_source(outputs[i].slot);
+    std::vector<Tensor> gradients = entry_->backward->run(upstreams_, wanted);
+    if (std::ssize(gradients) != entry_->inputs + linked) {
       fail("gradient: {} gave {} gradient(s) for {} input(s); return one for each", name(),
            gradients.size(), entry_->inputs);
     }
     for (int i = 0; i < entry_->inputs; ++i) {
       if (gradients[i].defined()) set(i, std::move(gradients[i]));
     }
+    for (int i = 0; i < linked; ++i) {
+      if (wanted[entry_->inputs + i])
+        (*adjoints_)[outputs[i].slot].dense = std::move(gradients[entry_->inputs + i]);
+    }
   }
 
-  const Recording* recording_;
-  const Recording::Entry* entry_;
+  const RecordedCalls* calls_;
+  const RecordedCalls::Entry* entry_;
   std::span<const Tensor> upstreams_;
   Adjoints* adjoints_;
 };
 
-std::span<Recording::Operand> operands_of(Recording& recording, const Recording::Entry& entry) {
-  return std::span(recording.operands).subspan(entry.first_operand, entry.inputs + entry.outputs);
-}
-
-bool reads_needed(std::span<const Recording::Operand> inputs, const Adjoints& adjoints) {
-  return std::ranges::any_of(inputs, [&](const auto& input) { return adjoints.needs(input.slot); });
+bool leads_to_a_source(RecordedCalls& calls, const RecordedCalls::Entry& entry,
+                       const Adjoints& adjoints) {
+  const auto operands = calls.operands_of(entry);
+  const auto is_needed = [&](const auto& input) { return adjoints.needs(input.slot); };
+  const auto is_source = [&](const auto& output) { return adjoints.is_source(output.slot); };
+  return std::ranges::any_of(operands.first(entry.inputs), is_needed) ||
+         (entry.backward && entry.backward->links_outputs &&
+          std::ranges::any_of(operands.last(entry.outputs), is_source));
 }
 
 }  // namespace
 
-TensorList run_backward(Recording& recording, std::span<const Slot> targets,
-                        std::span<const Tensor> upstreams, std::span<const Slot> sources) {
+TensorList run_backward(RecordedCalls& calls, const GradientQuestion& question, bool keeps_saved) {
+  const auto [targets, upstreams, sources] = question;
   const Autocast as_recorded(std::nullopt);
-  Adjoints adjoints(recording.slots);
+  Adjoints adjoints(calls.slots);
   for (const Slot slot : sources) {
     if (slot != untracked) adjoints[slot].is_source = adjoints[slot].is_needed = true;
   }
-  for (const Recording::Entry& entry : recording.entries) {
-    const auto operands = operands_of(recording, entry);
-    if (!reads_needed(operands.first(entry.inputs), adjoints)) continue;
-    for (const auto& output : operands.last(entry.outputs)) {
+  for (const RecordedCalls::Entry& entry : calls.entries) {
+    if (!leads_to_a_source(calls, entry, adjoints)) continue;
+    for (const auto& output : calls.operands_of(entry).last(entry.outputs)) {
       if (output.slot != untracked) adjoints[output.slot].is_needed = true;
     }
   }
@@ -190,20 +201,20 @@ TensorList run_backward(Recording& recording, std::span<const Slot> targets,
   }
 
   TensorList received;
-  for (auto entry = recording.entries.rbegin(); entry != recording.entries.rend(); ++entry) {
-    const auto operands = operands_of(recording, *entry);
-    if (reads_needed(operands.first(entry->inputs), adjoints)) {
-      const auto index = static_cast<size_t>(recording.entries.rend() - entry) - 1;
+  for (auto entry = calls.entries.rbegin(); entry != calls.entries.rend(); ++entry) {
+    const auto operands = calls.operands_of(*entry);
+    if (leads_to_a_source(calls, *entry, adjoints)) {
+      const auto index = static_cast<size_t>(calls.entries.rend() - entry) - 1;
       std::optional<NameScope> scope;
-      if (index < recording.scopes.size()) scope.emplace(recording.scopes[index]);
+      if (index < calls.scopes.size()) scope.emplace(calls.scopes[index]);
       for (const auto& output : operands.last(entry->outputs)) {
         received.push_back(output.slot == untracked ? Tensor() : adjoints.take(output.slot));
       }
       if (std::ranges::any_of(received, &Tensor::defined))
-        RecordedCall(recording, *entry, received, adjoints).run();
+        RecordedCall(calls, *entry, received, adjoints).run();
       received.clear();
     }
-    if (recording.is_persistent) continue;
+    if (keeps_saved) continue;
     for (auto& operand : operands) operand.saved = {};
     entry->backward = nullptr;
   }

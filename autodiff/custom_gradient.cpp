@@ -13,10 +13,11 @@ Tensor custom_gradient(const std::vector<Tensor>& inputs, const std::function<Te
     return stop_gradient(forward());
   }();
   const PoolVector<TensorRef> references(inputs.begin(), inputs.end());
-  detail::record_custom(op, references, {&output, 1},
-                        [backward = std::move(backward)](std::span<const Tensor> upstreams) {
-                          return backward(upstreams[0]);
-                        });
+  const auto run = [backward = std::move(backward)](std::span<const Tensor> upstreams,
+                                                    const std::vector<bool>& /*wanted*/) {
+    return backward(upstreams[0]);
+  };
+  detail::record_custom(op, references, {&output, 1}, {run});
   return output;
 }
 

@@ -1,19 +1,10 @@
 #include "tandem/autodiff/internal/recording.h"
 
-#include "tandem/ops/create.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/hash.h"
 
 namespace tandem::detail {
-
-namespace {
-
-int64_t kind_word(const Spec& spec) {
-  return (256 * spec.device().word()) + static_cast<int64_t>(spec.dtype());
-}
-
-}  // namespace
 
 size_t SlotTable::cell_of(uint64_t id) const {
   const size_t mask = cells_.size() - 1;
@@ -31,10 +22,10 @@ void SlotTable::insert(uint64_t id, Slot slot) {
   cells_[cell_of(id)] = {id, slot};
 }
 
-Recording::Recording(bool persistent) : is_persistent(persistent), tracer_(context.tracer) {
-  entries.reserve(4);
-  operands.reserve(16);
-  words_.reserve(64);
+Recording::Recording(bool persistent) : Recorder(persistent), tracer_(context.tracer) {
+  calls_.entries.reserve(4);
+  calls_.operands.reserve(16);
+  calls_.words.reserve(64);
 }
 
 void Recording::record(const Op& op, Inputs inputs, const Attrs& attrs,
@@ -46,24 +37,17 @@ void Recording::record(const Op& op, Inputs inputs, const Attrs& attrs,
           inputs, [&](TensorRef input) { return slot_of(input->impl().id) == untracked; })) {
     return;
   }
+  auto& [slots, entries, operands, words, scopes] = calls_;
   const Entry entry{&op,
                     operands.size(),
-                    words_.size(),
+                    calls_.store(attrs),
                     static_cast<int>(inputs.size()),
                     static_cast<int>(outputs.size()),
                     nullptr};
-  words_.push_back(std::ssize(attrs.words()));
-  for (const int64_t word : attrs.words()) words_.push_back(word);
-
   Reads reads = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const Spec& spec = inputs[i]->spec();
-    operands.push_back({slot_of(inputs[i]->impl().id), words_.size(), {}});
+    operands.push_back({slot_of(inputs[i]->impl().id), calls_.store(inputs[i]->spec()), {}});
     if (operands.back().slot != untracked) reads |= op.reads[std::min(i, op.reads.size() - 1)];
-    words_.push_back(kind_word(spec));
-    words_.push_back(spec.rank());
-    for (const int64_t size : spec.shape()) words_.push_back(size);
-    for (const int64_t stride : spec.strides()) words_.push_back(stride);
   }
   for (int i = 0; i < entry.inputs && reads != 0; ++i) {
     if ((reads & reads_input(i)) != 0) operands[entry.first_operand + i].saved = *inputs[i];
@@ -82,14 +66,14 @@ void Recording::record(const Op& op, Inputs inputs, const Attrs& attrs,
 
 void Recording::record_custom(const Op& op, Inputs inputs, std::span<const Tensor> outputs,
                               const std::shared_ptr<const Backward>& backward) {
-  const size_t before = entries.size();
+  const size_t before = calls_.entries.size();
   record(op, inputs, no_attrs, outputs);
-  if (entries.size() != before) entries.back().backward = backward;
+  if (calls_.entries.size() != before) calls_.entries.back().backward = backward;
 }
 
 void Recording::on_read(const Variable& variable, const Tensor& value) {
   if (slot_of(variable.id()) == untracked) {
-    table_.insert(variable.id(), slots++);
+    table_.insert(variable.id(), calls_.slots++);
     variables.push_back(variable);
   }
   table_.insert(value.impl().id, slot_of(variable.id()));
@@ -98,23 +82,8 @@ void Recording::on_read(const Variable& variable, const Tensor& value) {
 void Recording::watch(const Tensor& tensor) {
   if (!is_float(tensor.dtype()))
     fail("watch: {} has no gradient; cast it to a float dtype", tensor.spec());
-  if (slot_of(tensor.impl().id) == untracked) table_.insert(tensor.impl().id, slots++);
-}
-
-Spec Recording::spec_at(size_t word) const {
-  const auto rank = static_cast<size_t>(words_[word + 1]);
-  const auto dims = std::span(words_).subspan(word + 2, 2 * rank);
-  return {static_cast<DType>(words_[word] % 256), Shape(dims.first(rank)), Strides(dims.last(rank)),
-          Device::from_word(words_[word] / 256)};
-}
-
-bool Recording::matches(size_t word, const Spec& spec) const {
-  return words_[word] == kind_word(spec) &&
-         std::ranges::equal(std::span(words_).subspan(word + 2, words_[word + 1]), spec.shape());
-}
-
-Attrs Recording::attrs_at(size_t word) const {
-  return Attrs(std::span(words_).subspan(word + 1, words_[word]));
+  if (context.tracer != nullptr) context.tracer->on_watch(tensor);
+  if (slot_of(tensor.impl().id) == untracked) table_.insert(tensor.impl().id, calls_.slots++);
 }
 
 Slot Recording::slot_of_source(const GradientSource& source) const {
@@ -149,22 +118,28 @@ TensorList Recording::gradients(std::span<const Tensor> targets, std::span<const
   for (const Tensor& target : targets) slots_asked.push_back(slot_of(target.impl().id));
   for (const GradientSource& source : sources) slots_asked.push_back(slot_of_source(source));
 
+  const GradientQuestion question{std::span(slots_asked).first(targets.size()), upstreams,
+                                  std::span(slots_asked).last(sources.size())};
+  if (is_persistent) return persistent_gradients(question);
   stop_listening();
-  is_spent_ = !is_persistent;
+  is_spent_ = true;
+  return run_backward(calls_, question, false);
+}
+
+TensorList Recording::persistent_gradients(const GradientQuestion& question) {
+  while (const auto index =
+             earlier_gradients_.empty() ? std::nullopt : earlier_gradient_behind(question))
+    record_earlier_gradient(*index);
+  stop_listening();
   TensorList results;
   try {
-    results = run_backward(*this, std::span(slots_asked).first(targets.size()), upstreams,
-                           std::span(slots_asked).last(sources.size()));
+    results = run_backward(calls_, question, true);
   } catch (...) {
-    if (is_persistent) start_listening();
+    start_listening();
     throw;
   }
-  if (is_persistent) start_listening();
-  for (size_t i = 0; i < sources.size(); ++i) {
-    if (results[i].defined()) continue;
-    results[i] = full_like(
-        sources[i].tensor != nullptr ? sources[i].tensor->spec() : sources[i].variable->spec(), 0);
-  }
+  start_listening();
+  if (serial() > context.paused_through) note_gradients(question, results);
   return results;
 }
 

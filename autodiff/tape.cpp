@@ -13,6 +13,15 @@ Recording* new_recording(bool is_persistent) {
   return new (detail::allocate(sizeof(Recording))) Recording(is_persistent);
 }
 
+TensorList or_zeros(TensorList gradients, std::span<const GradientSource> sources) {
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (gradients[i].defined()) continue;
+    gradients[i] = full_like(
+        sources[i].tensor != nullptr ? sources[i].tensor->spec() : sources[i].variable->spec(), 0);
+  }
+  return gradients;
+}
+
 std::vector<Tensor> to_vector(TensorList tensors) {
   return {std::make_move_iterator(tensors.begin()), std::make_move_iterator(tensors.end())};
 }
@@ -31,6 +40,10 @@ Tape::~Tape() {
 void Tape::watch(const Tensor& tensor) { recording_->watch(tensor); }
 
 TensorList Tape::gradient(const Tensor& target, const PoolVector<GradientSource>& sources) {
+  return or_zeros(gradient_if_any(target, sources), sources);
+}
+
+TensorList Tape::gradient_if_any(const Tensor& target, std::span<const GradientSource> sources) {
   if (target.numel() != 1 || !is_float(target.dtype())) {
     fail("gradient: the target is {}, but must be one float; reduce it with sum or mean",
          target.spec());
@@ -79,7 +92,7 @@ TensorList Tape::vjp(TensorSpan targets, TensorSpan upstreams,
           i, targets[i].spec(), upstreams[i].spec());
     }
   }
-  return recording_->gradients(targets, upstreams, sources);
+  return or_zeros(recording_->gradients(targets, upstreams, sources), sources);
 }
 
 bool Tape::watches(const Variable& variable) const {

@@ -29,7 +29,8 @@ struct GradientSource {
 class Tape {
  public:
   Tape();
-  /// Allows several calls of `gradient`, and keeps recording between them.
+  /// Allows several calls of `gradient`, and keeps recording between them. A gradient depends on
+  /// what the tape watches like any other result, unless it is taken in a NoGrad scope.
   explicit Tape(Persistent);
   ~Tape();
   Tape(const Tape&) = delete;
@@ -47,6 +48,8 @@ class Tape {
   std::vector<Tensor> gradient(const Tensor& target, const std::vector<Variable>& sources);
   /// The form that calls no malloc.
   TensorList gradient(const Tensor& target, const PoolVector<GradientSource>& sources);
+  /// The same, with an undefined tensor for a source that `target` does not depend on.
+  TensorList gradient_if_any(const Tensor& target, std::span<const GradientSource> sources);
 
   /// The vector-Jacobian product: the gradient of the sum of all `targets[i] * upstreams[i]`.
   std::vector<Tensor> vjp(TensorSpan targets, TensorSpan upstreams,

@@ -1,6 +1,8 @@
 #include "tandem/graph/internal/backward_graphs.h"
 
 #include "tandem/autodiff/internal/recording.h"
+#include "tandem/graph/internal/traced_call.h"
+#include "tandem/graph/passes/passes.h"
 #include "tandem/ops/create.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
@@ -39,23 +41,38 @@ Graph without_absent_gradients(Graph graph, const std::vector<bool>& is_given) {
     std::ranges::for_each(node.inputs, replace_if_absent);
     graph.nodes.push_back(std::move(node));
   }
-  std::ranges::for_each(graph.results, replace_if_absent);
+  for (ValueId& result : graph.results) {
+    if (result != TracedCall::no_gradient && is_absent(result)) result = TracedCall::no_gradient;
+  }
   std::erase_if(graph.arguments, is_absent);
   return graph;
 }
 
 }  // namespace
 
-const Executable& BackwardGraphs::compiled_for(const std::vector<bool>& is_given) {
+std::shared_ptr<const BackwardGraphs::Compiled> BackwardGraphs::compiled_for(const Use& use) {
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find(compiled_, use, &decltype(compiled_)::value_type::first);
+    if (found != compiled_.end()) return found->second;
+  }
+  const auto compiled = std::make_shared<Compiled>();
+  Graph graph = without_absent_gradients(graph_, use.is_given);
+  const std::vector<ValueId> all = std::exchange(graph.results, {});
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (!use.wanted[i] || all[i] == TracedCall::no_gradient) continue;
+    graph.results.push_back(all[i]);
+    compiled->positions.push_back(i);
+  }
+  passes::remove_dead_code(graph);
+  compiled->executable = std::make_shared<const Executable>(std::move(graph), options_);
   const std::scoped_lock lock(mutex_);
-  std::shared_ptr<const Executable>& executable = compiled_[is_given];
-  if (!executable)
-    executable = std::make_shared<const Executable>(without_absent_gradients(graph_, is_given),
-                                                    options_, store_);
-  return *executable;
+  if (compiled_.size() == options_.max_traces) compiled_.erase(compiled_.begin());
+  return compiled_.emplace_back(use, compiled).second;
 }
 
-std::vector<Tensor> BackwardGraphs::run(TensorList saved, std::span<const Tensor> upstreams) {
+std::vector<Tensor> BackwardGraphs::run(TensorList saved, std::span<const Tensor> upstreams,
+                                        const std::vector<bool>& wanted) {
   const std::span<const ValueId> arguments = std::span(graph_.arguments).last(upstreams.size());
   std::vector<bool> is_given;
   for (size_t i = 0; i < upstreams.size(); ++i) {
@@ -69,9 +86,13 @@ std::vector<Tensor> BackwardGraphs::run(TensorList saved, std::span<const Tensor
         "gradient: a traced function that ran under one tape cannot be differentiated twice; open "
         "both tapes before calling it");
   }
-  TensorList gradients;
-  compiled_for(is_given).run(saved, gradients);
-  return {gradients.begin(), gradients.end()};
+  const std::shared_ptr<const Compiled> compiled =
+      compiled_for({std::move(is_given), wanted, context.settings, float_mode()});
+  TensorList found;
+  compiled->executable->run(saved, found);
+  std::vector<Tensor> gradients(wanted.size());
+  for (size_t i = 0; i < found.size(); ++i) gradients[compiled->positions[i]] = std::move(found[i]);
+  return gradients;
 }
 
 }  // namespace tandem::detail

@@ -22,7 +22,7 @@ CapturedArena::CapturedArena(const ArenaKernel& kernel, const Schedule& schedule
   for (const Schedule::Write& write : schedule.writes)
     is_in_place[write.final.place.buffer] = write.may_overwrite;
   for (const BufferId id : outside) {
-    const auto& [home, spec, index, key] = schedule.buffers[id];
+    const auto& [home, spec, index] = schedule.buffers[id];
     const bool moves =
         home == Schedule::Home::argument || (home == Schedule::Home::result && !is_in_place[id]);
     operands_.push_back({memory_extent(spec) * size_of(spec.dtype()), moves ? INT32_MAX : 0});

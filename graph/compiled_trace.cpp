@@ -1,14 +1,13 @@
 #include "tandem/graph/internal/compiled_trace.h"
 
 #include "tandem/autodiff/internal/recording.h"
-#include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/generator.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem::detail {
 namespace {
 
-bool still_hold(const SwitchValues& switches) {
+bool still_hold(const std::vector<std::pair<Switch, bool>>& switches) {
   return std::ranges::all_of(switches,
                              [](const auto& entry) { return entry.first.peek() == entry.second; });
 }
@@ -25,24 +24,28 @@ std::string item_difference(const Flat::Item& item) {
 
 }  // namespace
 
-CompiledTrace::CompiledTrace(const CallKey& key, TracedCall call, const TraceOptions& options,
-                             const std::shared_ptr<PreludeStore>& store, bool keeps_graphs)
+CompiledTrace::CompiledTrace(const CallKey& key, FlatFunction function, const TraceOptions& options,
+                             bool keeps_graphs)
     : items_(key.arguments.items),
       argument_types_(key.argument_types),
       settings_(context.settings),
+      float_mode_(float_mode()),
       autocast_(context.autocast),
       default_device_(context.device),
       is_taped_(key.is_taped),
-      call_(std::move(call)) {
+      call_(function, key.arguments, key.is_taped, owned_) {
   for (const Tensor& argument : key.arguments.tensors) specs_.push_back(argument.spec());
+  for (const Variable& argument : key.arguments.variables)
+    borrowed_[argument.id()] = &argument.impl();
+  if (const auto own = std::ranges::find_if(owned_, is_default_generator); own != owned_.end())
+    borrowed_[default_generator_ = own->id()] = &own->impl();
+  std::erase_if(owned_,
+                [&](const Variable& variable) { return borrowed_.contains(variable.id()); });
+
   const auto take = [&](Graph& graph) { return keeps_graphs ? graph : std::exchange(graph, {}); };
-  const uint64_t generator = default_generator().state().id();
-  for (const Graph::Capture& capture : call_.graph.variables) {
-    if (capture.variable.id() == generator) default_generator_ = generator;
-  }
-  forward_ = std::make_shared<const Executable>(take(call_.graph), options, store);
-  if (!call_.backward.results.empty())
-    backward_ = std::make_shared<BackwardGraphs>(take(call_.backward), options, store);
+  forward_ = std::make_shared<const Executable>(take(call_.graph), options);
+  if (!call_.taped_results.empty())
+    backward_ = std::make_shared<BackwardGraphs>(take(call_.backward), options);
 }
 
 bool CompiledTrace::has_own_generator() const {
@@ -51,16 +54,18 @@ bool CompiledTrace::has_own_generator() const {
 
 bool CompiledTrace::matches(const CallKey& key) const {
   if (key.argument_types != argument_types_ || key.is_taped != is_taped_ ||
-      context.settings != settings_ || context.autocast != autocast_ ||
-      context.device != default_device_ || key.arguments.items != items_)
+      context.settings != settings_ || float_mode() != float_mode_ ||
+      context.autocast != autocast_ || context.device != default_device_ ||
+      key.arguments.items != items_)
     return false;
   for (size_t i = 0; i < specs_.size(); ++i) {
     const Tensor& argument = key.arguments.tensors[i];
-    if (argument.spec().hash() != specs_[i].hash() ||
+    if (argument.spec() != specs_[i] ||
         (is_taped_ && is_tracked(argument.impl().id) != call_.is_tracked[i]))
       return false;
   }
   return still_hold(call_.switches_read) && has_own_generator() &&
+         call_.has_same_sharing(key.arguments) &&
          (call_.arguments_read.empty() || call_.has_values_read(key.arguments));
 }
 
@@ -86,6 +91,7 @@ std::string CompiledTrace::difference(const CallKey& key) const {
   }
   if (key.argument_types != argument_types_) return "the arguments have other C++ types";
   if (context.settings != settings_) return "the thread count or a choice of kernels changed";
+  if (float_mode() != float_mode_) return "the floating-point flags changed";
   if (context.autocast != autocast_) return "it is under another Autocast";
   if (context.device != default_device_) return "it is under another DeviceScope";
   if (!still_hold(call_.switches_read))
@@ -94,39 +100,55 @@ std::string CompiledTrace::difference(const CallKey& key) const {
     return "an argument that is read on the host, such as a shape, has other values";
   if (!has_own_generator())
     return "it draws from the default generator, and each thread has its own";
+  if (key.is_taped == is_taped_ && !call_.has_same_sharing(key.arguments))
+    return "a tape watches an argument, and other arguments are the same tensor";
   return "a tape watches other values";
 }
 
-bool CompiledTrace::must_run_op_by_op() const {
-  return is_taped_ &&
-         (!call_.has_backward || std::ranges::any_of(call_.captured_tensors, is_tracked));
+const char* CompiledTrace::op_by_op_reason() const {
+  if (!is_taped_) return nullptr;
+  if (!call_.op_by_op_reason.empty()) return call_.op_by_op_reason.c_str();
+  return std::ranges::any_of(call_.captured_tensors, is_tracked)
+             ? "a tape watches a tensor that it captured"
+             : nullptr;
 }
 
 Flat CompiledTrace::run(const Flat& arguments) const {
   TensorList variables;  // The tape must see these reads; they come before any write.
-  if (backward_) variables.assign(call_.trainable.begin(), call_.trainable.end());
-  Flat results = call_.result_structure;
+  for (VariableState* variable : call_.trainable) variables.push_back(Variable(*variable));
+  Flat results{call_.result_items, {}, {}};
+  for (VariableState* variable : call_.result_variables) results.variables.emplace_back(*variable);
   forward_->run(arguments.tensors, results.tensors);
   for (const auto& [flag, value] : call_.switches_written) flag.set(value);
-  if (backward_) record_on_tape(arguments, std::move(variables), results);
+  if (is_taped_) record_on_tape(arguments, variables, results.tensors);
+  for (const auto& [result, of, index, captured] : call_.aliases) {
+    using enum TracedCall::Alias::Of;
+    results.tensors[result] = of == argument         ? arguments.tensors[index]
+                              : of == earlier_result ? results.tensors[index]
+                                                     : captured;
+  }
   return results;
 }
 
-void CompiledTrace::record_on_tape(const Flat& arguments, TensorList variables,
-                                   Flat& results) const {
+void CompiledTrace::record_on_tape(const Flat& arguments, const TensorList& variables,
+                                   TensorList& results) const {
   static constinit const Op op{.name = "a traced function", .reads = reads_nothing};
-  PoolVector<TensorRef> inputs(variables.begin(), variables.end());
-  for (size_t i = 0; i < call_.is_tracked.size(); ++i) {
-    if (call_.is_tracked[i]) inputs.emplace_back(arguments.tensors[i]);
+  TensorList saved(results.begin() + static_cast<ptrdiff_t>(call_.result_count), results.end());
+  results.resize(call_.result_count);
+  for (const std::pair<size_t, VariableState*>& read : call_.taped_reads) {
+    for_each_recorder(
+        [&](Recorder& tape) { tape.on_read(Variable(*read.second), results[read.first]); });
   }
-  TensorList saved(results.tensors.begin() + static_cast<ptrdiff_t>(call_.result_count),
-                   results.tensors.end());
-  results.tensors.resize(call_.result_count);
-  // A result may be an argument, which has a gradient of its own.
-  for (Tensor& result : results.tensors) result = stop_gradient(result);
-  record_custom(op, inputs, results.tensors,
-                [backward = backward_, saved = std::move(saved)](
-                    std::span<const Tensor> upstreams) { return backward->run(saved, upstreams); });
+  if (!backward_) return;
+  PoolVector<TensorRef> inputs(variables.begin(), variables.end());
+  for (const size_t i : call_.taped_arguments) inputs.emplace_back(arguments.tensors[i]);
+  TensorList outputs;
+  for (const size_t i : call_.taped_results) outputs.push_back(results[i]);
+  auto run = [backward = backward_, saved = std::move(saved)](std::span<const Tensor> upstreams,
+                                                              const std::vector<bool>& wanted) {
+    return backward->run(saved, upstreams, wanted);
+  };
+  record_custom(op, inputs, outputs, {.run = std::move(run), .links_outputs = true});
 }
 
 }  // namespace tandem::detail

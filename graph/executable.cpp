@@ -1,6 +1,7 @@
 #include "tandem/graph/internal/executable.h"
 
 #include "tandem/graph/passes/passes.h"
+#include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/stream.h"
 #include "tandem/runtime/internal/transfer.h"
@@ -18,7 +19,28 @@ std::vector<Device> devices_of_results(const Graph& graph) {
   return devices;
 }
 
+// A Variable keeps no part of a larger buffer. Were that copied at the call's end, it could run out
+// of memory after other Variables had been overwritten.
+void copy_assigned_parts(Graph& graph) {
+  std::vector<int64_t> whole_bytes(
+      graph.values.size());  // Of the buffer that a node's output is in.
+  for (const Node& node : graph.nodes) {
+    for (const ValueId output : node.outputs) {
+      whole_bytes[output] =
+          node.op->view != nullptr ? whole_bytes[node.inputs[0]] : graph.values[output].bytes();
+    }
+  }
+  for (Graph::Capture& capture : graph.variables) {
+    const Spec spec = graph.values[capture.final];
+    if (whole_bytes[capture.final] <= spec.bytes()) continue;
+    graph.nodes.push_back(
+        {&ops::copy, spec.memory_order(), {capture.final}, {graph.add_value(spec)}});
+    capture.final = graph.nodes.back().outputs[0];
+  }
+}
+
 Schedule compile(Graph graph, const TraceOptions& options) {
+  copy_assigned_parts(graph);
   passes::place_on_one_device(graph);
   passes::optimise(graph, options);
   Schedule schedule = lower(graph, options);
@@ -28,8 +50,8 @@ Schedule compile(Graph graph, const TraceOptions& options) {
 
 }  // namespace
 
-// One call's tensors, by slot. It holds the prelude's values and those that it makes or uploads; it
-// only points at the other arguments, Variables and constants.
+// One call's tensors, by slot. It holds those that it makes or uploads, and only points at the
+// other inputs.
 class Executable::Frame {
  public:
   Frame(const Executable& owner, std::span<const Tensor> arguments)
@@ -50,7 +72,8 @@ class Executable::Frame {
     if (const Tensor& own = held[owner_->slots_[id]]; own.defined()) return own;
     switch (buffer.home) {
       case Home::argument: return arguments_[buffer.index];
-      case Home::variable: return schedule.variables[buffer.index].impl().value;
+      case Home::variable: return schedule.variables[buffer.index]->value;
+      case Home::prelude: return owner_->prelude_.value(id);
       case Home::constant: return schedule.constants[buffer.index];
       default: return held[owner_->slots_[id]];
     }
@@ -71,11 +94,8 @@ class Executable::Frame {
     return pointers[slot] = held[slot].impl().data;
   }
 
-  Tensor value_of(const Schedule::Exit& exit) const {
-    const Tensor& whole = tensor(exit.place.buffer);
-    return exit.place.offset == 0 && exit.spec == whole.spec()
-               ? whole
-               : make_view(whole, exit.spec, exit.place.offset);
+  Tensor view_of(const Schedule::Exit& exit) const {
+    return make_view(tensor(exit.place.buffer), exit.spec, exit.place.offset);
   }
 
  private:
@@ -88,12 +108,10 @@ class Executable::Frame {
   void** const pointers;
 };
 
-Executable::Executable(Graph graph, const TraceOptions& options,
-                       std::shared_ptr<PreludeStore> store)
+Executable::Executable(Graph graph, const TraceOptions& options)
     : result_devices_(devices_of_results(graph)),
       schedule_(compile(std::move(graph), options)),
-      prelude_(schedule_, std::move(store)),
-      tensors_(prelude_.outputs()),
+      prelude_(schedule_),
       slots_(schedule_.buffers.size()),
       last_uses_(last_uses(schedule_, schedule_.steps)) {
   const auto add_tensors = [&](Home home) {
@@ -101,7 +119,8 @@ Executable::Executable(Graph graph, const TraceOptions& options,
       if (last_uses_[id] >= 0 && schedule_.buffers[id].home == home) tensors_.push_back(id);
     }
   };
-  for (const Home home : {Home::argument, Home::variable, Home::constant}) add_tensors(home);
+  for (const Home home : {Home::prelude, Home::argument, Home::variable, Home::constant})
+    add_tensors(home);
   input_count_ = tensors_.size();
   add_tensors(Home::result);
   if (options.plan_memory) {
@@ -128,14 +147,23 @@ PlanStats Executable::stats() const {
 
 void Executable::run(std::span<const Tensor> arguments, TensorList& results) const {
   Frame frame(*this, arguments);
-  prelude_.fetch(frame.held);
+  prelude_.bring_up_to_date();
+  TensorList finals;
+  if (writes_variables()) {
+    finals.resize(schedule_.writes.size());
+    take_final_values(frame, false, finals);
+    if (context.undo_log != nullptr) {
+      for (const Schedule::Write& write : schedule_.writes)
+        UndoLog::before_write(Variable(*schedule_.variables[write.variable]));
+    }
+  }
   const bool is_queued = context.stream != nullptr && can_be_queued_;
   if (!is_queued) {
     for (size_t slot = 0; slot < input_count_; ++slot) frame.fetch(tensors_[slot]);
     for (const Schedule::Write& write : schedule_.writes) {
-      UndoLog::before_write(schedule_.variables[write.variable]);
-      const Tensor& current = schedule_.variables[write.variable].impl().value;
+      const Tensor& current = schedule_.variables[write.variable]->value;
       if (write.may_overwrite && current.device() == schedule_.device && is_sole_owner(current)) {
+        drop_packed_forms(buffer_of(current));
         frame.held[slots_[write.final.place.buffer]] = current;
       }
     }
@@ -145,11 +173,31 @@ void Executable::run(std::span<const Tensor> arguments, TensorList& results) con
   } else {
     run_unplanned(frame);
   }
+  if (writes_variables()) take_final_values(frame, true, finals);
   for (size_t i = 0; i < schedule_.results.size(); ++i) {
-    Tensor& result = results.emplace_back(frame.value_of(schedule_.results[i]));
+    const Schedule::Exit& exit = schedule_.results[i];
+    Tensor& result =
+        results.emplace_back(exit.is_own ? frame.tensor(exit.place.buffer) : frame.view_of(exit));
     if (result_devices_[i] != schedule_.device) result = copy_to(result, result_devices_[i]);
   }
-  if (writes_variables()) assign_variables(frame);
+  // All are read before any is assigned, because one's new value may be another's old one.
+  for (size_t i = 0; i < finals.size(); ++i)
+    schedule_.variables[schedule_.writes[i].variable]->store(std::move(finals[i]));
+}
+
+// Those that the call computes, or else those that are among its inputs. The latter may need a
+// copy, so they are taken before anything is overwritten.
+void Executable::take_final_values(const Frame& frame, bool computed, TensorList& finals) const {
+  for (size_t i = 0; i < finals.size(); ++i) {
+    const Schedule::Write& write = schedule_.writes[i];
+    const auto [buffer, offset] = write.final.place;
+    if ((schedule_.buffers[buffer].home == Home::result) != computed) continue;
+    const Tensor& whole = frame.tensor(buffer);
+    finals[i] = schedule_.variables[write.variable]->storable(
+        offset == 0 && write.final.spec == whole.spec()
+            ? whole
+            : make_view(whole, write.final.spec.on(whole.device()), offset));
+  }
 }
 
 void Executable::run_planned(Frame& frame, bool is_queued) const {
@@ -201,21 +249,6 @@ void Executable::run_unplanned(Frame& frame) const {
     for (const Schedule::Place input : step.inputs) free_if_dead(input.buffer);
   }
   context.counts.kernels += std::ssize(schedule_.steps);
-}
-
-void Executable::assign_variables(const Frame& frame) const {
-  // All are read before any is assigned, because one's new value may be another's old one.
-  TensorList finals;
-  finals.reserve(schedule_.writes.size());
-  for (const Schedule::Write& write : schedule_.writes)
-    finals.push_back(frame.value_of(write.final));
-  for (size_t i = 0; i < finals.size(); ++i) {
-    const Schedule::Write& write = schedule_.writes[i];
-    const Variable& variable = schedule_.variables[write.variable];
-    if (write.may_overwrite && &finals[i].impl() == &variable.impl().value.impl())
-      mark_overwritten(finals[i]);
-    variable.assign(finals[i]);
-  }
 }
 
 }  // namespace tandem::detail

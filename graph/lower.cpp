@@ -1,9 +1,8 @@
-#include <unordered_map>
+#include <map>
 
 #include "tandem/graph/internal/schedule.h"
-#include "tandem/runtime/internal/hash.h"
+#include "tandem/runtime/internal/float_mode.h"
 #include "tandem/runtime/internal/prepare.h"
-#include "tandem/runtime/internal/transfer.h"
 
 namespace tandem::detail {
 namespace {
@@ -12,11 +11,12 @@ using Home = Schedule::Home;
 using Place = Schedule::Place;
 using Step = Schedule::Step;
 
-// Numbers are known by their bits, because every trace makes its own tensors for them.
-uint64_t constant_key(const Tensor& constant) {
-  if (constant.numel() != 1) return hash_mix(0, constant.impl().id);
-
-  return hash_mix(constant.spec().hash(), bits_of(constant));
+// An elementwise op's bits do not depend on the settings, so graphs under any may share them.
+Key recipe_of(const Signature& call) {
+  const auto [threads, library, winograd, tf32, deterministic] =
+      call.op.elementwise ? Settings() : context.settings;
+  return Key(reinterpret_cast<intptr_t>(&call.op), call.attrs.words(), call.inputs, float_mode(),
+             threads, library, winograd, tf32, deterministic);
 }
 
 class Lowering {
@@ -25,17 +25,14 @@ class Lowering {
       : graph_(&graph), is_planned_(options.plan_memory), places_(graph.values.size()) {
     if (!graph.values.empty()) schedule_.device = graph.values[0].device();
     for (size_t i = 0; i < graph.arguments.size(); ++i)
-      add_input(graph.arguments[i], Home::argument, i, 0);
-    const auto key_if_folding = [&](uint64_t key) { return options.fold_constants ? key : 0; };
+      add_input(graph.arguments[i], Home::argument, i, false);
     for (const auto& capture : graph.variables) {
-      const uint64_t key =
-          capture.is_written() ? 0 : key_if_folding(hash_mix(0, capture.variable.id()));
-      add_input(capture.initial, Home::variable, schedule_.variables.size(), key);
-      schedule_.variables.push_back(capture.variable);
+      add_input(capture.initial, Home::variable, schedule_.variables.size(),
+                options.fold_constants && !capture.is_written());
+      schedule_.variables.push_back(&capture.variable.impl());
     }
     for (const auto& [value, tensor] : graph.constants) {
-      add_input(value, Home::constant, schedule_.constants.size(),
-                key_if_folding(constant_key(tensor)));
+      add_input(value, Home::constant, schedule_.constants.size(), options.fold_constants);
       schedule_.constants.push_back(tensor);
     }
     for (const Node& node : graph.nodes) add_node(node);
@@ -45,18 +42,32 @@ class Lowering {
       if (capture.is_written())
         schedule_.writes.push_back({i, places_[capture.initial].buffer, exit_of(capture.final)});
     }
+    mark_own_results();
   }
 
   Schedule take() { return std::move(schedule_); }
 
  private:
-  BufferId add_buffer(const Schedule::Buffer& buffer) {
+  BufferId add_buffer(const Schedule::Buffer& buffer, bool is_invariant) {
     schedule_.buffers.push_back(buffer);
+    is_invariant_.push_back(is_invariant);
     return static_cast<BufferId>(schedule_.buffers.size()) - 1;
   }
 
-  void add_input(ValueId value, Home home, size_t index, uint64_t key) {
-    places_[value].buffer = add_buffer({home, graph_->values[value], static_cast<int>(index), key});
+  void add_input(ValueId value, Home home, size_t index, bool is_invariant) {
+    places_[value].buffer =
+        add_buffer({home, graph_->values[value], static_cast<int>(index)}, is_invariant);
+  }
+
+  void mark_own_results() {
+    std::vector<bool> is_taken(schedule_.buffers.size());
+    for (const Schedule::Write& write : schedule_.writes) is_taken[write.final.place.buffer] = true;
+    for (auto& [place, spec, is_own] : schedule_.results) {
+      const Schedule::Buffer& buffer = schedule_.buffers[place.buffer];
+      is_own = buffer.home == Home::result && !is_taken[place.buffer] && place.offset == 0 &&
+               spec == buffer.spec;
+      if (is_own) is_taken[place.buffer] = true;
+    }
   }
 
   Schedule::Exit exit_of(ValueId value) {
@@ -65,36 +76,28 @@ class Lowering {
     return {places_[value], graph_->values[value]};
   }
 
-  uint64_t key_of(Place place) const {
-    return hash_mix(schedule_.buffers[place.buffer].key, place.offset);
-  }
-
-  // A step with a key goes to the prelude.
-  Step& add_step(Step step, std::span<const Spec> outputs, uint64_t key) {
-    const Home home = key != 0 ? Home::prelude : Home::arena;
-    for (const Spec& spec : outputs) {
-      step.outputs.push_back(
-          add_buffer({home, spec, 0, key != 0 ? hash_mix(key, step.outputs.size()) : 0}));
-    }
-    if (step.kernel->workspace_bytes != 0)
-      step.workspace =
-          add_buffer({home, Spec(u8, {step.kernel->workspace_bytes}, schedule_.device)});
-    return (key != 0 ? schedule_.prelude : schedule_.steps).emplace_back(std::move(step));
+  // A step with a recipe goes to the prelude.
+  Step& add_step(Step step, std::span<const Spec> outputs) {
+    const bool is_invariant = step.recipe.has_value();
+    const Home home = is_invariant ? Home::prelude : Home::arena;
+    for (const Spec& spec : outputs) step.outputs.push_back(add_buffer({home, spec}, is_invariant));
+    if (const int64_t bytes = step.kernel->workspace_bytes; bytes != 0)
+      step.workspace = add_buffer({home, Spec(u8, {bytes}, schedule_.device)}, false);
+    return (is_invariant ? schedule_.prelude : schedule_.steps).emplace_back(std::move(step));
   }
 
   Place packed(Place source, const Packing& packing, const std::string& scope) {
     const auto [found, is_new] =
-        packed_.try_emplace(hash_mix(hash_mix(packing.layout, source.buffer), source.offset));
+        packed_.try_emplace(Key(source.buffer, source.offset, packing.layout));
     if (is_new) {
       const Spec spec(u8, {packing.bytes}, schedule_.device);
-      const bool is_invariant = schedule_.buffers[source.buffer].key != 0;
-      found->second =
-          add_step({.kernel = packing.kernel,
-                    .inputs = {source},
-                    .scope = scope,
-                    .work = {2 * packing.bytes, 0}},
-                   {&spec, 1}, is_invariant ? hash_mix(key_of(source), packing.layout) : 0)
-              .outputs[0];
+      Step step{.kernel = packing.kernel,
+                .inputs = {source},
+                .packs = &packing,
+                .scope = scope,
+                .work = {2 * packing.bytes, 0}};
+      if (is_invariant_[source.buffer]) step.recipe = Key(0, packing.layout);
+      found->second = add_step(std::move(step), {&spec, 1}).outputs[0];
     }
     return {found->second};
   }
@@ -103,12 +106,9 @@ class Lowering {
     std::vector<Spec> inputs;
     std::vector<Spec> outputs;
     Step step{.may_fail = node.op->may_fail};
-    auto key = reinterpret_cast<uint64_t>(node.op);
-    for (const int64_t word : node.attrs.words()) key = hash_mix(key, word);
     for (const ValueId input : node.inputs) {
       inputs.push_back(graph_->values[input]);
       step.inputs.push_back(places_[input]);
-      key = hash_mix(hash_mix(key, key_of(places_[input])), inputs.back().hash());
     }
     if (node.op->view != nullptr) {
       const View view = node.op->view(inputs[0], node.attrs);
@@ -129,7 +129,8 @@ class Lowering {
     for (const Kernel::Overwrite pair : step.kernel->may_overwrite) {
       if (can_overwrite(step, pair, inputs, outputs[pair.output])) step.overwrites.push_back(pair);
     }
-    const Step& added = add_step(std::move(step), outputs, node.in_prelude ? key : 0);
+    if (node.in_prelude) step.recipe = recipe_of({*node.op, inputs, node.attrs});
+    const Step& added = add_step(std::move(step), outputs);
     for (size_t i = 0; i < outputs.size(); ++i) places_[node.outputs[i]].buffer = added.outputs[i];
   }
 
@@ -152,8 +153,9 @@ class Lowering {
   const Graph* graph_;
   bool is_planned_;
   Schedule schedule_;
-  std::vector<Place> places_;  // By value.
-  std::unordered_map<uint64_t, BufferId> packed_;
+  std::vector<Place> places_;       // By value.
+  std::vector<bool> is_invariant_;  // By buffer.
+  std::map<Key, BufferId> packed_;
 };
 
 }  // namespace

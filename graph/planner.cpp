@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <set>
 #include <utility>
 
 namespace tandem {
@@ -101,6 +102,10 @@ MemoryPlan place_lowest_first(std::span<const Lifetime> buffers, std::vector<siz
   return plan;
 }
 
+bool is_near_bound(const MemoryPlan& plan, int64_t bound) {
+  return plan.bytes - bound <= bound / 100;
+}
+
 // Largest first is usually at the bound. Where it is not, a search fills from the bottom, longest
 // life first, and each try gives more weight to the buffers that stuck out above the bound.
 MemoryPlan search_for_plan(std::span<const Lifetime> buffers) {
@@ -115,7 +120,7 @@ MemoryPlan search_for_plan(std::span<const Lifetime> buffers) {
   for (const Lifetime& buffer : buffers) weights.push_back(buffer.last - buffer.first + 1);
   std::minstd_rand random;
   const size_t tries = std::min(most_tries, most_pairs / ((buffers.size() * buffers.size()) + 1));
-  for (size_t tried = 0; tried < tries && best.bytes - bound > bound / 100; ++tried) {
+  for (size_t tried = 0; tried < tries && !is_near_bound(best, bound); ++tried) {
     std::ranges::stable_sort(order, {}, [&](size_t index) { return -weights[index]; });
     const MemoryPlan plan = place_lowest_first(buffers, order);
     if (plan.bytes < best.bytes) best = plan;
@@ -127,26 +132,85 @@ MemoryPlan search_for_plan(std::span<const Lifetime> buffers) {
   return best;
 }
 
-// Each buffer in order of first use takes the place of a dead one of its size, or else a new place.
-MemoryPlan place_by_size(std::span<const Lifetime> buffers) {
-  MemoryPlan plan{std::vector<int64_t>(buffers.size())};
-  std::map<int64_t, std::multimap<int, int64_t>> places;  // By size, then by last use.
-  for (const size_t index :
-       sorted_by(buffers, [](const Lifetime& buffer) { return buffer.first; })) {
-    const auto [bytes, first, last] = buffers[index];
-    std::multimap<int, int64_t>& alike = places[bytes];
-    const bool is_free = !alike.empty() && alike.begin()->first < first;
-    plan.offsets[index] = is_free ? alike.extract(alike.begin()).mapped()
-                                  : std::exchange(plan.bytes, plan.bytes + bytes);
-    alike.emplace(last, plan.offsets[index]);
+// The free ranges of an arena that grows at its top.
+class Gaps {
+ public:
+  int64_t top() const { return top_; }
+
+  // From the smallest range that fits.
+  int64_t take(int64_t bytes) {
+    const auto fitting = by_size_.lower_bound({bytes, 0});
+    if (fitting != by_size_.end()) {
+      const auto [size, offset] = *fitting;
+      remove(offset);
+      add(offset + bytes, size - bytes);
+      return offset;
+    }
+    const int64_t offset = remove_ending_at(top_);
+    top_ = offset + bytes;
+    return offset;
   }
+
+  void give(int64_t offset, int64_t bytes) {
+    if (bytes == 0) return;
+    const int64_t end =
+        offset + bytes + (sizes_.contains(offset + bytes) ? remove(offset + bytes) : 0);
+    const int64_t begin = remove_ending_at(offset);
+    add(begin, end - begin);
+  }
+
+ private:
+  void add(int64_t offset, int64_t bytes) {
+    if (bytes == 0) return;
+    sizes_.emplace(offset, bytes);
+    by_size_.emplace(bytes, offset);
+  }
+
+  int64_t remove(int64_t offset) {
+    const int64_t bytes = sizes_.extract(offset).mapped();
+    by_size_.erase({bytes, offset});
+    return bytes;
+  }
+
+  // Gives where the range began, or `end` if there is none.
+  int64_t remove_ending_at(int64_t end) {
+    const auto next = sizes_.lower_bound(end);
+    if (next == sizes_.begin()) return end;
+    const auto [offset, bytes] = *std::prev(next);
+    return offset + bytes == end ? end - remove(offset) : end;
+  }
+
+  std::map<int64_t, int64_t> sizes_;               // By offset.
+  std::set<std::pair<int64_t, int64_t>> by_size_;  // With their offsets.
+  int64_t top_ = 0;
+};
+
+// As an allocator would, step by step. It takes near-linear time, however many are live at once.
+MemoryPlan place_in_time(std::span<const Lifetime> buffers) {
+  MemoryPlan plan{std::vector<int64_t>(buffers.size())};
+  const std::vector<size_t> by_last =
+      sorted_by(buffers, [](const Lifetime& buffer) { return buffer.last; });
+  auto dying = by_last.begin();
+  Gaps gaps;
+  for (const size_t index : sorted_by(
+           buffers, [](const Lifetime& buffer) { return std::pair(buffer.first, -buffer.last); })) {
+    for (; buffers[*dying].last < buffers[index].first; ++dying)
+      gaps.give(plan.offsets[*dying], buffers[*dying].bytes);
+    plan.offsets[index] = gaps.take(buffers[index].bytes);
+  }
+  plan.bytes = gaps.top();
   return plan;
 }
 
-int64_t most_live_at_once(std::span<const Lifetime> buffers) {
-  std::vector<Lifetime> counted(buffers.begin(), buffers.end());
-  for (Lifetime& buffer : counted) buffer.bytes = 1;
-  return memory_bound(counted);
+// The search's time grows with the pairs of buffers that are live together.
+int64_t live_pairs(std::span<const Lifetime> buffers) {
+  std::vector<int> lasts;
+  for (const Lifetime& buffer : buffers) lasts.push_back(buffer.last);
+  std::ranges::sort(lasts);
+  int64_t pairs = std::ssize(buffers) * (std::ssize(buffers) - 1) / 2;
+  for (const Lifetime& buffer : buffers)
+    pairs -= std::ranges::lower_bound(lasts, buffer.first) - lasts.begin();
+  return pairs;
 }
 
 }  // namespace
@@ -164,26 +228,30 @@ int64_t memory_bound(std::span<const Lifetime> buffers) {
   return most;
 }
 
-// The search's time grows with the pairs of buffers that are live together. Where those are many,
-// the small buffers get a part of the arena to themselves, which takes near-linear time.
+// The search gets a budget in proportion to the buffers. Past it, it takes only the largest ones,
+// and the rest get a part of the arena to themselves.
 MemoryPlan plan_memory(std::span<const Lifetime> buffers) {
-  constexpr int64_t most_pairs = 1'000'000;
-  constexpr int64_t small_bytes = 1024;
-  if (most_live_at_once(buffers) * std::ssize(buffers) <= most_pairs)
-    return search_for_plan(buffers);
-  std::vector<Lifetime> large;
-  std::vector<Lifetime> small;
-  for (const Lifetime& buffer : buffers)
-    (buffer.bytes > small_bytes ? large : small).push_back(buffer);
-  const MemoryPlan lower = search_for_plan(large);
-  const MemoryPlan upper = place_by_size(small);
-  MemoryPlan plan{{}, lower.bytes + upper.bytes};
-  auto next_large = lower.offsets.begin();
-  auto next_small = upper.offsets.begin();
-  for (const Lifetime& buffer : buffers)
-    plan.offsets.push_back(buffer.bytes > small_bytes ? *next_large++
-                                                      : lower.bytes + *next_small++);
-  return plan;
+  const int64_t most_pairs = 128 * std::ssize(buffers);
+  if (live_pairs(buffers) <= most_pairs) return search_for_plan(buffers);
+  const MemoryPlan quick = place_in_time(buffers);
+  if (is_near_bound(quick, memory_bound(buffers))) return quick;
+
+  const std::vector<size_t> order =
+      sorted_by(buffers, [](const Lifetime& buffer) { return -buffer.bytes; });
+  std::vector<Lifetime> sorted;
+  sorted.reserve(order.size());
+  for (const size_t index : order) sorted.push_back(buffers[index]);
+  const auto fits_budget = [&](const Lifetime& last) {
+    return live_pairs(std::span<const Lifetime>(sorted.data(), &last + 1)) <= most_pairs;
+  };
+  const auto large =
+      static_cast<size_t>(std::ranges::partition_point(sorted, fits_budget) - sorted.begin());
+  const MemoryPlan lower = search_for_plan(std::span(sorted).first(large));
+  const MemoryPlan upper = place_in_time(std::span(sorted).subspan(large));
+  MemoryPlan plan{std::vector<int64_t>(buffers.size()), lower.bytes + upper.bytes};
+  for (size_t i = 0; i < order.size(); ++i)
+    plan.offsets[order[i]] = i < large ? lower.offsets[i] : lower.bytes + upper.offsets[i - large];
+  return plan.bytes < quick.bytes ? plan : quick;
 }
 
 }  // namespace tandem

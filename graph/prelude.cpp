@@ -1,10 +1,50 @@
 #include "tandem/graph/internal/prelude.h"
 
-#include "tandem/runtime/internal/hash.h"
+#include <map>
+
 #include "tandem/runtime/internal/storage.h"
+#include "tandem/runtime/internal/threads.h"
 #include "tandem/runtime/internal/transfer.h"
 
 namespace tandem::detail {
+
+/// One way to compute a value, shared by all the graphs that have it. `mutex()` guards the fields.
+class Derivation {
+ public:
+  static std::mutex& mutex() { return mutex_across_forks<Derivation>(); }
+
+  static std::shared_ptr<Derivation> of(const Key& key) {
+    const auto fresh = std::make_shared<Derivation>(key);
+    const std::scoped_lock lock(mutex());
+    std::weak_ptr<Derivation>& known = all()[key];
+    if (std::shared_ptr<Derivation> existing = known.lock()) return existing;
+    known = fresh;
+    return fresh;
+  }
+
+  explicit Derivation(Key key) : key_(std::move(key)) {}
+  ~Derivation() {
+    const std::scoped_lock lock(mutex());
+    if (const auto known = all().find(key_); known != all().end() && known->second.expired())
+      all().erase(known);
+  }
+  Derivation(const Derivation&) = delete;
+  Derivation& operator=(const Derivation&) = delete;
+
+  const uint64_t id = fresh_id();  ///< Stands for the key in the keys of what is derived from this.
+  uint64_t version = 0;            ///< Rises when an input's does.
+  std::vector<uint64_t> input_versions;
+  std::weak_ptr<Tensor> value;  ///< Undefined while it is stale.
+
+ private:
+  static std::map<Key, std::weak_ptr<Derivation>>& all() {
+    static auto* const derivations = new std::map<Key, std::weak_ptr<Derivation>>;
+    return *derivations;
+  }
+
+  Key key_;
+};
+
 namespace {
 
 using Home = Schedule::Home;
@@ -15,12 +55,17 @@ void run_step(const Schedule& schedule, const Step& step, std::vector<Tensor>& t
   for (const auto [id, offset] : step.inputs) {
     const Schedule::Buffer& buffer = schedule.buffers[id];
     if (buffer.home == Home::variable)
-      tensors[id] = copy_to(schedule.variables[buffer.index].impl().value, schedule.device);
+      tensors[id] = copy_to(schedule.variables[buffer.index]->value, schedule.device);
     if (buffer.home == Home::constant) tensors[id] = schedule.constants[buffer.index];
-  }
-  pointers.reserve(step.inputs.size() + step.outputs.size());
-  for (const auto [id, offset] : step.inputs)
     pointers.push_back(values_of("trace", tensors[id]) + offset);
+  }
+  if (step.packs != nullptr && schedule.buffers[step.inputs[0].buffer].home != Home::prelude) {
+    const Schedule::Place source = step.inputs[0];
+    run_profiled(step, schedule.device, [&] {
+      tensors[step.outputs[0]] = packed_form(tensors[source.buffer], source.offset, *step.packs);
+    });
+    return;
+  }
   for (const BufferId output : step.outputs) {
     tensors[output] = allocate_tensor(schedule.buffers[output].spec);
     pointers.push_back(tensors[output].impl().data);
@@ -34,68 +79,85 @@ void run_step(const Schedule& schedule, const Step& step, std::vector<Tensor>& t
 
 }  // namespace
 
-Prelude::Prelude(const Schedule& schedule, std::shared_ptr<PreludeStore> store)
-    : schedule_(&schedule), store_(std::move(store)) {
+Prelude::Prelude(const Schedule& schedule) : schedule_(&schedule) {
+  if (schedule.prelude.empty()) return;
+  derivations_.resize(schedule.buffers.size());
+  values_.resize(schedule.buffers.size());
   const std::vector<int> read_by_calls = last_uses(schedule, schedule.steps);
-  const std::vector<int> read_here = last_uses(schedule, schedule.prelude);
-  const std::scoped_lock lock(store_->mutex);
-  std::erase_if(store_->values, [](const auto& entry) { return entry.second.expired(); });
-  for (BufferId id = 0; id < std::ssize(schedule.buffers); ++id) {
-    const Schedule::Buffer& buffer = schedule.buffers[id];
-    if (buffer.home == Home::variable && buffer.key != 0 && read_here[id] >= 0)
+  std::vector<bool> is_source(schedule.variables.size());
+  for (const Step& step : schedule.prelude) {
+    std::vector<Key> inputs;
+    for (const Schedule::Place input : step.inputs) {
+      inputs.push_back(key_of(input));
+      const Schedule::Buffer& buffer = schedule.buffers[input.buffer];
+      if (buffer.home != Home::variable || is_source[buffer.index]) continue;
+      is_source[buffer.index] = true;
       sources_.push_back(schedule.variables[buffer.index]);
-    if (buffer.home != Home::prelude || read_by_calls[id] < 0) continue;
-    std::weak_ptr<PreludeStore::Value>& shared = store_->values[buffer.key];
-    outputs_.push_back(id);
-    values_.push_back(shared.lock());
-    if (!values_.back()) shared = values_.back() = std::make_shared<PreludeStore::Value>();
+    }
+    for (size_t i = 0; i < step.outputs.size(); ++i) {
+      const BufferId id = step.outputs[i];
+      derivations_[id] = Derivation::of(Key(*step.recipe, inputs, i));
+      if (read_by_calls[id] < 0) continue;
+      const std::scoped_lock lock(Derivation::mutex());
+      values_[id] = derivations_[id]->value.lock();
+      if (!values_[id]) derivations_[id]->value = values_[id] = std::make_shared<Tensor>();
+    }
   }
 }
 
-void Prelude::fetch(std::span<Tensor> tensors) const {
-  if (schedule_->prelude.empty()) return;
-  uint64_t versions = 1;  // Versions only rise, so an equal sum means that none has changed.
-  for (const Variable& variable : sources_) versions += variable.version();
-  const std::scoped_lock lock(store_->mutex);
-  if (versions != versions_seen_) recompute();
-  versions_seen_ = versions;
-  for (size_t i = 0; i < values_.size(); ++i) tensors[i] = values_[i]->tensor;
+Key Prelude::key_of(Schedule::Place place) const {
+  const auto& [home, spec, index] = schedule_->buffers[place.buffer];
+  if (home == Home::prelude) return Key(home, derivations_[place.buffer]->id, place.offset);
+  if (home == Home::variable) return Key(home, schedule_->variables[index]->id, place.offset);
+  // Numbers are known by their bits, because every trace makes its own tensors for them.
+  const Tensor& constant = schedule_->constants[index];
+  if (constant.numel() == 1) return Key(home, spec, bits_of(constant));
+  const TensorImpl& memory = buffer_of(constant);
+  return Key(home, memory.id, constant.impl().data - memory.data + place.offset);
 }
 
-std::vector<uint64_t> Prelude::current_stamps() const {
-  std::vector<uint64_t> stamps(schedule_->buffers.size());
+// Drops the shared values whose inputs have changed, and gives the others by buffer.
+std::vector<Tensor> Prelude::current_values() const {
+  std::vector<Tensor> tensors(values_.size());
+  const std::scoped_lock lock(Derivation::mutex());
   for (const Step& step : schedule_->prelude) {
-    uint64_t stamp = 1;
+    std::vector<uint64_t> versions;
     for (const Schedule::Place input : step.inputs) {
       const Schedule::Buffer& buffer = schedule_->buffers[input.buffer];
-      stamp = hash_mix(stamp, buffer.home == Home::variable
-                                  ? schedule_->variables[buffer.index].version()
-                                  : stamps[input.buffer]);
+      if (buffer.home == Home::prelude) versions.push_back(derivations_[input.buffer]->version);
+      if (buffer.home == Home::variable)
+        versions.push_back(schedule_->variables[buffer.index]->version);
     }
-    for (const BufferId output : step.outputs) stamps[output] = stamp;
+    for (const BufferId id : step.outputs) {
+      Derivation& derivation = *derivations_[id];
+      const std::shared_ptr<Tensor> value = derivation.value.lock();
+      if (derivation.input_versions != versions) {
+        derivation.input_versions = versions;
+        ++derivation.version;
+        if (value) *value = {};
+      }
+      if (value) tensors[id] = *value;
+    }
   }
-  return stamps;
+  return tensors;
 }
 
-// Runs only the steps behind stale values, and any that may fail.
-void Prelude::recompute() const {
+// Runs only the steps behind missing values, and any that may fail.
+void Prelude::recompute(uint64_t versions) const {
+  const std::scoped_lock one_at_a_time(recomputing_);
+  if (versions_seen_ == versions) return;
   const std::vector<Step>& steps = schedule_->prelude;
-  const std::vector<uint64_t> stamps = current_stamps();
-  const auto is_stale = [&](size_t i) {
-    return !values_[i]->tensor.defined() || values_[i]->stamp != stamps[outputs_[i]];
-  };
-  std::vector<int> readers(stamps.size());
-  for (size_t i = 0; i < values_.size(); ++i) readers[outputs_[i]] = is_stale(i) ? 1 : 0;
+  std::vector<Tensor> tensors = current_values();
+  std::vector<int> readers(values_.size());
+  for (size_t id = 0; id < values_.size(); ++id) readers[id] = values_[id] ? 1 : 0;
+  const auto is_missing = [&](BufferId id) { return readers[id] != 0 && !tensors[id].defined(); };
   std::vector<bool> runs(steps.size());
   for (size_t index = steps.size(); index-- > 0;) {
-    runs[index] =
-        steps[index].may_fail ||
-        std::ranges::any_of(steps[index].outputs, [&](BufferId id) { return readers[id] != 0; });
+    runs[index] = steps[index].may_fail || std::ranges::any_of(steps[index].outputs, is_missing);
     if (!runs[index]) continue;
     for (const Schedule::Place input : steps[index].inputs) ++readers[input.buffer];
   }
 
-  std::vector<Tensor> tensors(stamps.size());
   for (size_t index = 0; index < steps.size(); ++index) {
     if (!runs[index]) continue;
     run_step(*schedule_, steps[index], tensors);
@@ -103,9 +165,11 @@ void Prelude::recompute() const {
       if (--readers[input.buffer] == 0) tensors[input.buffer] = {};
     }
   }
-  for (size_t i = 0; i < values_.size(); ++i) {
-    if (is_stale(i)) *values_[i] = {std::move(tensors[outputs_[i]]), stamps[outputs_[i]]};
+  const std::scoped_lock lock(Derivation::mutex());
+  for (size_t id = 0; id < values_.size(); ++id) {
+    if (values_[id] && !values_[id]->defined()) *values_[id] = std::move(tensors[id]);
   }
+  versions_seen_ = versions;
 }
 
 }  // namespace tandem::detail

@@ -24,19 +24,23 @@ Mode overridden(Mode asked) {
   fail("trace: TANDEM_MODE is '{}'; use eager, async, replay or graph, or unset it", name);
 }
 
-int listening_tapes() {
-  int tapes = 0;
-  for_each_recorder([&](const Recorder&) { ++tapes; });
-  return tapes;
+CallKey key_of(FlatFunction function, const Flat& arguments) {
+  return {arguments, reinterpret_cast<const void*>(function.call), is_recording()};
 }
 
-CallKey key_of(FlatFunction function, const Flat& arguments, int tapes) {
-  return {arguments, reinterpret_cast<const void*>(function.call), tapes != 0};
+// A graph's gradient is one tape entry, which cannot be differentiated again.
+const char* reason_to_show_ops() {
+  if (context.checks_nans) return "it is under a NanCheck";
+  if (!is_recording()) return nullptr;
+  if (context.newest_recorder->is_persistent) return "it is under a persistent tape";
+  int tapes = 0;
+  for_each_recorder([&](const Recorder&) { ++tapes; });
+  return tapes > 1 ? "it is under nested tapes" : nullptr;
 }
 
 }  // namespace
 
-class TraceCache {
+class TraceCache final : public Dependent, public std::enable_shared_from_this<TraceCache> {
  public:
   TraceCache(Mode asked, TraceOptions options)
       : mode(overridden(asked)),
@@ -51,24 +55,24 @@ class TraceCache {
       const AsyncScope queued;
       return function(std::move(arguments));
     }
-    const int tapes = listening_tapes();
-    // Inside another trace this inlines the function. Nested tapes and a NanCheck need its ops.
-    if (mode == Mode::eager || context.tracer != nullptr || tapes > 1 || context.checks_nans)
-      return function(std::move(arguments));
+    // Inside another trace this inlines the function.
+    if (mode == Mode::eager || context.tracer != nullptr) return function(std::move(arguments));
+    if (const char* reason = reason_to_show_ops())
+      return call_op_by_op(function, std::move(arguments), reason);
 
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<const CompiledTrace> trace =
-        find_or_add(key_of(function, arguments, tapes), function, false);
-    if (!trace->writes_variables()) lock.unlock();
-    return trace->must_run_op_by_op() ? function(std::move(arguments)) : trace->run(arguments);
+    const Trace trace = find_or_add(key_of(function, arguments), function, false);
+    std::unique_lock one_writer(writing_, std::defer_lock);
+    if (trace->writes_variables()) one_writer.lock();
+    if (const char* reason = trace->op_by_op_reason())
+      return call_op_by_op(function, std::move(arguments), reason);
+    return trace->run(arguments);
   }
 
   void prepare(FlatFunction function, const Flat& arguments) {
     if (!is_traced(mode)) return;
     if (is_tracing())
       fail("prepare: inside a trace, a traced function is inlined; prepare the outer one");
-    const std::scoped_lock lock(mutex_);
-    find_or_add(key_of(function, arguments, listening_tapes()), function, true)->is_prepared = true;
+    find_or_add(key_of(function, arguments), function, true);
   }
 
   TraceStats stats() {
@@ -78,54 +82,96 @@ class TraceCache {
     return stats_;
   }
 
+  void forget_variable(uint64_t id) override {
+    std::vector<Trace> useless;
+    const std::scoped_lock lock(mutex_);
+    for (Trace& trace : traces_) {
+      if (trace->borrowed().contains(id)) useless.push_back(std::move(trace));
+    }
+    std::erase(traces_, nullptr);
+  }
+
   const Mode mode;
 
  private:
+  using Trace = std::shared_ptr<CompiledTrace>;
   static constexpr int64_t traces_before_warning = 10;
 
-  const std::shared_ptr<CompiledTrace>& find_or_add(const CallKey& key, FlatFunction function,
-                                                    bool is_preparing) {
-    const auto found =
-        std::ranges::find_if(traces_, [&](const auto& trace) { return trace->matches(key); });
-    if (found == traces_.end()) {
-      add(key, function, is_preparing);
-      return traces_.front();
+  Flat call_op_by_op(FlatFunction function, Flat&& arguments, const char* reason) {
+    {
+      const std::scoped_lock lock(mutex_);
+      ++stats_.op_by_op_calls;
+      stats_.last_op_by_op_reason = reason;
     }
+    return function(std::move(arguments));
+  }
+
+  Trace find(const CallKey& key, bool is_preparing) {
+    const std::scoped_lock lock(mutex_);
+    const auto found =
+        std::ranges::find_if(traces_, [&](const Trace& trace) { return trace->matches(key); });
+    if (found == traces_.end()) return nullptr;
+    if (is_preparing) (*found)->is_prepared = true;
     stats_.hits += is_preparing ? 0 : 1;
     if (found != traces_.begin()) std::rotate(traces_.begin(), found, found + 1);
-    if (checks_traces_) check(*traces_.front(), key, function);
     return traces_.front();
   }
 
-  void add(const CallKey& key, FlatFunction function, bool is_preparing) {
-    const std::string reason = traces_.empty() ? "" : traces_.front()->difference(key);
+  Trace find_or_add(const CallKey& key, FlatFunction function, bool is_preparing) {
+    Trace trace = find(key, is_preparing);
+    if (trace && !checks_traces_) return trace;
+    const std::scoped_lock lock(tracing_);
+    if (!trace) trace = find(key, is_preparing);  // Another thread may have just compiled it.
+    if (!trace) return add(key, function, is_preparing);
+    if (checks_traces_) check(*trace, key, function);
+    return trace;
+  }
+
+  std::string reason_to_trace(const CallKey& key) {
+    const std::scoped_lock lock(mutex_);
+    if (!traces_.empty()) return traces_.front()->difference(key);
+    return stats_.traces == 0 ? "" : "a Variable that it was traced for is gone";
+  }
+
+  Trace add(const CallKey& key, FlatFunction function, bool is_preparing) {
+    const std::string reason = reason_to_trace(key);
     if (options_.only_prepared && !is_preparing) {
       fail(
           "trace: this signature was not prepared{}{}; call prepare for it, or turn only_prepared "
           "off",
           reason.empty() ? "" : ": ", reason);
     }
-    auto trace =
-        std::make_shared<CompiledTrace>(key, TracedCall(function, key.arguments, key.is_taped),
-                                        options_, preludes_, checks_traces_);
-    const auto is_evictable = [](const auto& cached) { return !cached->is_prepared; };
-    if (!is_preparing &&
-        std::cmp_greater_equal(std::ranges::count_if(traces_, is_evictable), options_.max_traces)) {
-      traces_.erase(std::find_if(traces_.rbegin(), traces_.rend(), is_evictable).base() - 1);
-    }
-    traces_.insert(traces_.begin(), std::move(trace));
-    ++stats_.traces;
-    if (is_preparing) return;
-    stats_.last_retrace_reason = reason;
-    if (++unasked_traces_ == traces_before_warning) {
-      warn(fmt::format("trace: a function has been traced {} times, last because {}", stats_.traces,
+    const Trace trace = std::make_shared<CompiledTrace>(key, function, options_, checks_traces_);
+    trace->is_prepared = is_preparing;
+    for (const auto& [id, variable] : trace->borrowed()) variable->add_dependent(weak_from_this());
+    const int64_t traces = keep(trace, reason);
+    if (!is_preparing && ++unasked_traces_ == traces_before_warning) {
+      warn(fmt::format("trace: a function has been traced {} times, last because {}", traces,
                        reason));
     }
+    return trace;
+  }
+
+  // Gives the count of traces so far.
+  int64_t keep(const Trace& trace, const std::string& reason) {
+    Trace evicted;
+    const std::scoped_lock lock(mutex_);
+    const auto is_evictable = [](const Trace& cached) { return !cached->is_prepared; };
+    if (!trace->is_prepared) {
+      stats_.last_retrace_reason = reason;
+      if (std::cmp_equal(std::ranges::count_if(traces_, is_evictable), options_.max_traces)) {
+        evicted = std::move(*std::find_if(traces_.rbegin(), traces_.rend(), is_evictable));
+        std::erase(traces_, nullptr);
+      }
+    }
+    traces_.insert(traces_.begin(), trace);
+    return ++stats_.traces;
   }
 
   static void check(const CompiledTrace& trace, const CallKey& key, FlatFunction function) {
+    std::vector<Variable> variables;
     const std::string change =
-        trace.call().change_in(TracedCall(function, key.arguments, key.is_taped));
+        trace.call().change_in(TracedCall(function, key.arguments, key.is_taped, variables));
     if (!change.empty()) {
       fail(
           "trace: a captured value has changed since the function was traced: {}; pass it as an "
@@ -136,11 +182,15 @@ class TraceCache {
 
   TraceOptions options_;
   bool checks_traces_;
-  std::recursive_mutex mutex_;  // The function, on_pass and the warning handler may ask for stats.
-  std::vector<std::shared_ptr<CompiledTrace>> traces_;  // The most recently used first.
-  std::shared_ptr<PreludeStore> preludes_ = std::make_shared<PreludeStore>();
-  TraceStats stats_;
+  // One trace is made at a time, and one call writes Variables. Neither stops a call from finding
+  // its trace. The function, on_pass and the warning handler may call back.
+  std::recursive_mutex tracing_, writing_;
   int64_t unasked_traces_ = 0;
+
+  // Guards the rest, briefly. No trace is freed under it, since that may end a Variable.
+  std::mutex mutex_;
+  std::vector<Trace> traces_;  // The most recently used first.
+  TraceStats stats_;
 };
 
 Tensor stand_in(const Spec& spec) { return make_placeholder(Storage::shapes_only, spec); }

@@ -18,6 +18,9 @@ struct TraceStats {
   int64_t cached = 0;
   std::string last_retrace_reason;
   PlanStats plan;  ///< Of the most recently used trace.
+  /// In the traced modes, the calls that could not use a graph.
+  int64_t op_by_op_calls = 0;
+  std::string last_op_by_op_reason;
 };
 
 }  // namespace tandem

@@ -5,6 +5,7 @@
 #include "tandem/autodiff/internal/recording.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/storage.h"
 
 namespace tandem::detail {
 namespace {
@@ -24,72 +25,152 @@ bool is_same_capture(const Graph::Capture& a, const Graph::Capture& b) {
 
 }  // namespace
 
-TracedCall::TracedCall(FlatFunction function, const Flat& arguments, bool is_taped) {
+TracedCall::TracedCall(FlatFunction function, const Flat& arguments, bool is_taped,
+                       std::vector<Variable>& variables) {
   for (const Tensor& argument : arguments.tensors)
     is_tracked.push_back(detail::is_tracked(argument.impl().id));
   GraphTracer tracer(graph);
   tracer.arguments = arguments.tensors;
-  std::optional<Tape> tape;
-  if (is_taped) tape.emplace();
+  std::optional<Recording> tape;
+  if (is_taped) tape.emplace(false);
   Flat placeholders = arguments;
   for (size_t i = 0; i < arguments.tensors.size(); ++i) {
     graph.arguments.push_back(graph.add_value(arguments.tensors[i].spec()));
-    placeholders.tensors[i] = tracer.tensor_of(graph.arguments[i]);
-    if (tape && is_tracked[i]) tape->watch(placeholders.tensors[i]);
+    Tensor& placeholder = placeholders.tensors[i] = tracer.tensor_of(graph.arguments[i]);
+    // So a tape inside sees where one tensor is passed twice, or also captured.
+    placeholder.impl().id = arguments.tensors[i].impl().id;
+    if (!tape || !is_tracked[i] || tape->slot_of(placeholder.impl().id) != untracked) continue;
+    tape->watch(placeholder);
+    taped_arguments.push_back(i);
   }
 
-  result_structure = function(placeholders);
+  const Flat results = function(placeholders);
 
-  for (const Tensor& result : result_structure.tensors)
-    graph.results.push_back(tracer.value_of(result));
+  for (const Tensor& result : results.tensors) graph.results.push_back(tracer.value_of(result));
   result_count = graph.results.size();
-  has_backward = tape && trace_backward(tracer, *tape, placeholders);
-  if (tape && !has_backward) graph = backward = {};
-  result_structure.tensors.clear();
+  result_items = results.items;
+  for (const Variable& variable : results.variables) result_variables.push_back(&variable.impl());
+  find_aliases(tracer, placeholders.tensors, results.tensors);
+  if (tape) {
+    choose_taped(*tape, results.tensors);
+    trace_backward(tracer, *tape, placeholders.tensors, results.tensors);
+  }
+  variables.assign(results.variables.begin(), results.variables.end());
+  for (const Graph::Capture& capture : graph.variables) variables.push_back(capture.variable);
+  if (!op_by_op_reason.empty()) graph = backward = {};
+
   arguments_read = std::move(tracer.arguments_read);
-  switches_read = std::move(tracer.switches_read);
-  switches_written = std::move(tracer.switches_written);
+  switches_read.assign(tracer.switches_read.begin(), tracer.switches_read.end());
+  switches_written.assign(tracer.switches_written.begin(), tracer.switches_written.end());
   captured_tensors = std::move(tracer.captured_tensors);
+  std::ranges::sort(captured_tensors);
+  captured_tensors.erase(std::ranges::unique(captured_tensors).begin(), captured_tensors.end());
+  if (tracer.is_watched) sharing_ = sharing_among(arguments);
+}
+
+// For each argument, the first one that it is; or below 0, the captured tensor.
+PoolVector<ptrdiff_t> TracedCall::sharing_among(const Flat& arguments) const {
+  PoolVector<std::pair<uint64_t, ptrdiff_t>> by_id;
+  by_id.reserve(arguments.tensors.size());
+  for (const Tensor& argument : arguments.tensors)
+    by_id.emplace_back(argument.impl().id, std::ssize(by_id));
+  std::ranges::sort(by_id);
+  PoolVector<ptrdiff_t> sharing(by_id.size());
+  for (size_t i = 0; i < by_id.size(); ++i) {
+    const auto [id, position] = by_id[i];
+    if (const auto captured = std::ranges::equal_range(captured_tensors, id); !captured.empty()) {
+      sharing[position] = captured.begin() - captured_tensors.end();
+    } else {
+      sharing[position] =
+          i > 0 && by_id[i - 1].first == id ? sharing[by_id[i - 1].second] : position;
+    }
+  }
+  return sharing;
+}
+
+void TracedCall::find_aliases(const GraphTracer& tracer, TensorSpan placeholders,
+                              TensorSpan results) {
+  std::unordered_map<const TensorImpl*, std::pair<Alias::Of, size_t>> known;
+  for (size_t i = 0; i < placeholders.size(); ++i)
+    known.try_emplace(&placeholders[i].impl(), Alias::Of::argument, i);
+  for (const auto& [i, values] : tracer.arguments_read)
+    known.try_emplace(&values.impl(), Alias::Of::argument, i);
+  for (size_t i = 0; i < results.size(); ++i) {
+    const auto [found, is_new] =
+        known.try_emplace(&results[i].impl(), Alias::Of::earlier_result, i);
+    if (!is_new) {
+      aliases.push_back({i, found->second.first, found->second.second});
+    } else if (tracer.is_capture(results[i]) &&
+               buffer_of(results[i]).storage != Storage::borrowed) {
+      aliases.push_back({i, Alias::Of::capture, 0, results[i]});
+    }
+  }
+}
+
+void TracedCall::choose_taped(const Recording& tape, TensorSpan results) {
+  std::unordered_map<Slot, VariableState*> variables;
+  for (const Variable& variable : tape.variables) {
+    trainable.push_back(&variable.impl());
+    variables.emplace(tape.slot_of(variable.id()), trainable.back());
+  }
+  auto alias = aliases.begin();
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Slot slot = tape.slot_of(results[i].impl().id);
+    if (alias != aliases.end() && alias->result == i) {
+      ++alias;
+    } else if (variables.contains(slot)) {
+      taped_reads.emplace_back(i, variables[slot]);
+    } else if (slot != untracked) {
+      taped_results.push_back(i);
+    }
+  }
 }
 
 // Traces the gradient onto the end of `graph`, then cuts it off as a graph of its own.
-bool TracedCall::trace_backward(GraphTracer& tracer, Tape& tape, const Flat& placeholders) {
-  const auto forward_nodes = std::ssize(graph.nodes);
-  trainable = tape.watched_variables();
-  std::vector<GradientSource> sources(trainable.begin(), trainable.end());
-  for (size_t i = 0; i < is_tracked.size(); ++i) {
-    if (is_tracked[i]) sources.emplace_back(placeholders.tensors[i]);
-  }
-  std::vector<ValueId> upstream_values;
+void TracedCall::trace_backward(GraphTracer& tracer, Recording& tape, TensorSpan placeholders,
+                                TensorSpan results) {
+  const size_t forward_nodes = graph.nodes.size();
+  std::vector<GradientSource> sources(tape.variables.begin(), tape.variables.end());
+  for (const size_t i : taped_arguments) sources.emplace_back(placeholders[i]);
+  TensorList targets;
   TensorList upstreams;
-  for (const Tensor& result : result_structure.tensors) {
-    upstream_values.push_back(graph.add_value(result.spec().dense()));
+  std::vector<ValueId> upstream_values;
+  for (const size_t i : taped_results) {
+    sources.emplace_back(results[i]);
+    targets.push_back(results[i]);
+    upstream_values.push_back(graph.add_value(results[i].spec().dense()));
     upstreams.push_back(tracer.tensor_of(upstream_values.back()));
   }
   const std::vector<Graph::Capture> captures = graph.variables;
   try {
-    for (const Tensor& gradient : tape.vjp(result_structure.tensors, upstreams, sources))
-      backward.results.push_back(tracer.value_of(gradient));
-  } catch (const OutOfMemory&) {
-    throw;
-  } catch (const Error&) {
-    return false;  // Op by op, it throws only if that gradient is asked for.
+    for (const Tensor& gradient : tape.gradients(targets, upstreams, sources))
+      backward.results.push_back(gradient.defined() ? tracer.value_of(gradient) : no_gradient);
+  } catch (const NeedsEager& error) {
+    // Op by op, it throws only if that gradient is asked for, or not at all.
+    op_by_op_reason = fmt::format("its gradient cannot be traced: {}", error.what());
+    return;
   }
   for (size_t i = 0; i < graph.variables.size(); ++i) {
     if (graph.variables[i].final !=
-        (i < captures.size() ? captures[i].final : graph.variables[i].initial))
-      return false;
+        (i < captures.size() ? captures[i].final : graph.variables[i].initial)) {
+      op_by_op_reason = "its gradient writes a Variable";
+      return;
+    }
   }
+  cut_off_backward(forward_nodes, upstream_values);
+}
 
+void TracedCall::cut_off_backward(size_t forward_nodes, const std::vector<ValueId>& upstreams) {
   backward.values = graph.values;
   backward.constants = graph.constants;
-  backward.nodes.assign(graph.nodes.begin() + forward_nodes, graph.nodes.end());
+  backward.nodes.assign(graph.nodes.begin() + static_cast<ptrdiff_t>(forward_nodes),
+                        graph.nodes.end());
   graph.nodes.resize(forward_nodes);
   std::vector<bool> is_available(graph.values.size());
   for (const auto& constant : backward.constants) is_available[constant.value] = true;
-  for (const ValueId upstream : upstream_values) is_available[upstream] = true;
+  for (const ValueId upstream : upstreams) is_available[upstream] = true;
   const auto require = [&](ValueId value) {
-    if (is_available[value]) return;
+    if (value == no_gradient || is_available[value]) return;
     is_available[value] = true;
     graph.results.push_back(value);
     backward.arguments.push_back(value);
@@ -99,9 +180,7 @@ bool TracedCall::trace_backward(GraphTracer& tracer, Tape& tape, const Flat& pla
     for (const ValueId output : node.outputs) is_available[output] = true;
   }
   std::ranges::for_each(backward.results, require);
-  backward.arguments.insert(backward.arguments.end(), upstream_values.begin(),
-                            upstream_values.end());
-  return true;
+  backward.arguments.insert(backward.arguments.end(), upstreams.begin(), upstreams.end());
 }
 
 bool TracedCall::has_values_read(const Flat& arguments) const {
@@ -127,13 +206,12 @@ std::string TracedCall::change_in(const TracedCall& later) const {
         before->results != now->results)
       return "it runs other ops, or gives them other operands";
   }
-  return result_structure.items == later.result_structure.items
-             ? ""
-             : "it returns other numbers or lists";
+  return result_items == later.result_items ? "" : "it returns other numbers or lists";
 }
 
 Graph trace_graph(FlatFunction function, const Flat& arguments) {
-  return TracedCall(function, arguments, false).graph;
+  std::vector<Variable> variables;
+  return TracedCall(function, arguments, false, variables).graph;
 }
 
 }  // namespace tandem::detail

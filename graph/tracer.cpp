@@ -10,6 +10,13 @@
 namespace tandem::detail {
 namespace {
 
+// Which value it stands for is apart from its id, which says what it is to a tape.
+struct TracedImpl : TensorImpl {
+  uint64_t tracer;
+  ValueId value;
+};
+static_assert(sizeof(TracedImpl) <= header_bytes && std::is_trivially_destructible_v<TracedImpl>);
+
 bool stands_for_a_value(const Tensor& tensor) { return tensor.impl().storage == Storage::traced; }
 
 // A constant must not change, and borrowed memory may. The copy keeps the strides.
@@ -19,34 +26,29 @@ Tensor owned_copy(const Tensor& borrowed) {
   return make_view(apply(ops::copy, {make_view(borrowed, memory, 0)}, {0}), borrowed.spec(), 0);
 }
 
-bool* find_value(SwitchValues& values, const Switch& flag) {
-  const auto found = std::ranges::find(values, flag, &SwitchValues::value_type::first);
-  return found == values.end() ? nullptr : &found->second;
-}
-
 }  // namespace
 
 Tensor GraphTracer::tensor_of(ValueId value) {
-  Tensor tensor = make_placeholder(Storage::traced, graph_->values[value]);
-  values_.emplace(tensor.impl().id, value);
-  return tensor;
+  return Tensor(new (pool_allocate(header_bytes)) TracedImpl{
+      {Storage::traced, fresh_id(), nullptr, graph_->values[value]}, id_, value});
 }
 
 ValueId GraphTracer::value_of(const Tensor& tensor) {
-  if (const auto known = values_.find(tensor.impl().id); known != values_.end())
-    return known->second;
   if (stands_for_a_value(tensor)) {
+    const auto& traced = static_cast<const TracedImpl&>(tensor.impl());
+    if (traced.tracer == id_) return traced.value;
     fail(
         "trace: {} belongs to a trace that has ended; return it from that function, or assign it "
         "to a Variable",
         tensor.spec());
   }
+  if (const auto known = constants_.find(tensor.impl().id); known != constants_.end())
+    return known->second;
   note_capture(tensor);
   values_of("trace", tensor);
-  if (tensor.numel() != 1) return values_[tensor.impl().id] = add_constant(tensor);
+  if (tensor.numel() != 1) return constants_[tensor.impl().id] = add_constant(tensor);
   // Each C++ number is a new tensor, so these are known by their bits.
-
-  const auto [number, is_new] = numbers_.try_emplace({tensor.spec().hash(), bits_of(tensor)});
+  const auto [number, is_new] = numbers_.try_emplace(Key(tensor.spec(), bits_of(tensor)));
   if (is_new) number->second = add_constant(tensor);
   return number->second;
 }
@@ -58,9 +60,20 @@ ValueId GraphTracer::add_constant(const Tensor& tensor) {
   return graph_->constants.back().value;
 }
 
-void GraphTracer::note_capture(const Tensor& tensor) {
+bool GraphTracer::is_capture(const Tensor& tensor) const {
   const uint64_t id = tensor.impl().id;
-  if (id < first_id_ || id >= context.next_id) captured_tensors.push_back(id);
+  const auto is_this = [&](const auto& read) { return &read.second.impl() == &tensor.impl(); };
+  return !stands_for_a_value(tensor) && (id < id_ || id >= context.next_id) &&
+         std::ranges::none_of(arguments_read, is_this);
+}
+
+void GraphTracer::note_capture(const Tensor& tensor) {
+  if (is_capture(tensor)) captured_tensors.push_back(tensor.impl().id);
+}
+
+void GraphTracer::on_watch(const Tensor& tensor) {
+  is_watched = true;
+  note_capture(tensor);
 }
 
 void GraphTracer::apply(const Op& op, Inputs inputs, const Attrs& attrs,
@@ -104,7 +117,13 @@ Tensor GraphTracer::specialize(const Tensor& argument) {
         argument.spec());
   }
   values_of("specialize", arguments[position]);
-  return arguments_read.try_emplace(position, owned_copy(arguments[position])).first->second;
+  const Tensor& values =
+      arguments_read.try_emplace(position, owned_copy(arguments[position])).first->second;
+  // To a tape it is still `argument`, as it is in eager mode.
+  const bool is_itself = argument.impl().id == arguments[position].impl().id;
+  Tensor same = is_itself ? values : make_view(values, values.spec(), 0);
+  same.impl().id = argument.impl().id;
+  return same;
 }
 
 Graph::Capture& GraphTracer::capture_of(const Variable& variable) {
@@ -123,17 +142,11 @@ void GraphTracer::write(const Variable& variable, const Tensor& value) {
 }
 
 bool GraphTracer::read(const Switch& flag) {
-  if (const bool* written = find_value(switches_written, flag)) return *written;
-  if (const bool* known = find_value(switches_read, flag)) return *known;
-  return switches_read.emplace_back(flag, flag.peek()).second;
+  if (const auto written = switches_written.find(flag); written != switches_written.end())
+    return written->second;
+  return switches_read.try_emplace(flag, flag.peek()).first->second;
 }
 
-void GraphTracer::write(const Switch& flag, bool value) {
-  if (bool* written = find_value(switches_written, flag)) {
-    *written = value;
-  } else {
-    switches_written.emplace_back(flag, value);
-  }
-}
+void GraphTracer::write(const Switch& flag, bool value) { switches_written[flag] = value; }
 
 }  // namespace tandem::detail

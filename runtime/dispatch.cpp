@@ -132,7 +132,7 @@ void execute_in_place(const Op& op, Inputs inputs, const Attrs& attrs) {
   const Kernel& kernel = *KernelCache::find(op, inputs, attrs).kernel;
   const auto run = [&] {
     run_kernel(op.name, kernel, inputs, {&*inputs[0], 1});
-    mark_overwritten(*inputs[0]);
+    drop_packed_forms(buffer_of(*inputs[0]));
   };
   if (profiler == nullptr) {
     run();

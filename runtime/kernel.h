@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "tandem/runtime/attrs.h"
+#include "tandem/runtime/key.h"
 #include "tandem/runtime/settings.h"
 #include "tandem/runtime/spec.h"
 
@@ -41,7 +42,7 @@ struct Buffers {
 struct Packing {
   int input;
   int64_t bytes;
-  uint64_t layout;  ///< Equal for packings that give the same bytes from the same pointer.
+  Key layout;  ///< Equal for packings that give the same bytes from the same pointer.
   std::shared_ptr<const Kernel> kernel;
 };
 

@@ -37,12 +37,10 @@ const PreparedCall& KernelCache::insert(uint64_t hash, const Op& op, Inputs inpu
   KernelCache& cache = *context.kernels;
   size_t slot = hash % slot_count;
   while (cache.slots_[slot]) slot = (slot + 1) % slot_count;
-  std::vector<uint64_t> hashes(specs.size());
-  std::ranges::transform(specs, hashes.begin(), &Spec::hash);
   const bool is_plain = outputs.size() == 1 && !kernel->packing && kernel->workspace_bytes == 0;
   cache.slots_[slot] = std::make_unique<PreparedCall>(
       PreparedCall{hash, &op, context.settings, std::move(kernel), is_plain,
-                   inline_bytes(outputs[0]), outputs[0], outputs, std::move(hashes), attrs});
+                   inline_bytes(outputs[0]), outputs[0], outputs, specs.size(), specs, attrs});
   ++cache.entries_;
   return *cache.slots_[slot];
 }

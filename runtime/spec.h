@@ -46,8 +46,11 @@ class Spec {
   Spec on(Device device) const { return {dtype_, shape_, strides_, device}; }
 
   friend bool operator==(const Spec& a, const Spec& b) {
-    return a.hash_ == b.hash_ && a.dtype_ == b.dtype_ && a.device_ == b.device_ &&
-           a.shape_ == b.shape_ && a.strides_ == b.strides_;
+    if (a.dtype_ != b.dtype_ || a.device_ != b.device_ || a.rank() != b.rank()) return false;
+    for (int axis = 0; axis < a.rank(); ++axis) {
+      if (a.shape_[axis] != b.shape_[axis] || a.strides_[axis] != b.strides_[axis]) return false;
+    }
+    return true;
   }
 
  private:

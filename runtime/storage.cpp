@@ -4,14 +4,17 @@
 
 #include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/format.h"
-#include "tandem/runtime/internal/hash.h"
 
 namespace tandem::detail {
 
 /// The few most recent forms: a weight needs one for the forward pass and one for the backward.
 struct PackedForms {
-  std::array<uint64_t, 4> keys{};
-  std::array<Tensor, 4> forms;
+  struct Form {
+    Key layout;
+    int64_t offset;
+    Tensor tensor;
+  };
+  std::array<std::optional<Form>, 4> forms;
   size_t added = 0;
 };
 
@@ -35,22 +38,20 @@ class PackedLock {
   std::atomic_flag* flag_;
 };
 
-Tensor find_packed_form(TensorImpl& buffer, uint64_t key) {
+Tensor find_packed_form(TensorImpl& buffer, const Key& layout, int64_t offset) {
   const PackedLock lock(buffer);
   if (buffer.packed == nullptr) return {};
-  for (size_t i = 0; i < buffer.packed->keys.size(); ++i) {
-    if (buffer.packed->keys[i] == key) return buffer.packed->forms[i];
+  for (const std::optional<PackedForms::Form>& form : buffer.packed->forms) {
+    if (form && form->offset == offset && form->layout == layout) return form->tensor;
   }
   return {};
 }
 
-void keep_packed_form(TensorImpl& buffer, uint64_t key, const Tensor& form) {
+void keep_packed_form(TensorImpl& buffer, PackedForms::Form form) {
   const PackedLock lock(buffer);
   if (buffer.packed == nullptr)
     buffer.packed = new (pool_allocate(sizeof(PackedForms))) PackedForms;
-  const size_t slot = buffer.packed->added++ % buffer.packed->keys.size();
-  buffer.packed->keys[slot] = key;
-  buffer.packed->forms[slot] = form;
+  buffer.packed->forms[buffer.packed->added++ % buffer.packed->forms.size()] = std::move(form);
 }
 
 }  // namespace
@@ -135,7 +136,7 @@ void throw_no_values(const char* reader, const Tensor& tensor) {
          reader, tensor.spec());
   }
   if (context.tracer != nullptr) {
-    fail(
+    fail<NeedsEager>(
         "{}: a traced {} has no values to read on the host; choose with td::where, or return it "
         "and read it after the call",
         reader, tensor.spec());
@@ -160,16 +161,11 @@ bool is_sole_owner(const Tensor& tensor) {
          tensor.impl().references.load(std::memory_order_acquire) == 1;
 }
 
-void mark_overwritten(const Tensor& tensor) {
-  drop_packed_forms(buffer_of(tensor));
-  tensor.impl().id = fresh_id();
-}
-
 Tensor packed_form(const Tensor& source, int64_t byte_offset, const Packing& packing) {
   TensorImpl& buffer = buffer_of(source);
   const void* input = source.impl().data + byte_offset;
-  const uint64_t key = hash_mix(packing.layout, source.impl().data + byte_offset - buffer.data);
-  Tensor form = find_packed_form(buffer, key);
+  const int64_t offset = source.impl().data + byte_offset - buffer.data;
+  Tensor form = find_packed_form(buffer, packing.layout, offset);
   if (form.defined()) return form;
 
   form = allocate_tensor(Spec(u8, {packing.bytes}, source.device()));
@@ -177,7 +173,7 @@ Tensor packed_form(const Tensor& source, int64_t byte_offset, const Packing& pac
   const Workspace workspace(packing.kernel->workspace_bytes, source.device());
   packing.kernel->run({&input, &output, workspace.data()});
   ++context.counts.kernels;
-  if (buffer.storage == Storage::owned) keep_packed_form(buffer, key, form);
+  if (buffer.storage == Storage::owned) keep_packed_form(buffer, {packing.layout, offset, form});
   return form;
 }
 

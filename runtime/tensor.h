@@ -40,7 +40,9 @@ struct TensorImpl {
   std::atomic<Status> status = Status::ready;
   Storage storage;
   std::atomic_flag packed_lock;
-  uint64_t id;  ///< Never reused. Tapes and tracers know a tensor by it.
+  /// What tapes know the tensor by. Copies of a handle share it, and nothing else does: each result
+  /// of an op or of a traced call, and each read of a Variable, has a new one.
+  uint64_t id;
   std::byte* data;
   TensorImpl* owner = nullptr;          ///< Set on views; never itself a view.
   PackedForms* packed = nullptr;        ///< What kernels derived from this buffer.

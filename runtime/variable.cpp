@@ -4,6 +4,7 @@
 #include "tandem/runtime/internal/eager.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"
+#include "tandem/runtime/internal/threads.h"
 #include "tandem/runtime/scalar.h"
 #include "tandem/runtime/undo_log.h"
 
@@ -13,9 +14,7 @@ namespace {
 using detail::context;
 using detail::Storage;
 
-// `value` laid out as `spec`, in memory that a Variable may keep: not the user's, and not a small
-// part of something larger.
-Tensor storable(const Tensor& value, const Spec& spec) {
+Tensor storable_as(const Tensor& value, const Spec& spec) {
   const detail::TensorImpl& buffer = detail::buffer_of(value);
   if (buffer.storage == Storage::shapes_only) {
     return detail::make_placeholder(Storage::shapes_only, spec);
@@ -26,11 +25,34 @@ Tensor storable(const Tensor& value, const Spec& spec) {
     return value;
   }
   const NoGrad no_grad;
-  if (value.device() != spec.device()) return storable(value.to(spec.device()), spec);
+  if (value.device() != spec.device()) return storable_as(value.to(spec.device()), spec);
   return apply(ops::copy, {value}, spec.memory_order());
 }
 
 }  // namespace
+
+namespace detail {
+
+VariableState::VariableState(Tensor value, bool trainable)
+    : value(std::move(value)), id(fresh_id()), spec(this->value.spec()), trainable(trainable) {}
+
+VariableState::~VariableState() {
+  for (const std::weak_ptr<Dependent>& dependent : dependents_) {
+    if (const std::shared_ptr<Dependent> alive = dependent.lock()) alive->forget_variable(id);
+  }
+}
+
+void VariableState::add_dependent(const std::weak_ptr<Dependent>& dependent) {
+  const std::scoped_lock lock(mutex_across_forks<VariableState>());
+  std::erase_if(dependents_, [&](const std::weak_ptr<Dependent>& known) {
+    return known.expired() || (!known.owner_before(dependent) && !dependent.owner_before(known));
+  });
+  dependents_.push_back(dependent);
+}
+
+Tensor VariableState::storable(const Tensor& tensor) const { return storable_as(tensor, spec); }
+
+}  // namespace detail
 
 Switch::Switch(bool value) : state_(std::make_shared<std::atomic<bool>>(value)) {}
 
@@ -46,21 +68,19 @@ void Switch::set(bool value) const {
 
 Variable::Variable(const Tensor& initial, bool trainable) {
   if (is_tracing()) {
-    fail(
+    fail<detail::NeedsEager>(
         "Variable: cannot create one ({}) inside a trace, whose body runs only once; create it "
         "outside and capture it",
         initial.spec());
   }
-  state_ = std::make_shared<detail::VariableState>(
-      detail::VariableState{storable(initial, initial.spec().dense()), detail::fresh_id(), 0,
-                            Switch(trainable && is_float(initial.dtype()))});
+  state_ = std::make_shared<detail::VariableState>(storable_as(initial, initial.spec().dense()),
+                                                   trainable && is_float(initial.dtype()));
 }
 
 Tensor Variable::value() const {
-  Tensor value = is_tracing() ? context.tracer->read(*this) : state_->value;
+  Tensor value =
+      is_tracing() ? context.tracer->read(*this) : detail::make_view(state_->value, spec(), 0);
   if (!detail::is_recording() || !trainable()) return value;
-  // Other Variables and constants may share this tensor, so the tapes get a new identity for it.
-  value = stop_gradient(value);
   detail::for_each_recorder([&](detail::Recorder& recorder) { recorder.on_read(*this, value); });
   return value;
 }
@@ -70,14 +90,13 @@ void Variable::assign(const Tensor& value) const {
     fail("assign: the Variable is {}, but the value is {}; reshape or cast the value", spec(),
          value.spec());
   }
-  Tensor stored = storable(value, spec());
+  Tensor stored = state_->storable(value);
   UndoLog::before_write(*this);
   if (is_tracing()) {
     context.tracer->write(*this, stored);
     return;
   }
-  state_->value = std::move(stored);
-  ++state_->version;
+  state_->store(std::move(stored));
 }
 
 void Variable::assign_slice(int axis, const Tensor& begin, const Tensor& values) const {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <compare>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "tandem/runtime/tensor.h"
 
@@ -19,7 +21,7 @@ class Switch {
   /// The value outside any trace, unnoticed by the tracer.
   bool peek() const { return state_->load(std::memory_order_relaxed); }
 
-  friend bool operator==(const Switch&, const Switch&) = default;
+  friend std::strong_ordering operator<=>(const Switch&, const Switch&) = default;
 
  private:
   std::shared_ptr<std::atomic<bool>> state_;
@@ -27,11 +29,38 @@ class Switch {
 
 namespace detail {
 
-struct VariableState {
-  Tensor value;
-  uint64_t id;
-  uint64_t version;
-  Switch trainable;
+/// Holds something that is of no use once a certain Variable is gone.
+class Dependent {
+ public:
+  virtual ~Dependent() = default;
+  virtual void forget_variable(uint64_t id) = 0;
+};
+
+struct VariableState : std::enable_shared_from_this<VariableState> {
+  VariableState(Tensor value, bool trainable);
+  ~VariableState();
+  VariableState(const VariableState&) = delete;
+  VariableState& operator=(const VariableState&) = delete;
+
+  /// Tells `dependent`, if it is still there, when the last handle has gone.
+  void add_dependent(const std::weak_ptr<Dependent>& dependent);
+
+  /// `tensor` in memory that this may keep: laid out as `spec`, not the user's, and not a small
+  /// part of something larger.
+  Tensor storable(const Tensor& tensor) const;
+  void store(Tensor storable) noexcept {
+    value = std::move(storable);
+    ++version;
+  }
+
+  Tensor value;  ///< Programs see only views of it, so its id means nothing.
+  uint64_t version = 0;
+  const uint64_t id;
+  const Spec spec;
+  const Switch trainable;
+
+ private:
+  std::vector<std::weak_ptr<Dependent>> dependents_;
 };
 
 }  // namespace detail
@@ -42,11 +71,13 @@ class Variable {
  public:
   /// Only a float Variable can be trainable. Creating one inside a trace throws.
   explicit Variable(const Tensor& initial, bool trainable = true);
+  explicit Variable(detail::VariableState& state) : state_(state.shared_from_this()) {}
   // No move: a handle is never empty.
   Variable(const Variable&) = default;
   Variable& operator=(const Variable&) = default;
 
-  /// A snapshot, which later writes never change.
+  /// A snapshot, which later writes never change. To a tape each is a new tensor: no gradient
+  /// reaches the one that was assigned.
   Tensor value() const;
   operator Tensor() const { return value(); }
 
@@ -64,7 +95,7 @@ class Variable {
   bool trainable() const { return state_->trainable.get(); }
   void set_trainable(bool trainable) const;
 
-  const Spec& spec() const { return state_->value.spec(); }
+  const Spec& spec() const { return state_->spec; }
   const Shape& shape() const { return spec().shape(); }
   DType dtype() const { return spec().dtype(); }
   /// Never reused.

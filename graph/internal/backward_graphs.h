@@ -2,32 +2,45 @@
 // out to have a gradient. Passing zeros for the others would turn an infinite slope into NaN.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "tandem/graph/internal/executable.h"
+#include "tandem/runtime/internal/float_mode.h"
 
 namespace tandem::detail {
 
 class BackwardGraphs {
  public:
-  /// The last arguments of `graph` are the gradients of the forward graph's results.
-  BackwardGraphs(Graph graph, TraceOptions options, std::shared_ptr<PreludeStore> store)
-      : graph_(std::move(graph)), options_(std::move(options)), store_(std::move(store)) {}
+  /// `graph` is laid out as TracedCall::backward is.
+  BackwardGraphs(Graph graph, TraceOptions options)
+      : graph_(std::move(graph)), options_(std::move(options)) {}
 
-  /// `saved` holds the other arguments. An upstream gradient may be undefined.
-  std::vector<Tensor> run(TensorList saved, std::span<const Tensor> upstreams);
+  /// `saved` holds the other arguments. An upstream gradient may be undefined, and so is a result
+  /// that is not wanted or that no given one reaches.
+  std::vector<Tensor> run(TensorList saved, std::span<const Tensor> upstreams,
+                          const std::vector<bool>& wanted);
 
  private:
-  const Executable& compiled_for(const std::vector<bool>& is_given);
+  struct Compiled {
+    std::shared_ptr<const Executable> executable;
+    std::vector<size_t> positions;  // Of its results, among the whole graph's.
+  };
+  struct Use {
+    std::vector<bool> is_given, wanted;
+    Settings settings;
+    FloatMode mode;
+
+    friend bool operator==(const Use&, const Use&) = default;
+  };
+
+  std::shared_ptr<const Compiled> compiled_for(const Use& use);
 
   Graph graph_;
   TraceOptions options_;
-  std::shared_ptr<PreludeStore> store_;
   std::mutex mutex_;
-  std::map<std::vector<bool>, std::shared_ptr<const Executable>> compiled_;
+  std::vector<std::pair<Use, std::shared_ptr<const Compiled>>> compiled_;
 };
 
 }  // namespace tandem::detail

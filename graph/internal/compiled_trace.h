@@ -1,6 +1,7 @@
 // One trace of a function: what it assumed, and the graphs that stand in for it.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -19,16 +20,16 @@ struct CallKey {
 
 class CompiledTrace {
  public:
-  /// Without `keeps_graphs`, those of `call()` are empty.
-  CompiledTrace(const CallKey& key, TracedCall call, const TraceOptions& options,
-                const std::shared_ptr<PreludeStore>& store, bool keeps_graphs);
+  /// Traces and compiles `function`. Without `keeps_graphs`, those of `call()` are then empty.
+  CompiledTrace(const CallKey& key, FlatFunction function, const TraceOptions& options,
+                bool keeps_graphs);
 
   bool matches(const CallKey& key) const;
   /// Why a call that does not match cannot use this trace.
   std::string difference(const CallKey& key) const;
 
-  /// Whether a tape wants a gradient that this trace cannot give, as of a tensor that it froze.
-  bool must_run_op_by_op() const;
+  /// Set if a tape wants a gradient that this trace cannot give, as of a tensor that it froze.
+  const char* op_by_op_reason() const;
 
   Flat run(const Flat& arguments) const;
 
@@ -36,20 +37,28 @@ class CompiledTrace {
   bool writes_variables() const { return forward_->writes_variables(); }
   PlanStats stats() const { return forward_->stats(); }
 
+  /// The Variables that a matching call must bring: its arguments, and its thread's generator. The
+  /// trace does not own them, and is of no use once one is gone.
+  const std::map<uint64_t, VariableState*>& borrowed() const { return borrowed_; }
+
   bool is_prepared = false;
 
  private:
   bool has_own_generator() const;
-  void record_on_tape(const Flat& arguments, TensorList variables, Flat& results) const;
+  void record_on_tape(const Flat& arguments, const TensorList& variables,
+                      TensorList& results) const;
 
   PoolVector<Flat::Item> items_;
   std::vector<Spec> specs_;
   const void* argument_types_;
   Settings settings_;
+  FloatMode float_mode_;
   std::optional<DType> autocast_;
   Device default_device_;
   bool is_taped_;
   uint64_t default_generator_ = 0;  // Its Variable's id, if the function drew from it.
+  std::vector<Variable> owned_;
+  std::map<uint64_t, VariableState*> borrowed_;  // By id.
   TracedCall call_;
   std::shared_ptr<const Executable> forward_;
   std::shared_ptr<BackwardGraphs> backward_;

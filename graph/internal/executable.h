@@ -16,9 +16,10 @@ namespace tandem::detail {
 class Executable : public std::enable_shared_from_this<Executable> {
  public:
   /// Optimises, lowers and plans `graph`.
-  Executable(Graph graph, const TraceOptions& options, std::shared_ptr<PreludeStore> store);
+  Executable(Graph graph, const TraceOptions& options);
 
-  /// Appends the results to `results`, and updates the Variables. A call that throws changes none.
+  /// Appends the results to `results`, each with a new id, and updates the Variables. A call that
+  /// throws changes none.
   void run(std::span<const Tensor> arguments, TensorList& results) const;
 
   bool writes_variables() const { return !schedule_.writes.empty(); }
@@ -29,12 +30,12 @@ class Executable : public std::enable_shared_from_this<Executable> {
 
   void run_planned(Frame& frame, bool is_queued) const;
   void run_unplanned(Frame& frame) const;
-  void assign_variables(const Frame& frame) const;
+  void take_final_values(const Frame& frame, bool computed, TensorList& finals) const;
 
   std::vector<Device> result_devices_;
   Schedule schedule_;
   Prelude prelude_;
-  /// The buffers that are tensors during a call: the prelude's, the other inputs, the results, and
+  /// The buffers that are tensors during a call: the inputs, the results, and
   /// with no planner the intermediates too.
   std::vector<BufferId> tensors_;
   size_t input_count_ = 0;

@@ -1,49 +1,50 @@
 // The part of a graph that depends only on constants and on Variables that it never writes: folded
 // and packed weights, mostly. It is rerun when a Variable's version changes.
+//
+// Every graph in the process shares these values. One is known by its whole derivation, settings
+// included, and is freed with the last graph that reads it. A form that is packed straight from a
+// weight is the very tensor that eager keeps on that weight's buffer.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
-#include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "tandem/graph/internal/schedule.h"
 
 namespace tandem::detail {
 
-/// Lets the graphs of one function share equal prelude values.
-struct PreludeStore {
-  struct Value {
-    Tensor tensor;
-    uint64_t stamp = 0;  ///< Follows from the versions of the Variables that it was made from.
-  };
-
-  std::mutex mutex;
-  std::unordered_map<uint64_t, std::weak_ptr<Value>> values;  ///< By Buffer::key.
-};
+class Derivation;
 
 class Prelude {
  public:
-  /// `schedule` must outlive this.
-  Prelude(const Schedule& schedule, std::shared_ptr<PreludeStore> store);
+  /// `schedule` was lowered under this thread's present settings, and must outlive this.
+  explicit Prelude(const Schedule& schedule);
 
-  /// The prelude's buffers that the rest of the graph reads.
-  const std::vector<BufferId>& outputs() const { return outputs_; }
+  void bring_up_to_date() const {
+    if (schedule_->prelude.empty()) return;
+    uint64_t versions = 1;  // Versions only rise, so an equal sum means that none has changed.
+    for (const VariableState* variable : sources_) versions += variable->version;
+    if (versions != versions_seen_.load(std::memory_order_acquire)) recompute(versions);
+  }
 
-  /// Brings the values up to date, and puts one in each of `tensors`.
-  void fetch(std::span<Tensor> tensors) const;
+  /// Of a prelude buffer that the rest of the graph reads. It stays until a Variable changes.
+  const Tensor& value(BufferId id) const { return *values_[id]; }
 
  private:
-  std::vector<uint64_t> current_stamps() const;
-  void recompute() const;
+  Key key_of(Schedule::Place place) const;
+  std::vector<Tensor> current_values() const;
+  void recompute(uint64_t versions) const;
 
   const Schedule* schedule_;
-  std::shared_ptr<PreludeStore> store_;
-  std::vector<BufferId> outputs_;
-  std::vector<std::shared_ptr<PreludeStore::Value>> values_;
-  std::vector<Variable> sources_;
-  mutable uint64_t versions_seen_ = 0;  // Guarded by the store's mutex.
+  std::vector<const VariableState*> sources_;
+  // By buffer.
+  std::vector<std::shared_ptr<Derivation>> derivations_;
+  std::vector<std::shared_ptr<Tensor>> values_;
+
+  mutable std::mutex recomputing_;
+  mutable std::atomic<uint64_t> versions_seen_ = 0;
 };
 
 }  // namespace tandem::detail

@@ -27,8 +27,7 @@ struct Schedule {
   struct Buffer {
     Home home;
     Spec spec;
-    int index = 0;     ///< Among the arguments, the Variables or the constants.
-    uint64_t key = 0;  ///< Of an invariant buffer: equal for equal computations, across graphs.
+    int index = 0;  ///< Among the arguments, the Variables or the constants.
   };
 
   struct Place {
@@ -46,6 +45,10 @@ struct Schedule {
     /// step reads in no other way.
     std::vector<Kernel::Overwrite> overwrites = {};
 
+    /// In the prelude: all that its outputs depend on, but for its inputs' values.
+    std::optional<Key> recipe = std::nullopt;
+    const Packing* packs = nullptr;  ///< Set if it packs an operand for a later step's kernel.
+
     // For the profiler.
     const char* name = "pack";
     std::string scope = {};
@@ -55,6 +58,8 @@ struct Schedule {
   struct Exit {
     Place place;
     Spec spec;
+    /// It is the whole of a buffer that each call makes, and no other result or Variable gets that.
+    bool is_own = false;
   };
 
   struct Write {
@@ -66,7 +71,7 @@ struct Schedule {
 
   Device device;
   std::vector<Buffer> buffers;
-  std::vector<Variable> variables;
+  std::vector<VariableState*> variables;  ///< Whoever runs it keeps them alive.
   std::vector<Tensor> constants;
   std::vector<Step> prelude;
   std::vector<Step> steps;

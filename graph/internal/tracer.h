@@ -11,7 +11,7 @@
 
 namespace tandem::detail {
 
-using SwitchValues = std::vector<std::pair<Switch, bool>>;
+using SwitchValues = std::map<Switch, bool>;
 /// By position among the tensor arguments.
 using ArgumentValues = std::map<size_t, Tensor>;
 
@@ -19,15 +19,18 @@ using ArgumentValues = std::map<size_t, Tensor>;
 /// public ops.
 class GraphTracer final : public Tracer {
  public:
-  explicit GraphTracer(Graph& graph) : graph_(&graph), scope_(this), first_id_(fresh_id()) {}
+  explicit GraphTracer(Graph& graph) : graph_(&graph), scope_(this), id_(fresh_id()) {}
 
   /// A tensor that stands for `value`.
   Tensor tensor_of(ValueId value);
   /// The value that a traced tensor stands for. Any other tensor becomes a constant.
   ValueId value_of(const Tensor& tensor);
+  /// Whether `tensor` has values, and was there before the trace began.
+  bool is_capture(const Tensor& tensor) const;
 
   void apply(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> outputs) override;
   Tensor specialize(const Tensor& argument) override;
+  void on_watch(const Tensor& tensor) override;
   Tensor read(const Variable& variable) override;
   void write(const Variable& variable, const Tensor& value) override;
   bool read(const Switch& flag) override;
@@ -40,6 +43,7 @@ class GraphTracer final : public Tracer {
   SwitchValues switches_written;
   /// The ids of the tensors from outside that the function used.
   std::vector<uint64_t> captured_tensors;
+  bool is_watched = false;  ///< Whether a tape inside was given a tensor to watch.
 
  private:
   Graph::Capture& capture_of(const Variable& variable);
@@ -48,10 +52,10 @@ class GraphTracer final : public Tracer {
 
   Graph* graph_;
   TracerScope scope_;
-  uint64_t first_id_;
-  std::unordered_map<uint64_t, ValueId> values_;              // By tensor id.
-  std::unordered_map<uint64_t, size_t> captures_;             // By Variable id.
-  std::map<std::pair<uint64_t, uint64_t>, ValueId> numbers_;  // By spec hash and bits.
+  uint64_t id_;  // Tensors that this thread makes later are higher.
+  std::unordered_map<uint64_t, ValueId> constants_;  // By tensor id.
+  std::unordered_map<uint64_t, size_t> captures_;    // By Variable id.
+  std::map<Key, ValueId> numbers_;                   // By spec and bits.
 };
 
 }  // namespace tandem::detail

@@ -66,7 +66,8 @@ bool is_cheap_to_repeat(const Node& node, int index, const Lives& lives) {
 }  // namespace
 
 void run_releases_early(Graph& graph) {
-  constexpr int64_t negligible_bytes = 64;
+  // A few numbers for each Variable, such as an optimizer's step sizes.
+  const int64_t negligible_bytes = 64 + (16 * std::ssize(graph.variables));
   Lives lives(graph);
   for (const Graph::Capture& capture : graph.variables) {
     if (capture.is_written()) lives.bytes[capture.initial] = graph.values[capture.initial].bytes();

@@ -10,10 +10,18 @@
 
 namespace tandem {
 
-template <class... Args>
+namespace detail {
+/// What a trace cannot do ahead of time, though the same program may run well op by op.
+class NeedsEager : public Error {
+ public:
+  using Error::Error;
+};
+}  // namespace detail
+
+template <class Thrown = Error, class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(fmt::format_string<const Args&...> format,
                                                  const Args&... arguments) {
-  throw Error(fmt::format(format, arguments...));
+  throw Thrown(fmt::format(format, arguments...));
 }
 
 struct FormatWithToString : fmt::formatter<std::string> {

@@ -11,7 +11,7 @@ constexpr uint64_t quick_mix(uint64_t hash, uint64_t word) {
   return hash ^ (hash >> 32U);
 }
 
-/// Folds in any word, other hashes included, well enough for the result to serve as an identity.
+/// Folds in any word, other hashes included, well enough for the result to serve as a seed.
 constexpr uint64_t hash_mix(uint64_t hash, uint64_t word) {
   const uint64_t scrambled = quick_mix(quick_mix(hash, 0xd6e8feb86659fd93U), 0xa0761d6478bd642fU);
   return quick_mix(quick_mix(scrambled, word), 0xe7037ed1a0b428dbU);

@@ -21,7 +21,8 @@ struct PreparedCall {
   size_t first_output_bytes;
   Spec first_output;
   std::vector<Spec> outputs;
-  std::vector<uint64_t> input_hashes;  ///< Their 64 bits stand for the specs.
+  size_t input_count;
+  std::vector<Spec> inputs;
   Attrs attrs;
 };
 
@@ -50,11 +51,11 @@ class KernelCache {
 
   static bool matches(const PreparedCall& entry, const Op& op, Inputs inputs, const Attrs& attrs) {
     if (entry.op != &op || entry.settings != context.settings || entry.attrs != attrs ||
-        entry.input_hashes.size() != inputs.size()) {
+        entry.input_count != inputs.size()) {
       return false;
     }
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (entry.input_hashes[i] != inputs[i]->spec().hash()) return false;
+      if (entry.inputs[i] != inputs[i]->spec()) return false;
     }
     return true;
   }

@@ -24,8 +24,11 @@ class Recorder {
   Recorder* older() const { return older_; }
   uint64_t serial() const { return serial_; }
 
+  /// It may be asked for the gradient of its own gradient.
+  const bool is_persistent;
+
  protected:
-  Recorder();
+  explicit Recorder(bool is_persistent);
   virtual ~Recorder() { stop_listening(); }
   void start_listening();
   void stop_listening();
@@ -46,6 +49,8 @@ class Tracer {
   virtual void apply(const Op& op, Inputs inputs, const Attrs& attrs,
                      std::span<Tensor> outputs) = 0;
   virtual Tensor specialize(const Tensor& argument) = 0;
+  /// A tape inside the trace is to watch `tensor`.
+  virtual void on_watch(const Tensor& tensor) = 0;
   virtual Tensor read(const Variable& variable) = 0;
   virtual void write(const Variable& variable, const Tensor& value) = 0;
   virtual bool read(const Switch& flag) = 0;

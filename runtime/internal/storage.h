@@ -59,7 +59,7 @@ class Workspace {
 
 Tensor make_borrowed(const void* values, const Spec& spec, std::shared_ptr<const void> owner);
 
-/// A tensor with no values: `storage` is traced or shapes_only.
+/// A tensor with no values: `storage` is shapes_only.
 Tensor make_placeholder(Storage storage, const Spec& spec);
 
 /// `source`'s memory under another spec, from `byte_offset` on. It has an identity of its own.
@@ -87,10 +87,8 @@ inline std::byte* values_of(const char* reader, const Tensor& tensor) {
 /// Whether nothing but this handle can see the tensor's memory, so it may be overwritten.
 bool is_sole_owner(const Tensor& tensor);
 
+/// For a buffer that is overwritten or freed.
 void drop_packed_forms(TensorImpl& buffer) noexcept;
-
-/// Makes an overwritten tensor a new value: a new identity, and no packed forms.
-void mark_overwritten(const Tensor& tensor);
 
 /// `source`, from `byte_offset` on, rearranged by `packing`. The result is kept on the buffer until
 /// that is overwritten or freed.

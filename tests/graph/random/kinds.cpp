@@ -152,9 +152,16 @@ constexpr auto kinds = std::to_array<Kind>({
     {"update", true, [](M m, T a, T) { const Variable& v = m.variable(); v.assign(v * 0.5 + m.broadcasting(a, v.shape())); return v.value(); }},
     {"swap", true, [](M m, T, T) { const Variable &v = m.variable(), &w = m.variable(); const Tensor old = v; v.assign(m.fitted(w, v.shape())); w.assign(m.fitted(old, w.shape())); return old; }},
     {"assign_slice", true, assigned_in_part},
+    {"itself", true, [](M, T a, T) { return a; }},
+    {"other argument", true, [](M m, T, T) { return m.other; }},
+    {"capture", true, [](M m, T, T) { return m.captured; }},
+    {"constant", true, [](M, T a, T) { return td::ones_like(a); }},
+    {"unrecorded", true, [](M, T a, T) { const td::NoGrad no_grad; return td::tanh(a); }},
     {"stop_gradient", true, [](M, T a, T) { return td::stop_gradient(a); }},
     {"gradient", true, [](M m, T a, T) { return m.tape->gradient(loss_of(a), m.input); }},
-    {"descend", true, [](M m, T a, T) { const Variable& v = m.variable(); const Tensor g = m.tape->gradient(loss_of(a), v); v.assign(v - 0.1 * g); return g; }},
+    {"watched gradient", true, [](M m, T a, T b) { m.tape->watch(a); return m.tape->gradient(loss_of(a * m.broadcasting(b, a.shape())), a); }},
+    {"gradient through a Variable", true, [](M m, T a, T) { const Variable& v = m.variable(); v.assign(m.fitted(a, v.shape())); return m.tape->gradient(loss_of(v), m.input); }},
+    {"descend", true, [](M m, T a, T) { const Variable& v = m.variable(); if (!v.trainable()) return a; const Tensor g = m.tape->gradient(loss_of(a), v); v.assign(v - 0.1 * g); return g; }},
 });
 // clang-format on
 

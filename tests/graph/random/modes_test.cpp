@@ -1,3 +1,5 @@
+#include <cfenv>
+
 #include "tandem/tests/graph/random/program.h"
 
 namespace {
@@ -15,23 +17,89 @@ td::TraceOptions options_for(const RandomProgram& program) {
   return options;
 }
 
-// The results of three calls, and then the state.
+// Other threads, kernels or rounding for as long as it lives, in one call of two.
+class OtherSettings {
+ public:
+  explicit OtherSettings(unsigned choice) {
+    if (choice % 2 == 0) return;
+    td::set_num_threads(1 + static_cast<int>(choice / 2 % 3));
+    td::set_winograd(choice / 6 % 2 == 0);
+    if (choice / 12 % 2 == 0) std::fesetround(FE_TOWARDZERO);
+  }
+  ~OtherSettings() {
+    td::set_num_threads(0);
+    td::set_winograd(true);
+    std::fesetround(FE_TONEAREST);
+  }
+  OtherSettings(const OtherSettings&) = delete;
+  OtherSettings& operator=(const OtherSettings&) = delete;
+};
+
+// Gradients of some results, with respect to the input, the Variables and one result.
+void add_gradients(td::Tape& tape, const Tensors& results, const Tensor& input,
+                   const std::vector<Variable>& variables, std::minstd_rand& random,
+                   Tensors& seen) {
+  Tensor loss = td::sum(td::sin(results.back()));
+  for (const Tensor& result : results) {
+    if (random() % 3 == 0) loss += td::sum(td::cos(result));
+  }
+  const Tensor& between = results[random() % results.size()];
+  tape.watch(between);
+  std::vector<td::GradientSource> sources{between};
+  if (random() % 3 != 0) sources.emplace_back(input);
+  for (const Variable& variable : variables) {
+    if (variable.trainable() && random() % 2 == 0) sources.emplace_back(variable);
+  }
+  for (const Tensor& gradient : tape.gradient_if_any(loss, sources))
+    seen.push_back(gradient.defined() ? gradient : td::zeros({0}));
+}
+
+// For each tensor, the positions of those that a tape takes it to be, as one gradient.
+void add_identities(const Tensors& tensors, Tensors& seen) {
+  td::Tape tape;
+  Tensor total = td::zeros({}, td::f64);
+  for (const Tensor& tensor : tensors) tape.watch(tensor);
+  for (size_t i = 0; i < tensors.size(); ++i)
+    total += td::sum(td::cast(tensors[i], td::f64)) * (1 + i * i);
+  for (const Tensor& gradient : tape.gradient(total, tensors)) seen.push_back(gradient);
+}
+
+bool has_outer_tape(const RandomProgram& program) {
+  return program.is_smooth && program.seed % 4 != 3;
+}
+
+// What four calls give, with gradients and identities, and then the state.
 Tensors outcome(const RandomProgram& program, td::Mode mode) {
   const std::vector<Variable> variables = program.make_variables();
+  const Tensor captured = program.make_input(-1);
+  std::minstd_rand random(program.seed + 1);
   td::manual_seed(program.seed);
-  const auto function = td::trace([&](const Tensor& x) { return program.run(variables, x); }, mode,
-                                  options_for(program));
+  const auto function = td::trace(
+      [&](const Tensor& x, const Tensor& y, const std::vector<Variable>& passed) {
+        return program.run(passed.empty() ? variables : passed, x, y, captured);
+      },
+      mode, options_for(program));
   Tensors seen;
-  for (int call = 0; call < 3; ++call) {
-    const Tensor input = program.make_input(call);
+  Tensors handled{captured};
+  for (int call = 0; call < 4; ++call) {
+    const OtherSettings settings(call == 2 ? random() : 0);
+    const Tensor input = random() % 16 == 0 ? captured : program.make_input(call);
+    const Tensor other = random() % 8 == 0 ? input : program.make_input(call + 4);
     std::optional<td::Tape> outer;
-    if (program.is_smooth && program.seed % 2 == 0) outer.emplace().watch(input);
-    for (const Tensor& result : function(input)) seen.push_back(result);
-    if (outer && !program.instructions.empty())
-      seen.push_back(outer->gradient(td::sum(seen.back()), input));
-    if (call == 1)
-      variables[1].assign(-variables[1].value());  // Whatever was derived from it is stale.
+    if (has_outer_tape(program)) outer.emplace().watch(input);
+    const Tensors results =
+        function(input, other, program.seed % 2 == 0 ? variables : std::vector<Variable>());
+    seen.insert(seen.end(), results.begin(), results.end());
+    if (outer && !results.empty()) add_gradients(*outer, results, input, variables, random, seen);
+    if (call < 2) {
+      handled.insert(handled.end(), results.begin(), results.end());
+      handled.insert(handled.end(), {input, other});
+    }
+    // Whatever was derived from it is stale.
+    if (call == 1) variables[1].assign(-variables[1].value());
+    if (random() % 8 == 0) variables[2].set_trainable(!variables[2].trainable());
   }
+  add_identities(handled, seen);
   seen.insert(seen.end(), variables.begin(), variables.end());
   return seen;
 }
@@ -43,7 +111,7 @@ std::string disagreement(const RandomProgram& program) try {
     const Tensors actual = outcome(program, mode);
     const bool may_round =
         program.is_smooth &&
-        (mode == td::Mode::graph || (mode == td::Mode::replay && program.seed % 2 == 0));
+        (mode == td::Mode::graph || (mode == td::Mode::replay && has_outer_tape(program)));
     for (size_t i = 0; i < expected.size(); ++i) {
       Values own = values(actual[i]);
       Values wanted = values(expected[i]);
@@ -52,7 +120,7 @@ std::string disagreement(const RandomProgram& program) try {
       if (actual[i].shape() != expected[i].shape() ||
           relative_error(own, wanted) > (may_round ? 1e-9 : 0))
         return to_string(mode) + " gives " + to_string(actual[i]) + "\nfor " +
-               to_string(expected[i]);
+               to_string(expected[i]) + ", as number " + std::to_string(i);
     }
   }
   return "";
@@ -66,7 +134,8 @@ std::string report(const RandomProgram& program) {
   std::string text = "seed " + std::to_string(program.seed) + ": " + disagreement(program) +
                      "\n%0: " + to_string(program.make_input(0).spec()) + "\n";
   try {
-    program.run(program.make_variables(), program.make_input(0), &text);
+    program.run(program.make_variables(), program.make_input(0), program.make_input(1),
+                program.make_input(2), &text);
   } catch (const td::Error&) {
     text += "(the next one throws)\n";
   }

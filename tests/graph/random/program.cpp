@@ -75,12 +75,15 @@ Tensor RandomProgram::make_input(int call) const {
 }
 
 Tensors RandomProgram::run(const std::vector<Variable>& variables, const Tensor& input,
+                           const Tensor& other, const Tensor& captured,
                            std::string* listing) const {
   td::Tape tape{td::persistent};
   tape.watch(input);
   for (const Variable& variable : variables) variable.value();
   Machine machine(variables, tape, largest_side);
   machine.input = input;
+  machine.other = other;
+  machine.captured = captured;
   std::map<int, Tensor> values{{0, input}};
   Tensors results;
   for (const auto& [kind, id, a_id, b_id, own_seed] : instructions) {
@@ -91,7 +94,7 @@ Tensors RandomProgram::run(const std::vector<Variable>& variables, const Tensor&
     if (value.rank() == 0) value = td::reshape(value, {1});
     if (value.numel() > most_elements || value.rank() > 5)
       value = machine.fitted(value, {machine.side(), machine.side()});
-    if (own_seed % 8 == 0 || id == instructions.back().id) results.push_back(value);
+    if (own_seed % 4 == 0 || id == instructions.back().id) results.push_back(value);
     if (listing != nullptr) {
       *listing += "%" + std::to_string(id) + " = " + kind->name + "(%" + std::to_string(a_name) +
                   ", %" + std::to_string(b_name) + "): " + to_string(value.spec()) + "\n";

@@ -27,6 +27,7 @@ class Machine {
   std::minstd_rand random;
   td::Tape* tape;  ///< Persistent. It has seen the input and every Variable.
   Tensor input;
+  Tensor other, captured;  ///< Either may be the input itself, and is otherwise shaped like it.
 
  private:
   const std::vector<Variable>* variables_;
@@ -55,8 +56,8 @@ struct RandomProgram {
   std::vector<Variable> make_variables() const;
   Tensor make_input(int call) const;
   /// Gives a few of the values. `listing` receives a line for each instruction.
-  Tensors run(const std::vector<Variable>& variables, const Tensor& input,
-              std::string* listing = nullptr) const;
+  Tensors run(const std::vector<Variable>& variables, const Tensor& input, const Tensor& other,
+              const Tensor& captured, std::string* listing = nullptr) const;
 
   unsigned seed;
   /// It then has only smooth instructions, in f64, and may be compared within a tolerance.
