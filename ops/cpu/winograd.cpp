@@ -2,8 +2,11 @@
 // with the filters mirrored and their channel axes swapped.
 #include "tandem/ops/cpu/winograd.h"
 
+#include <bit>
+#include <cmath>
+#include <mutex>
+
 #include "tandem/ops/internal/attributes.h"
-#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend::winograd {
@@ -50,7 +53,8 @@ class Convolution final : public Kernel {
                                : ceil_div(ceil_div(tiles_.count(), tile_rows), tasks_) * tile_rows),
         chunk_(std::min(round_up(ceil_div(chunk_products, block_), 64), columns_)),
         patch_stride_(point_stride(block_ * depth_)),
-        product_stride_(point_stride(block_ * chunk_)),
+        product_stride_(point_stride(
+            std::max(block_ * chunk_, ceil_div(tile_rows * taps * depth_, method_.points())))),
         filter_stride_(point_stride(depth_ * round_up(columns_, width_))),
         product_rows_(row_offsets(block_, chunk_)),
         zeros_(depth_) {
@@ -58,8 +62,15 @@ class Convolution final : public Kernel {
     const bool is_gradient = &request.op == &ops::conv2d_input_gradient;
     patches_.origin = is_gradient ? Size2d(padding.top - 2, padding.left - 2)
                                   : Size2d(-padding.top, -padding.left);
-    workspace_bytes = (parts_ * product_stride_ + (shares_columns_ ? 1 : parts_) * patch_stride_) *
-                      method_.points() * int64_t{sizeof(float)};
+    // With so little padding, no window of the image relies on a pixel outside it to be found even.
+    const int64_t reach =
+        std::max({-patches_.origin.height, -patches_.origin.width,
+                  results_.image[2] + patches_.origin.height + 2 - patches_.image[2],
+                  results_.image[3] + patches_.origin.width + 2 - patches_.image[3]});
+    if (form != Form::stride_of_two && reach <= 1) ignored_ = zeros_.data();
+    workspace_bytes = ((parts_ * product_stride_ + (shares_columns_ ? 1 : parts_) * patch_stride_) *
+                       method_.points() * int64_t{sizeof(float)}) +
+                      (parts_ * block_ * int64_t{sizeof(Doubts)});
     packing = pack_filters(request.inputs[1], is_gradient, request.threads);
     allow_overwriting(*this, request, Epilogue::residual | Epilogue::skip);
   }
@@ -72,20 +83,22 @@ class Convolution final : public Kernel {
     const auto patches = [&](int part) {
       return products(parts_) + (part * method_.points() * patch_stride_);
     };
+    auto* doubts = reinterpret_cast<Doubts*>(patches(shares_columns_ ? 1 : parts_));
     if (!shares_columns_) {
       share_tasks(parts_, tasks_, [&](int64_t task, int part) {
         const Range block = piece_of(tiles_.count(), tasks_, task, tile_rows);
-        read_patches(buffers, block, patches(part));
-        write_results(buffers, block, {0, columns_}, patches(part), products(part));
+        read_patches(buffers, block, patches(part), doubts + (part * block_));
+        write_results(buffers, block, {0, columns_}, patches(part), doubts + (part * block_),
+                      products(part));
       });
       return;
     }
     parallel_for(parts_, block_, [&](int64_t begin, int64_t end, int) {
-      read_patches(buffers, {begin, end - begin}, patches(0) + (begin * depth_));
+      read_patches(buffers, {begin, end - begin}, patches(0) + (begin * depth_), doubts + begin);
     });
     share_tasks(parts_, tasks_, [&](int64_t task, int part) {
       write_results(buffers, {0, block_}, piece_of(columns_, tasks_, task, width_), patches(0),
-                    products(part));
+                    doubts, products(part));
     });
   }
 
@@ -101,15 +114,73 @@ class Convolution final : public Kernel {
     return std::min(round_up(blocks, parts_), ceil_div(tiles_.count(), tile_rows));
   }
 
-  void read_patches(const Buffers& buffers, Range block, float* patches) const {
+  // The packed weight holds the filters' points, their taps, and whether those are uneven.
+  int64_t taps_offset() const { return method_.points() * filter_stride_; }
+  int64_t unevenness_offset() const { return taps_offset() + (taps * filter_stride_); }
+
+  void read_patches(const Buffers& buffers, Range block, float* patches, Doubts* doubts) const {
+    const bool has_uneven_filters = buffers.in<float>(1)[unevenness_offset()] != 0;
+    const int side = method_.patch.side;
     for (int64_t i = 0; i < block.size; ++i) {
-      tiles_.read(block.begin + i, patches_, method_.patch, buffers.in<float>(0), zeros_.data(),
-                  depth_, patches + (i * depth_), {patch_stride_, depth_, 0});
+      const Square patch =
+          tiles_.square(block.begin + i, patches_, side, buffers.in<float>(0), zeros_.data());
+      const float energy = method_.patch.run(patch.data(), depth_, patches + (i * depth_),
+                                             {patch_stride_, depth_, 0});
+      if (has_uneven_filters || !std::isfinite(energy)) {
+        doubts[i] = {.outputs = Doubts::all};
+      } else {
+        doubts[i] = method_.is_even(patch, depth_, energy, ignored_)
+                        ? Doubts()
+                        : doubts_of(patch, side, filter_side, stride(), depth_);
+      }
     }
   }
 
+  int stride() const { return static_cast<int>(patches_.step / results_.step); }
+
+  // Writes the doubtful outputs, as a product with their windows, which it stages in `scratch`.
+  void write_plain_sums(const Buffers& buffers, Range block, Range columns, const Doubts* doubts,
+                        bool of_empty, float* scratch) const {
+    const int64_t depth = of_empty ? 0 : taps * depth_;
+    const int64_t most_rows =
+        std::min(method_.points() * product_stride_ / (taps * depth_) / tile_rows * tile_rows,
+                 max_block_rows);
+    std::array<int64_t, max_block_rows> offsets;
+    int64_t rows = 0;
+    const auto write_rows = [&] {
+      multiply(Block<float>{std::exchange(rows, 0),
+                            columns.size,
+                            depth,
+                            {scratch, depth, 1},
+                            buffers.in<float>(1) + taps_offset() + (columns.begin * taps * depth_),
+                            taps * depth_ * width_,
+                            buffers.out<float>() + columns.begin,
+                            offsets.data(),
+                            Finish<float>::of(epilogue_, buffers).from_column(columns.begin)});
+    };
+    const int side = method_.result.side;
+    for (int64_t i = 0; i < block.size; ++i) {
+      const int chosen = of_empty ? doubts[i].empty : doubts[i].outputs & ~doubts[i].empty;
+      if (chosen == 0) continue;
+      const Square patch = tiles_.square(block.begin + i, patches_, method_.patch.side,
+                                         buffers.in<float>(0), zeros_.data());
+      tiles_.for_each_pixel(block.begin + i, results_, side, [&](int64_t pixel, int64_t offset) {
+        if (offset < 0 || ((chosen >> pixel) & 1) == 0) return;
+        const int64_t corner = ((pixel / side * method_.patch.side) + (pixel % side)) * stride();
+        for (int64_t tap = 0; tap < taps && !of_empty; ++tap) {
+          std::copy_n(
+              patch[corner + (tap / filter_side * method_.patch.side) + (tap % filter_side)],
+              depth_, scratch + (rows * depth) + (tap * depth_));
+        }
+        offsets[rows++] = offset;
+        if (rows == most_rows) write_rows();
+      });
+    }
+    if (rows != 0) write_rows();
+  }
+
   void write_results(const Buffers& buffers, Range block, Range columns, const float* patches,
-                     float* products) const {
+                     const Doubts* doubts, float* products) const {
     const int64_t end = columns.begin + columns.size;
     const Upcoming next_image =
         tiles_.rows_of({block.begin + block.size, block.size}, patches_, buffers.in<float>(0));
@@ -138,19 +209,30 @@ class Convolution final : public Kernel {
         std::array<int64_t, max_points> offsets;
         tiles_.for_each_pixel(block.begin + i, results_, method_.result.side,
                               [&](int64_t pixel, int64_t offset) { offsets[pixel] = offset; });
+        for (unsigned left = doubts[i].outputs; left != 0; left &= left - 1)
+          offsets[std::countr_zero(left)] = -1;
         method_.result.run(products + product_rows_[i], product_stride_, count,
                            buffers.out<float>() + column, offsets.data(), finish);
       }
     }
+    if (std::all_of(doubts, doubts + block.size, [](Doubts own) { return own.outputs == 0; }))
+      return;
+    for (const bool of_empty : {true, false})
+      write_plain_sums(buffers, block, columns, doubts, of_empty, products);
   }
 
-  // For each point, the panels of a [depth,columns] matrix.
+  // For each point, the panels of a [depth,columns] matrix; then those of the [taps *
+  // depth,columns] one.
   Packing pack_filters(const Spec& weight, bool is_gradient, int threads) const {
     const int64_t groups = columns_ / channel_multiple;
     const auto body = [=, strides = weight.strides(), transform = method_.factor, depth = depth_,
-                       width = width_, stride = filter_stride_,
+                       width = width_, stride = filter_stride_, copy = filter_copy(),
+                       taps_at = taps_offset(), unevenness_at = unevenness_offset(),
                        parts = useful_parts(threads, 4 * weight.numel())](const Buffers& buffers) {
+      std::mutex mutex;
+      std::array<int32_t, taps> largest{};
       parallel_for(parts, groups * depth, [&](int64_t begin, int64_t end, int) {
+        std::array<int32_t, taps * channel_multiple> own_largest{};
         std::array<float, taps * channel_multiple> filters;
         std::array<const float*, taps> pixels;
         for (int64_t tap = 0; tap < taps; ++tap) pixels[tap] = &filters[tap * channel_multiple];
@@ -164,13 +246,20 @@ class Convolution final : public Kernel {
               pixels.data(), channel_multiple,
               buffers.out<float>() + (((column / width * depth) + k) * width) + (column % width),
               {stride, width, depth * width});
+          copy.run(pixels.data(), channel_multiple,
+                   buffers.out<float>() + taps_at +
+                       (((column / width * taps * depth) + k) * width) + (column % width),
+                   {depth * width, width, taps * depth * width});
+          note_largest(filters.data(), std::ssize(filters), own_largest.data());
         }
+        const std::scoped_lock lock(mutex);
+        for (int64_t i = 0; i < std::ssize(own_largest); ++i)
+          largest[i / channel_multiple] = std::max(largest[i / channel_multiple], own_largest[i]);
       });
+      buffers.out<float>()[unevenness_at] = are_uneven(largest) ? 1 : 0;
     };
-    const uint64_t layout = detail::hash_mix(detail::hash_mix(weight.hash(), method_.points()),
-                                             is_gradient ? 'W' : 'w');
-    return {1, method_.points() * filter_stride_ * int64_t{sizeof(float)}, layout,
-            make_kernel(body)};
+    const Key layout('w', weight, method_.points(), is_gradient);
+    return {1, (unevenness_offset() + 1) * int64_t{sizeof(float)}, layout, make_kernel(body)};
   }
 
   Method method_;
@@ -183,6 +272,7 @@ class Convolution final : public Kernel {
   int64_t tasks_, block_, chunk_, patch_stride_, product_stride_, filter_stride_;
   std::vector<int64_t> product_rows_;
   std::vector<float> zeros_;
+  const float* ignored_ = nullptr;
 };
 
 }  // namespace

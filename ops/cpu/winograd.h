@@ -2,6 +2,9 @@
 // turned into as many points as the patch has pixels. Their product, point by point and summed over
 // channels, turns into a tile of outputs. So a convolution is one matrix product for each point,
 // between two transforms.
+//
+// The transforms mix a whole patch, so every output is rounded in proportion to the patch's largest
+// values, and not its own window's. Where those differ widely, the plain sum takes over.
 #pragma once
 
 #include "tandem/ops/conv.h"
@@ -32,10 +35,14 @@ inline std::vector<int64_t> row_offsets(int64_t rows, int64_t pitch) {
   return offsets;
 }
 
-/// Transforms a square of pixels, which are listed row by row.
+/// A square of pixels, row by row.
+using Square = std::array<const float*, max_points>;
+
+/// Transforms a square. For data, but not for filters, it also gives the square's energy, which is
+/// the sum of its squares, or a little more.
 struct ToPoints {
   int side;
-  void (*run)(const float* const* pixels, int64_t channels, float* target, PointLayout layout);
+  float (*run)(const float* const* pixels, int64_t channels, float* target, PointLayout layout);
 };
 
 /// Transforms to a square. Pixel i lies at `offsets[i]` in `target` and in the epilogue's operands,
@@ -50,6 +57,9 @@ struct FromPoints {
 struct Method {
   ToPoints patch, factor;
   FromPoints result;
+  /// A quick test that a patch of finite energy has no doubtful output. It looks at a few pixels,
+  /// of which each window holds one, and passes over those that are `ignored`.
+  bool (*is_even)(const Square& patch, int64_t channels, float energy, const float* ignored);
 
   int64_t points() const { return int64_t{patch.side} * patch.side; }
 };
@@ -61,6 +71,30 @@ enum class Form : uint8_t {
   weight_gradient,  ///< F(3x3, 4x4), whose second factor is a tile of the upstream gradient.
 };
 Method method_of(Form form);
+
+/// Writes a filter's taps as they are.
+ToPoints filter_copy();
+
+/// Raises each of `largest` to the bits of its value's magnitude, in which NaN is above all.
+void note_largest(const float* values, int64_t count, int32_t* largest);
+
+/// How much more energy than a window its patch may have. The window's result is then within about
+/// 1e-4 of its size.
+inline constexpr float max_energy_ratio = 128 * 128;
+
+/// The outputs of a tile that need the plain sum, as one bit each, row by row.
+struct Doubts {
+  static constexpr uint16_t all = 0xffff;
+
+  uint16_t outputs = 0;
+  uint16_t empty = 0;  ///< Those of them whose window holds only zeros.
+};
+
+/// For a finite patch, whose windows have this side and lie `stride` apart.
+Doubts doubts_of(const Square& patch, int side, int window, int stride, int64_t channels);
+
+/// Whether filters whose taps reach these magnitudes, as `note_largest` leaves them, spoil results.
+bool are_uneven(const std::array<int32_t, taps>& largest);
 
 /// The square tiles that cover a batch of channels-last images, numbered row by row.
 class Tiles {
@@ -94,14 +128,14 @@ class Tiles {
     }
   }
 
-  /// Transforms `channels` of the tile's square of `data`, with `zeros` for the pixels outside.
-  void read(int64_t tile, const Squares& squares, ToPoints transform, const float* data,
-            const float* zeros, int64_t channels, float* target, PointLayout layout) const {
-    std::array<const float*, max_points> pixels;
-    for_each_pixel(tile, squares, transform.side, [&](int64_t i, int64_t offset) {
+  /// The tile's square of `data`, with `zeros` for the pixels outside.
+  Square square(int64_t tile, const Squares& squares, int side, const float* data,
+                const float* zeros) const {
+    Square pixels;
+    for_each_pixel(tile, squares, side, [&](int64_t i, int64_t offset) {
       pixels[i] = offset < 0 ? zeros : data + offset;
     });
-    transform.run(pixels.data(), channels, target, layout);
+    return pixels;
   }
 
   /// The whole rows of `data` that are new to the squares of these tiles.

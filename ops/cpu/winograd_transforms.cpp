@@ -1,5 +1,7 @@
 // Winograd's transforms, a vector of channels at a time. Each is one function of a line, applied
 // down the columns and along the rows. Highway compiles this file once per instruction set.
+#include <cmath>
+
 #include "tandem/ops/cpu/winograd.h"
 
 // clang-format off
@@ -153,15 +155,23 @@ HWY_INLINE Line<4> result(const Line<9>& m) {
 
 }  // namespace strided
 
+HWY_INLINE Line<3> unchanged(const Line<3>& g) { return g; }
+
+// The energy is summed in two halves, so that no addition waits for the one before.
 template <int Side, int Points, Line<Points> (*Transform)(const Line<Side>&)>
 HWY_INLINE void vectors_to_points(const float* const* pixels, int64_t channel, float* point,
-                                  int64_t point_stride) {
+                                  int64_t point_stride, Line<2>& energy) {
   std::array<Line<Side>, Points> rows;
 #pragma GCC unroll 9
   for (int x = 0; x < Side; ++x) {
     Line<Side> column;
 #pragma GCC unroll 9
     for (int y = 0; y < Side; ++y) column[y] = hn::LoadU(Tag{}, pixels[(y * Side) + x] + channel);
+    if constexpr (Side != filter_side) {
+#pragma GCC unroll 9
+      for (int y = 0; y < Side; ++y)
+        energy[y % 2] = hn::MulAdd(column[y], column[y], energy[y % 2]);
+    }
     const Line<Points> transformed = Transform(column);
 #pragma GCC unroll 9
     for (int y = 0; y < Points; ++y) rows[y][x] = transformed[y];
@@ -175,12 +185,48 @@ HWY_INLINE void vectors_to_points(const float* const* pixels, int64_t channel, f
 }
 
 template <int Side, int Points, Line<Points> (*Transform)(const Line<Side>&)>
-void square_to_points(const float* const* pixels, int64_t channels, float* target,
-                      PointLayout layout) {
+float square_to_points(const float* const* pixels, int64_t channels, float* target,
+                       PointLayout layout) {
+  const Vector least = hn::Set(Tag{}, 0x1p-120F);  // Denormal sums would be slow.
+  Line<2> energy{least, least};
   for (int64_t first = 0; first < channels; first += layout.run, target += layout.run_stride) {
     for (int64_t c = first; c < std::min(channels, first + layout.run); c += lanes)
       vectors_to_points<Side, Points, Transform>(pixels, c, target + (c - first),
-                                                 layout.point_stride);
+                                                 layout.point_stride, energy);
+  }
+  return Side == filter_side ? 0
+                             : hn::GetLane(hn::SumOfLanes(Tag{}, hn::Add(energy[0], energy[1])));
+}
+
+HWY_INLINE bool exceeds(const float* values, int64_t count, float limit) {
+  for (int64_t i = 0; i < count; i += lanes) {
+    if (!hn::AllFalse(Tag{}, hn::Gt(hn::Abs(hn::LoadU(Tag{}, values + i)), hn::Set(Tag{}, limit))))
+      return true;
+  }
+  return false;
+}
+
+// Each window spans the row and the column `Near`, or `Far`.
+template <int Side, int Near, int Far>
+bool is_even(const Square& patch, int64_t channels, float energy, const float* ignored) {
+  const float limit = std::sqrt(energy) / std::sqrt(max_energy_ratio);
+  bool are_large = true;
+#pragma GCC unroll 4
+  for (const int i :
+       {(Near * Side) + Near, (Near * Side) + Far, (Far * Side) + Near, (Far * Side) + Far})
+    are_large = are_large && (patch[i] == ignored || exceeds(patch[i], channels, limit));
+  if (are_large) return true;
+  for (int i = 0; i < Side * Side; ++i) {
+    if (exceeds(patch[i], channels, 0)) return false;
+  }
+  return true;
+}
+
+void raise_largest(const float* values, int64_t count, int32_t* largest) {
+  const hn::RebindToSigned<Tag> bits;
+  for (int64_t i = 0; i < count; i += lanes) {
+    const auto magnitudes = hn::BitCast(bits, hn::Abs(hn::LoadU(Tag{}, values + i)));
+    hn::StoreU(hn::Max(magnitudes, hn::LoadU(bits, largest + i)), bits, largest + i);
   }
 }
 
@@ -205,7 +251,7 @@ void points_to_square(const float* source, int64_t point_stride, int64_t channel
     for (int x = 0; x < side; ++x) {
       const Line<side> column = Transform(columns[x]);
       const std::array at{offsets[(Y * side) + x]...};
-      if (at.back() >= 0) {
+      if ((at[Y] | ...) >= 0) {
         finish_tile<1, Y...>(Tag{}, column, finish, target, at.data(), c);
       } else {
         ((at[Y] >= 0 ? finish_tile<1, 0>(Tag{}, {column[Y]}, finish, target, &at[Y], c) : void()),
@@ -221,20 +267,22 @@ constexpr ToPoints to_points{Side, square_to_points<Side, Points, Transform>};
 template <int Points, auto Transform, int... Y>
 constexpr FromPoints from_points{sizeof...(Y), points_to_square<Points, Transform, Y...>};
 
+ToPoints find_filter_copy() { return to_points<3, 3, unchanged>; }
+
 Method find_method(Form form) {
   switch (form) {
     case Form::tiles_of_two:
       return {to_points<4, 4, two::patch>, to_points<3, 4, two::filter>,
-              from_points<4, two::result, 0, 1>};
+              from_points<4, two::result, 0, 1>, is_even<4, 1, 2>};
     case Form::tiles_of_four:
       return {to_points<6, 6, four::patch>, to_points<3, 6, four::filter>,
-              from_points<6, four::result<4>, 0, 1, 2, 3>};
+              from_points<6, four::result<4>, 0, 1, 2, 3>, is_even<6, 1, 3>};
     case Form::stride_of_two:
       return {to_points<9, 9, strided::patch>, to_points<3, 9, strided::filter>,
-              from_points<9, strided::result, 0, 1, 2, 3>};
+              from_points<9, strided::result, 0, 1, 2, 3>, is_even<9, 2, 6>};
     default:
       return {to_points<6, 6, four::patch>, to_points<4, 6, four::tile>,
-              from_points<6, four::result<3>, 0, 1, 2>};
+              from_points<6, four::result<3>, 0, 1, 2>, is_even<6, 1, 3>};
   }
 }
 
@@ -246,6 +294,14 @@ HWY_AFTER_NAMESPACE();
 namespace tandem::cpu_backend::winograd {
 
 HWY_EXPORT(find_method);
+HWY_EXPORT(find_filter_copy);
+HWY_EXPORT(raise_largest);
+
+ToPoints filter_copy() { return HWY_DYNAMIC_DISPATCH(find_filter_copy)(); }
+
+void note_largest(const float* values, int64_t count, int32_t* largest) {
+  HWY_DYNAMIC_DISPATCH(raise_largest)(values, count, largest);
+}
 
 Method method_of(Form form) { return HWY_DYNAMIC_DISPATCH(find_method)(form); }
 

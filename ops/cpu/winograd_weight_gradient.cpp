@@ -1,5 +1,7 @@
 // The weight gradient by Winograd's method. A thread takes a block of tiles through both transforms
 // and the products at once, so the points stay in its cache.
+#include <cmath>
+
 #include "tandem/ops/cpu/winograd.h"
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/runtime/internal/rounding.h"
@@ -9,6 +11,11 @@ namespace {
 
 constexpr int64_t points = 36;
 constexpr int64_t chunk_columns = 64;
+constexpr int64_t tile_pixels = 16;
+constexpr int64_t most_block_tiles = 20 * tile_rows;
+
+// Beyond this product of a tile's energies, its points' products could overflow.
+constexpr double max_energy = 1e60;
 
 // Sums of more channel pairs than this do not fit in L2 as points.
 constexpr int64_t cached_pairs = int64_t{64} * 64;
@@ -48,7 +55,9 @@ struct Shares {
   int64_t tile_shares_, column_shares_;
 };
 
-// At each point, the patches' transpose times the upstream tiles, summed over all tiles.
+// At each point, the patches' transpose times the upstream tiles, summed over all tiles. A tile
+// that would spoil those sums is left out, and added by the plain sum to a further one for each
+// tap.
 class WeightGradient final : public Kernel {
  public:
   explicit WeightGradient(const KernelRequest& request)
@@ -57,7 +66,7 @@ class WeightGradient final : public Kernel {
         upstream_(request.inputs[1].shape()),
         tiles_(upstream_, method_.factor.side),
         shares_(tiles_.count(), image_[1], upstream_[1], request.threads),
-        block_(image_[1] * upstream_[1] <= cached_pairs ? 8 * tile_rows : 20 * tile_rows),
+        block_(image_[1] * upstream_[1] <= cached_pairs ? 8 * tile_rows : most_block_tiles),
         patch_pitch_(staging_pitch(image_[1])),
         patch_stride_(point_stride(block_ * patch_pitch_)),
         tile_stride_(point_stride(block_ * chunk_columns)),
@@ -67,49 +76,160 @@ class WeightGradient final : public Kernel {
     const Padding2d padding = request.attrs.as<ConvAttrs>().window.padding;
     origin_ = {-padding.top, -padding.left};
     workspace_bytes =
-        ((shares_.parts * part_elements()) + (shares_.tile_shares() * sum_elements())) *
-        int64_t{sizeof(float)};
+        (((shares_.parts * part_elements()) + (shares_.tile_shares() * sum_elements())) *
+         int64_t{sizeof(float)}) +
+        shares_.parts;
   }
 
   void run(const Buffers& buffers) const override {
     auto* staging = reinterpret_cast<float*>(buffers.workspace);
     float* sums = staging + (shares_.parts * part_elements());
+    auto* has_plain_sums = reinterpret_cast<bool*>(sums + (shares_.tile_shares() * sum_elements()));
+    const auto sums_of = [&](int part) {
+      return sums + (part % shares_.tile_shares() * sum_elements());
+    };
     parallel_for(shares_.parts, shares_.parts, [&](int64_t, int64_t, int part) {
+      has_plain_sums[part] = false;
       shares_.for_each_block(part, block_, [&](Range block) {
         add_block(buffers, block, shares_.columns(part), block.begin == shares_.tiles(part).begin,
-                  staging + (part * part_elements()),
-                  sums + (part % shares_.tile_shares() * sum_elements()));
+                  staging + (part * part_elements()), sums_of(part), has_plain_sums[part]);
       });
     });
     parallel_for(shares_.parts, image_[1], [&](int64_t begin, int64_t end, int) {
-      for (int64_t channel = begin; channel < end; ++channel)
+      for (int64_t channel = begin; channel < end; ++channel) {
         collect(sums, channel, buffers.out<float>());
+        for (int part = 0; part < shares_.parts; ++part) {
+          if (has_plain_sums[part])
+            collect_plain(sums_of(part), channel, shares_.columns(part), buffers.out<float>());
+        }
+      }
     });
   }
 
  private:
-  int64_t part_elements() const { return points * (patch_stride_ + tile_stride_); }
-  int64_t sum_elements() const { return points * sum_stride_; }
+  int64_t part_elements() const {
+    return (points * (patch_stride_ + tile_stride_)) +
+           (tile_pixels * (patch_pitch_ + chunk_columns));
+  }
+  int64_t sum_elements() const { return (points + taps) * sum_stride_; }
+  int64_t plain_row(int64_t tap, int64_t channel) const {
+    return ((points + tap) * sum_stride_) + sum_rows_[channel];
+  }
+
+  Square patch_of(const Buffers& buffers, int64_t tile) const {
+    return tiles_.square(tile, {image_, method_.factor.side, origin_}, method_.patch.side,
+                         buffers.in<float>(0), zeros_.data());
+  }
+  Square upstream_of(const Buffers& buffers, int64_t tile, Range chunk) const {
+    return tiles_.square(tile, {upstream_, method_.factor.side, 0}, method_.factor.side,
+                         buffers.in<float>(1) + chunk.begin, zeros_.data());
+  }
+
+  // A tile's rounding grows with the product of its two energies. Below this, it is small beside
+  // any one channel's sum over all tiles, whatever the tile holds.
+  double harmless_energy(std::span<const double> energies) const {
+    const double ratio = std::max(1024 * static_cast<double>(tiles_.count()) /
+                                      static_cast<double>(std::max(image_[1], upstream_[1])),
+                                  16.0);
+    std::array<double, most_block_tiles> ranked;
+    double least = HUGE_VAL;
+    double most = 0;
+    for (size_t i = 0; i < energies.size(); ++i) {
+      ranked[i] = energies[i];
+      least = std::min(least, energies[i]);
+      most = std::max(most, energies[i]);
+    }
+    if (most <= ratio * least) return most;
+    const auto middle = ranked.begin() + ((energies.size() - 1) / 2);
+    std::nth_element(ranked.begin(), middle, ranked.begin() + energies.size());
+    return ratio * *middle;
+  }
+
+  bool is_uneven(const Square& patch, const Square& upstream, int64_t columns) const {
+    return doubts_of(patch, method_.patch.side, filter_side, 1, image_[1]).outputs != 0 ||
+           doubts_of(upstream, method_.factor.side, 1, 1, columns).outputs != 0;
+  }
+
+  void add_plain_sums(const Square& patch, const Square& upstream, Range chunk, float* staging,
+                      float* sums) const {
+    const int64_t width = panel_width();
+    const int side = method_.factor.side;
+    float* panels = staging + (tile_pixels * patch_pitch_);
+    std::array<int64_t, tile_pixels> corners;
+    int64_t count = 0;
+    for (int64_t pixel = 0; pixel < tile_pixels; ++pixel) {
+      if (upstream[pixel] == zeros_.data()) continue;
+      for (int64_t column = 0; column < chunk.size; column += width)
+        std::copy_n(upstream[pixel] + column, std::min(width, chunk.size - column),
+                    panels + (column * tile_pixels) + (count * width));
+      corners[count++] = (pixel / side * method_.patch.side) + (pixel % side);
+    }
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const int64_t step = (tap / filter_side * method_.patch.side) + (tap % filter_side);
+      for (int64_t i = 0; i < count; ++i)
+        std::copy_n(patch[corners[i] + step], image_[1], staging + (i * patch_pitch_));
+      float* c = sums + plain_row(tap, 0) + chunk.begin;
+      multiply(Block<float>{image_[1],
+                            chunk.size,
+                            count,
+                            {staging, 1, patch_pitch_},
+                            panels,
+                            tile_pixels * width,
+                            c,
+                            sum_rows_.data(),
+                            {.partial = c}});
+    }
+  }
+
+  void clear_plain_sums(float* sums, Range columns) const {
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      for (int64_t channel = 0; channel < image_[1]; ++channel)
+        std::fill_n(sums + plain_row(tap, channel) + columns.begin, columns.size, 0.F);
+    }
+  }
 
   void add_block(const Buffers& buffers, Range block, Range columns, bool is_first, float* patches,
-                 float* sums) const {
+                 float* sums, bool& has_plain_sums) const {
     const int64_t width = panel_width();
     float* tiles = patches + (points * patch_stride_);
     const Tiles::Squares of_image{image_, method_.factor.side, origin_};
     const Tiles::Squares of_upstream{upstream_, method_.factor.side, 0};
+    Square nothing;
+    nothing.fill(zeros_.data());
+    const auto read_patch = [&](int64_t i, const Square& pixels) {
+      return method_.patch.run(pixels.data(), image_[1], patches + (i * patch_pitch_),
+                               {patch_stride_, image_[1], 0});
+    };
+    std::array<float, most_block_tiles> patch_energies;
     for (int64_t i = 0; i < block.size; ++i) {
-      tiles_.read(block.begin + i, of_image, method_.patch, buffers.in<float>(0), zeros_.data(),
-                  image_[1], patches + (i * patch_pitch_), {patch_stride_, image_[1], 0});
+      patch_energies[i] = read_patch(i, patch_of(buffers, block.begin + i));
+      if (!std::isfinite(patch_energies[i])) read_patch(i, nothing);
     }
     const Range next{block.begin + block.size, block.size};
     const Upcoming next_image = tiles_.rows_of(next, of_image, buffers.in<float>(0));
     const Upcoming next_upstream = tiles_.rows_of(next, of_upstream, buffers.in<float>(1));
     for (int64_t done = 0; done < columns.size; done += chunk_columns) {
       const Range chunk{columns.begin + done, std::min(chunk_columns, columns.size - done)};
+      const auto read_tile = [&](int64_t i, const Square& pixels) {
+        return method_.factor.run(pixels.data(), chunk.size, tiles + (i * width),
+                                  {tile_stride_, width, block.size * width});
+      };
+      std::array<double, most_block_tiles> energies;
       for (int64_t i = 0; i < block.size; ++i) {
-        tiles_.read(block.begin + i, of_upstream, method_.factor,
-                    buffers.in<float>(1) + chunk.begin, zeros_.data(), chunk.size,
-                    tiles + (i * width), {tile_stride_, width, block.size * width});
+        energies[i] = static_cast<double>(patch_energies[i]) *
+                      read_tile(i, upstream_of(buffers, block.begin + i, chunk));
+        if (!(energies[i] < max_energy)) energies[i] = HUGE_VAL;
+      }
+      const double harmless =
+          std::min(harmless_energy(std::span(energies).first(block.size)), max_energy);
+      for (int64_t i = 0; i < block.size; ++i) {
+        if (energies[i] <= harmless) continue;
+        const Square patch = patch_of(buffers, block.begin + i);
+        const Square upstream = upstream_of(buffers, block.begin + i, chunk);
+        if (energies[i] < max_energy && !is_uneven(patch, upstream, chunk.size)) continue;
+        if (!std::exchange(has_plain_sums, true)) clear_plain_sums(sums, columns);
+        add_plain_sums(patch, upstream, chunk, tiles + (points * tile_stride_), sums);
+        read_tile(i, nothing);
       }
       for (int64_t point = 0; point < points; ++point) {
         float* c = sums + (point * sum_stride_) + chunk.begin;
@@ -144,6 +264,14 @@ class WeightGradient final : public Kernel {
       }
       copy_matrix<float>({filters.data(), 1, chunk_columns}, count, taps,
                          weight + (((first * image_[1]) + channel) * taps), image_[1] * taps);
+    }
+  }
+
+  void collect_plain(const float* sums, int64_t channel, Range columns, float* weight) const {
+    for (int64_t column = columns.begin; column < columns.begin + columns.size; ++column) {
+      for (int64_t tap = 0; tap < taps; ++tap)
+        weight[(((column * image_[1]) + channel) * taps) + tap] +=
+            sums[plain_row(tap, channel) + column];
     }
   }
 

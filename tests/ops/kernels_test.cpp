@@ -15,6 +15,7 @@ TEST_CASE("vector math matches the C library across its range and at special val
   const std::vector<std::pair<Tensor (*)(const Tensor&), double (*)(double)>> functions{
       {td::exp, [](double x) { return std::exp(x); }},
       {td::log, [](double x) { return std::log(x); }},
+      {td::log1p, [](double x) { return std::log1p(x); }},
       {td::tanh, [](double x) { return std::tanh(x); }},
       {td::erf, [](double x) { return std::erf(x); }},
       {td::sqrt, [](double x) { return std::sqrt(x); }},
@@ -178,14 +179,6 @@ TEST_CASE("Winograd's convolutions and both their gradients match f64, and can b
       CHECK(relative_error(found[3], all(in, entry.padding)[3]) == 0);
     }
   }
-  const Tensor spike =
-      td::where(td::reshape(td::arange(256), {16, 16}) == 85, inf, td::ones({1, 16, 16, 16}));
-  const auto nans = [&] {
-    return td::sum(td::isnan(td::conv2d(spike, td::ones({16, 16, 3, 3})))).item<int>();
-  };
-  CHECK(nans() > 0);
-  td::set_winograd(false);
-  CHECK(nans() == 0);
 }
 
 TEST_CASE("conv_transpose2d is the adjoint of conv2d") {
