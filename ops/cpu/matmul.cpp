@@ -4,7 +4,6 @@
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/loops.h"
-#include "tandem/runtime/internal/hash.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -38,8 +37,7 @@ Packing pack_rhs(const Spec& b, const Tiling& tiling, int threads) {
       }
     });
   };
-  return {1, panels * tiling.panel_stride() * int64_t{sizeof(T)}, detail::hash_mix(b.hash(), 'm'),
-          make_kernel(body)};
+  return {1, panels * tiling.panel_stride() * int64_t{sizeof(T)}, Key('m', b), make_kernel(body)};
 }
 
 // For each product of the batch, the offset of A and the number of B's packed matrix.
@@ -92,23 +90,32 @@ KernelPtr row_products(const KernelRequest& request) {
   return kernel;
 }
 
+// The products of A with a packed B.
 template <class T>
-KernelPtr matmul(const KernelRequest& request) {
-  const Loops batch = batch_loops(request);
-  const MatrixLayout a(request.inputs[0]);
-  const int64_t columns = request.outputs[0].shape().back();
-  const Tiling tiling(batch.count(), a.rows, columns, a.columns, request.threads);
-  // Stepping far through a transposed A would keep hitting the same few cache sets.
-  const bool stages_a = a.row_stride == 1 && a.column_stride > max_block_rows;
-  const int64_t staging = stages_a ? tiling.staging_elements() : 0;
+class Products {
+ public:
+  explicit Products(const KernelRequest& request)
+      : batch(batch_loops(request)),
+        a(request.inputs[0]),
+        columns(request.outputs[0].shape().back()) {}
 
-  const auto body = [=, flags = request.attrs[0]](const Buffers& buffers) {
+  /// For each thread. Stepping far through a transposed A would keep hitting the same few cache
+  /// sets.
+  int64_t staging_elements(const Tiling& tiling) const {
+    return a.row_stride == 1 && a.column_stride > max_block_rows ? tiling.staging_elements() : 0;
+  }
+
+  /// The tiling's products and depths count from these first ones. `b_of(product)` gives their B.
+  void run(const Buffers& buffers, const Tiling& tiling, int64_t first_product, int64_t first_depth,
+           const auto& b_of, const Finish<T>& finish) const {
+    const int64_t staging = staging_elements(tiling);
     tiling.for_each_task([&](const Tiling::Task& task, int part) {
+      const int64_t product = first_product + task.product;
       const T* rows =
-          buffers.in<T>(0) + batch.offset(0, task.product) + (task.rows.begin * a.row_stride);
+          buffers.in<T>(0) + batch.offset(0, product) + (task.rows.begin * a.row_stride);
       const auto load_a = [&](Range depths) -> MatrixView<T> {
-        const T* block = rows + (depths.begin * a.column_stride);
-        if (!stages_a) return {block, a.row_stride, a.column_stride};
+        const T* block = rows + ((first_depth + depths.begin) * a.column_stride);
+        if (staging == 0) return {block, a.row_stride, a.column_stride};
         T* staged = reinterpret_cast<T*>(buffers.workspace) + (part * staging);
         const int64_t pitch = staging_pitch(task.rows.size);
         copy_matrix<T>({block, a.column_stride, 1}, depths.size, task.rows.size, staged, pitch);
@@ -116,17 +123,122 @@ KernelPtr matmul(const KernelRequest& request) {
       };
       std::array<int64_t, max_block_rows> row_offsets;
       for (int64_t row = 0; row < task.rows.size; ++row) {
-        row_offsets[row] = ((task.product * a.rows) + task.rows.begin + row) * columns;
+        row_offsets[row] = ((product * a.rows) + task.rows.begin + row) * columns;
       }
-      const T* b = buffers.in<T>(1) +
-                   (batch.offset(1, task.product) * tiling.panels() * tiling.panel_stride());
-      tiling.run(task, load_a, b, buffers.out<T>(), row_offsets.data(),
-                 Finish<T>::of(flags, buffers));
+      tiling.run(task, load_a, b_of(product), buffers.out<T>(), row_offsets.data(), finish);
     });
+  }
+
+  Loops batch;
+  MatrixLayout a;
+  int64_t columns;
+};
+
+// A B that is packed whole is kept, which pays for a weight. But a large B is data if its panels
+// would be mostly padding, or if the sum runs over examples, as in a weight's gradient.
+bool suits_slabs(const KernelRequest& request) {
+  constexpr int64_t small_bytes = 8 << 20;
+  constexpr int64_t most_features = 1 << 18;
+  const MatrixLayout a(request.inputs[0]);
+  const MatrixLayout b(request.inputs[1]);
+  const int64_t padded = round_up(b.columns, panel_width());
+  return request.inputs[1].bytes() / b.columns > small_bytes / padded &&
+         (padded >= 2 * b.columns || b.rows >= most_features ||
+          (a.column_stride > 1 && b.column_stride == 1 && b.rows > b.columns));
+}
+
+// Packs B into the workspace a slab at a time: some matrices of a batch, or some rows of one.
+template <class T>
+class SlabProducts final : public Kernel {
+ public:
+  explicit SlabProducts(const KernelRequest& request)
+      : products_(request),
+        b_(request.inputs[1]),
+        b_batch_(request.outputs[0].shape(), all_axes(request.outputs[0].rank() - 2),
+                 {broadcast_strides(request.inputs[1], request.outputs[0].rank())}),
+        shares_b_(request.inputs[1].numel() == b_.rows * b_.columns),
+        epilogue_(request.attrs[0]),
+        threads_(request.threads) {
+    const int64_t row_bytes = round_up(b_.columns, panel_width()) * int64_t{sizeof(T)};
+    const int64_t rows = std::max(slab_bytes / row_bytes, least_depth);
+    depth_ = std::min(rows, b_.rows);
+    group_ = shares_b_ ? b_batch_.count()
+                       : std::clamp<int64_t>(slab_bytes / row_bytes / depth_, 1, b_batch_.count());
+    const Tiling largest = tiling_of(group_, depth_);
+    slab_offset_ = largest.parts() * products_.staging_elements(largest) * int64_t{sizeof(T)};
+    workspace_bytes = slab_offset_ + ((shares_b_ ? 1 : group_) * depth_ * row_bytes);
+    if ((epilogue_ & Epilogue::scale) == 0) allow_overwriting(*this, request, Epilogue::residual);
+  }
+
+  void run(const Buffers& buffers) const override {
+    T* slab = reinterpret_cast<T*>(buffers.workspace + slab_offset_);
+    const int64_t pieces = ceil_div(b_.rows, depth_);
+    for (int64_t first = 0; first < b_batch_.count(); first += group_) {
+      const int64_t count = std::min(group_, b_batch_.count() - first);
+      for (int64_t piece = 0; piece < pieces; ++piece) {
+        const Range depths{piece * depth_, std::min(depth_, b_.rows - (piece * depth_))};
+        const Tiling tiling = tiling_of(count, depths.size);
+        pack(buffers.in<T>(1), {first, shares_b_ ? 1 : count}, depths, tiling, slab);
+        const int64_t pitch = shares_b_ ? 0 : tiling.panels() * tiling.panel_stride();
+        products_.run(
+            buffers, tiling, first, depths.begin,
+            [&](int64_t product) -> const T* { return slab + ((product - first) * pitch); },
+            Finish<T>::of(epilogue_, buffers).for_piece(piece, pieces, buffers.out<T>()));
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t slab_bytes = 1 << 20;
+  static constexpr int64_t least_depth = 4 * max_block_depth;  // Each slab passes over all of C.
+
+  Tiling tiling_of(int64_t products, int64_t depth) const {
+    return {products, products_.a.rows, b_.columns, depth, threads_};
+  }
+
+  void pack(const T* b, Range matrices, Range depths, const Tiling& tiling, T* slab) const {
+    const int64_t panels = matrices.size * tiling.panels();
+    const int64_t width = panel_width();
+    parallel_for(
+        std::min(tiling.parts(), useful_parts(threads_, panels * tiling.panel_stride(), panels)),
+        panels, [&](int64_t begin, int64_t end, int) {
+          for (int64_t panel = begin; panel < end; ++panel) {
+            const int64_t column = panel % tiling.panels() * width;
+            const T* source = b + b_batch_.offset(0, matrices.begin + (panel / tiling.panels())) +
+                              (depths.begin * b_.row_stride) + (column * b_.column_stride);
+            pack_panel<T>({source, b_.row_stride, b_.column_stride}, depths.size,
+                          b_.columns - column, width, slab + (panel * tiling.panel_stride()));
+          }
+        });
+  }
+
+  Products<T> products_;
+  MatrixLayout b_;
+  Loops b_batch_;
+  bool shares_b_;
+  int64_t epilogue_;
+  int threads_;
+  int64_t depth_, group_;  // The most rows of B, and the most products, in a slab.
+  int64_t slab_offset_;
+};
+
+template <class T>
+KernelPtr matmul(const KernelRequest& request) {
+  if (suits_slabs(request)) return std::make_unique<SlabProducts<T>>(request);
+  const Products<T> products(request);
+  const Tiling tiling(products.batch.count(), products.a.rows, products.columns, products.a.columns,
+                      request.threads);
+  const auto body = [=, flags = request.attrs[0]](const Buffers& buffers) {
+    const auto b_of = [&](int64_t product) {
+      return buffers.in<T>(1) +
+             (products.batch.offset(1, product) * tiling.panels() * tiling.panel_stride());
+    };
+    products.run(buffers, tiling, 0, 0, b_of, Finish<T>::of(flags, buffers));
   };
-  KernelPtr kernel = make_kernel(body, tiling.parts() * staging * int64_t{sizeof(T)});
+  KernelPtr kernel =
+      make_kernel(body, tiling.parts() * products.staging_elements(tiling) * int64_t{sizeof(T)});
   kernel->packing = pack_rhs<T>(request.inputs[1], tiling, request.threads);
-  allow_overwriting(*kernel, request, Epilogue::residual);
+  allow_overwriting(*kernel, request, tiling.overwritable_steps(request.attrs[0]));
   return kernel;
 }
 
