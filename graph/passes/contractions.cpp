@@ -5,8 +5,10 @@
 #include "tandem/graph/passes/analysis.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/create.h"
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/epilogue.h"
+#include "tandem/ops/norm.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
 
@@ -14,6 +16,8 @@ namespace tandem::passes {
 namespace {
 
 using detail::GraphTracer;
+
+constexpr int64_t scale_and_shift = Epilogue::scale | Epilogue::shift;
 
 // Offers each elementwise node, with each contraction that only it reads, to
 // `absorb(contraction, reader, operand, tracer)`. If that changes the contraction and returns true,
@@ -53,7 +57,7 @@ bool has_one_value_per_channel(const Graph& graph, ValueId operand, const Node& 
 bool stands_for(const detail::EpilogueStep& step, const Graph& graph, const Node& contraction,
                 const Node& reader, size_t operand) {
   using enum detail::EpilogueStep::Operand;
-  if (step.op != reader.op) return false;
+  if (step.op != reader.op || (step.flag & scale_and_shift) != 0) return false;
   if (step.operand == none) return true;
   const ValueId other = reader.inputs[1 - operand];
   if (step.operand == per_channel) return has_one_value_per_channel(graph, other, contraction);
@@ -69,38 +73,38 @@ void set_bias(Node& contraction, const Tensor& bias, GraphTracer& tracer) {
 
 }  // namespace
 
+// The weights stay as they are. Scaled, they could overflow where no result does.
 void fold_batch_norm(Graph& graph) {
   std::vector<bool> invariant = invariant_values(graph);
-  merge_into_contractions(
-      graph, [&](Node& contraction, const Node& reader, size_t operand, GraphTracer& tracer) {
-        const std::optional<detail::Contraction>& axes = contraction.op->contraction;
-        if (!axes || reader.op != &ops::multiply_add || operand != 0 ||
-            (contraction.attrs[0] & ~Epilogue::bias) != 0)
-          return false;
-        invariant.resize(graph.values.size(), true);  // All that this pass has added.
-        const auto is_fixed = [&](ValueId value) -> bool { return invariant[value]; };
-        const auto suits = [&](ValueId value) {
-          return is_fixed(value) && has_one_value_per_channel(graph, value, contraction);
-        };
-        if (!std::all_of(contraction.inputs.begin() + 1, contraction.inputs.end(), is_fixed) ||
-            !suits(reader.inputs[1]) || !suits(reader.inputs[2])) {
-          return false;
-        }
-        const Tensor weight = tracer.tensor_of(contraction.inputs[1]);
-        const int64_t channels = graph.values[reader.inputs[1]].numel();
-        if (weight.size(axes->weight_channel_axis) != channels) return false;
-
-        const Tensor scale = flatten(tracer.tensor_of(reader.inputs[1]));
-        Tensor shift = flatten(tracer.tensor_of(reader.inputs[2]));
-        if (contraction.inputs.size() > 2)
-          shift = multiply_add(tracer.tensor_of(contraction.inputs[2]), scale, shift);
-        Shape along_weight = Shape::filled(weight.rank(), 1);
-        along_weight[resolve_axis("fold_batch_norm", axes->weight_channel_axis, weight.spec())] =
-            channels;
-        contraction.inputs[1] = tracer.value_of(weight * reshape(scale, along_weight));
-        set_bias(contraction, shift, tracer);
-        return true;
-      });
+  merge_into_contractions(graph, [&](Node& contraction, const Node& reader, size_t operand,
+                                     GraphTracer& tracer) {
+    const Spec output = graph.values[reader.outputs[0]];
+    const bool is_centred = reader.op == &ops::normalise;
+    if ((!is_centred && reader.op != &ops::multiply_add) || operand != 0 ||
+        compute_dtype(output.dtype()) != output.dtype() ||
+        (contraction.attrs[0] & ~Epilogue::bias) != 0)
+      return false;
+    invariant.resize(graph.values.size(), true);  // All that this pass has added.
+    const auto is_fixed = [&](ValueId value) -> bool { return invariant[value]; };
+    const auto suits = [&](ValueId value) {
+      return is_fixed(value) && has_one_value_per_channel(graph, value, contraction);
+    };
+    if (!std::all_of(contraction.inputs.begin() + 1, contraction.inputs.end(), is_fixed) ||
+        !std::all_of(reader.inputs.begin() + 1, reader.inputs.end(), suits)) {
+      return false;
+    }
+    const auto listed = [&](ValueId value) { return contiguous(flatten(tracer.tensor_of(value))); };
+    const DeviceScope beside(output.device());
+    Tensor bias = contraction.inputs.size() > 2
+                      ? listed(contraction.inputs[2])
+                      : zeros({graph.values[reader.inputs[1]].numel()}, output.dtype());
+    if (is_centred) bias -= listed(reader.inputs[1]);
+    set_bias(contraction, bias, tracer);
+    for (const ValueId values : std::span(reader.inputs).last(2))
+      contraction.inputs.push_back(tracer.value_of(listed(values)));
+    contraction.attrs[0] |= scale_and_shift;
+    return true;
+  });
 }
 
 void fuse_epilogues(Graph& graph) {

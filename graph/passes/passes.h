@@ -19,9 +19,9 @@ void remove_dead_code(Graph& graph);
 /// Merges nodes with the same op, attributes and inputs. It knows no algebra.
 void merge_common_subexpressions(Graph& graph);
 
-/// Turns `multiply_add(contraction(x, w), scale, shift)` into one contraction with new weights.
-/// The weight, scale and shift must be invariant, the last two per channel, and the product must
-/// have no other reader.
+/// Moves a per-channel `normalise` or `multiply_add` into the epilogue of the contraction before
+/// it. The weight and the per-channel values must be invariant, and the product must have no other
+/// reader, and more than 16 bits.
 void fold_batch_norm(Graph& graph);
 
 /// Moves a 1x1 convolution that only an unpadded average pool reads after the pool. In training, it
@@ -35,7 +35,7 @@ void fold_constants(Graph& graph);
 /// nothing else.
 void fuse_epilogues(Graph& graph);
 
-/// Moves a per-channel `multiply_add` and a ReLU into the 1x1 convolutions and weight gradients
+/// Moves such a batch norm and a ReLU into the 1x1 convolutions and weight gradients
 /// that read them, if only those and the ReLU's gradient do.
 void fuse_prologues(Graph& graph);
 

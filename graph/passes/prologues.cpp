@@ -8,7 +8,9 @@
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/conv.h"
+#include "tandem/ops/create.h"
 #include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/norm.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
 
@@ -22,15 +24,16 @@ bool accepts_prologue(const Node& node) {
 
 bool is_batch_norm(const Graph& graph, const Node& node) {
   const Spec& image = graph.values[node.outputs[0]];
-  const auto suits = [&](size_t input) {
-    return is_per_channel(graph.values[node.inputs[input]], image,
+  const auto suits = [&](ValueId value) {
+    return is_per_channel(graph.values[value], image,
                           {.output_channel_axis = 1, .weight_channel_axis = 0});
   };
-  return node.op == &ops::multiply_add && image.rank() == 4 && image.dtype() == f32 &&
-         image.device().is_cpu() && graph.values[node.inputs[0]] == image && suits(1) && suits(2);
+  return (node.op == &ops::normalise || node.op == &ops::multiply_add) && image.rank() == 4 &&
+         image.dtype() == f32 && image.device().is_cpu() && graph.values[node.inputs[0]] == image &&
+         std::all_of(node.inputs.begin() + 1, node.inputs.end(), suits);
 }
 
-// The multiply_add behind each ReLU's result whose readers can all do without it.
+// The batch norm behind each ReLU's result whose readers can all do without it.
 std::map<ValueId, Node> find_prologues(const Graph& graph) {
   const std::vector<bool> invariant = invariant_values(graph);
   std::vector<int> other_uses = use_counts(graph);
@@ -66,7 +69,11 @@ void fuse_prologues(Graph& graph) {
     if (accepts_prologue(node) && norms.contains(node.inputs[0])) {
       const std::vector<ValueId>& operands = norms.at(node.inputs[0]).inputs;
       node.inputs[0] = operands[0];
-      for (const ValueId values : {operands[1], operands[2]})
+      if (operands.size() == 3) {  // A multiply_add has no centre.
+        const DeviceScope on_host(cpu());
+        node.inputs.push_back(tracer.value_of(zeros({graph.values[operands[1]].numel()})));
+      }
+      for (const ValueId values : std::span(operands).subspan(1))
         node.inputs.push_back(tracer.value_of(contiguous(flatten(tracer.tensor_of(values)))));
       node.attrs[0] |= Prologue::scale_shift_relu;
     } else if (node.op == &ops::relu_gradient && norms.contains(node.inputs[1])) {

@@ -8,7 +8,6 @@
 #include "tandem/ops/cpu/patches.h"
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/runtime/internal/format.h"
-#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
@@ -141,13 +140,12 @@ void pack_phase(const ConvPlan& plan, const Phase& phase, const Strides& strides
 
 template <class T>
 Packing pack_weight(const ConvPlan& plan, const Spec& weight, int threads) {
-  uint64_t layout = detail::hash_mix(weight.hash(), plan.attrs.groups);
+  std::vector<int64_t> taps;
   for (const Phase& phase : plan.phases) {
-    for (const PhaseAxis& axis : {phase.y, phase.x}) {
-      for (const int64_t word : {axis.reads.taps, axis.taps.first, axis.taps.step})
-        layout = detail::hash_mix(layout, word);
-    }
+    for (const PhaseAxis& axis : {phase.y, phase.x})
+      taps.insert(taps.end(), {axis.reads.taps, axis.taps.first, axis.taps.step});
   }
+  const Key layout('c', weight, plan.attrs.groups, plan.is_gradient, taps);
   const auto body = [plan, strides = weight.strides(),
                      parts = useful_parts(threads, weight.numel())](const Buffers& buffers) {
     for (const Phase& phase : plan.phases) pack_phase<T>(plan, phase, strides, buffers, parts);
@@ -193,7 +191,10 @@ KernelPtr prepare_conv(const KernelRequest& request) {
         },
         plan.staging_parts * plan.staging_elements * int64_t{sizeof(T)});
     kernel->packing = pack_weight<T>(plan, request.inputs[1], request.threads);
-    allow_overwriting(*kernel, request, Epilogue::residual);
+    int64_t steps = Epilogue::residual;
+    for (const Phase& phase : plan.phases)
+      steps &= phase.tiling.overwritable_steps(request.attrs[0]);
+    allow_overwriting(*kernel, request, steps);
     return kernel;
   });
 }

@@ -20,8 +20,15 @@ HWY_INLINE void finish_tile(D d, std::array<hn::Vec<D>, sizeof...(Index)> sums,
                             int64_t column) {
   constexpr int64_t step = hn::MaxLanes(D{});
   const std::array at{(row_offsets[Index / Vectors] + column + (Index % Vectors * step))...};
+  const std::array channel{(column + (Index % Vectors * step))...};
+  if (const float* partial = steps.partial)
+    sums = {hn::Add(sums[Index], hn::LoadU(d, partial + at[Index]))...};
   if (const float* bias = steps.bias)
-    sums = {hn::Add(sums[Index], hn::LoadU(d, bias + column + (Index % Vectors * step)))...};
+    sums = {hn::Add(sums[Index], hn::LoadU(d, bias + channel[Index]))...};
+  if (const float* scale = steps.scale) {
+    sums = {hn::MulAdd(sums[Index], hn::LoadU(d, scale + channel[Index]),
+                       hn::LoadU(d, steps.shift + channel[Index]))...};
+  }
   if (const float* addend = steps.addend)
     sums = {hn::Add(sums[Index], hn::LoadU(d, addend + at[Index]))...};
   if (steps.relu) sums = {Relu{}(d, sums[Index])...};

@@ -91,8 +91,9 @@ void multiply(const Block<double>& block);
 void multiply(const Block<int32_t>& block);
 void multiply(const Block<int64_t>& block);
 
-/// Applies an epilogue to some columns of one row of sums.
-void finish_in_place(const Finish<float>& steps, float* row, Range columns);
+/// Applies an epilogue to some columns of the row of sums that starts at `row_offset`.
+void finish_in_place(const Finish<float>& steps, float* sums, Range columns,
+                     int64_t row_offset = 0);
 
 /// Some columns of one contiguous row times an unpacked B, which has a stride of 1.
 struct RowProduct {
@@ -149,6 +150,11 @@ class Tiling {
 
   int parts() const { return parts_; }
 
+  /// The epilogue's steps, among `flags`, whose operands the output may take the place of.
+  int64_t overwritable_steps(int64_t flags) const {
+    return depth_blocks_ > 1 && (flags & Epilogue::scale) != 0 ? 0 : Epilogue::residual;
+  }
+
   int64_t panel_stride() const { return depth_ * width_; }
   int64_t panels() const { return ceil_div(columns_, width_); }
   /// Elements that one thread needs to stage a block of A, as it is or transposed.
@@ -170,9 +176,6 @@ class Tiling {
     finish = finish.from_column(task.columns.begin);
     for (int64_t step = 0; step < depth_blocks_; ++step) {
       const Range depths = piece_of(depth_, depth_blocks_, step, 16);
-      Finish<T> partial = step + 1 == depth_blocks_ ? finish : Finish<T>();
-      partial.bias = step == 0 ? finish.bias : nullptr;
-      partial.addend = step == 0 ? finish.addend : c;
       multiply(Block<T>{task.rows.size,
                         task.columns.size,
                         depths.size,
@@ -181,7 +184,7 @@ class Tiling {
                         panel_stride(),
                         c,
                         row_offsets,
-                        partial,
+                        finish.for_piece(step, depth_blocks_, c),
                         nullptr,
                         {upcoming.share(depth_blocks_, step)}});
     }

@@ -139,8 +139,9 @@ void multiply_block(const Block<float>& block) {
   }
 }
 
-void finish_columns(const Finish<float>& steps, float* row, Range columns) {
-  finish_row(row + columns.begin, columns.size, steps, row, 0, columns.begin);
+void finish_columns(const Finish<float>& steps, float* sums, Range columns, int64_t row_offset) {
+  finish_row(sums + row_offset + columns.begin, columns.size, steps, sums, row_offset,
+             columns.begin);
 }
 
 int64_t columns_per_panel() { return width; }
@@ -161,8 +162,8 @@ HWY_EXPORT(target_name);
 
 void multiply(const Block<float>& block) { HWY_DYNAMIC_DISPATCH(multiply_block)(block); }
 
-void finish_in_place(const Finish<float>& steps, float* row, Range columns) {
-  HWY_DYNAMIC_DISPATCH(finish_columns)(steps, row, columns);
+void finish_in_place(const Finish<float>& steps, float* sums, Range columns, int64_t row_offset) {
+  HWY_DYNAMIC_DISPATCH(finish_columns)(steps, sums, columns, row_offset);
 }
 
 int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(columns_per_panel)(); }

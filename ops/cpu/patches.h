@@ -40,16 +40,21 @@ struct PatchAxis {
   }
 };
 
-/// `copy_matrix` of `relu(source * scale + shift)`, for contiguous rows.
-void copy_activated(MatrixView<float> source, const float* scale, const float* shift, int64_t rows,
-                    int64_t columns, float* target, int64_t pitch);
+/// A prologue's operands, with one value for each column.
+struct Normalisation {
+  const float *centre, *scale, *shift;
+};
+
+/// `copy_matrix` of `relu((source - centre) * scale + shift)`, for contiguous rows.
+void copy_activated(MatrixView<float> source, Normalisation by, int64_t rows, int64_t columns,
+                    float* target, int64_t pitch);
 
 struct Patches {
   int64_t images;
   PatchAxis y, x;
   int64_t pixel_channels;  ///< In the image.
   int64_t channels;        ///< In one group.
-  int scale_input = 0;     ///< Of a prologue, whose shift comes next; or 0.
+  int scale_input = 0;     ///< Of a prologue, between its centre and its shift; or 0.
 
   /// Takes the request's prologue, if it has one. The image may then be a slice.
   Patches with_prologue(const KernelRequest& request) const {
@@ -92,9 +97,10 @@ struct Patches {
     if constexpr (std::is_same_v<T, float>) {
       if (scale_input != 0) {
         copy_activated({image + (pixels.begin * pixel_channels) + depths.begin, pixel_channels, 1},
-                       buffers.in<T>(scale_input) + depths.begin,
-                       buffers.in<T>(scale_input + 1) + depths.begin, pixels.size, depths.size,
-                       block, pitch);
+                       {buffers.in<T>(scale_input - 1) + depths.begin,
+                        buffers.in<T>(scale_input) + depths.begin,
+                        buffers.in<T>(scale_input + 1) + depths.begin},
+                       pixels.size, depths.size, block, pitch);
         return;
       }
     }

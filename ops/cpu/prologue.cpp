@@ -14,21 +14,20 @@ namespace tandem::cpu_backend::HWY_NAMESPACE {
 namespace {
 
 template <class D>
-HWY_INLINE void activate(D d, const float* x, const float* scale, const float* shift, float* y) {
-  hn::StoreU(Relu{}(d, MultiplyAdd{}(d, hn::LoadU(d, x), hn::LoadU(d, scale), hn::LoadU(d, shift))),
-             d, y);
+HWY_INLINE void activate(D d, const float* x, Normalisation by, int64_t c, float* y) {
+  const auto normalised = Normalise{}(d, hn::LoadU(d, x + c), hn::LoadU(d, by.centre + c),
+                                      hn::LoadU(d, by.scale + c), hn::LoadU(d, by.shift + c));
+  hn::StoreU(Relu{}(d, normalised), d, y + c);
 }
 
-void activate_rows(MatrixView<float> source, const float* scale, const float* shift, int64_t rows,
-                   int64_t columns, float* target, int64_t pitch) {
+void activate_rows(MatrixView<float> source, Normalisation by, int64_t rows, int64_t columns,
+                   float* target, int64_t pitch) {
   const float* x = source.data;
   for (int64_t row = 0; row < rows; ++row, x += source.row_stride, target += pitch) {
     int64_t c = 0;
 #pragma GCC unroll 4
-    for (; c + lanes <= columns; c += lanes)
-      activate(Tag{}, x + c, scale + c, shift + c, target + c);
-    for (; c < columns; ++c)
-      activate(hn::CappedTag<float, 1>(), x + c, scale + c, shift + c, target + c);
+    for (; c + lanes <= columns; c += lanes) activate(Tag{}, x, by, c, target);
+    for (; c < columns; ++c) activate(hn::CappedTag<float, 1>(), x, by, c, target);
   }
 }
 
@@ -41,9 +40,9 @@ namespace tandem::cpu_backend {
 
 HWY_EXPORT(activate_rows);
 
-void copy_activated(MatrixView<float> source, const float* scale, const float* shift, int64_t rows,
-                    int64_t columns, float* target, int64_t pitch) {
-  HWY_DYNAMIC_DISPATCH(activate_rows)(source, scale, shift, rows, columns, target, pitch);
+void copy_activated(MatrixView<float> source, Normalisation by, int64_t rows, int64_t columns,
+                    float* target, int64_t pitch) {
+  HWY_DYNAMIC_DISPATCH(activate_rows)(source, by, rows, columns, target, pitch);
 }
 
 }  // namespace tandem::cpu_backend

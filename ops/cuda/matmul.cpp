@@ -116,8 +116,8 @@ class CublasMatmul final : public ContractionKernel {
     fuses_bias_ = (flags & Epilogue::bias) != 0;
     const CurrentGpu current(gpu->index());
     fuses_bias_ = fuses_bias_ && search(size_of(dtype_), 0).has_value();
-    if (!fuses_bias_ && (flags & Epilogue::bias) != 0)
-      residual_.reset();  // It comes after the bias.
+    if ((flags & (fuses_bias_ ? Epilogue::scale : Epilogue::bias)) != 0)
+      residual_.reset();  // It comes after those.
     finish_with(request, flags & ~(fuses_bias_ ? Epilogue::bias : 0) &
                              ~(residual_ ? Epilogue::residual : 0));
     library_bytes_ =

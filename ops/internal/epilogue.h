@@ -22,6 +22,8 @@ struct EpilogueStep {
 /// In the order in which they apply.
 inline constexpr auto epilogue_steps = std::to_array<EpilogueStep>({
     {Epilogue::bias, "bias", &ops::add, EpilogueStep::Operand::per_channel},
+    {Epilogue::scale, "scale", &ops::multiply, EpilogueStep::Operand::per_channel},
+    {Epilogue::shift, "shift", &ops::add, EpilogueStep::Operand::per_channel},
     {Epilogue::residual, "residual", &ops::add, EpilogueStep::Operand::like_output},
     {Epilogue::relu, "relu", &ops::relu, EpilogueStep::Operand::none},
     {Epilogue::leaky_relu, "leaky_relu", &ops::leaky_relu, EpilogueStep::Operand::number},

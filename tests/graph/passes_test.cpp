@@ -62,7 +62,7 @@ TEST_CASE("batch norm folds into a convolution or a dense layer that only it rea
   CHECK(compiled([&](const Tensor& x) { return norm(conv(x)) * conv(x); }, image()) ==
         "conv2d fused");
   CHECK(compiled([&](const Tensor& x) { return norm(td::relu(conv(x))); }, image()) ==
-        "conv2d multiply_add");
+        "conv2d normalise");
   const Tensor by_column = td::randn({3});
   CHECK(compiled([&](const Tensor& x) { return td::multiply_add(conv(x), by_column, by_column); },
                  image()) == "conv2d multiply_add");
