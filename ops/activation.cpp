@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/bounds.h"
 #include "tandem/ops/internal/elementwise_calls.h"
 #include "tandem/ops/math.h"
 
@@ -23,7 +24,7 @@ constinit const Op ops::relu_gradient = detail::builtin_elementwise(
 // Inputs: (x, slope) and (g, x, slope). The slope is always a plain number, so it needs no
 // gradient.
 constinit const Op ops::leaky_relu = detail::builtin_elementwise(
-    "leaky_relu", float_elementwise_shape, {reads_input(0) | reads_input(1)},
+    "leaky_relu", detail::float_numeric_shape, {reads_input(0) | reads_input(1)},
     [](GradientCall& call) {
       call.give(0, [&] {
         return apply(leaky_relu_gradient, {call.upstream(), call.input(0), call.input(1)});
@@ -31,7 +32,7 @@ constinit const Op ops::leaky_relu = detail::builtin_elementwise(
     });
 
 constinit const Op ops::leaky_relu_gradient = detail::builtin_elementwise(
-    "leaky_relu_gradient", float_elementwise_shape, {reads_input(1) | reads_input(2)},
+    "leaky_relu_gradient", detail::float_numeric_shape, {reads_input(1) | reads_input(2)},
     [](GradientCall& call) {
       call.give(0, [&] {
         return apply(leaky_relu_gradient, {call.upstream(), call.input(1), call.input(2)});
@@ -48,13 +49,16 @@ Tensor relu(const Tensor& x) { return apply_to_floats(ops::relu, x); }
 Tensor sigmoid(const Tensor& x) { return apply_to_floats(ops::sigmoid, x); }
 Tensor tanh(const Tensor& x) { return apply_to_floats(ops::tanh, x); }
 
-Tensor relu6(const Tensor& x) { return minimum(relu(x), 6); }
+Tensor relu6(const Tensor& x) { return detail::capped_at(relu(x), 6, detail::TieGoesTo::bound); }
 
 Tensor leaky_relu(const Tensor& x, double slope) {
-  return detail::apply_binary(ops::leaky_relu, x, slope, detail::Needs::floats);
+  return detail::apply_arithmetic(ops::leaky_relu, x, slope, detail::Needs::floats);
 }
 
-Tensor silu(const Tensor& x) { return x * sigmoid(x); }
+Tensor silu(const Tensor& x) {
+  const Tensor wide = detail::widened(x);
+  return cast(wide * sigmoid(wide), detail::at_least(detail::Needs::floats, x.dtype()));
+}
 
 Tensor gelu(const Tensor& x) {
   const Tensor wide = detail::widened(x);
@@ -70,9 +74,12 @@ Tensor gelu_tanh(const Tensor& x) {
   return cast(wide * sigmoid(wide * multiply_add(square(wide), 0.044715 * slope, slope)), dtype);
 }
 
-// This form cannot overflow. At 0, maximum's shared gradient gives the true slope of one half.
+// This form cannot overflow. `leaky_relu` gives |x|, and at 0 takes the same side as `relu`. The
+// formula of either side is the whole function, so every derivative is right there too.
 Tensor softplus(const Tensor& x) {
-  return maximum(x, 0.0) + log1p(exp(-abs(is_float(x.dtype()) ? x : cast(x, f32))));
+  const DType dtype = detail::at_least(detail::Needs::floats, x.dtype());
+  const Tensor wide = cast(x, compute_dtype(dtype));
+  return cast(relu(wide) + log1p(exp(-leaky_relu(wide, -1))), dtype);
 }
 
 }  // namespace tandem

@@ -13,12 +13,17 @@ Tensor multiply(const Operand& a, const Operand& b);
 /// Integers divide, and are raised, as f32.
 Tensor divide(const Operand& a, const Operand& b);
 Tensor pow(const Operand& base, const Operand& exponent);
+/// The quotient rounded toward zero, and what is left, which has the sign of `a`: C's `/` and `%`,
+/// or `fmod`. Integers stay exact, and with a divisor of 0 give 0, as in NumPy.
+Tensor truncate_divide(const Operand& a, const Operand& b);
+Tensor fmod(const Operand& a, const Operand& b);
 /// `a * b + c` in one pass. In f32 and f64 it rounds twice, as the two ops would.
 Tensor multiply_add(const Operand& a, const Operand& b, const Operand& c);
 
 /// NaN wins. A tie shares the gradient evenly.
 Tensor maximum(const Operand& a, const Operand& b);
 Tensor minimum(const Operand& a, const Operand& b);
+/// A value on a bound keeps its whole gradient.
 Tensor clip(const Tensor& x, const Operand& low, const Operand& high);
 
 Tensor negative(const Tensor& x);
@@ -39,8 +44,10 @@ inline Tensor& operator*=(Tensor& a, const Operand& b) { return a = multiply(a, 
 inline Tensor& operator/=(Tensor& a, const Operand& b) { return a = divide(a, b); }
 
 namespace ops {
-extern const Op add, subtract, multiply, divide, pow, multiply_add, maximum, minimum, negative, abs,
-    sign, square;
+extern const Op add, subtract, multiply, divide, pow, truncate_divide, fmod, multiply_add, maximum,
+    minimum, negative, abs, sign, square;
+/// (base, exponent) -> the derivative of `pow` by its base.
+extern const Op pow_slope;
 }  // namespace ops
 
 }  // namespace tandem

@@ -7,8 +7,8 @@
 namespace tandem {
 
 struct AttentionOptions {
-  /// Broadcasts to [...,queries,keys]. A bool says which keys a query sees; a float is added to the
-  /// scores. A query that sees no key gives NaN.
+  /// Broadcasts to [...,queries,keys]. Bools, or the integers 0 and 1, say which keys a query sees.
+  /// Floats are added to the scores, and -inf hides a key. A query that sees no key gives zeros.
   Tensor mask = {};
   /// Query i sees the keys up to i.
   bool is_causal = false;
@@ -17,7 +17,7 @@ struct AttentionOptions {
 };
 
 /// `softmax(query key^T * scale) value`, for [...,queries,width], [...,keys,width] and
-/// [...,keys,any].
+/// [...,keys,any]. 16-bit operands are computed on in f32, and the result is rounded once.
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options = {});
 

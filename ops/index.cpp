@@ -12,8 +12,14 @@ namespace {
 using Reader = IndexRange::Reader;
 
 const char* name_of(Reader reader) {
-  constexpr std::array names{"gather",        "take",    "scatter_add",
-                             "cross_entropy", "one_hot", "embedding"};
+  constexpr std::array names{"gather",
+                             "take",
+                             "scatter_add",
+                             "cross_entropy",
+                             "one_hot",
+                             "embedding",
+                             "scaled_dot_product_attention",
+                             "categorical"};
   return names[static_cast<size_t>(reader)];
 }
 
@@ -120,10 +126,20 @@ constinit const Op ops::slice_at = at_offsets("slice_at", slice_at_gradient);
 constinit const Op ops::sum_slices = at_offsets("sum_slices", sum_slices_gradient);
 
 void IndexRange::refuse(int64_t index, int64_t position) const {
+  if (reader == Reader::attention) {
+    fail("{}: the integer mask holds {} at position {}; use 0 and 1, or floats for a bias",
+         name_of(reader), index, position);
+  }
+  if (reader == Reader::categorical) {
+    fail(
+        "{}: row {} of the logits holds NaN or inf, or only -inf; give each row a finite largest "
+        "value",
+        name_of(reader), position);
+  }
   const bool is_label = reader == Reader::cross_entropy || reader == Reader::one_hot;
-  fail("{}: {} {} at position {} is out of range for {} {}; use {} to {}", name_of(reader),
+  fail("{}: {} {} at position {} is out of range for {} {}; use {} to {}{}", name_of(reader),
        is_label ? "label" : "index", index, position, size, is_label ? "classes" : "items",
-       lowest(), size - 1);
+       lowest(), size - 1, reader == Reader::cross_entropy ? ", or -100 to leave a row out" : "");
 }
 
 Tensor detail::checked_indices(const Tensor& indices, const IndexRange& range) {

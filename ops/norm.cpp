@@ -2,7 +2,10 @@
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/create.h"
+#include "tandem/ops/elementwise.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
@@ -11,10 +14,6 @@ namespace tandem {
 namespace {
 
 using detail::as_kernel_image;
-
-struct NormAttrs {
-  double eps;
-};
 
 // `values`, one per channel, shaped to broadcast against `x`.
 Tensor along_channels(const Tensor& values, const Tensor& x) {
@@ -35,32 +34,56 @@ Tensor channel_values(const char* role, const Tensor& values, const Tensor& x) {
   return detail::widened(values);
 }
 
-// One multiply_add over `x`, which a graph can fuse, or fold into the convolution before it.
-Tensor normalise(const Tensor& x, const Tensor& mean, const Tensor& variance, const Tensor& weight,
-                 const Tensor& bias, double eps) {
-  const Tensor scale = weight * rsqrt(variance + eps);
-  return cast(multiply_add(x, along_channels(scale, x), along_channels(bias - mean * scale, x)),
-              x.dtype());
+// One op over `x`, which a graph can fuse, or fold into the convolution before it. The centre is
+// taken away first: within the shift, a large one would round the other terms away.
+Tensor normalise(const Tensor& x, const Tensor& centre, const Tensor& scale, const Tensor& shift) {
+  return apply(ops::normalise,
+               {x, along_channels(centre, x), along_channels(scale, x), along_channels(shift, x)});
 }
 
+std::vector<Spec> normalise_shape(const Signature& call) {
+  const Spec& x = call.inputs[0];
+  detail::require_float(call.op.name, x);
+  for (const Spec& input : call.inputs.subspan(1))
+    detail::require_same_dtype(call.op.name, Spec(compute_dtype(x.dtype()), x.shape()), input);
+  return {elementwise_spec(call, x.dtype())};
+}
+
+void normalise_gradient(GradientCall& call) {
+  const Tensor g = detail::widened(call.upstream());
+  if (call.needs(0) || call.needs(1)) {
+    const Tensor scaled = g * call.input(2);
+    call.give(0, [&] { return cast(scaled, call.upstream().dtype()); });
+    call.give(1, [&] { return -scaled; });
+  }
+  call.give(2, [&] {
+    const Tensor zero = Scalar(0).to_tensor(g.dtype(), "normalise");
+    return apply(ops::normalise, {detail::widened(call.input(0)), call.input(1), g, zero});
+  });
+  call.set(3, g);
+}
+
+// The outputs are the result, and then those of `channel_moments`.
 void expand_training(Inputs inputs, const Attrs& attrs, std::span<Tensor> outputs) {
-  auto [mean, variance] = apply<2>(ops::channel_moments, {inputs[0]});
-  outputs[0] =
-      normalise(*inputs[0], mean, variance, *inputs[1], *inputs[2], attrs.as<NormAttrs>().eps);
-  outputs[1] = std::move(mean);
-  outputs[2] = std::move(variance);
+  std::array moments = apply<4>(ops::channel_moments, {inputs[0]}, attrs);
+  const auto& [mean, variance, excess, inverse_std] = moments;
+  const Tensor scale = *inputs[1] * inverse_std;
+  outputs[0] = normalise(*inputs[0], mean, scale, multiply_add(excess, scale, *inputs[2]));
+  std::ranges::move(moments, outputs.begin() + 1);
 }
 
 // The gradient of x is g * scale, plus what reaches it through the mean and the variance, which is
-// linear in x within a channel. So the whole needs one pass for two sums, and two multiply_adds.
+// linear in x within a channel. So the whole needs one pass for two sums, and two more over x. The
+// excess counts as a constant.
 void training_gradient(GradientCall& call) {
   const Tensor& x = call.input(0);
   const Tensor& mean = call.output(1);
+  const Tensor& excess = call.output(3);
   const int64_t count = x.numel() / std::max<int64_t>(x.shape()[1], 1);
   const Tensor g = call.upstream(0).defined() ? as_kernel_image(call.upstream(0)) : zeros_like(x);
   const auto sums = apply<2>(ops::channel_sums, {g, x, mean});
-  const Tensor inverse_std = rsqrt(call.output(2) + call.attrs().as<NormAttrs>().eps);
-  const Tensor weight_gradient = sums[1] * inverse_std;
+  const Tensor& inverse_std = call.output(4);
+  const Tensor weight_gradient = multiply_add(excess, sums[0], sums[1]) * inverse_std;
   call.set(1, weight_gradient);
   call.set(2, sums[0]);
   call.give(0, [&] {
@@ -69,10 +92,11 @@ void training_gradient(GradientCall& call) {
     Tensor of_variance = scale * inverse_std * weight_gradient * -0.5;
     if (call.upstream(1).defined()) of_mean += call.upstream(1);
     if (call.upstream(2).defined()) of_variance += call.upstream(2);
+    if (call.upstream(4).defined())
+      of_variance += call.upstream(4) * inverse_std * square(inverse_std) * -0.5;
     const Tensor slope = of_variance * 2 / count;
-    const Tensor intercept = of_mean / count - slope * mean;
     const Tensor through_statistics =
-        multiply_add(x, along_channels(slope, x), along_channels(intercept, x));
+        normalise(detail::widened(x), mean, slope, multiply_add(slope, excess, of_mean / count));
     return cast(multiply_add(g, along_channels(scale, x), through_statistics), x.dtype());
   });
 }
@@ -92,16 +116,16 @@ void channel_sums_gradient(GradientCall& call) {
   call.give(2, [&] { return -(upstream(1) * call.output(0)); });
 }
 
-std::vector<Spec> two_per_channel(const Signature& call) {
+template <size_t Outputs>
+std::vector<Spec> per_channel(const Signature& call) {
   const Spec& x = call.inputs[0];
-  const Spec per_channel(compute_dtype(x.dtype()), {x.shape()[1]}, x.device());
-  return {per_channel, per_channel};
+  return std::vector(Outputs, Spec(compute_dtype(x.dtype()), {x.shape()[1]}, x.device()));
 }
 
 bool any_input(const Attrs& /*attrs*/, size_t /*input*/) { return true; }
 
 constexpr Reads training_reads =
-    reads_input(0) | reads_input(1) | reads_output(1) | reads_output(2);
+    reads_input(0) | reads_input(1) | reads_output(1) | reads_output(3) | reads_output(4);
 
 }  // namespace
 
@@ -113,11 +137,20 @@ constinit const Op ops::batch_norm_training{
     .gradient = training_gradient,
     .reads = {training_reads, training_reads, training_reads}};
 
-constinit const Op ops::channel_moments{
-    .name = "channel_moments", .shape = two_per_channel, .reads_slice = any_input};
+constinit const Op ops::normalise{
+    .name = "normalise",
+    .shape = normalise_shape,
+    .elementwise = true,
+    .gradient = normalise_gradient,
+    .reads = {reads_input(2), reads_input(2), reads_input(0) | reads_input(1)}};
+
+constinit const Op ops::channel_moments{.name = "channel_moments",
+                                        .attribute_names = "eps:real",
+                                        .shape = per_channel<4>,
+                                        .reads_slice = any_input};
 
 constinit const Op ops::channel_sums{.name = "channel_sums",
-                                     .shape = two_per_channel,
+                                     .shape = per_channel<2>,
                                      .reads_slice = any_input,
                                      .gradient = channel_sums_gradient};
 
@@ -125,14 +158,14 @@ Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance, c
                   const Tensor& bias, double eps) {
   const std::array values{channel_values("mean", mean, x), channel_values("variance", variance, x),
                           channel_values("weight", weight, x), channel_values("bias", bias, x)};
-  return normalise(x, values[0], values[1], values[2], values[3], eps);
+  return normalise(x, values[0], values[2] * rsqrt(values[1] + eps), values[3]);
 }
 
 BatchNormResult batch_norm_training(const Tensor& x, const Tensor& weight, const Tensor& bias,
                                     double eps) {
   const std::array values{channel_values("weight", weight, x), channel_values("bias", bias, x)};
-  auto [output, mean, variance] =
-      apply<3>(ops::batch_norm_training, {as_kernel_image(x), values[0], values[1]},
+  auto [output, mean, variance, excess, inverse_std] =
+      apply<5>(ops::batch_norm_training, {as_kernel_image(x), values[0], values[1]},
                Attrs::of(NormAttrs{eps}));
   return {std::move(output), std::move(mean), std::move(variance)};
 }
@@ -147,9 +180,9 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, dou
   }
   Dims axes;
   for (int axis = -weight.rank(); axis < 0; ++axis) axes.push_back(axis);
-  const Tensor wide = detail::widened(x);
-  const Tensor centred = wide - mean(wide, axes, true);
-  const Tensor unit = centred * rsqrt(mean(square(centred), axes, true) + eps);
+  const Tensor centred = detail::roughly_centred(detail::widened(x), axes);
+  const Tensor scale = detail::inverse_deviation(centred, axes, eps);
+  const Tensor unit = multiply_add(centred, scale, -(mean(centred, axes, true) * scale));
   return cast(bias.defined() ? multiply_add(unit, weight, bias) : unit * weight, x.dtype());
 }
 

@@ -26,7 +26,10 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias = {}
 
 namespace ops {
 extern const Op batch_norm_training;
-/// x -> the mean and the biased variance of each channel.
+/// (x, centre, scale, shift) -> `(x - centre) * scale + shift`, elementwise, in the dtype of x. The
+/// other three have its compute dtype.
+extern const Op normalise;
+/// x -> each channel's mean, its biased variance, and what rounding added to that mean.
 extern const Op channel_moments;
 /// (g, x, centre) -> the sums of g and of g * (x - centre) in each channel.
 extern const Op channel_sums;

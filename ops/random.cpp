@@ -2,9 +2,11 @@
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/reduce.h"
+#include "tandem/ops/view.h"
 
 namespace tandem {
 namespace {
@@ -52,12 +54,18 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const Generator& g
 }
 
 // The largest logit after adding Gumbel noise. The noise is finite, so a logit of -inf never wins.
+// The logits are first shifted to end at 0, or large ones would round the noise away.
 Tensor categorical(const Tensor& logits, const Generator& generator) {
   detail::require_float("categorical", logits.spec());
   const int axis = resolve_axis("categorical", -1, logits.spec());
   const DeviceScope beside(logits.device());
+  if (logits.size(axis) == 0)
+    fail("categorical: {} has no classes; give it one or more", logits.spec());
+  const Tensor largest = detail::widened(max(logits, axis));
+  const Tensor zero_if_valid = detail::checked_indices(cast(logical_not(isfinite(largest)), i64),
+                                                       {IndexRange::Reader::categorical, 1});
   const Tensor uniform = maximum(rand(logits.shape(), f32, generator), 0x1p-25);
-  return argmax(logits - log(-log(uniform)), axis);
+  return argmax(logits - expand_dims(largest, -1) - log(-log(uniform)), axis) + zero_if_valid;
 }
 
 Tensor dropout(const Tensor& x, double p, const Generator& generator) {
@@ -66,7 +74,9 @@ Tensor dropout(const Tensor& x, double p, const Generator& generator) {
   if (p == 0) return x;
   const DeviceScope beside(x.device());
   const Tensor kept = cast(rand(x.shape(), f32, generator) >= p, x.dtype());
-  return x * (kept * (p == 1 ? 0 : 1 / (1 - p)));
+  const double scale = p == 1 ? 0 : 1 / (1 - p);
+  // One product with `x` has the cheaper gradient, but 16 bits cannot hold the scale.
+  return compute_dtype(x.dtype()) == x.dtype() ? x * (kept * scale) : x * kept * scale;
 }
 
 }  // namespace tandem

@@ -17,6 +17,7 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape,
                const Generator& generator = default_generator());
 
 /// One i64 class for each row of `logits` [...,classes], drawn with the chances of its softmax.
+/// A row that holds NaN or inf, or nothing but -inf, has no such chances, and throws.
 Tensor categorical(const Tensor& logits, const Generator& generator = default_generator());
 
 /// Zeroes each element with probability `p`, and scales the rest by 1 / (1 - p).

@@ -1,9 +1,12 @@
 #include "tandem/ops/reduce.h"
 
+#include <cmath>
+
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/view.h"
 
@@ -36,6 +39,17 @@ Spec reduced_spec(const Signature& call, DType dtype) {
   return {dtype, shape, strides, kept.device()};
 }
 
+DType float_result(DType dtype) { return is_float(dtype) ? dtype : f32; }
+
+std::vector<Spec> sum_shape(const Signature& call) {
+  const DType dtype = call.inputs[0].dtype();
+  return {reduced_spec(call, is_float(dtype) ? dtype : i64)};
+}
+
+std::vector<Spec> statistic_shape(const Signature& call) {
+  return {reduced_spec(call, float_result(call.inputs[0].dtype()))};
+}
+
 template <bool GivesIndex>
 std::vector<Spec> extreme_shape(const Signature& call) {
   const Spec& x = call.inputs[0];
@@ -54,18 +68,61 @@ void sum_gradient(GradientCall& call) {
   call.set(0, broadcast_to(with_reduced_axes(call, call.upstream()), call.input_spec(0).shape()));
 }
 
+// The upstream gradient, shared among the elements that each result was taken over.
+Tensor upstream_by_element(const GradientCall& call, const Tensor& upstream) {
+  return with_reduced_axes(call, upstream) /
+         reduced_count(call.input_spec(0), call.attrs().as<ReduceAttrs>());
+}
+
+Axes axes_of(const GradientCall& call) {
+  Dims axes;
+  for (int axis = 0; axis < call.input_spec(0).rank(); ++axis) {
+    if (call.attrs().as<ReduceAttrs>().reduces(axis)) axes.push_back(axis);
+  }
+  return axes;
+}
+
+// `(x - mean(x)) * factor`, for an `x` whose mean is small.
+Tensor centred_times(const Tensor& x, const Axes& axes, const Tensor& factor) {
+  return multiply_add(x, factor, -(mean(x, axes, true) * factor));
+}
+
+void mean_gradient(GradientCall& call) {
+  call.set(0, broadcast_to(upstream_by_element(call, call.upstream()), call.input_spec(0).shape()));
+}
+
+void variance_gradient(GradientCall& call) {
+  const Tensor& x = call.input(0);
+  const Axes axes = axes_of(call);
+  const Tensor factor = upstream_by_element(call, detail::widened(call.upstream())) * 2;
+  call.set(0, cast(centred_times(detail::roughly_centred(detail::widened(x), axes), axes, factor),
+                   x.dtype()));
+}
+
+// The cube of the result is spread over both factors, as it alone could underflow.
+void inverse_deviation_gradient(GradientCall& call) {
+  const Tensor& y = call.output();
+  call.set(0, centred_times(call.input(0), axes_of(call), y) *
+                  -(upstream_by_element(call, call.upstream()) * y * y));
+}
+
+void sum_squares_gradient(GradientCall& call) {
+  const Tensor& x = call.input(0);
+  call.set(0, cast(x * cast(call.upstream() * 2, compute_dtype(x.dtype())), x.dtype()));
+}
+
 void extreme_gradient(GradientCall& call) {
   const Tensor& x = call.input(0);
   const Tensor best = with_reduced_axes(call, call.output());
-  const Tensor winners = cast(logical_or(x == best, isnan(x)), x.dtype());
+  const Tensor wins = logical_or(x == best, isnan(x));
   const Tensor share =
-      with_reduced_axes(call, call.upstream()) / sum_to_shape(winners, best.shape());
-  call.set(0, winners * share);
+      detail::widened(with_reduced_axes(call, call.upstream())) / sum_to_shape(wins, best.shape());
+  call.set(0, where(wins, cast(share, x.dtype()), 0));
 }
 
 constexpr Op reduction(const char* name, ShapeRule shape, GradientRule gradient, Reads reads) {
   return {.name = name,
-          .attribute_names = "axis_mask keepdims",
+          .attribute_names = "axis_mask keepdims eps:real",
           .shape = shape,
           .gradient = gradient,
           .reads = {reads}};
@@ -73,7 +130,7 @@ constexpr Op reduction(const char* name, ShapeRule shape, GradientRule gradient,
 
 Tensor reduce(const Op& op, const Tensor& x, const Axes& axes, bool keepdims) {
   const ReduceAttrs attrs{axes.mask(op.name, x.spec()), keepdims ? 1 : 0};
-  return apply(op, {detail::widened(x)}, Attrs::of(attrs));
+  return apply(op, {x}, Attrs::of(attrs));
 }
 
 Tensor index_of_extreme(const Op& op, const Tensor& x, std::optional<int> axis, bool keepdims) {
@@ -81,14 +138,21 @@ Tensor index_of_extreme(const Op& op, const Tensor& x, std::optional<int> axis, 
   return reshape(reduce(op, flatten(x), 0, false), Shape::filled(keepdims ? x.rank() : 0, 1));
 }
 
-DType float_result(const Tensor& x) { return is_float(x.dtype()) ? x.dtype() : f32; }
+bool reduces_nothing(const char* op, const Tensor& x, const Axes& axes) {
+  return reduced_count(x.spec(), {axes.mask(op, x.spec()), 0}) == 0;
+}
 
 }  // namespace
 
-constinit const Op ops::sum = reduction(
-    "sum",
-    [](const Signature& call) { return std::vector{reduced_spec(call, call.inputs[0].dtype())}; },
-    sum_gradient, 0);
+constinit const Op ops::sum = reduction("sum", sum_shape, sum_gradient, 0);
+constinit const Op ops::mean = reduction("mean", statistic_shape, mean_gradient, 0);
+constinit const Op ops::variance =
+    reduction("variance", statistic_shape, variance_gradient, reads_input(0));
+constinit const Op ops::inverse_deviation =
+    reduction("inverse_deviation", statistic_shape, inverse_deviation_gradient, reads_all);
+constinit const Op ops::sum_squares = reduction(
+    "sum_squares", [](const Signature& call) { return std::vector{reduced_spec(call, f64)}; },
+    sum_squares_gradient, reads_input(0));
 constinit const Op ops::max = reduction("max", extreme_shape<false>, extreme_gradient, reads_all);
 constinit const Op ops::min = reduction("min", extreme_shape<false>, extreme_gradient, reads_all);
 constinit const Op ops::argmax = reduction("argmax", extreme_shape<true>, nullptr, 0);
@@ -107,46 +171,57 @@ int64_t Axes::mask(const char* op, const Spec& x) const {
 }
 
 Tensor sum(const Tensor& x, const Axes& axes, bool keepdims) {
-  if (!is_float(x.dtype())) return reduce(ops::sum, cast(x, i64), axes, keepdims);
-  return cast(reduce(ops::sum, x, axes, keepdims), x.dtype());
+  return reduce(ops::sum, x, axes, keepdims);
 }
 
 Tensor mean(const Tensor& x, const Axes& axes, bool keepdims) {
-  const int64_t count = reduced_count(x.spec(), {axes.mask("mean", x.spec()), 0});
-  return cast(sum(detail::widened(x), axes, keepdims) / count, float_result(x));
+  return reduce(ops::mean, x, axes, keepdims);
 }
 
+// The kernel works in f64 about each first element. That leaves an f64 input no digits to spare.
 Tensor var(const Tensor& x, const Axes& axes, bool keepdims) {
   axes.mask("var", x.spec());
-  const Tensor wide = detail::widened(x);
-  return cast(mean(square(wide - mean(wide, axes, true)), axes, keepdims), float_result(x));
+  return reduce(ops::variance, x.dtype() == f64 ? detail::roughly_centred(x, axes) : x, axes,
+                keepdims);
 }
 
+Tensor detail::roughly_centred(const Tensor& x, const Axes& axes) {
+  return x - mean(stop_gradient(x), axes, true);
+}
+
+Tensor detail::inverse_deviation(const Tensor& x, const Axes& axes, double eps) {
+  const DeviationAttrs attrs{{axes.mask(ops::inverse_deviation.name, x.spec()), 1}, eps};
+  return apply(ops::inverse_deviation, {x}, Attrs::of(attrs));
+}
+
+Tensor detail::sum_squares(const Tensor& x) { return reduce(ops::sum_squares, x, {}, false); }
+
+// The shift cancels, so it is the largest value only to keep every power at 1 or below.
 Tensor logsumexp(const Tensor& x, const Axes& axes, bool keepdims) {
-  axes.mask("logsumexp", x.spec());
-  const Tensor wide = cast(x, compute_dtype(float_result(x)));
-  const Tensor largest = max(stop_gradient(wide), axes, true);
+  const DType dtype = float_result(x.dtype());
+  if (reduces_nothing("logsumexp", x, axes)) return cast(sum(x, axes, keepdims), dtype) - HUGE_VAL;
+  const Tensor largest = cast(max(stop_gradient(x), axes, true), compute_dtype(dtype));
   const Tensor shift = where(isfinite(largest), largest, 0);
-  const Tensor logs = log(sum(exp(wide - shift), axes, keepdims));
-  return cast(logs + reshape(shift, logs.shape()), float_result(x));
+  const Tensor logs = log(sum(exp(x - shift), axes, keepdims));
+  return cast(logs + reshape(shift, logs.shape()), dtype);
 }
 
 Tensor max(const Tensor& x, const Axes& axes, bool keepdims) {
-  return cast(reduce(ops::max, x, axes, keepdims), x.dtype());
+  return reduce(ops::max, x, axes, keepdims);
 }
 
 Tensor min(const Tensor& x, const Axes& axes, bool keepdims) {
-  return cast(reduce(ops::min, x, axes, keepdims), x.dtype());
+  return reduce(ops::min, x, axes, keepdims);
 }
 
 Tensor any(const Tensor& x, const Axes& axes, bool keepdims) {
-  axes.mask("any", x.spec());
-  return sum(cast(x, boolean), axes, keepdims) > 0;
+  if (reduces_nothing("any", x, axes)) return sum(x, axes, keepdims) != 0;
+  return max(cast(x, boolean), axes, keepdims);
 }
 
 Tensor all(const Tensor& x, const Axes& axes, bool keepdims) {
-  axes.mask("all", x.spec());
-  return sum(logical_not(x), axes, keepdims) == 0;
+  if (reduces_nothing("all", x, axes)) return sum(x, axes, keepdims) == 0;
+  return min(cast(x, boolean), axes, keepdims);
 }
 
 Tensor argmax(const Tensor& x, std::optional<int> axis, bool keepdims) {

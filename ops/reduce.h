@@ -1,4 +1,5 @@
-// Reductions. With `keepdims`, reduced axes stay with size 1.
+// Reductions. With `keepdims`, reduced axes stay with size 1. Over an empty axis, one that has an
+// identity gives it, and `mean` and `var` give NaN.
 #pragma once
 
 #include <concepts>
@@ -30,7 +31,7 @@ class Axes {
 
 /// Integers and bools sum to i64. Floats accumulate with more precision than they have.
 Tensor sum(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
-/// Integers and bools give f32.
+/// Integers and bools give f32. Only the result is rounded, here and in `var`.
 Tensor mean(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
 /// The biased variance, as in NumPy.
 Tensor var(const Tensor& x, const Axes& axes = {}, bool keepdims = false);
@@ -55,7 +56,7 @@ Tensor argmin(const Tensor& x, std::same_as<bool> auto) = delete;
 Tensor sum_to_shape(const Tensor& x, const Shape& shape);
 
 namespace ops {
-extern const Op sum, max, min, argmax, argmin;
+extern const Op sum, mean, variance, max, min, argmax, argmin;
 }  // namespace ops
 
 }  // namespace tandem

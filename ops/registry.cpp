@@ -6,6 +6,7 @@
 #include "tandem/ops/conv.h"
 #include "tandem/ops/index.h"
 #include "tandem/ops/internal/fused.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/join.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/matmul.h"
@@ -39,6 +40,9 @@ std::span<const Op* const> registered_ops() {
                                                         &ops::multiply,
                                                         &ops::divide,
                                                         &ops::pow,
+                                                        &ops::pow_slope,
+                                                        &ops::truncate_divide,
+                                                        &ops::fmod,
                                                         &ops::multiply_add,
                                                         &ops::maximum,
                                                         &ops::minimum,
@@ -72,6 +76,7 @@ std::span<const Op* const> registered_ops() {
                                                         &ops::floor,
                                                         &ops::matmul,
                                                         &ops::batch_norm_training,
+                                                        &ops::normalise,
                                                         &ops::channel_moments,
                                                         &ops::channel_sums,
                                                         &ops::max_pool2d,
@@ -82,6 +87,10 @@ std::span<const Op* const> registered_ops() {
                                                         &ops::random_uniform,
                                                         &ops::random_normal,
                                                         &ops::sum,
+                                                        &ops::mean,
+                                                        &ops::variance,
+                                                        &ops::inverse_deviation,
+                                                        &ops::sum_squares,
                                                         &ops::max,
                                                         &ops::min,
                                                         &ops::argmax,

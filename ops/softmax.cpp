@@ -1,9 +1,11 @@
 #include "tandem/ops/softmax.h"
 
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/compare.h"
 #include "tandem/ops/index.h"
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
@@ -36,6 +38,7 @@ constinit const Op ops::softmax{
     .name = "softmax", .shape = same_spec, .gradient = softmax_gradient, .reads = {reads_output()}};
 
 constinit const Op ops::log_softmax{.name = "log_softmax",
+                                    .attribute_names = "takes_limit",
                                     .shape = same_spec,
                                     .gradient = log_softmax_gradient,
                                     .reads = {reads_output()}};
@@ -43,6 +46,10 @@ constinit const Op ops::log_softmax{.name = "log_softmax",
 Tensor softmax(const Tensor& x, int axis) { return along_axis(ops::softmax, x, axis); }
 
 Tensor log_softmax(const Tensor& x, int axis) { return along_axis(ops::log_softmax, x, axis); }
+
+Tensor detail::log_chances(const Tensor& logits) {
+  return apply(ops::log_softmax, {contiguous(widened(logits))}, {1});
+}
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, Reduction reduction) {
   detail::require_float("cross_entropy", logits.spec());
@@ -53,12 +60,14 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, Reduction reduc
     fail("cross_entropy: labels {} do not suit logits {}; pass integer classes of shape {}",
          labels.spec(), logits.spec(), expected);
   }
+  const Tensor wide_labels = cast(expand_dims(labels, -1), i64);
+  const Tensor counts = wide_labels != ignored_label;
   const Tensor classes = detail::checked_indices(
-      expand_dims(labels, -1), {IndexRange::Reader::cross_entropy, logits.shape().back()});
-  const Tensor picked =
-      apply(ops::gather, {log_softmax(detail::widened(logits)), classes}, {class_axis});
-  if (reduction == Reduction::none) return -squeeze(picked, -1);
-  return -(reduction == Reduction::sum ? sum(picked) : mean(picked));
+      where(counts, wide_labels, 0), {IndexRange::Reader::cross_entropy, logits.shape().back()});
+  const Tensor picked = apply(ops::gather, {detail::log_chances(logits), classes}, {class_axis});
+  const Tensor losses = where(counts, -picked, 0);
+  if (reduction == Reduction::none) return squeeze(losses, -1);
+  return reduction == Reduction::sum ? sum(losses) : sum(losses) / sum(counts);
 }
 
 }  // namespace tandem

@@ -9,8 +9,12 @@ Tensor log_softmax(const Tensor& x, int axis = -1);
 
 enum class Reduction : uint8_t { mean, sum, none };
 
-/// The negative log-likelihood of integer `labels` [...] under `logits` [...,classes]. A label
-/// outside 0 to classes - 1 throws. For 16-bit logits the loss is f32.
+/// The label that marks padding, as in PyTorch. Losses and metrics leave its rows out.
+inline constexpr int64_t ignored_label = -100;
+
+/// The negative log-likelihood of integer `labels` [...] under `logits` [...,classes]. The loss of
+/// `ignored_label` is 0, and a mean is over the other rows: with none, it is NaN and its gradient
+/// 0. Any other label outside 0 to classes - 1 throws. For 16-bit logits the loss is f32.
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels,
                      Reduction reduction = Reduction::mean);
 

@@ -5,6 +5,7 @@
 
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/fused.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -66,6 +67,8 @@ void add_elementwise(Makers& makers) {
                                                         {"multiply", multiply},
                                                         {"divide", divide},
                                                         {"pow", pow},
+                                                        {"truncate_divide", truncate_divide},
+                                                        {"fmod", fmod},
                                                         {"maximum", maximum},
                                                         {"minimum", minimum},
                                                         {"equal", equal},
@@ -77,6 +80,8 @@ void add_elementwise(Makers& makers) {
     };
   }
   on_vectors("multiply_add", 3, [](In x) { return multiply_add(x[0], x[1], x[2]); });
+  on_vectors("pow_slope", 2, [](In x) { return apply(ops::pow_slope, {x[0], x[1]}); });
+  on_vectors("normalise", 4, [](In x) { return apply(ops::normalise, {x[0], x[1], x[2], x[3]}); });
   on_vectors("relu_gradient", 2, [](In x) { return apply(ops::relu_gradient, {x[0], x[1]}); });
   on_vectors("leaky_relu", 1, [](In x) { return leaky_relu(x[0]); });
   on_vectors("leaky_relu_gradient", 3,
@@ -85,6 +90,11 @@ void add_elementwise(Makers& makers) {
   on_vectors("copy", 1, [](In x) { return apply(ops::copy, {x[0]}, {0}); });
   on_vectors("transfer", 1, [](In x) { return apply(ops::transfer, {x[0]}, {cpu().word()}); });
   on_vectors("sum", 1, [](In x) { return sum(x[0]); });
+  on_vectors("mean", 1, [](In x) { return mean(x[0]); });
+  on_vectors("variance", 1, [](In x) { return var(x[0]); });
+  on_vectors("inverse_deviation", 1,
+             [](In x) { return detail::inverse_deviation(x[0], {}, 1e-5); });
+  on_vectors("sum_squares", 1, [](In x) { return detail::sum_squares(x[0]); });
   on_vectors("max", 1, [](In x) { return max(x[0]); });
   on_vectors("min", 1, [](In x) { return min(x[0]); });
   on_vectors("argmax", 1, [](In x) { return argmax(x[0]); });
@@ -208,7 +218,7 @@ void add_networks(Makers& makers) {
                     [](In in) { return batch_norm_training(in[0], in[1], in[2]).output; }};
   });
   on_images("channel_moments", [](const Tensor& x) {
-    return OpSample{{x}, [](In in) { return apply<2>(ops::channel_moments, {in[0]})[1]; }, false};
+    return OpSample{{x}, [](In in) { return apply<4>(ops::channel_moments, {in[0]})[1]; }, false};
   });
   on_images("channel_sums", [](const Tensor& x) {
     return OpSample{{x, x + 1, positive({x.size(1)})},

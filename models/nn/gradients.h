@@ -5,7 +5,7 @@
 
 namespace tandem::nn {
 
-/// The 2-norm of all their elements together.
+/// The 2-norm of all their elements together. No step on the way overflows or underflows.
 Tensor grad_norm(TensorSpan gradients);
 
 /// Scales them all alike, so that their norm is at most `max_norm`.

@@ -13,7 +13,7 @@ Tensor l1_loss(const Tensor& output, const Tensor& target, Reduction reduction =
 Tensor huber_loss(const Tensor& output, const Tensor& target, double delta = 1,
                   Reduction reduction = Reduction::mean);
 
-/// `target` holds probabilities.
+/// `target` holds probabilities. Logits may be infinite.
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target,
                                         Reduction reduction = Reduction::mean);
 
@@ -21,7 +21,8 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
 Tensor soft_cross_entropy(const Tensor& logits, const Tensor& target,
                           Reduction reduction = Reduction::mean);
 
-/// The fraction of rows of `logits` [...,classes] whose largest value is at their label.
+/// The fraction of rows of `logits` [...,classes] whose largest value is at their label. Rows
+/// with `ignored_label` do not count.
 Tensor accuracy(const Tensor& logits, const Tensor& labels);
 
 }  // namespace tandem

@@ -6,6 +6,7 @@
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/attention.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/view.h"
@@ -73,8 +74,7 @@ Tensor CausalSelfAttention::forward(const Tensor& x, const KeyValueCache& cache,
   const DeviceScope beside(x.device());
   const Tensor positions = expand_dims(arange(x.size(1)), 1) + reshape(begin, {});
   const Tensor is_past = arange(cache.keys.shape()[2]) <= positions;
-  return c_proj(joined_heads(
-      scaled_dot_product_attention(query, cache.keys, cache.values, {.mask = is_past})));
+  return c_proj(joined_heads(detail::attention_over(query, cache.keys, cache.values, is_past)));
 }
 
 KeyValueCache CausalSelfAttention::make_cache(int64_t batch, int64_t capacity, DType dtype) const {

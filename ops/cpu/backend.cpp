@@ -10,6 +10,7 @@
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/fused.h"
 #include "tandem/ops/internal/kernels.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/pool.h"
@@ -34,11 +35,37 @@ bool prefers_onednn(const KernelRequest& request) {
          !is_depthwise(request);
 }
 
+// What `prepare` gives for the sums and their bias, and then a pass for a scale and what follows
+// it.
+[[maybe_unused]] KernelPtr scaled_afterwards(const KernelRequest& request, PrepareKernel prepare) {
+  Attrs attrs = request.attrs;
+  if (!request.op.contraction || (attrs[0] & Epilogue::scale) == 0) return prepare(request);
+  const int64_t flags = std::exchange(attrs[0], Epilogue::bias);
+  const std::shared_ptr<const Kernel> sums =
+      prepare({request.op, request.inputs.first(3), request.outputs, attrs, request.threads,
+               request.settings});
+  if (!sums) return nullptr;
+  const int64_t count = request.outputs[0].numel();
+  const int64_t channels = request.inputs[2].numel();
+  const auto body = [=, parts = useful_parts(request.threads, count)](const Buffers& buffers) {
+    sums->run(buffers);
+    auto steps = Finish<float>::of(flags, buffers);
+    steps.bias = nullptr;
+    parallel_for(parts, count / channels, [&](int64_t begin, int64_t end, int) {
+      for (int64_t row = begin; row < end; ++row)
+        finish_in_place(steps, buffers.out<float>(), {0, channels}, row * channels);
+    });
+  };
+  KernelPtr kernel = make_kernel(body, sums->workspace_bytes);
+  kernel->packing = sums->packing;
+  return kernel;
+}
+
 template <PrepareKernel Builtin>
 KernelPtr onednn_or(const KernelRequest& request) {
   if constexpr (TANDEM_ONEDNN != 0) {
     if (prefers_onednn(request)) {
-      if (KernelPtr kernel = prepare_with_onednn(request)) return kernel;
+      if (KernelPtr kernel = scaled_afterwards(request, prepare_with_onednn)) return kernel;
     }
   }
   return Builtin(request);
@@ -92,7 +119,8 @@ PrepareKernel detail::load_cpu_backend() {
   limit_vectors();
   install_routines();
   install(prepare_fused, {&ops::fused});
-  install(prepare_sum, {&ops::sum});
+  install(prepare_sum, {&ops::sum, &ops::mean});
+  install(prepare_squares, {&ops::variance, &ops::inverse_deviation, &ops::sum_squares});
   install(prepare_extreme, {&ops::max, &ops::min});
   install(prepare_index_of_extreme, {&ops::argmax, &ops::argmin});
   install(also_16_bits<prepare_channel_sums>, {&ops::channel_moments, &ops::channel_sums});

@@ -2,7 +2,6 @@
 // compiles this file once per instruction set.
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/patches.h"
-#include "tandem/runtime/internal/hash.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -128,7 +127,7 @@ KernelPtr prepare_depthwise(const KernelRequest& request) {
                          buffers.out<float>() + (y * patches.x.taps * channels), channels);
     }
   };
-  kernel->packing = {1, weight.bytes(), detail::hash_mix(weight.hash(), 'd'), make_kernel(pack)};
+  kernel->packing = {1, weight.bytes(), Key('d', weight), make_kernel(pack)};
   allow_overwriting(*kernel, request, Epilogue::residual | Epilogue::skip);
   return kernel;
 }

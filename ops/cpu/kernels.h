@@ -22,7 +22,10 @@ Routine vector_conversion(DType input, DType output);
 KernelPtr prepare_elementwise(const KernelRequest& request);
 KernelPtr prepare_fused(const KernelRequest& request);
 
+/// sum and mean.
 KernelPtr prepare_sum(const KernelRequest& request);
+/// variance, inverse_deviation and sum_squares.
+KernelPtr prepare_squares(const KernelRequest& request);
 KernelPtr prepare_extreme(const KernelRequest& request);
 KernelPtr prepare_index_of_extreme(const KernelRequest& request);
 KernelPtr prepare_channel_sums(const KernelRequest& request);

@@ -1,8 +1,11 @@
 // The per-channel sums of batch normalisation, over channels-last rows.
 #include "tandem/ops/norm.h"
 
+#include <cmath>
+
 #include "tandem/ops/cpu/channel_sums.h"
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/parallel.h"
 
@@ -21,6 +24,33 @@ void estimate_centre(const T* x, int64_t rows, int64_t channels, int64_t pitch, 
   }
 }
 
+// One channel's distances from a centre: their mean, and that of their squares.
+struct Distances {
+  double centre, mean, mean_square;
+};
+
+// For a channel whose sums overflowed in T.
+template <class T>
+Distances distances_in_double(const T* x, int64_t rows, int64_t pitch) {
+  const auto mean_of = [&](const auto& term) {
+    double sum = 0;
+    for (int64_t row = 0; row < rows; ++row) sum += term(x[row * pitch]);
+    return sum / static_cast<double>(rows);
+  };
+  const double centre = mean_of([](double value) { return value; });
+  return {centre, 0, mean_of([&](double value) { return (value - centre) * (value - centre); })};
+}
+
+template <class T>
+void store_moments(const Buffers& buffers, int64_t channel, const Distances& from, double eps) {
+  const T mean = static_cast<T>(from.centre + from.mean);
+  const double variance = std::max(from.mean_square - (from.mean * from.mean), 0.0);
+  buffers.out<T>(0)[channel] = mean;
+  buffers.out<T>(1)[channel] = static_cast<T>(variance);
+  buffers.out<T>(2)[channel] = static_cast<T>(mean - from.centre - from.mean);
+  buffers.out<T>(3)[channel] = static_cast<T>(1 / std::sqrt(variance + eps));
+}
+
 template <class T, bool Moments>
 KernelPtr channel_sums(const KernelRequest& request) {
   const int64_t channels = request.outputs[0].numel();
@@ -29,6 +59,7 @@ KernelPtr channel_sums(const KernelRequest& request) {
   const int64_t x_pitch = pixel_pitch(request.inputs[Moments ? 0 : 1]);
   const int parts = useful_parts(request.threads, rows * channels, rows);
   const int64_t part_bytes = round_up(2 * channels * int64_t{sizeof(double) + sizeof(T)}, 64);
+  const double eps = request.attrs.as<NormAttrs>().eps;
   const auto body = [=](const Buffers& buffers) {
     const auto totals_of = [&](int part) {
       return reinterpret_cast<double*>(buffers.workspace + (part * part_bytes));
@@ -53,12 +84,15 @@ KernelPtr channel_sums(const KernelRequest& request) {
         second += totals_of(part)[channels + c];
       }
       if constexpr (Moments) {
-        const double shift = first / static_cast<double>(rows);
-        first = centre[c] + shift;
-        second = std::max((second / static_cast<double>(rows)) - (shift * shift), 0.0);
+        const auto count = static_cast<double>(rows);
+        store_moments<T>(buffers, c,
+                         std::isfinite(second) ? Distances{centre[c], first / count, second / count}
+                                               : distances_in_double(x + c, rows, x_pitch),
+                         eps);
+      } else {
+        buffers.out<T>(0)[c] = static_cast<T>(first);
+        buffers.out<T>(1)[c] = static_cast<T>(second);
       }
-      buffers.out<T>(0)[c] = static_cast<T>(first);
-      buffers.out<T>(1)[c] = static_cast<T>(second);
     }
   };
   return make_kernel(body, parts * part_bytes);

@@ -1,10 +1,11 @@
+// Reductions read their input where it lies, in its own dtype.
 #include "tandem/ops/reduce.h"
 
-#include <limits>
-
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/cpu/reduce_rules.h"
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/loops.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {
@@ -21,107 +22,134 @@ Loops loops_over(const KernelRequest& request, bool reduced) {
   return {x.shape(), axes, {x.strides()}};
 }
 
-template <class T>
-struct Sum {
-  using Total = std::conditional_t<std::is_floating_point_v<T>, double, int64_t>;
-  static constexpr Total identity = 0;
-  static Total combine(Total a, Total b) { return a + b; }
-};
+constexpr int64_t chunk_length = 256;
 
-template <class T, bool Largest>
-struct Extreme {
-  using Total = T;
-  using Limits = std::numeric_limits<T>;
-  static constexpr T highest = Limits::has_infinity ? Limits::infinity() : Limits::max();
-  static constexpr T lowest = Limits::has_infinity ? static_cast<T>(-highest) : Limits::lowest();
-  static constexpr T identity = Largest ? lowest : highest;
-  static bool replaces(T candidate, T best) {
-    if constexpr (std::is_floating_point_v<T>) {
-      return Largest ? beats(candidate, best) : beats(-candidate, -best);
+// Hands out runs of T as runs of Wide<T>. 16-bit floats are widened a chunk at a time.
+template <class T>
+class RunReader {
+ public:
+  /// Calls `body(values, stride, count)` for each piece of the run, in order.
+  template <class Body>
+  void read(const T* run, int64_t stride, int64_t count, const Body& body) const {
+    if constexpr (std::is_class_v<T>) {
+      std::array<float, chunk_length> wide;
+      for (; count > 0; count -= chunk_length, run += chunk_length * stride) {
+        const int64_t length = std::min(count, chunk_length);
+        const void* source = run;
+        if (stride == 1) widen_(&source, wide.data(), length);
+        for (int64_t i = 0; stride != 1 && i < length; ++i) wide[i] = run[i * stride];
+        body(wide.data(), 1, length);
+      }
+    } else {
+      body(run, stride, count);
     }
-    return Largest ? candidate > best : candidate < best;
   }
-  static T combine(T a, T b) { return replaces(b, a) ? b : a; }
+
+ private:
+  Routine widen_ = vector_conversion(dtype_of<T>(), f32);
 };
 
 template <class T, class Rule>
 class ReduceKernel final : public Kernel {
  public:
-  explicit ReduceKernel(const KernelRequest& request)
-      : kept_(loops_over(request, false)),
+  ReduceKernel(const KernelRequest& request, Rule rule)
+      : rule_(rule),
+        kept_(loops_over(request, false)),
         reduced_(loops_over(request, true)),
         parts_(useful_parts(request.threads, request.inputs[0].numel())),
         by_columns_(kept_.stride(0) == 1),
-        splits_input_(parts_ > 1 && kept_.count() < parts_ * (by_columns_ ? column_chunk : 8)) {
+        splits_input_(parts_ > 1 && kept_.count() < parts_ * (by_columns_ ? chunk_length : 8)) {
     if (splits_input_) workspace_bytes = parts_ * kept_.count() * int64_t{sizeof(Total)};
   }
 
   void run(const Buffers& buffers) const override {
     const T* x = buffers.in<T>(0);
-    T* out = buffers.out<T>();
     if (!splits_input_) {
       parallel_for(parts_, kept_.count(), [&](int64_t begin, int64_t end, int) {
-        reduce(x, begin, end, 0, reduced_.count(), out);
+        reduce(x, {begin, end}, {0, reduced_.count()}, buffers.outputs[0], nullptr);
       });
       return;
     }
     auto* partials = reinterpret_cast<Total*>(buffers.workspace);
+    const int64_t outputs = kept_.count();
     parallel_for(parts_, reduced_.count(), [&](int64_t begin, int64_t end, int part) {
-      reduce(x, 0, kept_.count(), begin, end, partials + (part * kept_.count()));
+      reduce(x, {0, outputs}, {begin, end}, nullptr, partials + (part * outputs));
     });
-    for (int64_t i = 0; i < kept_.count(); ++i) {
-      out[i] = static_cast<T>(fold(partials + i, kept_.count(), parts_));
-    }
+    for (int64_t i = outputs; i < parts_ * outputs; ++i)
+      Rule::merge(partials[i % outputs], partials[i]);
+    rule_.store(buffers.outputs[0], 0, {partials, partials + outputs});
   }
 
  private:
   using Total = typename Rule::Total;
-  static constexpr int64_t column_chunk = 256;
+  static constexpr int64_t long_run = 32;
 
-  // Independent lanes, so that a contiguous run vectorises.
-  template <class In>
-  static Total fold(const In* values, int64_t stride, int64_t count) {
-    constexpr int64_t lanes = 16;
-    Total total = Rule::identity;
-    int64_t i = 0;
-    if (stride == 1 && count >= 2 * lanes) {
-      std::array<Total, lanes> totals;
-      totals.fill(Rule::identity);
-      for (; i + lanes <= count; i += lanes) {
-#pragma omp simd
-        for (int64_t j = 0; j < lanes; ++j) totals[j] = Rule::combine(totals[j], values[i + j]);
-      }
-      for (const Total lane : totals) total = Rule::combine(total, lane);
-    }
-    for (; i < count; ++i) total = Rule::combine(total, values[i * stride]);
-    return total;
-  }
+  struct Range {
+    int64_t begin, end;
+  };
 
-  // Outputs [begin, end), over the reduced positions [first, last).
-  template <class Out>
-  void reduce(const T* x, int64_t begin, int64_t end, int64_t first, int64_t last, Out* out) const {
-    out += begin;
-    const int64_t chunk = by_columns_ ? column_chunk : 1;
-    kept_.for_each_run<1>(begin, end, [&](const auto& kept, int64_t outputs) {
-      for (int64_t column = 0; column < outputs; column += chunk) {
-        const int64_t width = std::min(chunk, outputs - column);
-        std::array<Total, column_chunk> totals;
-        std::fill_n(totals.begin(), width, Rule::identity);
-        reduced_.for_each_run<1>(first, last, [&](const auto& reduced, int64_t count) {
-          const T* run = x + kept[0] + (column * kept_.stride(0)) + reduced[0];
-          if (!by_columns_) {
-            totals[0] = Rule::combine(totals[0], fold(run, reduced_.stride(0), count));
-            return;
-          }
-          for (int64_t i = 0; i < count; ++i, run += reduced_.stride(0)) {
-            for (int64_t j = 0; j < width; ++j) totals[j] = Rule::combine(totals[j], run[j]);
-          }
-        });
-        for (int64_t j = 0; j < width; ++j) *out++ = static_cast<Out>(totals[j]);
+  // Some outputs, over some of the reduced positions: finished into `output`, or else left as they
+  // are in `partials`.
+  void reduce(const T* x, Range outputs, Range positions, void* output, Total* partials) const {
+    int64_t at = outputs.begin;
+    kept_.for_each_run<1>(outputs.begin, outputs.end, [&](const auto& kept, int64_t count) {
+      for (int64_t column = 0; column < count; column += chunk_length) {
+        std::array<Total, chunk_length> chunk;
+        const std::span<Total> totals(chunk.data(), std::min(chunk_length, count - column));
+        const T* first = x + kept[0] + (column * kept_.stride(0));
+        for (int64_t j = 0; j < std::ssize(totals); ++j) {
+          totals[j] =
+              rule_.start(reduced_.count() == 0 ? Wide<T>{} : Wide<T>(first[j * kept_.stride(0)]));
+        }
+        by_columns_ ? add_columns(first, positions, totals) : add_rows(first, positions, totals);
+        if (output != nullptr) {
+          rule_.store(output, at, totals);
+        } else {
+          std::ranges::copy(totals, partials + at);
+        }
+        at += std::ssize(totals);
       }
     });
   }
 
+  [[gnu::always_inline]] void add_columns(const T* first, Range positions,
+                                          std::span<Total> totals) const {
+    reduced_.for_each_run<1>(positions.begin, positions.end, [&](const auto& at, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) {
+        reader_.read(first + at[0] + (i * reduced_.stride(0)), 1, std::ssize(totals),
+                     [&](const Wide<T>* row, int64_t, int64_t width) {
+                       for (int64_t j = 0; j < width; ++j) Rule::add(totals[j], row[j]);
+                     });
+      }
+    });
+  }
+
+  void add_rows(const T* first, Range positions, std::span<Total> totals) const {
+    for (Total& stored : totals) {
+      Total total = stored;
+      const auto add = [&](const Wide<T>* values, int64_t stride, int64_t count) {
+        if (stride == 1 && count >= long_run) {
+          Rule::add_run(total, values, count);
+          return;
+        }
+        for (int64_t i = 0; i < count; ++i) Rule::add(total, values[i * stride]);
+      };
+      if (reduced_.count() == reduced_.size(0)) {
+        reader_.read(first + (positions.begin * reduced_.stride(0)), reduced_.stride(0),
+                     positions.end - positions.begin, add);
+      } else {
+        reduced_.for_each_run<1>(positions.begin, positions.end,
+                                 [&](const auto& at, int64_t count) {
+                                   reader_.read(first + at[0], reduced_.stride(0), count, add);
+                                 });
+      }
+      stored = total;
+      first += kept_.stride(0);
+    }
+  }
+
+  Rule rule_;
+  RunReader<T> reader_;
   Loops kept_;
   Loops reduced_;
   int parts_;
@@ -130,43 +158,80 @@ class ReduceKernel final : public Kernel {
 };
 
 template <class T, class Rule>
+KernelPtr reduction(const KernelRequest& request, Rule rule) {
+  return std::make_unique<ReduceKernel<T, Rule>>(request, rule);
+}
+
+template <class T, class Rule>
 KernelPtr index_of_extreme(const KernelRequest& request) {
   return make_kernel(
-      [kept = loops_over(request, false), axis = loops_over(request, true),
+      [kept = loops_over(request, false), axis = loops_over(request, true), reader = RunReader<T>(),
        parts = useful_parts(request.threads, request.inputs[0].numel())](const Buffers& buffers) {
         parallel_for(parts, kept.count(), [&](int64_t begin, int64_t end, int) {
           for (int64_t output = begin; output < end; ++output) {
             const T* run = buffers.in<T>(0) + kept.offset(0, output);
-            int64_t best = 0;
-            for (int64_t i = 1; i < axis.count(); ++i) {
-              if (Rule::replaces(run[i * axis.stride(0)], run[best * axis.stride(0)])) best = i;
-            }
-            buffers.out<int64_t>()[output] = best;
+            Wide<T> best = *run;
+            int64_t best_index = 0;
+            int64_t index = 0;
+            reader.read(run, axis.stride(0), axis.count(),
+                        [&](const Wide<T>* values, int64_t stride, int64_t count) {
+                          for (int64_t i = 0; i < count; ++i, ++index) {
+                            if (!Rule::replaces(values[i * stride], best)) continue;
+                            best = values[i * stride];
+                            best_index = index;
+                          }
+                        });
+            buffers.out<int64_t>()[output] = best_index;
           }
         });
       });
 }
 
+// Calls `visitor.template operator()<T>()` with the input's element type, and a byte for a bool.
+template <class Visitor>
+KernelPtr visit_input(const KernelRequest& request, const Visitor& visitor) {
+  return visit_dtype(request.inputs[0].dtype(), [&]<class T>() -> KernelPtr {
+    return visitor.template operator()<std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>>();
+  });
+}
+
+double reduced_count(const KernelRequest& request) {
+  return static_cast<double>(loops_over(request, true).count());
+}
+
 }  // namespace
 
 KernelPtr prepare_sum(const KernelRequest& request) {
-  const auto make = [&]<class T>() -> KernelPtr {
-    return std::make_unique<ReduceKernel<T, Sum<T>>>(request);
-  };
-  const DType dtype = request.inputs[0].dtype();
-  return dtype == i64 ? make.operator()<int64_t>() : visit_float(dtype, make);
+  const bool is_mean = &request.op == &ops::mean;
+  const double count = reduced_count(request);
+  if (is_mean && request.inputs[0].dtype() == i64)  // A sum wraps, but a mean must not.
+    return reduction<int64_t>(request, Sum<int64_t, __int128_t>{true, count});
+  return visit_input(request, [&]<class T>() {
+    using Total = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+    return reduction<T>(request, Sum<T, Total>{is_mean, count});
+  });
+}
+
+KernelPtr prepare_squares(const KernelRequest& request) {
+  return visit_input(request, [&]<class T>() {
+    using Result = typename Squares<T>::Result;
+    Squares<T> rule{Result::variance, reduced_count(request),
+                    request.attrs.as<DeviationAttrs>().eps};
+    if (&request.op == &ops::sum_squares) rule.result = Result::sum_squares;
+    if (&request.op == &ops::inverse_deviation) rule.result = Result::inverse_deviation;
+    return reduction<T>(request, rule);
+  });
 }
 
 KernelPtr prepare_extreme(const KernelRequest& request) {
-  return visit_computable(request.inputs[0].dtype(), [&]<class T>() -> KernelPtr {
-    if (&request.op == &ops::max)
-      return std::make_unique<ReduceKernel<T, Extreme<T, true>>>(request);
-    return std::make_unique<ReduceKernel<T, Extreme<T, false>>>(request);
+  return visit_input(request, [&]<class T>() {
+    return &request.op == &ops::max ? reduction<T>(request, Extreme<T, true>())
+                                    : reduction<T>(request, Extreme<T, false>());
   });
 }
 
 KernelPtr prepare_index_of_extreme(const KernelRequest& request) {
-  return visit_computable(request.inputs[0].dtype(), [&]<class T>() {
+  return visit_input(request, [&]<class T>() {
     return &request.op == &ops::argmax ? index_of_extreme<T, Extreme<T, true>>(request)
                                        : index_of_extreme<T, Extreme<T, false>>(request);
   });

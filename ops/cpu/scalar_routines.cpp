@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
@@ -9,6 +10,7 @@
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/elementwise.h"
 #include "tandem/ops/math.h"
+#include "tandem/ops/norm.h"
 #include "tandem/runtime/core_ops.h"
 
 namespace tandem::cpu_backend {
@@ -71,6 +73,26 @@ Routine selection(DType input, DType /*output*/) {
   });
 }
 
+// The hardware traps on an integer divisor of 0, and on the lowest value over -1.
+template <class T>
+T truncated_quotient(T a, T b) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return std::trunc(a / b);
+  } else {
+    if (b == 0) return 0;
+    return static_cast<T>(std::cmp_equal(b, -1) ? -a : a / b);
+  }
+}
+
+template <class T>
+T truncated_remainder(T a, T b) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return std::fmod(a, b);
+  } else {
+    return static_cast<T>(b == 0 || std::cmp_equal(b, -1) ? 0 : a % b);
+  }
+}
+
 // `Out` is void for an op whose output has its inputs' type.
 template <size_t Arity, class Out = void, class Function>
 void for_numbers(const Op& op, Function /*function*/) {
@@ -99,6 +121,8 @@ void install_routines() {
   for_numbers<2>(ops::add, [](auto a, auto b) { return a + b; });
   for_numbers<2>(ops::subtract, [](auto a, auto b) { return a - b; });
   for_numbers<2>(ops::multiply, [](auto a, auto b) { return a * b; });
+  for_numbers<2>(ops::truncate_divide, [](auto a, auto b) { return truncated_quotient(a, b); });
+  for_numbers<2>(ops::fmod, [](auto a, auto b) { return truncated_remainder(a, b); });
   for_numbers<3>(ops::multiply_add, [](auto a, auto b, auto c) { return (a * b) + c; });
   for_numbers<2>(ops::maximum, [](auto a, auto b) { return beats(b, a) ? b : a; });
   for_numbers<2>(ops::minimum, [](auto a, auto b) { return a <= b || std::isnan(a) ? a : b; });
@@ -115,6 +139,10 @@ void install_routines() {
 
   for_floats<2>(ops::divide, [](auto a, auto b) { return a / b; });
   for_floats<2>(ops::pow, [](auto a, auto b) { return std::pow(a, b); });
+  for_floats<2>(ops::pow_slope, [](auto a, auto b) { return b == 0 ? 0 : b * std::pow(a, b - 1); });
+  for_floats<4>(ops::normalise, [](auto x, auto centre, auto scale, auto shift) {
+    return ((x - centre) * scale) + shift;
+  });
   for_floats<1>(ops::sqrt, [](auto x) { return std::sqrt(x); });
   for_floats<1>(ops::rsqrt, [](auto x) { return 1 / std::sqrt(x); });
   for_floats<1>(ops::exp, [](auto x) { return std::exp(x); });

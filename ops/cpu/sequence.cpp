@@ -1,4 +1,5 @@
-#include <numeric>
+#include <algorithm>
+#include <ranges>
 
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/runtime/parallel.h"
@@ -34,20 +35,19 @@ KernelPtr prepare_top_indices(const KernelRequest& request) {
   const int parts = useful_parts(request.threads, 4 * x.numel(), rows);
   return visit_computable(x.dtype(), [&]<class T>() {
     const auto body = [=, largest = request.attrs[1] != 0](const Buffers& buffers) {
-      parallel_for(parts, rows, [&](int64_t begin, int64_t end, int part) {
-        int64_t* order = reinterpret_cast<int64_t*>(buffers.workspace) + (part * length);
+      parallel_for(parts, rows, [&](int64_t begin, int64_t end, int) {
         for (int64_t row = begin; row < end; ++row) {
           const T* values = buffers.in<T>(0) + (row * length);
-          std::iota(order, order + length, 0);
-          std::partial_sort(order, order + k, order + length, [&](int64_t a, int64_t b) {
-            if (beats(values[a], values[b])) return largest;
-            return beats(values[b], values[a]) ? !largest : a < b;
-          });
-          std::copy_n(order, k, buffers.out<int64_t>() + (row * k));
+          std::ranges::partial_sort_copy(std::views::iota(int64_t{0}, length),
+                                         std::span(buffers.out<int64_t>() + (row * k), k),
+                                         [&](int64_t a, int64_t b) {
+                                           if (beats(values[a], values[b])) return largest;
+                                           return beats(values[b], values[a]) ? !largest : a < b;
+                                         });
         }
       });
     };
-    return make_kernel(body, parts * length * int64_t{sizeof(int64_t)});
+    return make_kernel(body);
   });
 }
 

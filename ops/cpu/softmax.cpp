@@ -1,5 +1,6 @@
 #include "tandem/ops/softmax.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "tandem/ops/cpu/kernels.h"
@@ -11,10 +12,15 @@ namespace {
 
 // A NaN may lose the search for the largest; it then reaches every result through the sum.
 template <class T>
-void softmax_row(const T* x, T* y, int64_t length, Routine exp, bool logarithm) {
+void softmax_row(const T* x, T* y, int64_t length, Routine exp, bool logarithm, bool takes_limit) {
   T largest = x[0];
 #pragma omp simd reduction(max : largest)
   for (int64_t i = 0; i < length; ++i) largest = x[i] > largest ? x[i] : largest;
+  if (takes_limit && largest == HUGE_VAL &&
+      std::count_if(x, x + length, [&](T value) { return !(value < largest); }) == 1) {
+    for (int64_t i = 0; i < length; ++i) y[i] = x[i] == largest ? 0 : -largest;
+    return;
+  }
   for (int64_t i = 0; i < length; ++i) y[i] = x[i] - largest;
   const void* shifted = y;
   exp(&shifted, y, length);
@@ -39,12 +45,13 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
   const int parts = useful_parts(request.threads, 4 * x.numel(), rows);
   const Routine exp = find_routine(ops::exp, x.dtype(), x.dtype());
   const bool logarithm = &request.op == &ops::log_softmax;
+  const bool takes_limit = request.attrs[0] != 0;
   return visit_float(x.dtype(), [&]<class T>() {
     return make_kernel([=](const Buffers& buffers) {
       parallel_for(parts, rows, [&](int64_t begin, int64_t end, int) {
         for (int64_t row = begin; row < end; ++row) {
           softmax_row(buffers.in<T>(0) + (row * length), buffers.out<T>() + (row * length), length,
-                      exp, logarithm);
+                      exp, logarithm, takes_limit);
         }
       });
     });

@@ -4,6 +4,7 @@
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/math.h"
+#include "tandem/ops/norm.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -78,7 +79,7 @@ struct Stages {
 using Eight = Stages<0, 1, 2, 3, 4, 5, 6, 7>;
 
 // By whether it takes numbers, then by the operand that is carried, from -1 on.
-using Variants = std::array<std::array<Eight::Function, 4>, 2>;
+using Variants = std::array<std::array<Eight::Function, 5>, 2>;
 
 template <class Math, int... Operand>
 constexpr Variants stages_of{
@@ -92,6 +93,7 @@ StageFunction find_op_stage(const Op& op, int carried, bool takes_numbers) {
       {&ops::multiply, stages_of<Multiply, 0, 1>},
       {&ops::divide, stages_of<Divide, 0, 1>},
       {&ops::multiply_add, stages_of<MultiplyAdd, 0, 1, 2>},
+      {&ops::normalise, stages_of<Normalise, 0, 1, 2, 3>},
       {&ops::maximum, stages_of<Maximum, 0, 1>},
       {&ops::minimum, stages_of<Minimum, 0, 1>},
       {&ops::negative, stages_of<Negative, 0>},

@@ -14,7 +14,7 @@ using StageFunction = void (*)();
 
 struct Stage {
   StageFunction function;
-  std::array<int, 3> operands{};  ///< Indices of the tiles that it reads, or writes.
+  std::array<int, 4> operands{};  ///< Indices of the tiles that it reads, or writes.
 };
 
 /// The stage that takes operand `carried` from the stage before; with -1, it takes none from there.

@@ -6,13 +6,17 @@
 namespace tandem::cpu_backend {
 namespace {
 
-bool overlap(const float* a, const float* b, float threshold) {
+// A box whose corners are the wrong way round is empty.
+float shared_area(const float* a, const float* b) {
   const auto side = [&](int axis) {
     return std::max(std::min(a[axis + 2], b[axis + 2]) - std::max(a[axis], b[axis]), 0.F);
   };
-  const auto area = [](const float* box) { return (box[2] - box[0]) * (box[3] - box[1]); };
-  const float shared = side(0) * side(1);
-  return shared > threshold * (area(a) + area(b) - shared);
+  return side(0) * side(1);
+}
+
+bool overlap(const float* a, const float* b, float threshold) {
+  const float shared = shared_area(a, b);
+  return shared > threshold * (shared_area(a, a) + shared_area(b, b) - shared);
 }
 
 }  // namespace

@@ -38,6 +38,8 @@ TANDEM_VECTOR_FUNCTION(Subtract, hn::Sub(a, b), auto a, auto b);
 TANDEM_VECTOR_FUNCTION(Multiply, hn::Mul(a, b), auto a, auto b);
 TANDEM_VECTOR_FUNCTION(Divide, hn::Div(a, b), auto a, auto b);
 TANDEM_VECTOR_FUNCTION(MultiplyAdd, hn::Add(hn::Mul(a, b), c), auto a, auto b, auto c);
+TANDEM_VECTOR_FUNCTION(Normalise, hn::Add(hn::Mul(hn::Sub(x, centre), scale), shift), auto x,
+                       auto centre, auto scale, auto shift);
 TANDEM_VECTOR_FUNCTION(Maximum, hn::IfThenElse(hn::Or(hn::Ge(a, b), hn::IsNaN(a)), a, b), auto a,
                        auto b);
 TANDEM_VECTOR_FUNCTION(Minimum, hn::IfThenElse(hn::Or(hn::Le(a, b), hn::IsNaN(a)), a, b), auto a,

@@ -9,6 +9,7 @@
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/math.h"
+#include "tandem/ops/norm.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -55,6 +56,16 @@ struct Log {
     y = hn::IfThenElse(hn::Eq(x, hn::Zero(d)), hn::Set(d, -infinity), y);
     return hn::IfThenElse(hn::Lt(x, hn::Zero(d)),
                           hn::Set(d, std::numeric_limits<float>::quiet_NaN()), y);
+  }
+};
+
+// The ratio puts back what rounding took from 1 + x.
+struct Log1p {
+  HWY_INLINE auto operator()(auto d, auto x) const {
+    const auto sum = hn::Add(x, hn::Set(d, 1.0F));
+    const auto kept = hn::Sub(sum, hn::Set(d, 1.0F));
+    return hn::IfThenElse(hn::Or(hn::Eq(kept, hn::Zero(d)), hn::Eq(x, hn::Set(d, infinity))), x,
+                          hn::Mul(Log{}(d, sum), hn::Div(x, kept)));
   }
 };
 
@@ -131,6 +142,7 @@ Routine find(const Op& op) {
       {&ops::multiply, map<Multiply, 0, 1>},
       {&ops::divide, map<Divide, 0, 1>},
       {&ops::multiply_add, map<MultiplyAdd, 0, 1, 2>},
+      {&ops::normalise, map<Normalise, 0, 1, 2, 3>},
       {&ops::maximum, map<Maximum, 0, 1>},
       {&ops::minimum, map<Minimum, 0, 1>},
       {&ops::negative, map<Negative, 0>},
@@ -140,6 +152,7 @@ Routine find(const Op& op) {
       {&ops::rsqrt, map<Rsqrt, 0>},
       {&ops::exp, map<Exp, 0>},
       {&ops::log, map<Log, 0>},
+      {&ops::log1p, map<Log1p, 0>},
       {&ops::erf, map<Erf, 0>},
       {&ops::tanh, map<Tanh, 0>},
       {&ops::sigmoid, map<Sigmoid, 0>},

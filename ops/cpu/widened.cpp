@@ -4,7 +4,6 @@
 #include "tandem/ops/internal/fused.h"
 #include "tandem/ops/internal/kernels.h"
 #include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
@@ -27,14 +26,14 @@ SharedKernel conversion(const KernelRequest& like, const Spec& from, DType round
 }
 
 Packing converting_first(const SharedKernel& widen, const Spec& wide, const Packing& packing,
-                         uint64_t source) {
+                         const Key& source) {
   const int64_t offset = round_up(packing.kernel->workspace_bytes, 64);
   const auto body = [=, pack = packing.kernel](const Buffers& buffers) {
     void* widened = buffers.workspace + offset;
     convert(*widen, buffers.inputs[0], widened);
     pack->run({&widened, buffers.outputs, buffers.workspace});
   };
-  return {packing.input, packing.bytes, detail::hash_mix(packing.layout, source),
+  return {packing.input, packing.bytes, Key('h', packing.layout, source),
           make_kernel(body, offset + wide.bytes())};
 }
 
@@ -66,9 +65,8 @@ class WidenedKernel final : public Kernel {
     packing = inner_->packing;
     if (packing && staged_[packing->input].kernel) {
       const size_t i = packing->input;
-      packing = converting_first(
-          std::exchange(staged_[i].kernel, nullptr), wide[i], *packing,
-          detail::hash_mix(request.inputs[i].hash(), static_cast<uint64_t>(rounding(i))));
+      packing = converting_first(std::exchange(staged_[i].kernel, nullptr), wide[i], *packing,
+                                 Key(request.inputs[i], rounding(i)));
     }
     workspace_bytes = inner_->workspace_bytes;
     for (size_t i = 0; i < wide.size(); ++i) {

@@ -4,6 +4,7 @@
 #include "tandem/ops/index.h"
 #include "tandem/ops/internal/fused.h"
 #include "tandem/ops/internal/kernels.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/pool.h"
@@ -22,7 +23,8 @@ constexpr auto* install = install_on<DeviceKind::cuda>;
 void install_kernels() {
   install_expressions();
   install(prepare_fused, {&ops::fused});
-  install(prepare_sum, {&ops::sum});
+  install(prepare_sum, {&ops::sum, &ops::mean});
+  install(prepare_squares, {&ops::variance, &ops::inverse_deviation, &ops::sum_squares});
   install(prepare_first, {&ops::max, &ops::min, &ops::argmax, &ops::argmin, &ops::top_indices});
   install(prepare_channel_sums, {&ops::channel_moments, &ops::channel_sums});
   install(prepare_softmax, {&ops::softmax, &ops::log_softmax});

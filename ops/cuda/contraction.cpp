@@ -3,7 +3,6 @@
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/epilogue.h"
 #include "tandem/ops/internal/fused.h"
-#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cuda_backend {
@@ -30,7 +29,7 @@ void ContractionKernel::take_as(const KernelRequest& request, int input, const S
   if (given == wanted) return;
   SharedKernel kernel = conversion(*gpu, given, wanted);
   if (request.op.contraction && input == 1) {
-    packing = {1, wanted.bytes(), detail::hash_mix(given.hash(), wanted.hash()), std::move(kernel)};
+    packing = {1, wanted.bytes(), Key(given, wanted), std::move(kernel)};
   } else {
     conversions_[input] = std::move(kernel);
     offsets_[input] = reserve(wanted.bytes());

@@ -7,6 +7,7 @@
 #include "tandem/ops/cuda/launch.h"
 #include "tandem/ops/internal/fused.h"
 #include "tandem/ops/math.h"
+#include "tandem/ops/norm.h"
 #include "tandem/runtime/core_ops.h"
 
 namespace tandem::cuda_backend {
@@ -103,6 +104,10 @@ void install_expressions() {
            {&ops::subtract, "a - b"},
            {&ops::multiply, "a * b"},
            {&ops::divide, "a / b"},
+           {&ops::truncate_divide, "truncated_quotient(a, b)"},
+           {&ops::fmod, "truncated_remainder(a, b)"},
+           {&ops::pow_slope, "b == 0 ? 0 : b * pow(a, b - 1)"},
+           {&ops::normalise, "(a - b) * c + d"},
            {&ops::multiply_add, "a * b + c"},
            {&ops::maximum, "a >= b || a != a ? a : b"},
            {&ops::minimum, "a <= b || a != a ? a : b"},

@@ -17,7 +17,10 @@ KernelPtr prepare_program(Gpu& gpu, const Program& program, std::span<const Spec
 /// From one input to a dense output of any dtype and memory order, to which it broadcasts.
 SharedKernel conversion(Gpu& gpu, const Spec& from, const Spec& to);
 
+/// sum and mean.
 KernelPtr prepare_sum(const KernelRequest& request);
+/// variance, inverse_deviation and sum_squares.
+KernelPtr prepare_squares(const KernelRequest& request);
 /// max, min, argmax, argmin and top_indices.
 KernelPtr prepare_first(const KernelRequest& request);
 KernelPtr prepare_channel_sums(const KernelRequest& request);

@@ -4,11 +4,13 @@
 #include <bit>
 
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/compare.h"
 #include "tandem/ops/cuda/kernels.h"
 #include "tandem/ops/cuda/launch.h"
 #include "tandem/ops/index.h"
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/fused.h"
+#include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/sequence.h"
@@ -67,7 +69,7 @@ class Reduction {
 
   struct Operands {
     std::array<const void*, 2> inputs;
-    std::array<void*, 2> outputs;
+    std::array<void*, 4> outputs;
     std::array<Int, 4> words = {};
     const void* extra = nullptr;
   };
@@ -117,16 +119,33 @@ std::string with_total(const Spec& x) {
   return fmt::format("{}, {}", type_name(x.dtype()), is_float(x.dtype()) ? "double" : "Int");
 }
 
+KernelPtr one_reduction(const KernelRequest& request, std::string_view rule,
+                        std::array<Int, 4> words = {}) {
+  const Reduction reduce(Gpu::of(request), rule, request.inputs[0], request.attrs[0]);
+  return make_kernel(
+      [=](const Buffers& buffers) {
+        reduce({{buffers.inputs[0]}, {buffers.outputs[0]}, words}, buffers.workspace);
+      },
+      reduce.workspace_bytes());
+}
+
 }  // namespace
 
 KernelPtr prepare_sum(const KernelRequest& request) {
   const Spec& x = request.inputs[0];
-  const Reduction sum(Gpu::of(request), "Sum<" + with_total(x) + ">", x, request.attrs[0]);
-  return make_kernel(
-      [sum](const Buffers& buffers) {
-        sum({{buffers.inputs[0]}, {buffers.outputs[0]}}, buffers.workspace);
-      },
-      sum.workspace_bytes());
+  const bool is_mean = &request.op == &ops::mean;
+  if (is_mean && x.dtype() == i64) return one_reduction(request, "LongMean");
+  return one_reduction(request, fmt::format("Sum<{}, {}, {}>", with_total(x),
+                                            type_name(request.outputs[0].dtype()), is_mean));
+}
+
+KernelPtr prepare_squares(const KernelRequest& request) {
+  return one_reduction(
+      request,
+      fmt::format("Squares<{}, {}>", type_name(request.inputs[0].dtype()),
+                  type_name(request.outputs[0].dtype())),
+      {&request.op != &ops::sum_squares ? 1 : 0, &request.op == &ops::inverse_deviation ? 1 : 0,
+       std::bit_cast<Int>(request.attrs.as<DeviationAttrs>().eps)});
 }
 
 // A top k is k searches, each for the first after the one before.
@@ -142,7 +161,7 @@ KernelPtr prepare_first(const KernelRequest& request) {
   const Int nan_is_first = is_top ? largest : 1;
   const size_t slot = op == &ops::max || op == &ops::min ? 0 : 1;
   const auto body = [=](const Buffers& buffers) {
-    std::array<void*, 2> outputs{};
+    std::array<void*, 4> outputs{};
     outputs[slot] = buffers.outputs[0];
     for (Int found = 0; found < k; ++found)
       search({{buffers.inputs[0]}, outputs, {largest, nan_is_first, k, found}}, buffers.workspace);
@@ -158,10 +177,13 @@ KernelPtr prepare_channel_sums(const KernelRequest& request) {
                        fmt::format("ChannelSums<{}, {}>", type_name(first.dtype()), moments), first,
                        request.inputs[x], ~int64_t{2});
   const Int centre_stride = moments ? 0 : request.inputs[2].strides()[0];
-  const auto body = [=](const Buffers& buffers) {
+  const auto eps_bits = std::bit_cast<Int>(request.attrs.as<NormAttrs>().eps);
+  const auto body = [=, count = request.outputs.size()](const Buffers& buffers) {
+    std::array<void*, 4> outputs{};
+    std::copy_n(buffers.outputs, count, outputs.begin());
     sums({{buffers.inputs[0], buffers.inputs[x]},
-          {buffers.outputs[0], buffers.outputs[1]},
-          {centre_stride},
+          outputs,
+          {centre_stride, eps_bits},
           moments ? nullptr : buffers.inputs[2]},
          buffers.workspace);
   };
@@ -183,6 +205,11 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
   } else {
     program.steps.insert(program.steps.end(),
                          {{&ops::exp, {3}, dtype}, {&ops::divide, {4, 2}, dtype}});
+  }
+  if (request.attrs[0] != 0) {  // The limit: the largest takes nothing away from itself.
+    program.steps.insert(program.steps.end(), {{&ops::equal, {0, 1}, boolean},
+                                               {&ops::negative, {2}, dtype},
+                                               {&ops::where, {5, 6, 4}, dtype}});
   }
   program.outputs = {2 + static_cast<int>(program.steps.size())};
   const SharedKernel normalise =

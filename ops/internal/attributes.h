@@ -8,18 +8,23 @@ namespace tandem {
 
 /// The flags in word 0 of a contraction's attributes, applied in this order.
 struct Epilogue {
-  static constexpr int64_t bias = 1;      ///< Adds one value per output channel.
-  static constexpr int64_t residual = 2;  ///< Adds a tensor laid out like the output.
-  static constexpr int64_t relu = 4;
-  static constexpr int64_t leaky_relu = 8;  ///< Takes the slope, as one number.
-  static constexpr int64_t cap = 16;        ///< The minimum with one number.
-  static constexpr int64_t skip = 32;       ///< Adds a tensor as `residual` does, but last.
+  static constexpr int64_t bias = 1;  ///< Adds one value per output channel.
+  /// These two multiply by, then add, one value per output channel. They come only together, and
+  /// after a bias.
+  static constexpr int64_t scale = 2;
+  static constexpr int64_t shift = 4;
+  static constexpr int64_t residual = 8;  ///< Adds a tensor laid out like the output.
+  static constexpr int64_t relu = 16;
+  static constexpr int64_t leaky_relu = 32;  ///< Takes the slope, as one number.
+  static constexpr int64_t cap = 64;         ///< The minimum with one number.
+  static constexpr int64_t skip = 128;       ///< Adds a tensor as `residual` does, but last.
 };
 
 /// A further flag in that word, for a 1x1 f32 convolution on the CPU or its weight's gradient. The
-/// image is read as `relu(x * scale + shift)`, with two more operands of one value per channel.
+/// image is read as `relu((x - centre) * scale + shift)`, with three more operands of one value per
+/// channel.
 struct Prologue {
-  static constexpr int64_t scale_shift_relu = 64;
+  static constexpr int64_t scale_shift_relu = 256;
 };
 
 struct Window {
@@ -54,6 +59,17 @@ struct ReduceAttrs {
   bool reduces(int64_t axis) const { return ((mask >> axis) & 1) != 0; }
 };
 
+/// The attributes of ops::inverse_deviation.
+struct DeviationAttrs {
+  ReduceAttrs axes;
+  double eps;
+};
+
+/// The attributes of ops::batch_norm_training and ops::channel_moments.
+struct NormAttrs {
+  double eps;
+};
+
 struct SliceAtAttrs {
   int64_t axis, step, length;
 };
@@ -61,7 +77,16 @@ struct SliceAtAttrs {
 /// The attributes of ops::check_indices.
 struct IndexRange {
   // NOLINTNEXTLINE(performance-enum-size): an attribute word
-  enum class Reader : int64_t { gather, take, scatter_add, cross_entropy, one_hot, embedding };
+  enum class Reader : int64_t {
+    gather,
+    take,
+    scatter_add,
+    cross_entropy,
+    one_hot,
+    embedding,
+    attention,
+    categorical
+  };
 
   Reader reader;
   int64_t size;

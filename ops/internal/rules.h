@@ -24,7 +24,7 @@ inline void require_image(const char* op, const Spec& x) {
   require_float(op, x);
 }
 
-/// Reductions, softmax and scattering have no 16-bit kernels: they compute on this and round once.
+/// Softmax and scattering have no 16-bit kernels: they compute on this and round once.
 inline Tensor widened(const Tensor& x) { return cast(x, compute_dtype(x.dtype())); }
 
 /// The memory order that image kernels take `x` in, and give their results in. It has the channels

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 
 #include "tandem/tests/ops/op_table.h"
 
@@ -13,7 +14,11 @@ OpCase unary(const char* name, Tensor (*call)(const Tensor&), double (*meaning)(
           [=](const Tensors& x) { return call(x[0]); },
           [=](const Arrays& x) {
             return generate(x[0].shape, [&](const Index& i) { return meaning(x[0](i)); });
-          }};
+          },
+          false,
+          true,
+          true,
+          low < 0};
 }
 
 OpCase binary(const char* name, Tensor (*call)(const Operand&, const Operand&),
@@ -24,7 +29,11 @@ OpCase binary(const char* name, Tensor (*call)(const Operand&, const Operand&),
           [=](const Arrays& x) {
             return generate({x[0].shape[0], 2, 5},
                             [&](const Index& i) { return meaning(x[0](i), x[1](i)); });
-          }};
+          },
+          false,
+          true,
+          true,
+          low < 0};
 }
 
 OpCase on_integers(OpCase entry) {
@@ -50,19 +59,27 @@ void add_arithmetic(std::vector<OpCase>& cases) {
               "divide", td::divide, [](double a, double b) { return a / b; }, 0.5),
           binary(
               "pow", td::pow, [](double a, double b) { return std::pow(a, b); }, 0.5),
-          on_integers(
-              binary("maximum", td::maximum, [](double a, double b) { return std::max(a, b); })),
-          on_integers(
-              binary("minimum", td::minimum, [](double a, double b) { return std::min(a, b); })),
+          rough_at_zero(on_integers(
+              binary("maximum", td::maximum,
+                     [](double a, double b) { return std::isnan(b) ? b : std::max(a, b); }))),
+          rough_at_zero(on_integers(
+              binary("minimum", td::minimum,
+                     [](double a, double b) { return std::isnan(b) ? b : std::min(a, b); }))),
+          piecewise_constant(on_integers(binary(
+              "truncate_divide", td::truncate_divide,
+              [](double a, double b) { return std::trunc(a / b); }, 1))),
+          on_integers(binary(
+              "fmod", td::fmod, [](double a, double b) { return std::fmod(a, b); }, 1)),
           on_integers(binary(
               "multiply_add",
               [](const Operand& a, const Operand& b) { return td::multiply_add(a, b, a); },
               [](double a, double b) { return (a * b) + a; })),
           on_integers(unary("negative", td::negative, [](double x) { return -x; })),
-          on_integers(unary("abs", td::abs, [](double x) { return std::abs(x); })),
+          rough_at_zero(on_integers(unary("abs", td::abs, [](double x) { return std::abs(x); }))),
           on_integers(unary("square", td::square, [](double x) { return x * x; })),
-          on_integers(
-              unary("sign", td::sign, [](double x) { return truth(x > 0) - truth(x < 0); })),
+          rough_at_zero(on_integers(
+              unary("sign", td::sign,
+                    [](double x) { return std::isnan(x) ? x : truth(x > 0) - truth(x < 0); }))),
           on_integers(unary(
               "clip", [](const Tensor& x) { return td::clip(x, -1, 1); },
               [](double x) { return std::clamp(x, -1.0, 1.0); })),
@@ -74,9 +91,15 @@ void add_arithmetic(std::vector<OpCase>& cases) {
               [](double x) { return x; }),
           piecewise_constant(unary(
               "cast to i32", [](const Tensor& x) { return td::cast(x, td::i32); },
-              [](double x) { return std::trunc(x); })),
+              [](double x) {
+                return std::isnan(x) ? 0 : std::clamp<double>(std::trunc(x), INT32_MIN, INT32_MAX);
+              })),
           piecewise_constant(unary("stop_gradient", td::stop_gradient, [](double x) { return x; })),
       });
+}
+
+double gelu_by_tanh(double x) {
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * x * x * x))));
 }
 
 void add_functions(std::vector<OpCase>& cases) {
@@ -95,17 +118,54 @@ void add_functions(std::vector<OpCase>& cases) {
           unary("sin", td::sin, [](double x) { return std::sin(x); }),
           unary("cos", td::cos, [](double x) { return std::cos(x); }),
           unary("erf", td::erf, [](double x) { return std::erf(x); }),
-          unary("floor", td::floor, [](double x) { return std::floor(x); }),
-          unary("relu", td::relu, [](double x) { return std::max(x, 0.0); }),
-          unary(
+          rough_at_zero(unary("floor", td::floor, [](double x) { return std::floor(x); })),
+          rough_at_zero(unary("relu", td::relu, [](double x) { return std::max(x, 0.0); })),
+          rough_at_zero(unary(
+              "relu6", [](const Tensor& x) { return td::relu6(x * 4); },
+              [](double x) { return std::clamp(x * 4, 0.0, 6.0); })),
+          rough_at_zero(unary(
               "leaky_relu", [](const Tensor& x) { return td::leaky_relu(x, 0.25); },
-              [](double x) { return std::max(x, x / 4); }),
+              [](double x) { return std::max(x, x / 4); })),
           unary("sigmoid", td::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }),
           unary("tanh", td::tanh, [](double x) { return std::tanh(x); }),
           unary("silu", td::silu, [](double x) { return x / (1 + std::exp(-x)); }),
           unary("gelu", td::gelu, [](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; }),
-          unary("softplus", td::softplus, [](double x) { return std::log(1 + std::exp(x)); }),
+          unary("gelu_tanh", td::gelu_tanh, gelu_by_tanh),
+          unary("softplus", td::softplus,
+                [](double x) { return x > 50 ? x : std::log1p(std::exp(x)); }),
       });
+}
+
+double binary_cross_entropy(double logit, double target) {
+  const auto term = [](double weight, double x) {
+    return weight == 0 ? 0 : weight * (x > 50 ? x : std::log1p(std::exp(x)));
+  };
+  return std::isnan(logit) ? logit : term(target, -logit) + term(1 - target, logit);
+}
+
+template <int Quarters>
+OpCase logistic_loss(const char* name) {
+  return unary(
+      name,
+      [](const Tensor& x) {
+        return td::binary_cross_entropy_with_logits(x, td::full_like(x.spec(), Quarters / 4.0),
+                                                    td::Reduction::none);
+      },
+      [](double x) { return binary_cross_entropy(x, Quarters / 4.0); });
+}
+
+void add_losses(std::vector<OpCase>& cases) {
+  cases.insert(
+      cases.end(),
+      {logistic_loss<0>("binary cross entropy against 0"),
+       logistic_loss<1>("binary cross entropy against 0.25"),
+       logistic_loss<4>("binary cross entropy against 1"),
+       unary(
+           "huber_loss",
+           [](const Tensor& x) {
+             return td::huber_loss(x, td::zeros_like(x), 1.5, td::Reduction::none);
+           },
+           [](double x) { return std::abs(x) < 1.5 ? x * x / 2 : 1.5 * (std::abs(x) - 0.75); })});
 }
 
 void add_logic(std::vector<OpCase>& cases) {
@@ -125,10 +185,10 @@ void add_logic(std::vector<OpCase>& cases) {
               [](const Operand& a, const Operand& b) {
                 return td::logical_or(td::logical_and(a > 0, b > 0), td::logical_not(a > b));
               },
-              [](double a, double b) { return truth((a > 0 && b > 0) || a <= b); }),
-          on_integers(binary(
+              [](double a, double b) { return truth((a > 0 && b > 0) || !(a > b)); }),
+          rough_at_zero(on_integers(binary(
               "where", [](const Operand& a, const Operand& b) { return td::where(a > 0, a, b); },
-              [](double a, double b) { return a > 0 ? a : b; })),
+              [](double a, double b) { return a > 0 ? a : b; }))),
       });
 }
 
@@ -137,6 +197,7 @@ void add_logic(std::vector<OpCase>& cases) {
 void add_elementwise_ops(OpTable& table) {
   add_arithmetic(table.cases);
   add_functions(table.cases);
+  add_losses(table.cases);
   add_logic(table.cases);
   const Tensor x = td::ones({2, 3});
   table.bad_calls.insert(

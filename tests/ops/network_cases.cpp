@@ -128,12 +128,14 @@ OpCase pool(const char* name, bool is_max, td::Size2d size, const td::PoolOption
                                                     : count);
     });
   };
-  return {name,
-          {{image}},
-          [=](const Tensors& x) {
-            return (is_max ? td::max_pool2d : td::avg_pool2d)(x[0], size, options);
-          },
-          reference};
+  return {.name = name,
+          .inputs = {{image}},
+          .call =
+              [=](const Tensors& x) {
+                return (is_max ? td::max_pool2d : td::avg_pool2d)(x[0], size, options);
+              },
+          .reference = reference,
+          .is_smooth_at_zero = !is_max};
 }
 
 void add_windows(std::vector<OpCase>& cases) {
@@ -183,11 +185,14 @@ Array channel_mean(const Array& x) { return channel_moment(x, {{}, {0}}, 1); }
 Array channel_variance(const Array& x) { return channel_moment(x, channel_mean(x), 2); }
 
 double log_probability(const Array& x, const Index& i) {
-  return x(i) - std::log(sum_over({x.shape[1]}, [&](const Index& k) {
-           Index other = i;
-           other[1] = k[0];
-           return std::exp(x(other));
-         }));
+  const Array row = generate({x.shape[1]}, [&](const Index& k) {
+    Index other = i;
+    other[1] = k[0];
+    return x(other);
+  });
+  const double largest = std::ranges::max(row.data);
+  return x(i) - largest -
+         std::log(sum_over(row.shape, [&](const Index& k) { return std::exp(row(k) - largest); }));
 }
 
 void add_normalisers(std::vector<OpCase>& cases) {
@@ -234,7 +239,10 @@ void add_normalisers(std::vector<OpCase>& cases) {
            [](const Tensors& x) { return td::cross_entropy(x[0], x[1]); },
            [](const Arrays& x) {
              const auto loss = [&](const Index& i) {
-               return -log_probability(x[0], {i[0], static_cast<int64_t>(x[1](i))});
+               const Index label{i[0], static_cast<int64_t>(x[1](i))};
+               if (sum_over({5}, [&](const Index& k) { return x[0]({i[0], k[0]}); }) == inf)
+                 return x[0](label) == inf ? 0 : HUGE_VAL;
+               return -log_probability(x[0], label);
              };
              return Array{{}, {sum_over(x[1].shape, loss) / static_cast<double>(x[1].shape[0])}};
            }},
@@ -283,6 +291,8 @@ void add_network_ops(OpTable& table) {
            {"cross_entropy:", "f32[2]", "integer classes of shape [2]"}},
           {[=] { td::cross_entropy(x, td::tensor({0, -1})); },
            {"cross_entropy:", "label -1", "use 0 to 2"}},
+          {[=] { td::cross_entropy(x, td::tensor({0, -101})); },
+           {"label -101", "-100 to leave a row out"}},
           {[=] { td::dropout(x, 1.5); }, {"dropout:", "1.5", "use 0 to 1"}},
       });
 }

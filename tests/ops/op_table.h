@@ -44,7 +44,15 @@ struct OpCase {
   std::function<Array(const Arrays&)> reference;
   bool takes_integers = false;
   bool is_differentiable = true;
+  bool is_elementwise = false;
+  bool is_smooth_at_zero = true;
 };
+
+/// For an op that has a corner, a step or a pole where its inputs are 0.
+inline OpCase rough_at_zero(OpCase entry) {
+  entry.is_smooth_at_zero = false;
+  return entry;
+}
 
 inline OpCase piecewise_constant(OpCase entry) {
   entry.is_differentiable = false;

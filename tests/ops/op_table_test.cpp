@@ -111,6 +111,19 @@ void for_each_case(const std::function<void(const OpCase&)>& check) {
   }
 }
 
+// Each element on its own scale, or on `least_scale` if that is larger.
+void check_elements(const Array& expected, const Tensor& actual, double least_scale) {
+  REQUIRE(actual.shape() == expected.shape);
+  const Values found = values(actual);
+  for (size_t i = 0; i < found.size(); ++i) {
+    const double wanted =
+        actual.dtype() == td::f32 ? static_cast<float>(expected.data[i]) : expected.data[i];
+    const double allowed = td::is_float(actual.dtype()) ? tolerance(td::f32) : 0;
+    CHECK_MESSAGE(relative_error({found[i], least_scale}, {wanted, least_scale}) <= allowed,
+                  "element ", i, " is ", found[i], ", not ", wanted);
+  }
+}
+
 std::vector<td::KernelLibrary> libraries() {
   std::vector all{td::KernelLibrary::builtin};
   if (td::has_onednn() && td::default_device().is_cpu()) all.push_back(td::KernelLibrary::onednn);
@@ -164,6 +177,88 @@ TEST_CASE("every op's first and second derivatives match finite differences") {
     CHECK_NOTHROW(td::check_gradients(entry.call, inputs));
     CHECK_NOTHROW(td::check_gradients([&](const Tensors& x) { return gradients(entry, x); }, inputs,
                                       {.step = 1e-5}));
+  });
+}
+
+TEST_CASE("every smooth op's first and second derivatives match finite differences at 0") {
+  for_each_case([](const OpCase& entry) {
+    if (!entry.is_differentiable || !entry.is_smooth_at_zero) return;
+    Tensors inputs = sample(entry, td::f64, 2);
+    inputs[0] = td::zeros_like(inputs[0]);
+    for (size_t moved = 0; moved < inputs.size(); ++moved) {
+      if (entry.inputs[moved].is_index) continue;
+      const auto with = [&](const Tensors& x) {
+        Tensors all = inputs;
+        all[moved] = x[0];
+        return all;
+      };
+      // A norm of zeros bends within the root of its eps, so the steps from 0 are short.
+      const td::GradientCheckOptions options{.step = moved == 0 ? 1e-7 : 1e-5};
+      CHECK_NOTHROW(td::check_gradients([&](const Tensors& x) { return entry.call(with(x)); },
+                                        {inputs[moved]}, options));
+      CHECK_NOTHROW(td::check_gradients([&](const Tensors& x) { return gradients(entry, with(x)); },
+                                        {inputs[moved]}, options));
+    }
+  });
+}
+
+TEST_CASE("every elementwise op gives its reference values at all pairs of extreme values") {
+  const Values extremes{0, 1, -1, 6, 90, -90, 1e30, -1e30, 1e-30, -1e-30, inf, -inf, not_a_number};
+  for_each_case([&](const OpCase& entry) {
+    if (!entry.is_elementwise) return;
+    const auto count = std::ssize(extremes);
+    for (int64_t other = 0; other < (entry.inputs.size() > 1 ? count : 1); ++other) {
+      INFO("beside ", extremes[other]);
+      Tensors inputs = sample(entry, td::f32, count);
+      Shape column = Shape::filled(inputs[0].rank(), 1);
+      column[0] = count;
+      inputs[0] =
+          td::broadcast_to(td::cast(td::tensor(extremes, column), td::f32), inputs[0].shape());
+      if (inputs.size() > 1) inputs[1] = td::full(inputs[1].shape(), extremes[other]);
+      // Denormal results have fewer digits.
+      check_elements(expected_for(entry, inputs), entry.call(inputs), 1e-30);
+    }
+  });
+}
+
+TEST_CASE("every elementwise op's f32 gradient is its f64 one at large and small values") {
+  const Values extremes{0, 1, -1, 6, 30, -30, 90, -90, 1e30, -1e30, 1e-30, -1e-30};
+  for_each_case([&](const OpCase& entry) {
+    if (!entry.is_elementwise || !entry.is_differentiable || entry.inputs.size() > 1) return;
+    const auto slopes = [&](const Tensor& x) {
+      td::Tape tape;
+      tape.watch(x);
+      return tape.gradient(td::sum(entry.call({x})), x);
+    };
+    Tensor x = td::cast(td::tensor(extremes), td::f32);
+    // Once its input's square overflows, its gradient is NaN, as PyTorch's is.
+    if (entry.name == "gelu_tanh") x = td::clip(x, -1e19, 1e19);
+    check_elements({x.shape(), values(slopes(td::cast(x, td::f64)))}, slopes(x), 1);
+  });
+}
+
+TEST_CASE("one extreme value reaches only the results that depend on it") {
+  for_each_case([](const OpCase& entry) {
+    if (entry.is_elementwise || entry.inputs[0].is_index) return;
+    for (const double extreme : Values{1e30, -1e30, 1e-30, inf, -inf}) {
+      INFO("with ", extreme);
+      Tensors inputs = sample(entry, td::f32, 3);
+      const Tensor places = td::reshape(td::arange(inputs[0].numel()), inputs[0].shape());
+      inputs[0] = td::where(places == 1, extreme, inputs[0]);
+      // The other results are sums of terms of about this size.
+      check_elements(expected_for(entry, inputs), entry.call(inputs), 4);
+    }
+  });
+}
+
+TEST_CASE("every op is exact on integers that f32 cannot hold") {
+  for_each_case([](const OpCase& entry) {
+    if (!entry.takes_integers) return;
+    Tensors inputs = sample(entry, td::i64, 3);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (!entry.inputs[i].is_index) inputs[i] += (1 << 25) + 1;
+    }
+    check_elements(expected_for(entry, inputs), entry.call(inputs), 0);
   });
 }
 
@@ -235,7 +330,7 @@ TEST_CASE("every declared op is reached by the table") {
   // each has tests of its own.
   std::set<std::string> reached{"random_uniform", "random_normal", "assign_slice", "transfer"};
   struct Witness final : td::detail::Recorder {
-    explicit Witness(std::set<std::string>& names) : names(&names) {}
+    explicit Witness(std::set<std::string>& names) : Recorder(false), names(&names) {}
     void record(const td::Op& op, td::Inputs, const td::Attrs&, std::span<const Tensor>) override {
       names->insert(op.name);
     }

@@ -1,6 +1,5 @@
 // Running sums, ranking, and the ops of a transformer.
 #include <cmath>
-#include <numbers>
 #include <numeric>
 
 #include "tandem/tests/ops/op_table.h"
@@ -31,7 +30,7 @@ OpCase ranking(const char* name, bool largest, bool gives_indices) {
       return gives_indices ? static_cast<double>(order[i[1]]) : value(order[i[1]]);
     });
   };
-  return {name, {{{varied, 7, 2}}}, call, reference, true, !gives_indices};
+  return {name, {{{varied, 7, 2}}}, call, reference, true, !gives_indices, false, false};
 }
 
 OpCase suppression() {
@@ -45,8 +44,9 @@ OpCase suppression() {
       const auto shared_area = [&](int64_t a, int64_t b) {
         double area = 1;
         for (const int64_t axis : {0, 1})
-          area *= std::min(x[1]({n, a, axis}), x[1]({n, b, axis})) -
-                  std::max(x[0]({n, a, axis}), x[0]({n, b, axis}));
+          area *= std::max(std::min(x[1]({n, a, axis}), x[1]({n, b, axis})) -
+                               std::max(x[0]({n, a, axis}), x[0]({n, b, axis})),
+                           0.0);
         return area;
       };
       Values scores(x[2].data.begin() + (n * boxes * classes),
@@ -54,6 +54,7 @@ OpCase suppression() {
       for (int64_t round = 0; round < most; ++round) {
         const int64_t best = std::ranges::max_element(scores) - scores.begin();
         kept.data.push_back(scores[best] > 0.25 ? static_cast<double>(best) : -1);
+        scores[best] = 0;
         for (int64_t a = 0, b = best / classes; a < boxes; ++a) {
           if (3 * shared_area(a, b) > shared_area(a, a) + shared_area(b, b))
             scores[(a * classes) + (best % classes)] = 0;
@@ -81,22 +82,22 @@ Array normalised_rows(const Arrays& x) {
   });
 }
 
-Array causally_attended(const Arrays& x) {
+Array causally_attended(const Arrays& x, int64_t first_key) {
   return generate(x[2].shape, [&](const Index& i) {
+    Values scores(i[1] + 1 - first_key);
+    for (int64_t key = first_key; key <= i[1]; ++key) {
+      for (int64_t k = 0; k < 4; ++k)
+        scores[key - first_key] += x[0]({i[0], i[1], k}) * x[1]({i[0], key, k}) / 2;
+    }
     double total = 0;
     double sum = 0;
-    for (int64_t key = 0; key <= i[1]; ++key) {
-      double score = 0;
-      for (int64_t k = 0; k < 4; ++k) score += x[0]({i[0], i[1], k}) * x[1]({i[0], key, k}) / 2;
-      total += std::exp(score);
-      sum += std::exp(score) * x[2]({i[0], key, i[2]});
+    for (int64_t key = first_key; key <= i[1]; ++key) {
+      const double weight = std::exp(scores[key - first_key] - std::ranges::max(scores));
+      total += weight;
+      sum += weight * x[2]({i[0], key, i[2]});
     }
-    return sum / total;
+    return scores.empty() ? 0 : sum / total;
   });
-}
-
-double gelu_by_tanh(double x) {
-  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * x * x * x))));
 }
 
 }  // namespace
@@ -143,13 +144,15 @@ void add_sequence_ops(OpTable& table) {
         [](const Tensors& x) {
           return td::scaled_dot_product_attention(x[0], x[1], x[2], {.is_causal = true});
         },
-        causally_attended},
-       {"gelu_tanh",
-        {{{varied, 3}}},
-        [](const Tensors& x) { return td::gelu_tanh(x[0]); },
-        [](const Arrays& x) {
-          return generate(x[0].shape, [&](const Index& i) { return gelu_by_tanh(x[0](i)); });
-        }}});
+        [](const Arrays& x) { return causally_attended(x, 0); }},
+       {"attention that leaves the first query no key",
+        {{{varied, 3, 4}}, {{varied, 3, 4}}, {{varied, 3, 2}}},
+        [](const Tensors& x) {
+          const td::DeviceScope beside(x[0].device());
+          return td::scaled_dot_product_attention(
+              x[0], x[1], x[2], {.mask = td::tensor({0, 1, 1}), .is_causal = true});
+        },
+        [](const Arrays& x) { return causally_attended(x, 1); }}});
   const Tensor x = td::ones({2, 3});
   table.bad_calls.insert(
       table.bad_calls.end(),

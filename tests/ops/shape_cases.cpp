@@ -42,9 +42,25 @@ double variance(const Values& v) {
   return squares / static_cast<double>(v.size());
 }
 
+// The place of the first NaN, or else of the first largest value times `Sign`.
+template <int Sign>
+double place_of_extreme(const Values& v) {
+  const auto nan = std::ranges::find_if(v, [](double x) { return std::isnan(x); });
+  const auto best = std::ranges::max_element(v, {}, [](double x) { return Sign * x; });
+  return static_cast<double>((nan != v.end() ? nan : best) - v.begin());
+}
+
+template <int Sign>
+double extreme(const Values& v) {
+  return v[static_cast<size_t>(place_of_extreme<Sign>(v))];
+}
+
 double log_sum_exp(const Values& v) {
-  return std::log(std::accumulate(v.begin(), v.end(), 0.0,
-                                  [](double sum, double x) { return sum + std::exp(x); }));
+  const double largest = extreme<1>(v);
+  if (!std::isfinite(largest)) return largest;
+  double sum = 0;
+  for (const double x : v) sum += std::exp(x - largest);
+  return largest + std::log(sum);
 }
 
 void add_reductions(std::vector<OpCase>& cases) {
@@ -73,29 +89,36 @@ void add_reductions(std::vector<OpCase>& cases) {
           reduction(
               "logsumexp", cube, {2}, false,
               [](const Tensors& x) { return td::logsumexp(x[0], -1); }, log_sum_exp),
-          reduction(
+          {"grad_norm",
+           {{cube}},
+           [](const Tensors& x) { return td::nn::grad_norm({x[0] + 3}); },
+           [](const Arrays& x) {
+             double norm = 0;
+             for (const double value : x[0].data) norm += (value + 3) * (value + 3);
+             return Array{{}, {std::sqrt(norm)}};
+           }},
+          rough_at_zero(reduction(
               "max", cube, {1}, false, [](const Tensors& x) { return td::max(x[0], 1); },
-              [](const Values& v) { return std::ranges::max(v); }),
-          reduction(
+              extreme<1>)),
+          rough_at_zero(reduction(
               "min", {varied, 40}, {1}, true,
-              [](const Tensors& x) { return td::min(x[0], 1, true); },
-              [](const Values& v) { return std::ranges::min(v); }),
+              [](const Tensors& x) { return td::min(x[0], 1, true); }, extreme<-1>)),
           piecewise_constant(reduction(
               "argmax", cube, {1}, false, [](const Tensors& x) { return td::argmax(x[0], 1); },
-              [](const Values& v) {
-                return static_cast<double>(std::ranges::max_element(v) - v.begin());
-              })),
+              place_of_extreme<1>)),
           piecewise_constant(reduction(
               "argmin", {4, 5}, {0, 1}, false, [](const Tensors& x) { return td::argmin(x[0]); },
-              [](const Values& v) {
-                return static_cast<double>(std::ranges::min_element(v) - v.begin());
-              })),
+              place_of_extreme<-1>)),
           piecewise_constant(reduction(
               "any", cube, {1}, false, [](const Tensors& x) { return td::any(x[0] > 1, 1); },
-              [](const Values& v) { return std::ranges::max(v) > 1 ? 1.0 : 0.0; })),
+              [](const Values& v) {
+                return std::ranges::any_of(v, [](double x) { return x > 1; }) ? 1.0 : 0.0;
+              })),
           piecewise_constant(reduction(
               "all", cube, {1}, false, [](const Tensors& x) { return td::all(x[0] > -1, 1); },
-              [](const Values& v) { return std::ranges::min(v) > -1 ? 1.0 : 0.0; })),
+              [](const Values& v) {
+                return std::ranges::all_of(v, [](double x) { return x > -1; }) ? 1.0 : 0.0;
+              })),
       });
 }
 

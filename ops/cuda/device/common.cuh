@@ -86,6 +86,26 @@ __device__ void store(const void* data, Int offset, From value) {
   static_cast<T*>(const_cast<void*>(data))[offset] = narrow<T>(value);
 }
 
+// An integer divisor of 0 gives 0, and the lowest value over -1 wraps.
+template <class T>
+__device__ T truncated_quotient(T a, T b) {
+  if constexpr (is_real<T>) {
+    return trunc(a / b);
+  } else {
+    if (b == 0) return 0;
+    return static_cast<Int>(b) == -1 ? static_cast<T>(0ULL - a) : a / b;
+  }
+}
+
+template <class T>
+__device__ T truncated_remainder(T a, T b) {
+  if constexpr (is_real<T>) {
+    return fmod(a, b);
+  } else {
+    return b == 0 || static_cast<Int>(b) == -1 ? 0 : a % b;
+  }
+}
+
 // Leaves the quotient in `index`. A 64-bit division costs several times a 32-bit one.
 __device__ inline Int take_remainder(Int& index, Int size) {
   const Int whole = index;

@@ -51,7 +51,7 @@ struct ReduceParams {
   Strided inputs[2];  ///< Along the kept axes.
   Int reduced_strides[2][max_axes];
   const void* extra;
-  void* outputs[2];
+  void* outputs[4];
   Int words[4];  ///< The rule's own.
 
   Int lanes;            ///< The threads of a block that share one output.

@@ -55,7 +55,7 @@ __device__ void reduce(const ReduceParams& p) {
   }
 }
 
-template <class T, class Total>
+template <class T, class Total, class Out, bool IsMean>
 struct Sum {
   using State = Total;
   static __device__ State none() { return 0; }
@@ -64,7 +64,68 @@ struct Sum {
   }
   static __device__ State merge(const ReduceParams&, State a, State b) { return a + b; }
   static __device__ void finish(const ReduceParams& p, const Element& e, State sum) {
-    store<T>(p.outputs[0], e.output, sum);
+    if constexpr (IsMean) {
+      store<Out>(p.outputs[0], e.output, static_cast<double>(sum) / p.reduced.count);
+    } else {
+      store<Out>(p.outputs[0], e.output, sum);
+    }
+  }
+};
+
+// A mean of Int. The upper and lower halves are summed apart, so that neither wraps.
+struct LongMean {
+  struct State {
+    Int upper, lower;
+  };
+
+  static __device__ State none() { return {0, 0}; }
+  static __device__ State of(const ReduceParams& p, const Element& e) {
+    const Int value = load<Int>(p.inputs[0].data, e.offsets[0]);
+    return {value >> 32, value & 0xffffffffLL};
+  }
+  static __device__ State merge(const ReduceParams&, State a, State b) {
+    const Int lower = a.lower + b.lower;
+    return {a.upper + b.upper + (lower >> 32), lower & 0xffffffffLL};
+  }
+  static __device__ void finish(const ReduceParams& p, const Element& e, State s) {
+    store<float>(p.outputs[0], e.output, (s.upper * 4294967296.0 + s.lower) / p.reduced.count);
+  }
+};
+
+// The sums of the distances from a centre, and of their squares. For a variance the centre is the
+// first element, so a large mean cancels before anything is rounded.
+template <class T, class Out>
+struct Squares {
+  enum { is_centred, is_inverted, eps_bits };
+
+  struct State {
+    double first, second;
+  };
+
+  static __device__ State none() { return {0, 0}; }
+  static __device__ State of(const ReduceParams& p, const Element& e) {
+    const Wide<T> value = load<T>(p.inputs[0].data, e.offsets[0]);
+    const Wide<T> centre = p.words[is_centred] != 0 ? load<T>(p.inputs[0].data, e.firsts[0]) : 0;
+    double distance = static_cast<double>(value) - centre;
+    if constexpr (is_same<T, Int>) {
+      const unsigned long long difference = 0ULL + value - centre;
+      distance = value < centre ? -static_cast<double>(0ULL - difference) : difference;
+    }
+    return {distance, distance * distance};
+  }
+  static __device__ State merge(const ReduceParams&, State a, State b) {
+    return {a.first + b.first, a.second + b.second};
+  }
+  static __device__ void finish(const ReduceParams& p, const Element& e, State s) {
+    double result = s.second;
+    if (p.words[is_centred] != 0) {
+      const double shift = s.first / p.reduced.count;
+      result = s.second / p.reduced.count - shift * shift;
+      if (result < 0) result = 0;
+    }
+    if (p.words[is_inverted] != 0)
+      result = 1 / sqrt(result + __longlong_as_double(p.words[eps_bits]));
+    store<Out>(p.outputs[0], e.output, result);
   }
 };
 
@@ -75,7 +136,7 @@ struct First {
   enum { wants_largest, nan_is_first, k, found };
 
   struct State {
-    T value;
+    Wide<T> value;
     Int position;  // Negative for none.
   };
 
@@ -87,7 +148,7 @@ struct First {
     return (a.value > b.value) == (p.words[wants_largest] != 0);
   }
 
-  static __device__ State none() { return {T(), -1}; }
+  static __device__ State none() { return {Wide<T>(), -1}; }
   static __device__ State of(const ReduceParams& p, const Element& e) {
     const State own{load<T>(p.inputs[0].data, e.offsets[0]), e.position};
     if (p.words[found] == 0) return own;
@@ -108,12 +169,14 @@ struct First {
 // Of g and of g * (x - centre). The moments are those with g = x - centre, about the first element.
 template <class T, bool Moments>
 struct ChannelSums {
+  enum { centre_stride, eps_bits };
+
   struct State {
     double sum, products;
   };
 
   static __device__ double centre(const ReduceParams& p, const Element& e) {
-    if (!Moments) return load<Wide<T>>(p.extra, e.output * p.words[0]);
+    if (!Moments) return load<Wide<T>>(p.extra, e.output * p.words[centre_stride]);
     return p.reduced.count == 0 ? 0 : load<T>(p.inputs[1].data, e.firsts[1]);
   }
 
@@ -130,7 +193,11 @@ struct ChannelSums {
     if (Moments) {
       const double shift = s.sum / p.reduced.count;
       const double variance = s.products / p.reduced.count - shift * shift;
-      s = {centre(p, e) + shift, variance < 0 ? 0 : variance};
+      const Wide<T> mean = centre(p, e) + shift;
+      store<Wide<T>>(p.outputs[2], e.output, mean - centre(p, e) - shift);
+      s = {mean, variance < 0 ? 0 : variance};
+      store<Wide<T>>(p.outputs[3], e.output,
+                     1 / sqrt(s.products + __longlong_as_double(p.words[eps_bits])));
     }
     store<Wide<T>>(p.outputs[0], e.output, s.sum);
     store<Wide<T>>(p.outputs[1], e.output, s.products);
@@ -156,6 +223,8 @@ struct SoftmaxSums {
     return {high.largest, high.sum + low.sum * exp(low.largest - high.largest)};
   }
   static __device__ void finish(const ReduceParams& p, const Element& e, State s) {
+    // An infinite largest value gives a distribution only if it is positive and has no equal.
+    if (s.largest < 0 || s.sum != 1) s.sum += s.largest - s.largest;
     store<T>(p.outputs[0], e.output, s.largest);
     store<T>(p.outputs[1], e.output, p.words[0] != 0 ? log(s.sum) : s.sum);
   }

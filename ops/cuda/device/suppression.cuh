@@ -2,15 +2,20 @@
 // of all the lists, and each thread drops those that the pick suppresses.
 namespace tandem::cuda_backend {
 
-__device__ inline bool overlap(const float* a, const float* b, float threshold) {
+// A box whose corners are the wrong way round is empty.
+__device__ inline float shared_area(const float* a, const float* b) {
   float shared = 1;
   for (int axis = 0; axis < 2; ++axis) {
     const float side = (a[axis + 2] < b[axis + 2] ? a[axis + 2] : b[axis + 2]) -
                        (a[axis] > b[axis] ? a[axis] : b[axis]);
     shared *= side > 0 ? side : 0;
   }
-  return shared >
-         threshold * ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared);
+  return shared;
+}
+
+__device__ inline bool overlap(const float* a, const float* b, float threshold) {
+  const float shared = shared_area(a, b);
+  return shared > threshold * (shared_area(a, a) + shared_area(b, b) - shared);
 }
 
 __device__ inline void suppress(const SuppressionParams& p) {

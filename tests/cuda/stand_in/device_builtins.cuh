@@ -15,6 +15,7 @@ void (*__syncthreads)();
 }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 #define UNARY(name)                                             \
@@ -26,7 +27,7 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 
 // clang-format off
 UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(erf) UNARY(floor) UNARY(tanh)
-BINARY(pow) BINARY(hypot)
+UNARY(trunc) BINARY(pow) BINARY(hypot) BINARY(fmod)
 
 template <class Params> Params params_of(void (*)(Params));
 // clang-format on
