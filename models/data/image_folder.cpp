@@ -2,6 +2,7 @@
 
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/internal/folders.h"
+#include "tandem/models/io/internal/text.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/internal/format.h"
 
@@ -54,6 +55,7 @@ bool has_class_folders(const path& folder) {
 ImageFolder::ImageFolder(const path& folder, std::vector<std::string> class_names)
     : class_names_(std::move(class_names)) {
   const bool finds_classes = class_names_.empty();
+  for (std::string& name : class_names_) name = detail::as_utf8(name);
   for (const path& entry : detail::visible_entries(folder)) {
     if (!detail::is_folder(entry)) continue;
     Pictures pictures;
@@ -66,9 +68,11 @@ ImageFolder::ImageFolder(const path& folder, std::vector<std::string> class_name
       warn(fmt::format("{} has no JPEG or PNG pictures, and is left out", entry.string()));
       continue;
     }
-    const std::string name = entry.filename();
-    if (finds_classes) class_names_.push_back(name);
+    const std::string name = detail::class_name(entry.filename().string(), entry.string());
     const auto label = std::ranges::find(class_names_, name) - class_names_.begin();
+    if (finds_classes && label < std::ssize(class_names_))
+      fail("{}: two folders would be the class {}; rename them in UTF-8", folder.string(), name);
+    if (finds_classes) class_names_.push_back(name);
     if (label == std::ssize(class_names_))
       fail("{}: is not one of the training classes; rename or remove it", entry.string());
     for (path& file : pictures.readable) files_.emplace_back(std::move(file), label);

@@ -10,6 +10,7 @@
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/internal/folders.h"
 #include "tandem/models/io/internal/file.h"
+#include "tandem/models/io/internal/text.h"
 
 namespace tandem {
 namespace {
@@ -97,7 +98,9 @@ float coordinate(const InputFile& file, const pugi::xml_node& box, const char* n
 class Reader {
  public:
   explicit Reader(std::vector<std::string> names)
-      : names(std::move(names)), is_closed(!this->names.empty()) {}
+      : names(std::move(names)), is_closed(!this->names.empty()) {
+    for (std::string& name : this->names) name = detail::as_utf8(name);
+  }
 
   AnnotatedImages read(const Split& split) {
     AnnotatedImages all;
@@ -121,6 +124,13 @@ class Reader {
   bool is_closed;
 
  private:
+  // Warns once of each that is not UTF-8.
+  std::string name_of(const pugi::xml_node& object, const fs::path& annotation) {
+    const auto [known, is_new] = spellings_.try_emplace(object.child_value("name"));
+    if (is_new) known->second = detail::class_name(known->first, annotation.string());
+    return known->second;
+  }
+
   int64_t label_of(const InputFile& file, const std::string& name) {
     if (name.empty()) file.fail("an object has no name");
     auto found = std::ranges::find(names, name);
@@ -179,7 +189,7 @@ class Reader {
       };
       const auto [x1, x2] = span("xmin", "xmax", picture.size.width);
       const auto [y1, y2] = span("ymin", "ymax", picture.size.height);
-      const std::string name = object.child_value("name");
+      const std::string name = name_of(object, path);
       const float longest = std::max((x2 - x1) * static_cast<float>(image.size(1)),
                                      (y2 - y1) * static_cast<float>(image.size(0)));
       if (x1 == x2 || y1 == y2 || longest < 0.99F) {
@@ -192,20 +202,40 @@ class Reader {
     }
     return picture;
   }
+
+  std::map<std::string, std::string> spellings_;
 };
 
-// A line names a picture, with or without its folder and extension. One that repeats counts once.
+// A line names a picture, with or without its extension and its folders, which may be those of
+// another machine. So the longest end of its path that has an annotation counts.
+fs::path annotation_for(std::string line, const Listing& annotations) {
+  std::vector<std::string> names{line + ".xml"};
+  if (line.size() > 2 && line.starts_with('"') && line.ends_with('"'))
+    line = line.substr(1, line.size() - 2);
+  std::ranges::replace(line, '\\', '/');
+  fs::path end;
+  const fs::path whole = fs::path(line).lexically_normal();
+  int depth = 0;
+  for (auto part = whole.end(); part != whole.begin() && depth < nesting; ++depth) {
+    --part;
+    end = end.empty() ? *part : *part / end;
+    names.insert(names.begin() + 1,
+                 {end.string() + ".xml", fs::path(end).replace_extension(".xml").string()});
+  }
+  return annotations.first_of(names);
+}
+
+// A picture that repeats counts once.
 std::vector<fs::path> listed_annotations(const fs::path& list, const Listing& annotations) {
   std::vector<fs::path> paths;
   std::unordered_set<std::string> seen;
   for (const std::string& line :
        list.empty() ? std::vector<std::string>() : detail::read_lines(list)) {
-    if (!seen.insert(line).second) continue;
-    paths.push_back(annotations.first_of({line + ".xml", fs::path(line).replace_extension(".xml"),
-                                          fs::path(line).stem().string() + ".xml"}));
-    if (paths.back().empty())
+    const fs::path path = annotation_for(line, annotations);
+    if (path.empty())
       fail("{}: lists {}, but {} has no {}.xml", list.string(), line, annotations.folder.string(),
            line);
+    if (seen.insert(path).second) paths.push_back(path);
   }
   return paths;
 }

@@ -2,6 +2,7 @@
 
 #include "tandem/models/io/internal/json.h"
 #include "tandem/models/io/internal/state.h"
+#include "tandem/models/io/internal/tensor_store.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/runtime/internal/format.h"
@@ -11,18 +12,13 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int checkpoint_version = 1;
+constexpr int checkpoint_version = 2;
 
 std::vector<nn::NamedVariable> joined(std::vector<nn::NamedVariable> weights,
                                       const std::vector<nn::NamedVariable>& training) {
   for (const auto& [name, variable] : training)
     weights.push_back({std::string(detail::training_prefix) + name, variable});
   return weights;
-}
-
-// Class names come from folders, whose names need not be UTF-8.
-std::string dumped(const json& value) {
-  return value.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
 }  // namespace
@@ -39,9 +35,9 @@ void save_checkpoint(const std::vector<nn::NamedVariable>& weights,
   }
   TensorFile contents = detail::contents_of(joined(weights, training), path);
   contents.metadata = {{"tandem.format_version", std::to_string(checkpoint_version)},
-                       {"tandem.model", description.model},
-                       {"tandem.settings", dumped(description.settings)},
-                       {"tandem.class_names", dumped(description.class_names)}};
+                       {"tandem.model", detail::as_utf8(description.model)},
+                       {"tandem.settings", detail::json_text(json(description.settings))},
+                       {"tandem.class_names", detail::json_text(json(description.class_names))}};
   save_safetensors(path, contents);
 }
 
@@ -58,13 +54,14 @@ void load_checkpoint(const std::vector<nn::NamedVariable>& weights,
 }
 
 std::optional<ModelDescription> read_description(const std::filesystem::path& path) {
-  std::map<std::string, std::string> metadata = peek_safetensors(path).metadata;
+  std::map<std::string, std::string> metadata = detail::TensorStore(path).metadata();
   if (!metadata.contains("tandem.format_version")) return std::nullopt;
-  if (metadata["tandem.format_version"] != std::to_string(checkpoint_version)) {
+  if (const std::string& version = metadata["tandem.format_version"];
+      version != "1" && version != std::to_string(checkpoint_version)) {
     fail(
-        "{}: is a checkpoint of format version {}, and this Tandem reads version {}; use a newer "
-        "one",
-        path.string(), metadata["tandem.format_version"], checkpoint_version);
+        "{}: is a checkpoint of format version {}, and this Tandem reads versions 1 to {}; use a "
+        "newer one",
+        path.string(), version, checkpoint_version);
   }
   try {
     ModelDescription description{metadata["tandem.model"]};

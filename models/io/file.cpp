@@ -1,5 +1,7 @@
 #include "tandem/models/io/internal/file.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <bit>
@@ -14,6 +16,8 @@ namespace tandem::detail {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "tensor files are read as they lie");
+
+std::function<void(const std::filesystem::path&)> input_guard;
 
 std::string system_reason() { return std::generic_category().message(errno); }
 
@@ -30,14 +34,47 @@ std::filesystem::file_status checked_status(const std::filesystem::path& path) {
   return status;
 }
 
+// Never under the number of a standard stream that is closed, or it would get what is printed.
+std::FILE* open_file(const std::filesystem::path& path, int flags, const char* mode) {
+  int descriptor = open(path.c_str(), flags | O_CLOEXEC, 0666);
+  if (descriptor >= 0 && descriptor <= STDERR_FILENO)
+    close(std::exchange(descriptor, fcntl(descriptor, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)));
+  return descriptor < 0 ? nullptr : fdopen(descriptor, mode);
+}
+
+constexpr const char* own_descriptors = "/proc/self/fd";
+
+// Null where there are no such files, or no way to name one later.
+std::FILE* open_unnamed([[maybe_unused]] const std::filesystem::path& folder) {
+#ifdef O_TMPFILE
+  if (access(own_descriptors, X_OK) == 0)
+    return open_file(folder.empty() ? "." : folder, O_TMPFILE | O_WRONLY, "wb");
+#endif
+  return nullptr;
+}
+
 }  // namespace
 
+void set_input_guard(std::function<void(const std::filesystem::path&)> guard) {
+  input_guard = std::move(guard);
+}
+
 InputFile::InputFile(const std::filesystem::path& path) : name_(path.string()) {
+  if (input_guard) input_guard(path);
   std::error_code error;
-  remaining_ = std::filesystem::file_size(path, error);
+  size_ = std::filesystem::file_size(path, error);
   if (error) fail("cannot be read ({}); give the path of a regular file", error.message());
-  file_.reset(std::fopen(path.c_str(), "rb"));
+  file_.reset(open_file(path, O_RDONLY, "rb"));
   if (!file_) fail("cannot be opened ({}); check its permissions", system_reason());
+  // Another file may have taken the path meanwhile.
+  if (struct stat opened{}; fstat(fileno(file_.get()), &opened) == 0) size_ = opened.st_size;
+  remaining_ = size_;
+}
+
+void InputFile::seek(uint64_t position) {
+  if (fseeko(file_.get(), static_cast<off_t>(position), SEEK_SET) != 0)
+    fail("reading failed ({})", system_reason());
+  remaining_ = size_ - position;
 }
 
 void InputFile::require(uint64_t count, std::string_view what) const {
@@ -69,9 +106,7 @@ uint64_t InputFile::read_little_endian(int bytes, std::string_view what) {
 
 void InputFile::skip(uint64_t count, std::string_view what) {
   require(count, what);
-  if (fseeko(file_.get(), static_cast<off_t>(count), SEEK_CUR) != 0)
-    fail("reading failed ({})", system_reason());
-  remaining_ -= count;
+  seek(position() + count);
 }
 
 Tensor InputFile::read_tensor(const Spec& spec, std::string_view what, bool is_big_endian) {
@@ -114,15 +149,18 @@ std::vector<std::string> read_lines(const std::filesystem::path& path) {
 }
 
 OutputFile::OutputFile(const std::filesystem::path& path) : path_(path) {
-  std::error_code error;
   const auto status = checked_status(path);
   if (std::filesystem::exists(status))
     path_ = std::filesystem::canonical(path);  // Replaces a link's target, not the link.
   temporary_ = fmt::format("{}.{}-{}.partial", path_.string(), getpid(), fresh_id());
-  file_.reset(std::fopen(temporary_.c_str(), "wb"));
+  // An unnamed file would hide until `commit` that its name is too long.
+  check(access(temporary_.c_str(), F_OK) == 0 || errno == ENOENT);
+  file_.reset(open_unnamed(path_.parent_path()));
+  is_unnamed_ = file_ != nullptr;
+  if (!is_unnamed_) file_.reset(open_file(temporary_, O_WRONLY | O_CREAT | O_TRUNC, "wb"));
   check(file_ != nullptr);
   if (std::filesystem::exists(status))
-    std::filesystem::permissions(temporary_, status.permissions(), error);
+    fchmod(fileno(file_.get()), static_cast<mode_t>(status.permissions()));
 }
 
 OutputFile::~OutputFile() { std::remove(temporary_.c_str()); }
@@ -148,12 +186,17 @@ void OutputFile::write(const Tensor& tensor) {
 
 void OutputFile::commit() {
   check(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0);
+  if (is_unnamed_) {
+    std::remove(temporary_.c_str());
+    const std::string self = fmt::format("{}/{}", own_descriptors, fileno(file_.get()));
+    check(linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0);
+  }
   check(std::rename(temporary_.c_str(), path_.c_str()) == 0);
 }
 
 AppendedFile::AppendedFile(const std::filesystem::path& path) : path_(path) {
   checked_status(path);
-  file_.reset(std::fopen(path.c_str(), "ab"));
+  file_.reset(open_file(path, O_WRONLY | O_CREAT | O_APPEND, "ab"));
   if (!file_) fail_to_write(path_, system_reason());
   std::setvbuf(file_.get(), nullptr, _IONBF, 0);
 }

@@ -13,6 +13,7 @@ struct TensorFile {
   std::map<std::string, std::string> metadata = {};
 };
 
+/// `path` may also be the JSON index of several shards, here and wherever safetensors are read.
 TensorFile load_safetensors(const std::filesystem::path& path);
 
 /// The file without its values, which are not read: each tensor has only its spec.

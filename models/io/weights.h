@@ -13,7 +13,9 @@ struct LoadOptions {
 };
 
 /// The file must hold exactly the state's names and shapes, apart from a checkpoint's training
-/// state and PyTorch's `num_batches_tracked`. Floats are cast. If it throws, nothing has changed.
+/// state, PyTorch's `num_batches_tracked`, and what its wrappers add to names, such as `module.`.
+/// A tied weight needs one of its names, and the same values under all. Floats are cast. If it
+/// throws, nothing has changed.
 void load_weights(const std::vector<nn::NamedVariable>& state, const std::filesystem::path& path,
                   const LoadOptions& options = {});
 void save_weights(const std::vector<nn::NamedVariable>& state, const std::filesystem::path& path);

@@ -3,13 +3,13 @@
 #include "tandem/models/train/logs.h"
 
 #include <fmt/chrono.h>
-#include <nlohmann/json.hpp>
 #include <unistd.h>
 
 #include <cmath>
 #include <thread>
 
 #include "tandem/models/io/internal/file.h"
+#include "tandem/models/io/internal/json.h"
 #include "tandem/runtime/internal/host.h"
 
 namespace tandem {
@@ -25,9 +25,7 @@ std::string timestamp() {
                      micros % 1'000'000);
 }
 
-std::string line_of(const Json& record) {
-  return record.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
-}
+std::string line_of(const Json& record) { return detail::json_text(record) + "\n"; }
 
 const std::filesystem::path& in_a_folder(const std::filesystem::path& file) {
   std::error_code error;

@@ -3,7 +3,7 @@
 #include <cctype>
 #include <charconv>
 
-#include "tandem/models/io/safetensors.h"
+#include "tandem/models/io/internal/state.h"
 #include "tandem/models/zoo/classifiers.h"
 #include "tandem/models/zoo/densenet.h"
 #include "tandem/models/zoo/internal/limits.h"
@@ -96,12 +96,11 @@ ModelSize stored_size(const ModelInfo& info, const std::filesystem::path& path) 
     fail("{}: is a checkpoint of {}, so its weights do not fit the model {}", path.string(),
          other->name, info.name);
   ModelSize size = info.size;
-  const TensorFile file = peek_safetensors(path);
-  const auto head = file.tensors.find(info.is_classifier() ? std::string(info.head) + ".weight"
-                                                           : "output_0.1.weight");
-  if (head != file.tensors.end() && head->second.rank() > 0)
-    size.classes = info.is_classifier() ? head->second.size(0)
-                                        : std::max<int64_t>((head->second.size(0) / 3) - 5, 1);
+  const std::optional<Spec> head = detail::stored_spec(
+      path, info.is_classifier() ? std::string(info.head) + ".weight" : "output_0.1.weight");
+  if (head && head->rank() > 0)
+    size.classes =
+        info.is_classifier() ? head->shape()[0] : std::max<int64_t>((head->shape()[0] / 3) - 5, 1);
   if (size.classes < 1 || size.classes > max_classes)
     fail("{}: has weights for {} classes; a model has 1 to {}", path.string(), size.classes,
          max_classes);

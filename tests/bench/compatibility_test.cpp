@@ -24,13 +24,21 @@ void check_fields(const json& before, const json& now, const std::string& path) 
 
 }  // namespace
 
-TEST_CASE("a checkpoint of release 1.0 resumes with the steps that it would have taken") {
-  const ScratchFolder folder;
-  folder.write("saved", stored("checkpoint.safetensors"));
-  const json row = rows(folder, "fit mlp --data synthetic --resume saved --steps 8").at(0);
+// Both were saved at step 5 of the same run.
+TEST_CASE("a checkpoint of each format version resumes with the steps that it would have taken") {
   const Values unbroken = json::parse(stored("unbroken_losses.json"));
-  CHECK(row.at("first_step") == 5);
-  CHECK(relative_error(row.at("step_losses"), Values(unbroken.begin() + 5, unbroken.end())) < 1e-5);
+  for (const auto& [version, source] : {std::pair("1", ""), std::pair("2", "../checkpoint-2/")}) {
+    const ScratchFolder folder;
+    folder.write("saved", stored(std::string(source) + "checkpoint.safetensors"));
+    CHECK(td::peek_safetensors(folder / "saved").metadata.at("tandem.format_version") == version);
+    const json row = rows(folder, "fit mlp --data synthetic --resume saved --steps 8").at(0);
+    CHECK(row.at("first_step") == 5);
+    CHECK(relative_error(row.at("step_losses"), Values(unbroken.begin() + 5, unbroken.end())) <
+          1e-5);
+    const td::TensorFile saved = td::load_safetensors(folder / "saved");
+    CHECK(saved.metadata.at("tandem.format_version") == "2");
+    CHECK(same(saved.tensors.at("training/optimizer/3.bias/step"), {8}));
+  }
 }
 
 TEST_CASE("results of release 1.0 open, and its commands still give each field") {

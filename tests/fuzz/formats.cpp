@@ -46,7 +46,10 @@ Samples safetensors_samples(const Path& file) {
       file,
       {{{"a", td::ones({2, 3})}, {"b", td::ones({}, td::boolean)}, {"c", td::ones({0}, td::f16)}},
        {{"note", "text"}}});
-  return {bytes_of(file)};
+  write(file.parent_path() / "shard", bytes_of(file));
+  return {
+      bytes_of(file),
+      R"({"metadata":{"total_size":25,"d":"a"},"weight_map":{"a":"shard","b":"./shard","d":"shard"}})"};
 }
 
 void train(td::FitOptions options) {
@@ -54,7 +57,7 @@ void train(td::FitOptions options) {
   const td::TensorDataset data(td::ones({4, 1, 1, 1}), td::ones({4}, td::i64));
   options.mode = td::Mode::eager;
   options.batch = 2;
-  td::fit(model, nn::SGD(model.parameters(), 0.1), td::cross_entropy, data, options);
+  td::fit(model, nn::Adam(model.parameters()), td::cross_entropy, data, options);
 }
 
 Samples checkpoint_samples(const Path& file) {
@@ -181,7 +184,7 @@ constexpr auto all = std::to_array<Format>({
        write_voc_folder(file.parent_path().parent_path());
        return Samples{
            "\xef\xbb\xbf"
-           "a\r\n\r\n JPEGImages/A.png \n"};
+           "a\r\n\r\n JPEGImages/A.png \n\"C:\\x\\..\\a.png\"\n"};
      },
      read_voc_folder},
     {"results", "a.json", result_samples, read_results},

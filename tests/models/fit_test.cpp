@@ -166,9 +166,9 @@ TEST_CASE("a checkpoint serves as weights, and refuses a run that it does not fi
   CHECK(same(training.model.parameters().back(), {7, 7, 7}));
   training.options.scaler.reset();
   check_error([&] { training.run(); }, {"does not fit this run", "training/scaler/"});
-  file.metadata["tandem.format_version"] = "2";
+  file.metadata["tandem.format_version"] = "3";
   td::save_safetensors(folder / "newer", file);
-  check_error([&] { td::load_weights(training.model, folder / "newer"); }, {"newer:", "version 2"});
+  check_error([&] { td::load_weights(training.model, folder / "newer"); }, {"newer:", "version 3"});
 }
 
 TEST_CASE("a loss that is not finite stops the run, and names the step") {

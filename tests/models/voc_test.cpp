@@ -121,3 +121,18 @@ TEST_CASE("annotations and pictures may lie in folders of their own") {
   CHECK(picture.size.width == 50);
   CHECK(picture.objects.size() == 1);
 }
+
+TEST_CASE("a list's lines may be paths from Windows or from another machine") {
+  const Voc folder;
+  for (const char* name : {"Annotations/sub", "JPEGImages/sub"})
+    std::filesystem::create_directories(folder / name);
+  std::filesystem::copy(folder / "JPEGImages/a.jpg", folder / "JPEGImages/sub");
+  folder.annotate("sub/a", object("caf\xe9", corners));
+  folder.write(
+      "ImageSets/Main/train.txt",
+      "JPEGImages\\a.jpg\r\n\"C:\\my data\\JPEGImages\\sub\\a.jpg\"\r\n.\\b\r\n/data/a.jpg");
+  const td::VocFolder data = folder.load();
+  REQUIRE(data.training.size() == 3);
+  CHECK(data.training[1].path == folder / "JPEGImages/sub/a.jpg");
+  CHECK(data.class_names == std::vector<std::string>{"caf\\xe9", "cat", "dog"});
+}

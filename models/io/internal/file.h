@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -16,12 +17,19 @@ struct CloseFile {
   void operator()(std::FILE* file) const { std::fclose(file); }
 };
 
+/// Hears of each file that is about to be read, on any thread, and may refuse it by throwing. Set
+/// it while nothing reads.
+void set_input_guard(std::function<void(const std::filesystem::path&)> guard);
+
 class InputFile {
  public:
   /// Throws unless `path` is a regular file that can be read.
   explicit InputFile(const std::filesystem::path& path);
 
   uint64_t remaining() const { return remaining_; }
+  uint64_t position() const { return size_ - remaining_; }
+  /// To a position within the file.
+  void seek(uint64_t position);
   /// Throws unless `count` bytes are left.
   void require(uint64_t count, std::string_view what) const;
   /// These check the size against the file's before they allocate.
@@ -45,13 +53,14 @@ class InputFile {
 
   std::string name_;
   std::unique_ptr<std::FILE, CloseFile> file_;
-  uint64_t remaining_ = 0;
+  uint64_t size_ = 0, remaining_ = 0;
 };
 
 /// The lines of a text of up to 16 MiB that has no NUL, trimmed, without those that are blank.
 std::vector<std::string> read_lines(const std::filesystem::path& path);
 
-/// Writes beside `path`, and takes its place only on `commit`.
+/// Writes beside `path`, and takes its place only on `commit`. Where the file system allows, it has
+/// no name until then, so that a kill leaves nothing behind.
 class OutputFile {
  public:
   explicit OutputFile(const std::filesystem::path& path);
@@ -69,6 +78,7 @@ class OutputFile {
   void check(bool succeeded) const;
 
   std::filesystem::path path_, temporary_;
+  bool is_unnamed_ = false;
   std::unique_ptr<std::FILE, CloseFile> file_;
 };
 
