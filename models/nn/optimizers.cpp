@@ -4,9 +4,12 @@
 #include <map>
 
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/join.h"
 #include "tandem/ops/math.h"
+#include "tandem/ops/view.h"
 
 namespace tandem::nn {
 namespace {
@@ -33,6 +36,23 @@ void move_along(const Variable& parameter, const Tensor& direction, const Tensor
   parameter.assign(
       cast(multiply_add(direction, cast(size, start.dtype()), start), parameter.dtype()));
 }
+
+// An f64 number for each parameter. All are computed and rounded together, so that the ops on them
+// do not multiply with the parameters.
+class PerParameter {
+ public:
+  explicit PerParameter(const Tensor& values) : wide_(values), narrow_(cast(values, f32)) {}
+
+  // A view that broadcasts to `like`, in its dtype.
+  Tensor at(size_t parameter, const Tensor& like) const {
+    const auto index = static_cast<int64_t>(parameter);
+    const Tensor one = slice(like.dtype() == f64 ? wide_ : narrow_, 0, index, index + 1);
+    return like.rank() == 0 ? reshape(one, {}) : one;
+  }
+
+ private:
+  Tensor wide_, narrow_;
+};
 
 }  // namespace
 
@@ -80,13 +100,23 @@ std::vector<Variable> Optimizer::add_zeros(const std::string& name) {
   return added;
 }
 
+Variable Optimizer::add_counts(const std::string& name) {
+  return counts_.emplace_back(add_state(name, zeros({std::ssize(parameters())}, i64)));
+}
+
 std::vector<NamedVariable> Optimizer::state(const std::vector<NamedVariable>& model_state) const {
   std::map<uint64_t, std::string> names;
   for (const auto& [name, variable] : model_state) names.try_emplace(variable.id(), name);
-  std::vector<NamedVariable> state = shared_state_;
+  std::vector<NamedVariable> state, counts;
+  for (const NamedVariable& entry : shared_state_) {
+    const bool is_count = std::ranges::count(counts_, entry.variable.id(), &Variable::id) != 0;
+    (is_count ? counts : state).push_back(entry);
+  }
   for (size_t i = 0; i < parameters().size(); ++i) {
     const std::string& owner =
         names.try_emplace(parameters()[i].id(), std::to_string(i)).first->second;
+    for (const auto& [name, variable] : counts)
+      state.push_back({fmt::format("{}/{}", owner, name), variable});
     for (const auto& [name, variables] : state_by_parameter_)
       state.push_back({fmt::format("{}/{}", owner, name), variables[i]});
   }
@@ -112,6 +142,33 @@ void Optimizer::step(TensorSpan gradients) const {
   update(gradients);
 }
 
+void Optimizer::step_if(TensorSpan conditions, TensorSpan gradients) const {
+  if (conditions.size() != parameters().size()) {
+    fail("optimizer: got {} condition(s) for {} parameter(s); pass one for each, in order",
+         conditions.size(), parameters().size());
+  }
+  const NoGrad no_grad;
+  PoolVector<std::tuple<Tensor, Variable, Tensor>> kept;
+  const auto keep = [&](const Tensor& unless, const Variable& variable) {
+    kept.emplace_back(unless, variable, variable.value());
+  };
+  for (size_t i = 0; i < conditions.size(); ++i) {
+    if (!conditions[i].defined()) continue;
+    keep(conditions[i], parameters()[i]);
+    for (const auto& [name, variables] : state_by_parameter_) keep(conditions[i], variables[i]);
+  }
+  if (!kept.empty() && !counts_.empty()) {
+    const Tensor always = full({}, true, boolean).to(counts_[0].spec().device());
+    TensorList all;
+    for (const Tensor& condition : conditions)
+      all.push_back(condition.defined() ? condition : always);
+    for (const Variable& counts : counts_) keep(stack(all), counts);
+  }
+  step(gradients);
+  for (const auto& [condition, variable, before] : kept)
+    variable.assign(where(condition, variable, before));
+}
+
 TensorList Optimizer::gradients(Tape& tape, const Tensor& loss) const {
   PoolVector<size_t> positions;
   PoolVector<GradientSource> sources;
@@ -126,7 +183,7 @@ TensorList Optimizer::gradients(Tape& tape, const Tensor& loss) const {
         "tape, and give the optimizer that model's parameters",
         parameters().size());
   }
-  TensorList found = tape.gradient(loss, sources);
+  TensorList found = tape.gradient_if_any(loss, sources);
   TensorList all(parameters().size());
   for (size_t i = 0; i < found.size(); ++i) all[positions[i]] = std::move(found[i]);
   return all;
@@ -160,7 +217,7 @@ Adam::Adam(ParameterGroups parameters, double learning_rate, const AdamOptions& 
     : Optimizer(std::move(parameters), learning_rate),
       options_(options),
       decoupled_decay_(decoupled_decay),
-      steps_(add_state("step", zeros({}, i64))),
+      steps_(add_counts("step")),
       means_(add_zeros("exp_avg")),
       mean_squares_(add_zeros("exp_avg_sq")) {
   require_within("weight_decay", decoupled_decay);
@@ -168,15 +225,28 @@ Adam::Adam(ParameterGroups parameters, double learning_rate, const AdamOptions& 
   require_within("beta2", options.beta2, 1);
   require_within("eps", options.eps);
   require_within("weight_decay", options.weight_decay);
+  std::vector<double> rates(this->parameters().size());
+  for (size_t i = 0; i < rates.size(); ++i) rates[i] = factors(i).learning_rate_factor;
+  if (std::ranges::count(rates, 1.0) != std::ssize(rates))
+    rate_factors_ = tensor(rates).to(steps_.spec().device());
 }
 
 void Adam::update(TensorSpan gradients) const {
   const auto [beta1, beta2, eps, weight_decay] = options_;
-  steps_.assign(steps_ + 1);
+  const Tensor next = steps_ + 1;
+  if (std::ranges::all_of(gradients, &Tensor::defined)) {
+    steps_.assign(next);
+  } else {
+    PoolVector<int64_t> taken;
+    for (const Tensor& gradient : gradients) taken.push_back(gradient.defined() ? 1 : 0);
+    const int64_t count = std::ssize(taken);
+    steps_.assign(steps_ + tensor(taken.data(), count, i64, {count}).to(next.device()));
+  }
   // In f64, because 1 - beta^t cancels in the first steps.
-  const Tensor steps = cast(steps_, f64);
+  const Tensor steps = cast(next, f64);
   const Tensor size = learning_rate() / (pow(beta1, steps) - 1);
-  const Tensor correction = rsqrt(1 - pow(beta2, steps));
+  const PerParameter sizes(rate_factors_.defined() ? size * rate_factors_ : size);
+  const PerParameter corrections(rsqrt(1 - pow(beta2, steps)));
 
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (!gradients[i].defined()) continue;
@@ -191,8 +261,8 @@ void Adam::update(TensorSpan gradients) const {
         decoupled_decay_ * factors(i).weight_decay_factor * factors(i).learning_rate_factor;
     const Tensor kept = decay == 0 ? Tensor() : multiply_add(learning_rate(), -decay, 1);
     move_along(parameters()[i],
-               mean / multiply_add(sqrt(mean_square), cast(correction, mean.dtype()), eps),
-               scaled(size, factors(i).learning_rate_factor), kept);
+               mean / multiply_add(sqrt(mean_square), corrections.at(i, mean), eps),
+               sizes.at(i, mean), kept);
   }
 }
 

@@ -35,8 +35,11 @@ class Optimizer {
   /// Takes one gradient for each parameter. An undefined one leaves its parameter alone. That of a
   /// 16-bit parameter may be f32.
   void step(TensorSpan gradients) const;
-  /// The gradient of `loss` for each parameter; undefined for those that are frozen or that the
-  /// tape did not see read.
+  /// The same, for a trace that learns only as it runs whether a gradient exists. Where a
+  /// parameter's condition, a 0-d bool, is defined and false, it and its state stay as they are.
+  void step_if(TensorSpan conditions, TensorSpan gradients) const;
+  /// The gradient of `loss` for each parameter; undefined for those that are frozen, and for those
+  /// that `loss` does not depend on.
   TensorList gradients(Tape& tape, const Tensor& loss) const;
 
   void minimize(Tape& tape, const Tensor& loss) const { step(gradients(tape, loss)); }
@@ -62,11 +65,14 @@ class Optimizer {
   Variable add_state(const std::string& name, const Tensor& initial);
   /// Adds zeros for each parameter, in its compute dtype.
   std::vector<Variable> add_zeros(const std::string& name);
+  /// Adds one i64 vector, with a 0 for each parameter. `state` lists it under the name of each.
+  Variable add_counts(const std::string& name);
 
  private:
   ParameterGroups groups_;
   std::vector<NamedVariable> shared_state_;
   std::vector<std::pair<std::string, std::vector<Variable>>> state_by_parameter_;
+  std::vector<Variable> counts_;
   Variable learning_rate_;
 };
 
@@ -94,7 +100,7 @@ struct AdamOptions {
   double weight_decay = 0;  ///< Added to the gradient.
 };
 
-/// All parameters share one step count.
+/// Each parameter counts the steps in which it had a gradient.
 class Adam : public Optimizer {
  public:
   explicit Adam(ParameterGroups parameters, double learning_rate = 1e-3,
@@ -111,6 +117,7 @@ class Adam : public Optimizer {
   AdamOptions options_;
   double decoupled_decay_;
   Variable steps_;
+  Tensor rate_factors_;
   std::vector<Variable> means_, mean_squares_;
 };
 

@@ -27,8 +27,9 @@ class Communicator {
   int local_rank() const { return place_.local_rank; }
 
   /// Each tensor's sum over the ranks, with the same bits on all. Those of one dtype are sent
-  /// together, and undefined ones stay so. It can be traced, and has no gradient. On a GPU it goes
-  /// through NCCL.
+  /// together. One that is undefined on every rank stays so, and otherwise counts as zeros. It has
+  /// no gradient. It can be traced, and then the same ones must be undefined on all ranks. On a GPU
+  /// it goes through NCCL.
   TensorList all_reduce(TensorSpan tensors) const;
 
   /// Rank 0's tensor, in place of one of that shape and dtype. It cannot be traced.
@@ -74,8 +75,8 @@ class Communicator {
 /// share cores, its first caller's thread count becomes its share of them, unless one was set.
 const Communicator& mpi_world();
 
-/// Whether `mpiexec` or `srun` started this process and others, by its environment. It loads
-/// nothing.
+/// Whether a launcher such as `mpiexec` or `srun` started this process, and does not say that it is
+/// the only one. It reads the environment, and loads nothing.
 bool is_mpi_launched();
 
 }  // namespace tandem

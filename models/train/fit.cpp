@@ -1,12 +1,17 @@
 #include "tandem/models/train/fit.h"
 
+#include <bit>
 #include <cmath>
 
 #include "tandem/graph/trace.h"
 #include "tandem/models/train/internal/steps.h"
 #include "tandem/models/train/loader.h"
+#include "tandem/ops/arithmetic.h"
 #include "tandem/ops/create.h"
+#include "tandem/ops/math.h"
+#include "tandem/ops/reduce.h"
 #include "tandem/runtime/async.h"
+#include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/clock.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/hash.h"
@@ -146,6 +151,7 @@ class Run {
     }
     if (scored_step_ != progress_.step && validate()) tell(&Callback::on_scores);
     confer();
+    if (!progress_.is_interrupted) require_same_weights();
     result_.was_interrupted = progress_.is_interrupted;
     tell(&Callback::on_end);
     write_checkpoints();
@@ -180,6 +186,23 @@ class Run {
 
   int64_t bytes_sent() const { return ranks_ != nullptr ? ranks_->bytes_sent() : 0; }
 
+  // The constants inside an optimizer or a callback cannot be compared, but what they do can. The
+  // margin is for machines that round differently.
+  void require_same_weights() const {
+    if (ranks_ == nullptr) return;
+    const NoGrad no_grad;
+    double own = 0;
+    for (const Variable& weight : progress_.optimizer.parameters())
+      own += sum(abs(cast(weight, f64))).item<double>();
+    const double mean = summed_over_ranks({own}, *options_)[0] / ranks_->size();
+    if (summed_over_ranks({std::abs(own - mean) > 1e-7 * mean ? 1. : 0.}, *options_)[0] != 0) {
+      fail(
+          "fit: the ranks differ in their weights after step {}; give all the same optimizer "
+          "settings and callbacks",
+          progress_.step);
+    }
+  }
+
   void take_step(Loader& loader) {
     const double start = steady_seconds();
     if (result_.epoch_s.empty() || progress_.step % progress_.steps_per_epoch == 0)
@@ -199,7 +222,8 @@ class Run {
     } catch (const Error& error) {
       fail("fit: at step {}: {}", progress_.step + 1, error.what());
     }
-    result_.bytes_sent += bytes_sent() - sent_before;
+    if (ranks_ != nullptr)
+      result_.bytes_sent += bytes_sent() - sent_before - detail::flag_bytes(progress_.optimizer);
     const double loss = progress_.step_scores.at("loss");
     if (!std::isfinite(loss)) {
       fail(
@@ -210,6 +234,7 @@ class Run {
     ++progress_.step;
     progress_.epoch_scores = means_.get();
     result_.step_losses.push_back(loss);
+    if (std::has_single_bit(result_.step_losses.size())) require_same_weights();
     result_.examples += progress_.examples;
     result_.validation.clear();
     tell(&Callback::on_step_end);
@@ -278,6 +303,11 @@ class Run {
   // Each rank then draws from a sequence of its own, so that dropout masks differ.
   void copy_first_rank(std::vector<nn::NamedVariable> state) const {
     for (const nn::NamedVariable& entry : model_->state()) state.push_back(entry);
+    // Such as a loss's own.
+    for (const Variable& weight : progress_.optimizer.parameters()) {
+      const auto is_it = [&](const auto& entry) { return entry.variable.id() == weight.id(); };
+      if (std::ranges::none_of(state, is_it)) state.push_back({"", weight});
+    }
     std::string run =
         fmt::format("{} {} {} {} {} {} {} {} {} {} {}", data_->size(), step_batch(*options_),
                     progress_.total_steps, options_->shuffle, options_->validate_every,

@@ -1,7 +1,11 @@
 #include "tandem/models/train/internal/steps.h"
 
+#include <unordered_map>
+
 #include "tandem/models/nn/gradients.h"
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/compare.h"
+#include "tandem/ops/create.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/internal/rounding.h"
@@ -29,17 +33,72 @@ PoolVector<Sample> parts_of(const Sample& whole, int64_t batch) {
   return parts;
 }
 
-// One reduction takes the gradients and the scores, and also averages what the forward pass wrote,
-// such as batch norm's statistics. So all ranks keep the same state.
-void reduce(const Communicator& ranks, std::optional<DType> sent_as, double share,
-            TensorList& gradients, TensorList& scores, PoolVector<UndoLog::Entry> written) {
-  std::erase_if(written, [](const auto& entry) { return !is_float(entry.variable.dtype()); });
-  const NoGrad no_grad;
+// Gives zeros to each trainable parameter that has no gradient here, as it may have on another
+// rank. Returns a 1 for each that had one.
+PoolVector<float> fill_gaps(const nn::Optimizer& optimizer, TensorList& gradients) {
+  PoolVector<float> flags;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    flags.push_back(gradients[i].defined() ? 1 : 0);
+    const Variable& parameter = optimizer.parameters()[i];
+    if (!gradients[i].defined() && parameter.trainable())
+      gradients[i] =
+          full_like(parameter.spec().dense(compute_dtype(parameter.dtype()), parameter.shape()), 0);
+  }
+  return flags;
+}
+
+// A float Variable that a forward pass may write, such as a batch norm's statistics.
+struct Statistic {
+  Variable variable;
+  Tensor start;  // What all ranks had in it, if that is known.
+  bool was_written;
+};
+
+// The model's come first, written or not, so that each has one place on every rank.
+PoolVector<Statistic> statistics_of(const nn::AnyModule& model,
+                                    const PoolVector<UndoLog::Entry>& written) {
+  PoolVector<Statistic> all;
+  std::unordered_map<uint64_t, size_t> places;
+  for (const auto& [name, variable] : model.state()) {
+    if (is_float(variable.dtype()) && places.try_emplace(variable.id(), all.size()).second)
+      all.push_back({variable, {}, false});
+  }
+  for (const auto& [variable, before] : written) {
+    if (const auto place = places.find(variable.id()); place != places.end()) {
+      all[place->second] = {variable, widened(before), true};
+    } else if (is_float(variable.dtype())) {
+      all.push_back({variable, {}, true});
+    }
+  }
+  return all;
+}
+
+Tensor change_of(const Statistic& statistic, double share) {
+  if (!statistic.was_written) return {};
+  const Tensor value = widened(statistic.variable);
+  return (statistic.start.defined() ? value - statistic.start : value) * share;
+}
+
+void apply_change(const Statistic& statistic, const Tensor& change) {
+  if (!change.defined()) return;
+  const Variable& variable = statistic.variable;
+  const Tensor start = statistic.was_written ? statistic.start : widened(variable);
+  variable.assign(cast(start.defined() ? start + change : change, variable.dtype()));
+}
+
+// One reduction takes the gradients and the scores, and also averages the statistics. So all ranks
+// keep the same state. For each gradient that this rank lacked, it returns whether any had one.
+TensorList reduce(const Communicator& ranks, const nn::Optimizer& optimizer,
+                  std::optional<DType> sent_as, double share, TensorList& gradients,
+                  TensorList& scores, const PoolVector<Statistic>& statistics) {
+  const PoolVector<float> flags = fill_gaps(optimizer, gradients);
   TensorList own;
   for (const Tensor& gradient : gradients)
     own.push_back(gradient.defined() && sent_as ? cast(gradient, *sent_as) : gradient);
   own.insert(own.end(), scores.begin(), scores.end());
-  for (const auto& entry : written) own.push_back(widened(entry.variable) * share);
+  for (const Statistic& statistic : statistics) own.push_back(change_of(statistic, share));
+  own.push_back(
+      tensor(flags.data(), std::ssize(flags), f32, {std::ssize(flags)}).to(scores[0].device()));
   const TensorList sums = ranks.all_reduce(own);
   auto sum = sums.begin();
   for (Tensor& gradient : gradients) {
@@ -47,7 +106,13 @@ void reduce(const Communicator& ranks, std::optional<DType> sent_as, double shar
     ++sum;
   }
   for (Tensor& score : scores) score = *sum++;
-  for (const auto& entry : written) entry.variable.assign(cast(*sum++, entry.variable.dtype()));
+  for (const Statistic& statistic : statistics) apply_change(statistic, *sum++);
+  TensorList exist(gradients.size());
+  for (int64_t i = 0; i < std::ssize(flags); ++i) {
+    if (flags[i] == 0 && gradients[i].defined())
+      exist[i] = reshape(slice(*sum, 0, i, i + 1), {}) > 0;
+  }
+  return exist;
 }
 
 }  // namespace
@@ -86,13 +151,18 @@ TensorList Steps::train(const nn::Optimizer& optimizer, const Sample& batch, dou
     nn::accumulate(scores, own);
   }
 
-  if (written) reduce(*ranks, options.reduce_dtype, share, gradients, scores, written->take());
+  TensorList exist(gradients.size());
+  if (written) {
+    const NoGrad no_grad;
+    exist = reduce(*ranks, optimizer, options.reduce_dtype, share, gradients, scores,
+                   statistics_of(model, written->take()));
+  }
   written.reset();
 
   nn::LossScaler::Unscaled found{std::move(gradients), {}};
   if (scaler) found = scaler->unscale(found.gradients);
   if (options.clip_norm) found.gradients = nn::clip_grad_norm(found.gradients, *options.clip_norm);
-  optimizer.step(found.gradients);
+  optimizer.step_if(exist, found.gradients);
   if (scaler && undo) scaler->update(found.are_finite, *undo);
   return scores;
 }

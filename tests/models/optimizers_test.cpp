@@ -139,3 +139,110 @@ TEST_CASE("a group has its own rate and decay, and its state is named after the 
   CHECK(relative_error(values(td::stack({a, b})), {(0.75 * 0.875) - 0.125, 0}) <= 1e-12);
   CHECK(adamw.state({{"bias", b}}).back().name == "bias/exp_avg_sq");
 }
+
+TEST_CASE("each of Adam's parameters counts its own steps") {
+  for (const td::Mode mode : modes) {
+    const Variable a(td::zeros({}));
+    const Variable b(td::zeros({2}, td::f64));
+    const nn::AdamW adam({a, b}, 1, {.weight_decay = 0});
+    const auto step = td::trace(
+        [&] {
+          td::Tape tape;
+          adam.minimize(tape, a + td::sum(b));
+        },
+        mode);
+    b.set_trainable(false);
+    for (int i = 0; i < 100; ++i) step();
+    b.set_trainable(true);
+    step();
+    step();
+    CHECK(relative_error(values(a), {-102}) < 1e-4);
+    CHECK(relative_error(values(b), {-2, -2}) < 1e-7);
+  }
+}
+
+TEST_CASE("a gradient that is undefined, or whose condition is false, changes nothing of its own") {
+  using Make = std::function<std::shared_ptr<nn::Optimizer>(const std::vector<Variable>&)>;
+  for (const Make& make : std::vector<Make>{
+           [](const auto& all) {
+             return std::make_shared<nn::SGD>(all, 0.1, nn::SGDOptions{0.9, 0.5});
+           },
+           [](const auto& all) {
+             return std::make_shared<nn::Adam>(all, 0.1, nn::AdamOptions{.weight_decay = 0.5});
+           },
+           [](const auto& all) { return std::make_shared<nn::AdamW>(all, 0.1); }}) {
+    for (const td::Mode mode : modes) {
+      const Variable alone(td::ones({2})), undefined(td::ones({2})), guarded(td::ones({2}));
+      const auto reference = make({alone});
+      const auto optimizer = make({undefined, guarded});
+      const auto step = td::trace(
+          [&](const Tensor& gradient, const Tensor& exists, int is_defined) {
+            optimizer->step_if({Tensor(), exists},
+                               {is_defined != 0 ? gradient : Tensor(), gradient});
+          },
+          mode);
+      for (const int exists : {0, 1, 0, 0, 1, 1}) {
+        const Tensor gradient = td::randn({2});
+        if (exists != 0) reference->step({gradient});
+        step(gradient, td::tensor(exists) > 0, exists);
+        CHECK(same(undefined, values(alone)));
+        CHECK(same(guarded, values(alone)));
+      }
+    }
+  }
+}
+
+TEST_CASE("counts of steps are stored by name, and one shared count goes to every parameter") {
+  const ScratchFolder folder;
+  const std::string path = folder / "state";
+  const Variable a(td::ones({})), b(td::ones({}));
+  const std::vector<nn::NamedVariable> names{{"/a/w", a}, {"b", b}};
+  const nn::Adam first({a, b}), turned({b, a});
+  const auto counts_of = [&](const nn::Adam& adam) {
+    td::save_weights(adam.state(names), path);
+    const td::TensorFile file = td::load_safetensors(path);
+    return values(td::concat({file.tensors.at("/a/w/step"), file.tensors.at("b/step")}));
+  };
+  first.step({td::ones({}), Tensor()});
+  CHECK(counts_of(first) == Values{1, 0});
+  td::load_weights(turned.state(names), path);
+  turned.step({Tensor(), td::ones({})});
+  CHECK(counts_of(turned) == Values{2, 0});
+
+  td::TensorFile file = td::load_safetensors(path);
+  std::erase_if(file.tensors, [](const auto& entry) { return entry.first.ends_with("/step"); });
+  file.tensors["step"] = td::full({}, 7, td::i64);
+  td::save_safetensors(path, file);
+  td::load_weights(first.state(names), path);
+  CHECK(counts_of(first) == Values{7, 7});
+}
+
+// The values are PyTorch's, where such a weight's gradient is None.
+TEST_CASE("a weight that the loss does not depend on stays, whatever happens to the gradients") {
+  for (const td::Mode mode : modes) {
+    const Variable a(td::ones({1})), b(td::ones({1}));
+    const nn::AdamW adamw({a, b}, 0.1, {.weight_decay = 0.5});
+    const nn::LossScaler scaler;
+    const auto step = td::trace(
+        [&](const Tensor& x, int uses_b) {
+          td::UndoLog undo;
+          td::TensorList sums;
+          for (int part = 0; part < 2; ++part) {
+            td::Tape tape;
+            const Tensor logged = b * x;
+            const Tensor loss = td::sum(uses_b != 0 && part == 1 ? logged : a * x);
+            nn::accumulate(sums, adamw.gradients(tape, scaler.scale(loss)));
+          }
+          const auto [gradients, are_finite] = scaler.unscale(sums);
+          adamw.step(nn::clip_grad_value(nn::clip_grad_norm(gradients, 1), 0.9));
+          scaler.update(are_finite, undo);
+        },
+        mode);
+    step(td::ones({1}), 0);
+    CHECK(relative_error(values(td::concat({a, b})), {0.85, 1}) < 1e-6);
+    step(td::full({1}, inf), 1);
+    step(td::ones({1}), 1);
+    step(td::ones({1}), 0);
+    CHECK(relative_error(values(td::concat({a, b})), {0.5739508, 0.85}) < 1e-6);
+  }
+}

@@ -1,4 +1,7 @@
 // Every rank runs these together, under mpiexec.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "tandem/tests/support/checks.h"
 
 namespace {
@@ -38,6 +41,30 @@ Trained train(int64_t samples, td::FitOptions options, bool has_norm = false) {
   td::FitResult result = td::fit(model, sgd, td::cross_entropy, points(samples), options);
   return {std::move(result), flat_state(model)};
 }
+
+// All read every weight. The first rank's result depends on `first`, the others' on `rest`.
+struct Branches : nn::Module<Branches> {
+  void members(nn::Members& m) {
+    m("first", first);
+    m("rest", rest);
+    m("unused", unused);
+  }
+  Tensor forward(const Tensor& x) const {
+    const Tensors branches{x * first, x * rest, x * unused};
+    return branches[world().rank() == 0 ? 0 : 1];
+  }
+  Variable first{td::ones({})}, rest{td::ones({})}, unused{td::ones({})};
+};
+
+// The first rank runs only one norm, and the others only the other.
+struct Experts : nn::Module<Experts> {
+  void members(nn::Members& m) {
+    m("first", first);
+    m("rest", rest);
+  }
+  Tensor forward(const Tensor& x) const { return world().rank() == 0 ? first(x) : rest(x * 3); }
+  nn::BatchNorm1d first{1}, rest{1};
+};
 
 struct OnLastRank final : td::Callback {
   explicit OnLastRank(std::function<void(td::FitProgress&)> action) : action(std::move(action)) {}
@@ -148,14 +175,108 @@ TEST_CASE("what stops one rank stops all at that step, and only the first saves"
   CHECK(relative_error(resumed.state, train(24, {.batch = 6, .steps = 9}).state) < 1e-5);
 }
 
+TEST_CASE("a weight with a gradient on some ranks steps on all, and one with none stays") {
+  const double ranks = world().size();
+  const td::TensorDataset data(td::ones({12, 1}), td::ones({12, 1}));
+  const auto loss = [](const Tensor& output, const Tensor&) { return td::mean(output); };
+  for (const td::Mode mode : modes) {
+    const td::FitOptions options{.mode = mode, .batch = 6, .communicator = &world()};
+    const Branches plain;
+    td::fit(plain, nn::SGD(plain.parameters(), 1), loss, data, options);
+    CHECK(relative_error(values(td::stack({plain.first, plain.rest, plain.unused})),
+                         {1 - (2 / ranks), 1 - (2 * (ranks - 1) / ranks), 1}) < 1e-6);
+    const Branches decayed;
+    const nn::AdamW adamw(decayed.parameters(), 0.1, {.weight_decay = 0.5});
+    td::fit(decayed, adamw, loss, data, options);
+    CHECK(relative_error(values(td::stack({decayed.first, decayed.rest, decayed.unused})),
+                         {0.7075, 0.7075, 1}) < 1e-6);
+    const std::vector<nn::NamedVariable> state = adamw.state();
+    CHECK(same(std::ranges::find(state, "0/step", &nn::NamedVariable::name)->variable, {2, 2, 0}));
+  }
+}
+
+TEST_CASE("statistics that only some ranks write are not mixed up with others") {
+  const double ranks = world().size();
+  const Experts model;
+  td::fit(model, nn::SGD(model.parameters(), 0), td::mse_loss,
+          td::TensorDataset(td::ones({6, 1}), td::ones({6, 1})),
+          {.mode = td::Mode::eager, .batch = 6, .communicator = &world()});
+  CHECK(relative_error(values(td::concat({model.first.running_mean, model.rest.running_mean})),
+                       {0.1 / ranks, 0.3 * (ranks - 1) / ranks}) < 1e-6);
+}
+
+TEST_CASE("outside a trace, all_reduce takes a tensor that only other ranks have for zeros") {
+  const double others = world().size() - 1;
+  for (const td::Mode mode : {td::Mode::eager, td::Mode::async}) {
+    const Branches model;
+    const nn::SGD sgd(model.parameters(), 1, {.weight_decay = 0.5});
+    td::trace(
+        [&](const Tensor& x) {
+          td::Tape tape;
+          sgd.step(world().all_reduce(sgd.gradients(tape, model(x))));
+        },
+        mode)(td::ones({}));
+    CHECK(same(td::stack({model.first, model.rest, model.unused}), {-0.5, 0.5 - others, 1}));
+  }
+  const td::TensorList sums = world().all_reduce(
+      {world().rank() == 0 ? Tensor() : td::ones({2, 1, 3}, td::bf16), Tensor()});
+  CHECK(sums[0].shape() == Shape{2, 1, 3});
+  CHECK(sums[0].dtype() == td::bf16);
+  CHECK(same(sums[0], Values(6, others)));
+  CHECK_FALSE(sums[1].defined());
+}
+
+TEST_CASE("a weight outside the model starts as the first rank's") {
+  const nn::Linear model(5, 3);
+  const Variable temperature(td::full({}, 1 + world().rank()));
+  const auto loss = [&](const Tensor& x, const Tensor& y) {
+    return td::cross_entropy(x / temperature, y);
+  };
+  td::fit(model, nn::SGD({model.weight, temperature}, 0.1), loss, points(12),
+          {.batch = 6, .communicator = &world()});
+  CHECK(is_same_on_all_ranks(temperature));
+}
+
+TEST_CASE("a rank's forked child ends, and the ranks go on") {
+  const int ranks = world().size();
+  std::ignore = std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(30);
+    std::exit(0);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  CHECK(status == 0);
+  CHECK(same(world().all_reduce({td::ones({})})[0] - ranks, {0}));
+}
+
 TEST_CASE("ranks that were given different runs say so") {
   check_error([] { train(24 + world().rank(), {.communicator = &world()}); }, {"the ranks differ"});
   check_error([] { train(24, {.clip_norm = 1 + world().rank(), .communicator = &world()}); },
               {"the ranks differ"});
+  const nn::Linear model(5, 3);
+  const nn::SGD sgd(model.parameters(), 0.1, {.momentum = world().rank() == 0 ? 0.9 : 0.5});
+  check_error(
+      [&] {
+        td::fit(model, sgd, td::cross_entropy, points(24), {.batch = 6, .communicator = &world()});
+      },
+      {"differ in their weights after step 2"});
 }
 
 // Last, as it leaves the ranks out of step.
 TEST_CASE("calls that differ are an error on every rank, and no hang") {
-  check_error([] { world().all_reduce({td::ones({1 + world().rank()})}); }, {"calls differ"});
+  // Of two ranks the sizes differ, and of three only the places, which a trace cannot make up for.
+  const auto in_own_place = td::trace([] {
+    Tensors own(2);
+    own[world().rank() % 2] = td::ones({1});
+    return world().all_reduce(own);
+  });
+  check_error(
+      [&] {
+        if (world().size() == 2) world().all_reduce({td::ones({1 + world().rank()})});
+        in_own_place();
+      },
+      {"calls differ"});
   check_error([] { world().all_reduce({td::ones({1})}); }, {"out of step"});
 }

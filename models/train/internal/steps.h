@@ -11,6 +11,11 @@ inline const Communicator* ranks_of(const FitOptions& options) {
                                                                              : nullptr;
 }
 
+/// With each step's values go flags for which gradients a rank has.
+inline int64_t flag_bytes(const nn::Optimizer& optimizer) {
+  return size_of(f32) * std::ssize(optimizer.parameters());
+}
+
 struct Steps {
   const nn::AnyModule& model;
   const ScoreFunction& loss;
