@@ -1,4 +1,4 @@
-#include <mutex>
+#include <atomic>
 
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/voc.h"
@@ -33,18 +33,29 @@ class BoxDataset final : public Dataset {
   std::string origin(int64_t index) const override { return pictures_.at(index).path; }
 
  private:
+  // It has no lock, which a forked child might find held.
+  struct Kept {
+    std::atomic<bool> is_claimed, is_ready;
+    Tensor pixels;
+  };
+
   Tensor pixels(int64_t index) const {
     const auto load = [&] { return resize_image(load_image(pictures_.at(index).path), size_); };
     if (index >= std::ssize(kept_)) return load();
-    const std::scoped_lock lock(kept_[index].first);
-    Tensor& kept = kept_[index].second;
-    return kept.defined() ? kept : kept = load();
+    Kept& kept = kept_[index];
+    if (kept.is_ready) return kept.pixels;
+    const Tensor loaded = load();
+    if (!kept.is_claimed.exchange(true)) {
+      kept.pixels = loaded;
+      kept.is_ready = true;
+    }
+    return loaded;
   }
 
   AnnotatedImages pictures_;
   Size2d size_;
   int64_t rows_ = 1;
-  mutable std::vector<std::pair<std::mutex, Tensor>> kept_;
+  mutable std::vector<Kept> kept_;
 };
 
 }  // namespace

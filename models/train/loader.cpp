@@ -1,16 +1,77 @@
 #include "tandem/models/train/loader.h"
 
+#include <unistd.h>
+
 #include <condition_variable>
 #include <deque>
 #include <future>
 #include <numeric>
-#include <thread>
 
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/hash.h"
+#include "tandem/runtime/internal/threads.h"
 #include "tandem/runtime/settings.h"
 
 namespace tandem {
+namespace {
+
+class Workers {
+ public:
+  using Task = std::packaged_task<Sample()>;
+
+  Workers() = default;
+  ~Workers() {
+    {
+      const std::scoped_lock lock(mutex_);
+      is_stopping_ = true;
+    }
+    has_task_.notify_all();
+    for (std::thread& thread : threads_) thread.join();
+  }
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
+
+  // As many as the system allows.
+  void start(int count) {
+    threads_.reserve(count);
+    while (std::ssize(threads_) < count) {
+      std::thread thread = detail::start_thread([this] { work(); });
+      if (!thread.joinable()) return;
+      threads_.push_back(std::move(thread));
+    }
+  }
+
+  size_t size() const { return threads_.size(); }
+
+  // With no thread, it runs at once.
+  void run(Task task) {
+    if (threads_.empty()) return task();
+    const std::scoped_lock lock(mutex_);
+    tasks_.push_back(std::move(task));
+    has_task_.notify_one();
+  }
+
+ private:
+  void work() {
+    set_num_threads(1);
+    for (std::unique_lock lock(mutex_);; lock.lock()) {
+      has_task_.wait(lock, [&] { return is_stopping_ || !tasks_.empty(); });
+      if (is_stopping_) return;
+      Task task = std::move(tasks_.front());
+      tasks_.pop_front();
+      lock.unlock();
+      task();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable has_task_;
+  std::deque<Task> tasks_;
+  bool is_stopping_ = false;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace
 
 int64_t batches_per_epoch(int64_t samples, int64_t batch) {
   if (samples < 1) fail("Loader: the dataset is empty");
@@ -32,8 +93,7 @@ class Loader::Queue {
     }
     if (options.rank < 0 || options.rank >= options.ranks)
       fail("Loader: got rank {} of {}; count from 0", options.rank, options.ranks);
-    for (int i = 0; i < options.workers; ++i)
-      workers_.emplace_back([this](const std::stop_token& stop) { work(stop); });
+    workers_.start(options.workers);
     plan_ahead(2 * workers_.size());
   }
 
@@ -44,6 +104,19 @@ class Loader::Queue {
     share = results_.front().second;
     results_.pop_front();
     return result.get();
+  }
+
+  // A forked child has none of the workers, and finds their locks and batches in any state. So it
+  // can neither use this queue nor destroy it.
+  bool is_inherited() const { return process_ != getpid(); }
+
+  // A new queue of the batches that this one has yet to give.
+  std::unique_ptr<Queue> rest() const {
+    LoaderOptions options = options_;
+    options.first_batch = planned_ - std::ssize(results_);
+    auto queue = std::make_unique<Queue>(*dataset_, options);
+    queue->share = share;
+    return queue;
   }
 
   BatchShare share;
@@ -60,19 +133,13 @@ class Loader::Queue {
       const int64_t part = options_.rank < parts ? options_.rank : 0;
       const auto indices = std::vector(order_.begin() + start + (size * part / parts),
                                        order_.begin() + start + (size * (part + 1) / parts));
-      std::packaged_task task([this, indices, seed] {
+      Workers::Task task([this, indices, seed] {
         const DeviceScope on_host(cpu());
         return dataset_->batch(indices, seed);
       });
       results_.emplace_back(task.get_future(),
                             BatchShare{part == options_.rank ? std::ssize(indices) : 0, size});
-      if (workers_.empty()) {
-        task();
-        continue;
-      }
-      const std::scoped_lock lock(mutex_);
-      tasks_.push_back(std::move(task));
-      has_task_.notify_one();
+      workers_.run(std::move(task));
     }
   }
 
@@ -90,37 +157,27 @@ class Loader::Queue {
     return (batch * options_.batch) - (is_lone ? 1 : 0);
   }
 
-  void work(const std::stop_token& stop) {
-    set_num_threads(1);
-    std::unique_lock lock(mutex_);
-    while (has_task_.wait(lock, stop, [&] { return !tasks_.empty(); }) && !stop.stop_requested()) {
-      std::packaged_task<Sample()> task = std::move(tasks_.front());
-      tasks_.pop_front();
-      lock.unlock();
-      task();
-      lock.lock();
-    }
-  }
-
   const Dataset* dataset_;
   LoaderOptions options_;
   int64_t per_epoch_;
   int64_t planned_;
   std::vector<int64_t> order_;
   std::deque<std::pair<std::future<Sample>, BatchShare>> results_;
-
-  std::mutex mutex_;
-  std::condition_variable_any has_task_;
-  std::deque<std::packaged_task<Sample()>> tasks_;
-  std::vector<std::jthread> workers_;  // Last, so that they end first.
+  pid_t process_ = getpid();
+  Workers workers_;  // Last, so that they end first.
 };
 
 Loader::Loader(const Dataset& dataset, const LoaderOptions& options)
     : queue_(std::make_unique<Queue>(dataset, options)) {}
 
-Loader::~Loader() = default;
+Loader::~Loader() {
+  if (queue_->is_inherited()) std::ignore = queue_.release();
+}
 
-std::optional<Sample> Loader::next() { return queue_->next(); }
+std::optional<Sample> Loader::next() {
+  if (queue_->is_inherited()) std::ignore = std::exchange(queue_, queue_->rest()).release();
+  return queue_->next();
+}
 
 BatchShare Loader::share() const { return queue_->share; }
 

@@ -13,7 +13,8 @@ struct LoaderOptions {
   int64_t epochs = 1;
   /// Counted across epochs. This and the seed are all of a loader's state.
   int64_t first_batch = 0;
-  /// Threads that load ahead, two batches each. With 0, `next` does the work.
+  /// Threads that load ahead, two batches each. With 0, or if the system refuses them, `next` does
+  /// the work. A forked child goes on with threads of its own.
   int workers = 1;
   /// Of each batch, it loads only this rank's share.
   int rank = 0;
