@@ -1,6 +1,7 @@
 // tandem::mpi: a Communicator's transport, on MPI_COMM_WORLD.
 #include <mpi.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <thread>
@@ -62,7 +63,8 @@ class World final : public Communicator {
   void end() const {
     int has_ended = 0;
     MPI_Finalized(&has_ended);
-    if (ends_mpi_ && has_ended == 0) MPI_Finalize();
+    // A forked child is no rank, and would wait for the others in its parent's place.
+    if (ends_mpi_ && has_ended == 0 && process_ == getpid()) MPI_Finalize();
   }
 
   void abort(int status) const override { MPI_Abort(MPI_COMM_WORLD, status); }
@@ -109,6 +111,7 @@ class World final : public Communicator {
   }
 
   bool ends_mpi_;
+  pid_t process_ = getpid();
   MPI_Comm ranks_{};
   MPI_Op sum_f16_ = rounding_sum<Half>();
   MPI_Op sum_bf16_ = rounding_sum<BFloat16>();
@@ -124,11 +127,11 @@ const World* open_world() {
     fail("mpi: async mode calls MPI from a worker; start it with MPI_THREAD_SERIALIZED or more");
   int size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  if (size < detail::launched_ranks()) {
+  if (const detail::Launch launch = detail::find_launch(); size < launch.least_ranks) {
     fail(
-        "mpi: {} ranks were launched, but each is alone; use the mpiexec of the MPI that Tandem "
-        "was built with",
-        detail::launched_ranks());
+        "mpi: by {0}, {1} ranks{2} were launched, but each is alone; use the mpiexec of the MPI "
+        "that Tandem was built with, or srun --mpi=pmi2 or pmix, or for separate runs unset {0}",
+        launch.variable, launch.least_ranks, launch.may_have_more ? " or more" : "");
   }
   return new World(was_started == 0);
 }

@@ -103,3 +103,26 @@ TEST_CASE("a command that ranks cannot share says so") {
   CHECK(outcome.status == 0);
   CHECK(outcome.err.find("each runs this command alone") != std::string::npos);
 }
+
+TEST_CASE("ranks find each other when the launcher tells only MPI how many there are") {
+  if (!has_mpi()) return;
+  const ScratchFolder folder;
+  if (std::system(("'" MPIEXEC "' --version 2>&1 | grep -q HYDRA")) != 0) return;
+  const std::string launcher = "timeout -k 5 100 '" MPIEXEC "' -pmi-port -n 2 ";
+  CHECK(rows(folder, "fit mlp --data synthetic --steps 1", launcher).at(0).at("ranks") == 2);
+}
+
+TEST_CASE("ranks that a launcher leaves alone say so, and a batch script is no launcher") {
+  if (!has_mpi()) return;
+  const ScratchFolder folder;
+  const std::string run = "fit mlp --data synthetic --steps 1";
+  const std::string job = "SLURM_JOB_ID=7 SLURM_NTASKS=2 ";
+  for (const std::string& launcher :
+       {job + "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 ",
+        std::string("WORLD_SIZE=2 RANK=0 ")}) {
+    const Outcome outcome = bench(folder, run, launcher);
+    CHECK(outcome.status == 1);
+    CHECK(outcome.err.find("each is alone") != std::string::npos);
+  }
+  CHECK(rows(folder, run, job + "SLURM_PROCID=0 ").at(0).at("ranks") == 1);
+}

@@ -5,8 +5,13 @@
 
 namespace tandem::detail {
 
-/// The processes that a launcher says it started, or 0 if there was none.
-int launched_ranks();
+/// What a launcher has put into the environment.
+struct Launch {
+  int least_ranks = 1;
+  bool may_have_more = false;  ///< Some launchers tell the count only to MPI.
+  const char* variable = "";   ///< That says so.
+};
+Launch find_launch();
 
 }  // namespace tandem::detail
 
