@@ -6,6 +6,7 @@
 #include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/data/image.h"
 #include "tandem/models/io/checkpoint.h"
+#include "tandem/models/io/internal/text.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -27,8 +28,8 @@ Json best_classes(const Tensor& probabilities, const std::vector<std::string>& n
 }
 
 void print_row(const Json& row) {
-  fmt::print("{} ({}, {})\n", row["image"].get<std::string>(), row["workload"].get<std::string>(),
-             row["mode"].get<std::string>());
+  fmt::print("{} ({}, {})\n", detail::printable(row["image"].get<std::string>()),
+             row["workload"].get<std::string>(), row["mode"].get<std::string>());
   Table table({">class", ">score", "label"});
   for (const Json& prediction : row["predictions"]) {
     table.add({prediction["class"].dump(),

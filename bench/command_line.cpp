@@ -1,12 +1,12 @@
 #include "tandem/bench/command_line.h"
 
-#include <CLI/CLI.hpp>
-
-#include <charconv>
-#include <cstdio>
 #include <map>
+#include <sstream>
 
 #include "tandem/bench/commands.h"
+#include "tandem/bench/numbers.h"
+#include "tandem/bench/shared_flags.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/models/zoo/internal/limits.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/settings.h"
@@ -14,164 +14,29 @@
 namespace tandem::bench {
 namespace {
 
-using zoo::max_image_side;
-
-constexpr int max_iterations = 10'000'000;
-
-CLI::IsMember one_of(std::vector<std::string> choices) {
-  return CLI::IsMember(std::move(choices), CLI::ignore_case);
+std::string checked_loss_scale(std::string text) {
+  text = CLI::detail::to_lower(text);
+  if (text == "none" || text == "dynamic") return text;
+  const double scale =
+      parse_number<double>(text.substr(text.starts_with("dynamic:") ? 8 : 0)).value_or(0);
+  if (scale >= 0x1p-64 && scale <= 0x1p64) return text;
+  throw CLI::ValidationError(text +
+                             " is not none, dynamic, NUMBER or dynamic:NUMBER, with a finite "
+                             "number of 2^-64 to 2^64 and no comma");
 }
 
-Size2d parse_image_size(const std::string& text) {
-  const auto side = [&](std::string_view digits) {
-    int64_t value = 0;
-    const auto result = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    if (result.ptr != digits.data() + digits.size() || value < 1 || value > max_image_side) {
-      throw CLI::ValidationError("--image-size", text + " is not N or HxW, with sides of 1 to " +
-                                                     std::to_string(max_image_side));
+// How many there must be depends on the model.
+void add_anchors_flag(CLI::App& command, Flags& flags, const char* help) {
+  command.add_option("--anchors", flags.anchors, help)->check([](std::string text) -> std::string {
+    if (text == "fitted" || text == "published") return "";
+    std::ranges::replace(text, ',', ' ');
+    std::istringstream words(text);
+    for (std::string word; words >> word;) {
+      if (parse_number<float>(word).value_or(0) <= 0)
+        return word + " is not a size above 0, with no NaN or infinity";
     }
-    return value;
-  };
-  const size_t cross = text.find_first_of("xX");
-  if (cross == std::string::npos) return side(text);
-  return {side(text.substr(0, cross)), side(text.substr(cross + 1))};
-}
-
-void add_output_flags(CLI::App& command, Flags& flags) {
-  command.add_flag("--json", flags.json, "Print one JSON object in place of tables");
-}
-
-void add_execution_flags(CLI::App& command, Flags& flags) {
-  add_output_flags(command, flags);
-  const auto set_modes = [&flags](const std::vector<std::string>& names) {
-    for (const std::string& name : names)
-      flags.modes.push_back(parse_mode(name).value_or(Mode::eager));
-  };
-  command
-      .add_option_function<std::vector<std::string>>("--mode", set_modes,
-                                                     "One or several, with commas")
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->transform(one_of({"eager", "async", "replay", "graph"}));
-  command.add_option("--dtype", flags.dtype, "The type that the model computes in")
-      ->transform(one_of({"f32", "bf16", "f16"}));
-  command
-      .add_option("--weights-dtype", flags.weights_dtype,
-                  "The type that weights are stored in; it is then also the default of --dtype")
-      ->transform(one_of({"f32", "bf16", "f16"}));
-  command.add_option("--data-format", flags.data_format, "The axis order of image inputs")
-      ->transform(one_of({"nchw", "nhwc"}));
-  command.add_option("--device", flags.device, "cpu, cuda or cuda:N")
-      ->transform([](std::string name) {
-        name = CLI::detail::to_lower(name);
-        const bool is_numbered = name.starts_with("cuda:") && name.size() > 5 && name.size() < 9 &&
-                                 name.find_first_not_of("0123456789", 5) == std::string::npos;
-        if (name != "cpu" && name != "cuda" && !is_numbered)
-          throw CLI::ValidationError(name + " is not cpu, cuda or cuda:N");
-        return name;
-      });
-  command
-      .add_option("--tf32", flags.tf32,
-                  "Whether a GPU may round f32 products to TF32; by default, off")
-      ->transform(one_of({"on", "off"}));
-  command
-      .add_option("--deterministic", flags.deterministic,
-                  "Whether a GPU must repeat its bits; by default, on")
-      ->transform(one_of({"on", "off"}));
-  command.add_option("--threads", flags.threads, "By default, every allowed core")
-      ->check(CLI::Range(1, max_threads));
-  command
-      .add_option("--kernel-library", flags.kernel_library,
-                  "What computes matmuls and convolutions")
-      ->transform(one_of({"automatic", "builtin", "onednn"}));
-  command.add_option("--winograd", flags.winograd, "Whether 3x3 convolutions may use it")
-      ->transform(one_of({"on", "off"}));
-  command.add_option("--seed", flags.seed, "Of random weights and inputs")
-      ->check(CLI::NonNegativeNumber);
-}
-
-void add_timing_flags(CLI::App& command, Flags& flags) {
-  add_execution_flags(command, flags);
-  command
-      .add_option("--feed", flags.feed, "With host, each iteration copies its inputs to the device")
-      ->transform(one_of({"host", "device"}));
-  command
-      .add_option("--warmup", flags.warmup,
-                  "Iterations after the first call; by default, until times settle")
-      ->check(CLI::Range(0, max_iterations));
-  command
-      .add_option("--iters", flags.iters,
-                  "Timed samples of each mode; by default, a few seconds' worth")
-      ->check(CLI::Range(1, max_iterations));
-}
-
-CLI::Option* add_model_flags(CLI::App& command, Flags& flags) {
-  command.add_option_function<std::string>(
-      "--image-size",
-      [&flags](const std::string& text) { flags.image_size = parse_image_size(text); }, "N or HxW");
-  return command.add_option("--weights", flags.weights,
-                            "A safetensors file, or Darknet's .weights");
-}
-
-void add_batch_flags(CLI::App& command, Flags& flags) {
-  command.add_option("--batch", flags.batch, "Items in each iteration")
-      ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
-  const std::map<std::string, double> units{{"ns", 1e-9}, {"us", 1e-6}, {"ms", 1e-3}, {"s", 1}};
-  command.add_option_function<std::string>(
-      "--dispatch-delay",
-      [&flags, units](const std::string& text) {
-        double value = 0;
-        const auto result = std::from_chars(text.data(), text.data() + text.size(), value);
-        const auto unit = units.find(CLI::detail::trim_copy(result.ptr));
-        flags.dispatch_delay = unit == units.end() ? value : value * unit->second;
-        if (result.ec != std::errc() || (unit == units.end() && text != "0") ||
-            !(flags.dispatch_delay >= 0) || flags.dispatch_delay > 1) {
-          throw CLI::ValidationError(
-              "--dispatch-delay", text + " is not a time of up to 1s, such as 500ns, 20us or 1ms");
-        }
-      },
-      "Spin this long in each eager op, as in 20us");
-}
-
-void add_step_flags(CLI::App& command, Flags& flags) {
-  add_batch_flags(command, flags);
-  command
-      .add_option(
-          "--trace-scope", flags.trace_scope,
-          "In training, trace the model's call, that and the update apart, or the whole step")
-      ->transform(one_of({"forward", "split", "step"}));
-}
-
-void add_dim_flag(CLI::App& command, Flags& flags) {
-  const auto set_dims = [&flags](const std::vector<std::string>& settings) {
-    for (const std::string& text : settings) {
-      const size_t equals = text.rfind('=');
-      int64_t size = 0;
-      if (equals == std::string::npos ||
-          !CLI::detail::lexical_cast(text.substr(equals + 1), size) || size < 1)
-        throw CLI::ValidationError("--dim", text + " is not NAME=N, with N from 1 up");
-      if (flags.dims.try_emplace(text.substr(0, equals), size).first->second != size)
-        throw CLI::ValidationError("--dim", text + " contradicts an earlier one");
-    }
-  };
-  command
-      .add_option_function<std::vector<std::string>>("--dim", set_dims,
-                                                     "NAME=N, for a symbolic size of an ONNX file")
-      ->allow_extra_args(false);
-}
-
-void add_workload_flags(CLI::App& command, Flags& flags) {
-  command.add_option("workload", flags.workload, "A name from `bench list`, or an ONNX file")
-      ->required();
-  add_dim_flag(command, flags);
-  command.add_option("--task", flags.task, "Inference, or a whole step of plain SGD")
-      ->transform(one_of({"infer", "train"}));
-  add_step_flags(command, flags);
-  add_model_flags(command, flags);
-  add_timing_flags(command, flags);
-  command
-      .add_option("--input", flags.inputs, "An .npy file for each input, in order or as NAME=FILE")
-      ->allow_extra_args(false);
+    return "";
+  });
 }
 
 void define_run(CLI::App& command, Flags& flags) {
@@ -212,10 +77,7 @@ void define_fit(CLI::App& command, Flags& flags) {
     command.add_option(name, value, help)->check(CLI::Range(least, int64_t{1} << 31));
   };
   const auto real = [&](const char* name, auto& value, double most, const char* help) {
-    command.add_option(name, value, help)->check([most](const std::string& text) {
-      const double number = std::strtod(text.c_str(), nullptr);
-      return number >= 0 && number <= most ? "" : fmt::format("{} is not 0 to {}", text, most);
-    });
+    command.add_option(name, value, help)->check(from_zero_to(most));
   };
   command
       .add_option("model", flags.workload,
@@ -247,30 +109,24 @@ void define_fit(CLI::App& command, Flags& flags) {
   command
       .add_option("--loss-scale", fit.loss_scale,
                   "none, a number, dynamic or dynamic:NUMBER; by default dynamic for f16")
-      ->check([](const std::string& text) {
-        double scale = 0;
-        const bool is_number =
-            CLI::detail::lexical_cast(text.substr(text.starts_with("dynamic:") ? 8 : 0), scale);
-        return text == "none" || text == "dynamic" || (is_number && scale > 0)
-                   ? ""
-                   : text + " is not none, a number above 0, dynamic or dynamic:NUMBER";
-      });
+      ->transform(checked_loss_scale);
   command.add_option(
       "--freeze", fit.freeze,
       "none, norms, backbone, or layers' names, with commas; with a new last layer, norms");
   command
       .add_option("--augment", fit.augment,
                   "With commas: flip, shift; for a detector also vflip, scale, color, or none")
-      ->check([](const std::string& list) {
+      ->transform([](const std::string& list) {
         const auto is_known = one_of({"flip", "vflip", "scale", "shift", "color", "none"});
         for (std::string name : CLI::detail::split(list, ',')) {
-          if (const std::string problem = is_known(name); !problem.empty()) return problem;
+          if (const std::string problem = is_known(name); !problem.empty())
+            throw CLI::ValidationError(problem);
         }
-        return std::string();
+        return CLI::detail::to_lower(list);
       });
   command.add_option("--loss", fit.loss, "A detector's; by default, standard")
       ->transform(one_of({"standard", "published"}));
-  command.add_option("--anchors", flags.anchors, "A detector's: fitted, published, or W,H,W,H,...");
+  add_anchors_flag(command, flags, "A detector's: fitted, published, or W,H,W,H,...");
   command.add_option("--labels", flags.labels, "A detector's classes, one on each line");
   count("--patience", fit.patience, 1, "Stop after this many epochs with no lower loss");
   command
@@ -285,6 +141,7 @@ void define_fit(CLI::App& command, Flags& flags) {
   command.add_option("--log-dir", fit.log_dir, "A folder for TensorBoard events and JSON logs");
   command.add_option("--checkpoint", fit.checkpoint,
                      "Written each minute, each epoch and at the end");
+  add_overwrite_flag(command, flags);
   count("--checkpoint-every", fit.checkpoint_every, 1, "Also write it after every this many steps");
   command
       .add_option_function<std::string>(
@@ -324,7 +181,8 @@ void define_export(CLI::App& command, Flags& flags) {
       ->required();
   command.add_option("--batch", flags.batch, "A fixed size, in place of the symbolic one")
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
-  command.add_option("--seed", flags.seed, "Of random weights")->check(CLI::NonNegativeNumber);
+  command.add_option("--seed", flags.seed, "Of random weights");
+  add_overwrite_flag(command, flags);
   add_model_flags(command, flags);
   add_dim_flag(command, flags);
 }
@@ -400,7 +258,7 @@ void define_keras_suite(CLI::App& command, Flags& flags) {
        {"--data_format", "--loss_scale", "--data_dir", "--model_dir",
         "--inter_op_parallelism_threads", "--intra_op_parallelism_threads"}) {
     const auto ignore = [name](const std::string&) {
-      std::fprintf(stderr, "bench: warning: %s is ignored, as in the original\n", name.c_str());
+      note("bench: warning: {} is ignored, as in the original", name);
     };
     command.add_option_function<std::string>(name, ignore)->group("");
   }
@@ -413,7 +271,8 @@ void define_keras_suite(CLI::App& command, Flags& flags) {
 
 // The original also takes a single dash, short names, and an empty list.
 std::string with_usual_spelling(const std::string& word) {
-  if (word == "--callbacks=") return word + "none";
+  if (word == "--callbacks=" || word == "--data_dir=" || word == "--model_dir=")
+    return word + "none";
   if (word.size() < 3 || word[0] != '-' || std::isalpha(static_cast<unsigned char>(word[1])) == 0)
     return word;
   const std::map<std::string, std::string> long_names{{"-bs", "-batch_size"},
@@ -434,6 +293,7 @@ void define_compare(CLI::App& command, Flags& flags) {
 void define_report(CLI::App& command, Flags& flags) {
   command.add_option("results", flags.files, "Files written with --json")->required();
   command.add_option("--output", flags.output, "The HTML file to write")->required();
+  add_overwrite_flag(command, flags);
 }
 
 void define_diff(CLI::App& command, Flags& flags) {
@@ -442,7 +302,7 @@ void define_diff(CLI::App& command, Flags& flags) {
       ->expected(2);
   command.add_option("--tolerance", flags.tolerance, "The slowdown allowed, as a fraction")
       ->capture_default_str()
-      ->check(CLI::NonNegativeNumber);
+      ->check(from_zero_to(1e38));
   add_output_flags(command, flags);
 }
 
@@ -461,16 +321,10 @@ void define_detect(CLI::App& command, Flags& flags) {
                      "yolov3 or yolov3-tiny; by default, what the weights fit");
   add_model_flags(command, flags)->required();
   command.add_option("--labels", flags.labels, "A text file with one class name on each line");
-  command.add_option(
-      "--anchors", flags.anchors,
-      "W,H,W,H,... in pixels; by default a checkpoint's, or else the published ones");
+  add_anchors_flag(command, flags,
+                   "W,H,W,H,... in pixels; by default a checkpoint's, or else the published ones");
   const auto fraction = [&](const char* name, double& value, const char* help) {
-    command.add_option(name, value, help)
-        ->capture_default_str()
-        ->check([](const std::string& text) {
-          const double number = std::strtod(text.c_str(), nullptr);
-          return number >= 0 && number <= 1 ? "" : text + " is not 0 to 1";
-        });
+    command.add_option(name, value, help)->capture_default_str()->check(from_zero_to(1));
   };
   fraction("--score-threshold", flags.suppression.score_threshold,
            "The score that a box must beat");
@@ -478,6 +332,7 @@ void define_detect(CLI::App& command, Flags& flags) {
            "The overlap above which a better box of its class suppresses one");
   command.add_option("--output", flags.output,
                      "A PNG or JPEG file with the boxes drawn; for several pictures, a folder");
+  add_overwrite_flag(command, flags);
   add_execution_flags(command, flags);
 }
 
@@ -496,6 +351,7 @@ bool is_valid_fit_flag(const std::string& flag, const std::string& value) {
   Flags flags;
   CLI::App command;
   define_fit(command, flags);
+  read_numbers_strictly(command);
   try {
     command.parse({flag + "=" + value, "--data=synthetic", "mlp"});
     return true;
@@ -509,13 +365,18 @@ Command parse_command_line(Flags& flags) {
                "bench");
   app.set_version_flag("--version", "tandem " TANDEM_VERSION);
   app.require_subcommand(0, 1);
+  app.failure_message([](const CLI::App*, const CLI::Error& error) {
+    return printable_message(error.what()) + "\nRun with --help for more information.\n";
+  });
   add_timing_flags(app, flags);
+  read_numbers_strictly(app);
   Command chosen = tour;
   CLI::App* parent = &app;
   const auto add_command = [&](const char* name, const char* summary, auto* command, auto* define) {
-    define(
-        *parent->add_subcommand(name, summary)->callback([&chosen, command] { chosen = command; }),
-        flags);
+    CLI::App& own =
+        *parent->add_subcommand(name, summary)->callback([&chosen, command] { chosen = command; });
+    define(own, flags);
+    read_numbers_strictly(own);
   };
   add_command("list", "List the workloads and models", list, define_list);
   add_command("run", "Time one workload in each mode", run, define_run);
@@ -545,6 +406,11 @@ Command parse_command_line(Flags& flags) {
     if (std::ranges::count(words, "") != 0) throw CLI::ValidationError("an argument is empty");
     if (words.size() > 2 && words[0] == "suite" && words[1] == "keras")
       std::ranges::transform(words, words.begin(), with_usual_spelling);
+    // CLI11 would take the next word for its value.
+    for (const std::string& word : words) {
+      if (word.starts_with("--") && word.find('=') == word.size() - 1)
+        throw CLI::ValidationError(word + " has an empty value");
+    }
     std::ranges::reverse(words);  // CLI11 takes them from the back.
     app.parse(words);
   } catch (const CLI::ParseError& error) {

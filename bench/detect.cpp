@@ -1,10 +1,13 @@
 #include "tandem/bench/commands.h"
+#include "tandem/bench/outputs.h"
 #include "tandem/bench/rows.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/workloads/detectors.h"
 #include "tandem/models/data/draw.h"
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/voc.h"
+#include "tandem/models/io/internal/state.h"
+#include "tandem/models/io/internal/text.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -19,37 +22,9 @@ const zoo::ModelInfo& model_for(const Flags& flags, const ModelDescription& stor
   const zoo::ModelInfo& full = require_model("yolov3");
   const zoo::ModelInfo& tiny = require_model("yolov3-tiny");
   if (!is_darknet_file(flags.weights))
-    return peek_safetensors(flags.weights).tensors.contains("output_2.1.bias") ? full : tiny;
+    return detail::stored_spec(flags.weights, "output_2.1.bias") ? full : tiny;
   // Far more than the tiny network has, and half of the other's backbone.
   return count_darknet_values(flags.weights) > 20'000'000 ? full : tiny;
-}
-
-// One picture goes to the file `--output`, and several into that folder.
-std::vector<fs::path> drawing_paths(const Flags& flags) {
-  if (flags.output.empty()) return {};
-  std::vector<fs::path> paths;
-  if (is_image_name(flags.output)) {
-    if (flags.files.size() > 1) throw UsageError("for several pictures, --output names a folder");
-    paths.emplace_back(flags.output);
-  } else {
-    if (fs::path(flags.output).has_extension() && !fs::is_directory(flags.output))
-      throw UsageError("--output is a .png or .jpg file, or a folder");
-    fs::create_directories(flags.output);
-    for (const fs::path file : flags.files) {
-      const fs::path path = flags.output / file.filename().replace_extension(".png");
-      if (std::ranges::count(paths, path) != 0)
-        throw UsageError(fmt::format("two pictures would be drawn to {}", path.string()));
-      paths.push_back(path);
-    }
-  }
-  for (const fs::path& path : paths) {
-    const auto is_same = [&](const std::string& file) {
-      return fs::weakly_canonical(file) == fs::weakly_canonical(path);
-    };
-    if (fs::exists(path) && std::ranges::any_of(flags.files, is_same))
-      throw UsageError(fmt::format("--output would replace the picture {}", path.string()));
-  }
-  return paths;
 }
 
 Json predictions_of(const Boxes& boxes, const Tensor& image,
@@ -74,7 +49,7 @@ std::string text_of(const Json& row, double threshold) {
     table.add({found["class"].dump(), fmt::format("{:.1f}%", 100 * found["score"].get<double>()),
                corner(0), corner(1), corner(2), corner(3), found["label"]});
   }
-  return fmt::format("{} ({}, {})\n{}", row["image"].get<std::string>(),
+  return fmt::format("{} ({}, {})\n{}", detail::printable(row["image"].get<std::string>()),
                      row["workload"].get<std::string>(), row["mode"].get<std::string>(),
                      row["predictions"].empty()
                          ? fmt::format("nothing scores above {}\n", threshold)
@@ -85,6 +60,7 @@ std::string text_of(const Json& row, double threshold) {
 
 void detect(const Flags& flags) {
   const std::vector<fs::path> drawings = drawing_paths(flags);
+  if (!drawings.empty() && !is_image_name(flags.output)) fs::create_directories(flags.output);
   const ModelDescription stored = stored_description(flags.weights);
   const zoo::ModelInfo& info = model_for(flags, stored);
   const Detector detector = make_detector(info, flags);

@@ -8,6 +8,7 @@
 #include "tandem/bench/rows.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/ops/internal/registry.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
@@ -168,7 +169,7 @@ void dispatch_command(const Flags& flags) {
   Table table(headings);
   Json rows = Json::array();
   for (size_t i = 0; i < names.size(); ++i) {
-    fmt::print(stderr, "[{}/{}] {}\n", i + 1, names.size(), names[i]);
+    note("[{}/{}] {}", i + 1, names.size(), names[i]);
     for (const int64_t elements : sizes) time_op(names[i], elements, flags, rows, table);
   }
   std::string text = table.text();

@@ -9,6 +9,7 @@
 #include "tandem/bench/rows.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/bench/workloads/environments.h"
 #include "tandem/bench/workloads/q_learning.h"
 #include "tandem/runtime/internal/clock.h"
@@ -189,8 +190,8 @@ Json train(Mode mode, const Flags& flags) {
     const auto loss = agent.loss.item<double>();
     if (!std::isfinite(loss))
       fail("dqn: the loss is {} after {} updates; try another --seed", loss, agent.updates);
-    fmt::print(stderr, "{}: episode {} of {}, {} updates, last loss {:.3g}, {:.1f} s\n",
-               to_string(mode), episode, episodes, agent.updates, loss, elapsed());
+    note("{}: episode {} of {}, {} updates, last loss {:.3g}, {:.1f} s", to_string(mode), episode,
+         episodes, agent.updates, loss, elapsed());
   }
   sync();
   const double wall_s = elapsed();

@@ -2,47 +2,26 @@
 #include <unistd.h>
 
 #include <cmath>
-#include <csignal>
 #include <iostream>
 #include <numeric>
+#include <system_error>
 
 #include "tandem/bench/commands.h"
 #include "tandem/bench/rows.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/bench/training/problem.h"
 #include "tandem/bench/training/recipe.h"
+#include "tandem/bench/training/stop_signals.h"
 #include "tandem/models/io/darknet.h"
+#include "tandem/models/io/internal/json.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/rounding.h"
 #include "tandem/tandem.h"
 
 namespace tandem::bench {
 namespace {
-
-std::atomic<bool> is_interrupted = false;
-std::atomic<int> stop_signal = SIGTERM;  // It may have reached only another rank.
-
-// Lives only as long as the run: after it, nothing would answer the request to stop.
-class StopOnSignals {
- public:
-  StopOnSignals() = default;
-  StopOnSignals(const StopOnSignals&) = delete;
-  StopOnSignals& operator=(const StopOnSignals&) = delete;
-  ~StopOnSignals() {
-    std::signal(SIGINT, on_interrupt_);
-    std::signal(SIGTERM, on_terminate_);
-  }
-
- private:
-  static void ask_to_stop(int caught) {
-    stop_signal = caught;
-    is_interrupted = true;
-  }
-
-  void (*on_interrupt_)(int) = std::signal(SIGINT, ask_to_stop);
-  void (*on_terminate_)(int) = std::signal(SIGTERM, ask_to_stop);
-};
 
 // With no --checkpoint, an interrupted run is saved under a name that is free.
 class SaveIfInterrupted final : public Reporter {
@@ -134,7 +113,7 @@ Json train(Mode mode, const Problem& problem, const Flags& flags) {
   // A detector's epochs are many and short.
   if (problem.final_scores && !flags.fit.patience)
     options.validate_every = std::max<int64_t>(flags.fit.epochs.value_or(0) / 10, 1);
-  options.interrupt = &is_interrupted;
+  options.interrupt = &StopOnSignals::is_asked();
   options.callbacks.push_back(std::make_shared<ProgressBar>(std::cerr, isatty(STDERR_FILENO) != 0));
   if (flags.fit.patience) {
     options.callbacks.push_back(std::make_shared<EarlyStopping>(
@@ -153,11 +132,12 @@ Json train(Mode mode, const Problem& problem, const Flags& flags) {
 
   std::optional<NanCheck> nan_check;
   if (flags.fit.checks_nans) nan_check.emplace();
-  const FitResult result =
-      fit(model, *optimizer, problem.loss(model), *problem.data.training, options);
+  const FitResult result = [&] {
+    const StopOnSignals signals;
+    return fit(model, *optimizer, problem.loss(model), *problem.data.training, options);
+  }();
   if (result.was_interrupted) {
-    fmt::print(stderr, "stopped after step {}; to go on, add --checkpoint {} --resume\n",
-               result.steps, checkpoint);
+    note("stopped after step {}; to go on, add --checkpoint {} --resume", result.steps, checkpoint);
   }
   Json row = row_of(result, options, problem, flags);
   if (problem.final_scores && !result.was_interrupted && flags.is_first_rank())
@@ -169,8 +149,7 @@ Json train(Mode mode, const Problem& problem, const Flags& flags) {
 void require_same_run(const Problem& problem, const Flags& flags) {
   const Json run{problem.description.settings, problem.description.class_names,
                  flags.fit.resume.has_value()};
-  if (flags.ranks() > 1 &&
-      !flags.communicator->all_equal(run.dump(-1, ' ', false, Json::error_handler_t::replace)))
+  if (flags.ranks() > 1 && !flags.communicator->all_equal(detail::json_text(run)))
     fail("the ranks differ in their flags, data or checkpoint; give every machine the same files");
 }
 
@@ -234,14 +213,17 @@ void fit_command(const Flags& given) {
   if (problem.batch) flags.batch = problem.batch;
   problem.description.settings.merge(recipe_settings(flags));
   require_same_run(problem, flags);
-  const StopOnSignals signals;
   Json rows = Json::array();
   const auto has_stopped = [&] { return !rows.empty() && rows.back()["interrupted"] == true; };
   for (const Mode mode : flags.modes_or({Mode::graph})) {
     if (!has_stopped()) rows.push_back(train(mode, problem, flags));
   }
-  print_results(flags, rows, table_of(rows));
-  if (has_stopped()) throw Exit(128 + stop_signal);
+  try {
+    print_results(flags, rows, table_of(rows));
+  } catch (const std::system_error&) {
+    if (!has_stopped()) throw;  // What stopped the run may have ended its reader too.
+  }
+  if (has_stopped()) throw Exit(StopOnSignals::exit_status());
 }
 
 }  // namespace tandem::bench

@@ -96,6 +96,7 @@ struct Flags {
   std::string trace_scope = "step";
   double dispatch_delay = 0;
   bool json = false;
+  bool overwrites = false;
 
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;

@@ -10,6 +10,8 @@
 
 #include "tandem/bench/command_line.h"
 #include "tandem/bench/commands.h"
+#include "tandem/bench/outputs.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/bench/workloads/onnx.h"
 #include "tandem/runtime/autocast.h"
 #include "tandem/runtime/internal/format.h"
@@ -32,7 +34,7 @@ void apply_settings(const Flags& flags) {
   set_dispatch_delay(flags.dispatch_delay);
   set_kernel_library(libraries.at(flags.kernel_library));
   set_warning_handler([](const std::string& message) {
-    std::fprintf(stderr, "bench: warning: %s\n", message.c_str());
+    std::fprintf(stderr, "bench: warning: %s\n", printable_message(message).c_str());
   });
   if (is_emulated(float_dtype(flags.dtype)))
     warn(flags.dtype + " is emulated: values are rounded to it, but the arithmetic is f32");
@@ -53,6 +55,7 @@ void run_command(Flags& flags) {
   const Command command = parse_command_line(flags);
   const bool can_share = command == fit_command || command == keras_suite;
   if (can_share && is_mpi_launched()) join_ranks(flags);
+  const OutputGuard outputs(command, flags);
   const DeviceScope placement(
       flags.device == "cpu"
           ? cpu()
@@ -91,7 +94,8 @@ void wait_until_read(int pipe) {
 
 // Most failures strike every rank. The first then ends the job while the others wait, so that it
 // is told once.
-int report_failure(const std::string& message, int status, const Flags& flags) {
+int report_failure(const std::string& reason, int status, const Flags& flags) {
+  const std::string message = printable_message(reason);
   if (flags.is_first_rank()) {
     dprintf(error_output, "bench: %s\n", message.c_str());
   } else {
@@ -110,6 +114,7 @@ int report_failure(const std::string& message, int status, const Flags& flags) {
 
 int main(int argc, char** argv) {
   using namespace tandem::bench;
+  reserve_standard_streams();
   Flags flags;
   try {
     flags.arguments.assign(argv + 1, argv + argc);

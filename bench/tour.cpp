@@ -4,6 +4,7 @@
 #include "tandem/bench/rows.h"
 #include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/study/internal/machine.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/bench/workloads/workloads.h"
 
 namespace tandem::bench {
@@ -33,8 +34,8 @@ void tour(const Flags& flags) {
   std::vector<Study> studies;
   Json rows = Json::array();
   for (const Stop& stop : stops) {
-    fmt::print(stderr, "[{}/{}] {}, {}, batch {}\n", studies.size() + 1, stops.size(),
-               stop.workload, stop.task, stop.batch);
+    note("[{}/{}] {}, {}, batch {}", studies.size() + 1, stops.size(), stop.workload, stop.task,
+         stop.batch);
     Flags settings = flags;
     settings.workload = stop.workload;
     settings.task = stop.task;

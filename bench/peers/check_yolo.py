@@ -127,7 +127,7 @@ def check_loss(kind: str, bench: Bench) -> float:
     images, objects = write_pictures(bench.folder / "data")
     fit = ["fit", "yolov3-tiny", "--data", bench.folder / "data", "--loss", kind, "--batch", 4]
     fit += ["--image-size", f"{HEIGHT}x{WIDTH}", "--anchors", ",".join(map(str, np.ravel(ANCHORS)))]
-    fit += ["--augment", "none", "--optimizer", "sgd", "--lr", 1]
+    fit += ["--augment", "none", "--optimizer", "sgd", "--lr", 1, "--overwrite"]
     for steps in range(2):
         (row,) = bench.rows(*fit, "--steps", steps, "--checkpoint", bench.folder / f"{steps}")
     before, after = (load_file(bench.folder / f"{steps}") for steps in range(2))

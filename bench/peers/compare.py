@@ -31,6 +31,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def duration(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise ValueError(text)
+    return float(text)
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench compare", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(CASES)}")
@@ -43,7 +49,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--batch", type=positive)
     parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=positive, default=5)
-    parser.add_argument("--seconds", type=float, default=0.3, help="of each side in each round")
+    parser.add_argument("--seconds", type=duration, default=0.3, help="of each side in each round")
     parser.add_argument("--episodes", type=positive, default=5000, help="of dqn-run")
     parser.add_argument("--data", default=FASHION_MNIST, help="the IDX files of cnn-epoch")
     parser.add_argument("--json", action="store_true")

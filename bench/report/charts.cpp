@@ -6,6 +6,8 @@
 #include <array>
 #include <cmath>
 
+#include "tandem/models/io/internal/text.h"
+
 namespace tandem::bench {
 namespace {
 
@@ -86,7 +88,7 @@ class Scale {
 
 std::string escaped(std::string_view text) {
   std::string safe;
-  for (const char letter : text) {
+  for (const char letter : detail::printable(text)) {
     safe += std::string_view("&<>\"'").find(letter) == std::string_view::npos
                 ? std::string(1, letter)
                 : fmt::format("&#{};", int{letter});

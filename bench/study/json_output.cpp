@@ -1,14 +1,12 @@
 #include "tandem/bench/study/internal/machine.h"
 #include "tandem/bench/study/internal/output.h"
 #include "tandem/bench/study/internal/statistics.h"
+#include "tandem/models/io/internal/json.h"
 
 namespace tandem::bench {
 namespace {
 
-// Names and paths need not be UTF-8.
-std::string dumped(const Json& json, int indent) {
-  return json.dump(indent, ' ', false, Json::error_handler_t::replace) + "\n";
-}
+std::string dumped(const Json& json, int indent) { return detail::json_text(json, indent) + "\n"; }
 
 Json settings_of(const Study& study, const std::string& mode) {
   const StudyOptions& options = study.options;

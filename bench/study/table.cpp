@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "tandem/models/io/internal/text.h"
+
 namespace tandem::bench {
 namespace {
 
@@ -23,6 +25,11 @@ Table::Table(std::vector<std::string> headings) {
     if (is_right_.back()) heading.erase(0, 1);
   }
   add(std::move(headings));
+}
+
+void Table::add(std::vector<std::string> row) {
+  for (std::string& cell : row) cell = detail::printable(cell);
+  rows_.push_back(std::move(row));
 }
 
 std::string Table::text() const {

@@ -5,6 +5,7 @@
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/suites/suite.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/bench/workloads/steps.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
@@ -212,8 +213,8 @@ void eager_suite(const Flags& given) {
   Table table({"model", "name", ">iters", ">wall_time", ">examples_per_sec"});
   for (const auto& [info, model] : models) {
     for (const Case& one : cases) {
-      fmt::print(stderr, "[{}/{}] {}, {}, batch {}\n", rows.size() + 1,
-                 models.size() * cases.size(), info->name, one.label, one.batch);
+      note("[{}/{}] {}, {}, batch {}", rows.size() + 1, models.size() * cases.size(), info->name,
+           one.label, one.batch);
       const Timing timing = time_case(one, subject_of(one, model.clone(), *info, flags), flags);
       const Json& row = rows.emplace_back(row_of(one, *info, timing, flags));
       table.add({row["workload"], row["name"], std::to_string(one.iters),

@@ -7,6 +7,7 @@
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/suites/suite.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/rounding.h"
 #include "tandem/tandem.h"
@@ -43,7 +44,7 @@ class Zeros final : public Dataset {
 class ConsoleLog final : public ScalarWriter {
  public:
   void scalar(const std::string& name, double value, int64_t step) override {
-    fmt::print(stderr, "step {}: {} = {:.6g}\n", step, name, value);
+    note("step {}: {} = {:.6g}", step, name, value);
   }
 };
 

@@ -7,6 +7,7 @@
 #include "tandem/bench/study/internal/statistics.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/suites/suite.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -119,9 +120,9 @@ void precision_suite(const Flags& flags) {
     for (const Mode mode : modes) {
       std::map<std::string, std::pair<double, Tensor>> baselines;
       for (const Flags& one : settings) {
-        fmt::print(stderr, "[{}/{}] {}, {}, {}, {}\n", rows.size() + 1,
-                   models.size() * modes.size() * settings.size(), info->name, one.task, one.dtype,
-                   one.data_format);
+        note("[{}/{}] {}, {}, {}, {}", rows.size() + 1,
+             models.size() * modes.size() * settings.size(), info->name, one.task, one.dtype,
+             one.data_format);
         const Study result = time_one(*info, model, mode, one);
         const Measurement& run = result.runs[0];
         const Summary summary = summarise(run.samples_s);

@@ -1,5 +1,6 @@
 #include "tandem/bench/suites/suite.h"
 
+#include "tandem/bench/terminal.h"
 #include "tandem/runtime/internal/clock.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
@@ -40,10 +41,10 @@ Pace pace_of(const nn::AnyModule& model, Size2d image) {
 }
 
 void announce(const Flags& flags, double seconds) {
-  fmt::print(stderr, "This will take about {}. {}\n", duration_text(seconds),
-             flags.is_quick ? "--quick shrinks the published sizes to end within two minutes, so "
-                              "these times do not compare with published ones."
-                            : "--quick runs smaller sizes within two minutes.");
+  note("This will take about {}. {}", duration_text(seconds),
+       flags.is_quick ? "--quick shrinks the published sizes to end within two minutes, so "
+                        "these times do not compare with published ones."
+                      : "--quick runs smaller sizes within two minutes.");
 }
 
 Tensor random_images(int64_t batch, Size2d image, bool is_nhwc, uint64_t seed) {

@@ -7,6 +7,7 @@
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/suites/suite.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/bench/training/problem.h"
 #include "tandem/bench/workloads/detectors.h"
 #include "tandem/runtime/internal/format.h"
@@ -90,7 +91,7 @@ std::string time_training(const Problem& problem, const Flags& flags, Json& rows
   Table table({"yolov3-tiny, one epoch", ">time", ">examples/s", ">first loss", ">last loss"});
   std::optional<double> first_loss;
   for (const std::string label : {"eager_fit", "fit", "eager_tape", "traced_tape"}) {
-    fmt::print(stderr, "an epoch of {}\n", label);
+    note("an epoch of {}", label);
     const Mode mode = label.starts_with("eager") ? Mode::eager : Mode::graph;
     require_mode(mode);
     const nn::AnyModule model = problem.make_model();
@@ -161,7 +162,7 @@ void yolo_suite(const Flags& flags) {
   std::vector<Study> studies;
   for (const std::string& name : models) {
     for (const Size2d size : inference_sizes(flags)) {
-      fmt::print(stderr, "{} at {}x{}\n", name, size.height, size.width);
+      note("{} at {}x{}", name, size.height, size.width);
       Study& result = studies.emplace_back(time_inference(require_model(name), size, flags));
       for (const Json& row : rows_of(result)) rows.emplace_back(row)["quick"] = flags.is_quick;
       result.options.name += " " + size_text(size);

@@ -1,11 +1,12 @@
 // The problem of training a detector.
 #include <cmath>
 
+#include "tandem/bench/terminal.h"
 #include "tandem/bench/training/problem.h"
 #include "tandem/bench/training/recipe.h"
 #include "tandem/bench/workloads/detectors.h"
 #include "tandem/models/data/voc.h"
-#include "tandem/models/io/internal/file.h"
+#include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
 namespace tandem::bench {
@@ -75,7 +76,7 @@ void renumber(VocFolder& pictures, const std::vector<std::string>& known) {
 }
 
 std::vector<std::string> read_labels(const std::string& path) {
-  std::vector<std::string> names = detail::read_lines(path);
+  std::vector<std::string> names = read_class_names(path);
   constexpr size_t most = 10000;
   if (names.size() > most)
     fail("{}: has {} names; a detector has at most {} classes", path, names.size(), most);
@@ -91,9 +92,8 @@ BoxData voc_data(const Flags& flags, const std::vector<std::string>& names,
   BoxData data{load_voc_folder(flags.fit.data, names)};
   if (names.empty()) renumber(data.pictures, known);
   hold_out(data.pictures, flags);
-  fmt::print(stderr, "{} has {} annotated pictures to train on, {} to validate and {} to test\n",
-             flags.fit.data, data.pictures.training.size(), data.pictures.validation.size(),
-             data.pictures.test.size());
+  note("{} has {} annotated pictures to train on, {} to validate and {} to test", flags.fit.data,
+       data.pictures.training.size(), data.pictures.validation.size(), data.pictures.test.size());
   data.size = size.value_or(usual_size(data.pictures.training));
   const auto dataset = [&](const AnnotatedImages& part) {
     return part.empty() ? nullptr : box_dataset(part, data.size);
@@ -144,11 +144,11 @@ void start_from(const Detector& detector, const zoo::ModelInfo& info, const Flag
   if (is_same_task) {
     load_model_weights(detector, path);
     if (is_darknet)
-      fmt::print(stderr, "{} has this many classes, so all of it is kept, with the anchors {}\n",
-                 path, anchors_text(detector.anchors));
+      note("{} has this many classes, so all of it is kept, with the anchors {}", path,
+           anchors_text(detector.anchors));
   } else if (is_darknet && !darknet_classes(info, path)) {
-    fmt::print(stderr, "{} gives the first {} convolutions\n", path,
-               load_darknet_weights(detector.state(), path, true));
+    note("{} gives the first {} convolutions", path,
+         load_darknet_weights(detector.state(), path, true));
   } else {
     const auto source =
         make_model([&] { return info.make(model_size(info, flags)); }, flags).state();
@@ -160,7 +160,7 @@ void start_from(const Detector& detector, const zoo::ModelInfo& info, const Flag
           std::ranges::count(name, '.') != 2)
         state[i].variable.assign(source[i].variable);
     }
-    fmt::print(stderr, "{} has other classes, so each level's last convolution is new\n", path);
+    note("{} has other classes, so each level's last convolution is new", path);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "tandem/bench/terminal.h"
 #include "tandem/bench/training/recipe.h"
 #include "tandem/bench/workloads/onnx.h"
 #include "tandem/bench/workloads/workloads.h"
@@ -234,8 +235,8 @@ Problem image_problem(const zoo::ModelInfo& info, const Flags& flags) {
            flags.weights, flags.fit.data);
     }
     if (needs_head) {
-      fmt::print(stderr, "{} has other classes, so the layer '{}' is new, for {}\n", flags.weights,
-                 info.head, size.classes);
+      note("{} has other classes, so the layer '{}' is new, for {}", flags.weights, info.head,
+           size.classes);
     }
   }
   return {data, zoo::describe(info, size, names),

@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "tandem/bench/command_line.h"
+#include "tandem/bench/numbers.h"
 #include "tandem/bench/workloads/onnx.h"
 #include "tandem/models/train/schedules.h"
 #include "tandem/models/zoo/catalog.h"
@@ -41,10 +42,16 @@ void for_each_remembered(Flags& flags, const auto& visit) {
   visit("validation-split", fit.validation_split);
 }
 
+bool parse(const std::string& text, std::string& value) {
+  value = text;
+  return true;
+}
+
 template <class T>
 bool parse(const std::string& text, T& value) {
-  std::istringstream stream(text);
-  return stream >> value && stream.eof();
+  const std::optional<T> number = parse_number<T>(text);
+  value = number.value_or(value);
+  return number.has_value();
 }
 
 template <class T>
@@ -87,7 +94,8 @@ std::optional<nn::LossScaler> make_scaler(const std::string& setting) {
   if (setting == "dynamic") return nn::LossScaler();
   constexpr std::string_view prefix = "dynamic:";
   nn::LossScalerOptions options{.is_dynamic = setting.starts_with(prefix)};
-  options.scale = std::stod(setting.substr(options.is_dynamic ? prefix.size() : 0));
+  options.scale =
+      parse_number<double>(setting.substr(options.is_dynamic ? prefix.size() : 0)).value_or(0);
   return nn::LossScaler(options);
 }
 
@@ -115,8 +123,6 @@ Flags complete_recipe(Flags flags) {
   if (fit.resume) {
     if (fit.checkpoint.empty()) fit.checkpoint = *fit.resume;
     recall(flags, *fit.resume);
-  } else if (!flags.given.contains("--resume") && std::filesystem::exists(fit.checkpoint)) {
-    warn(fmt::format("{} will be replaced; --resume would continue it", fit.checkpoint));
   }
 
   const zoo::ModelInfo* info = zoo::find_model(flags.workload);

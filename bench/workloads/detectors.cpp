@@ -2,6 +2,8 @@
 
 #include <sstream>
 
+#include "tandem/bench/numbers.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/models/io/darknet.h"
 #include "tandem/models/nn/init.h"
 #include "tandem/runtime/internal/format.h"
@@ -11,15 +13,19 @@ namespace {
 
 Anchors parse_anchors(const std::string& source, std::string text, size_t levels) {
   std::ranges::replace(text, ',', ' ');
-  std::istringstream numbers(text + " end");
+  std::istringstream words(text);
   Anchors anchors(3 * levels);
-  for (auto& [width, height] : anchors) numbers >> width >> height;
+  const auto next = [&] {
+    std::string word;
+    words >> word;
+    return parse_number<float>(word).value_or(0);
+  };
+  for (auto& anchor : anchors) anchor = {next(), next()};
   const auto is_size = [](const auto& anchor) {
     const auto [width, height] = anchor;
     return width > 0 && height > 0;
   };
-  if (std::string rest;
-      !(numbers >> rest) || rest != "end" || !std::ranges::all_of(anchors, is_size))
+  if (std::string rest; words >> rest || !std::ranges::all_of(anchors, is_size))
     fail("{}: the anchors must be {} widths and heights, as in 10,14,23,27,...", source,
          3 * levels);
   return anchors;
@@ -66,7 +72,7 @@ Detector make_detector(const zoo::ModelInfo& info, const Flags& flags) {
   const zoo::Yolo network = make_model([&] { return info.make(size); }, flags).as<zoo::Yolo>();
   const size_t levels = network.levels.size();
   if (is_darknet_file(flags.weights) && flags.anchors.empty())
-    fmt::print(stderr, "{} holds no anchors, so the published ones are used\n", flags.weights);
+    note("{} holds no anchors, so the published ones are used", flags.weights);
   const Detector detector(network, size.image,
                           chosen_anchors(flags, stored_description(flags.weights), levels)
                               .value_or(published_anchors(levels)));

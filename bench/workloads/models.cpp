@@ -3,6 +3,7 @@
 #include "tandem/bench/workloads/detectors.h"
 #include "tandem/models/io/darknet.h"
 #include "tandem/models/io/internal/file.h"
+#include "tandem/models/io/internal/text.h"
 #include "tandem/models/io/weights.h"
 #include "tandem/models/nn/init.h"
 #include "tandem/ops/view.h"
@@ -51,10 +52,21 @@ void load_model_weights(const nn::AnyModule& model, const std::string& path) {
   }
 }
 
+std::vector<std::string> read_class_names(const std::string& path) {
+  std::vector<std::string> names = detail::read_lines(path);
+  bool has_warned = false;
+  for (std::string& name : names) {
+    const std::string raw =
+        std::exchange(name, has_warned ? detail::as_utf8(name) : detail::class_name(name, path));
+    has_warned = has_warned || name != raw;
+  }
+  return names;
+}
+
 std::vector<std::string> class_names(const Flags& flags, const ModelDescription& stored,
                                      int64_t classes) {
   std::vector<std::string> names =
-      flags.labels.empty() ? stored.class_names : detail::read_lines(flags.labels);
+      flags.labels.empty() ? stored.class_names : read_class_names(flags.labels);
   if (!flags.labels.empty() && std::ssize(names) != classes) {
     fail("{}: has {} name(s), but {} has {} classes; give one name on each line, in class order",
          flags.labels, names.size(), flags.weights, classes);

@@ -18,6 +18,9 @@ nn::AnyModule make_model(const std::function<nn::AnyModule()>& make, const Flags
 /// From safetensors, or a Darknet file.
 void load_model_weights(const nn::AnyModule& model, const std::string& path);
 
+/// One on each line.
+std::vector<std::string> read_class_names(const std::string& path);
+
 /// Those of `--labels`, or else those stored, or else the classes' numbers.
 std::vector<std::string> class_names(const Flags& flags, const ModelDescription& stored,
                                      int64_t classes);

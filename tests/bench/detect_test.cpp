@@ -74,7 +74,7 @@ TEST_CASE("a detector learns, and its checkpoint and Darknet file find the objec
     rows(folder,
          "fit yolov3-tiny --data synthetic --classes 3 --samples 2 --image-size 32 --steps 2 "
          "--loss published "
-         "--freeze backbone --checkpoint tuned --weights " +
+         "--freeze backbone --checkpoint tuned --overwrite --weights " +
              start);
     const auto first = [&](const char* file) {
       return td::load_safetensors(folder / file).tensors.at("darknet.0.0.0.weight");

@@ -12,7 +12,8 @@ class Table {
   /// A heading that starts with '>' marks a column that is set flush right.
   explicit Table(std::vector<std::string> headings);
 
-  void add(std::vector<std::string> row) { rows_.push_back(std::move(row)); }
+  /// Cells may come from files, so what would control a terminal is escaped.
+  void add(std::vector<std::string> row);
   std::string text() const;
 
  private:
