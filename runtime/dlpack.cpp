@@ -1,13 +1,13 @@
 #include "tandem/runtime/dlpack.h"
 
-#include <dlpack/dlpack.h>
-
 #include "tandem/runtime/internal/backend.h"
+#include "tandem/runtime/internal/dlpack.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem {
 namespace {
 
+constexpr uint32_t major_version = 1;
 constexpr uint8_t bool_code = 6;  // Named only since DLPack 0.8.
 
 DLDataType type_of(DType dtype) {
@@ -48,26 +48,31 @@ void wait_for(Device device) {
   if (!device.is_cpu()) backend_of(device).synchronize();
 }
 
-struct Exported {
-  explicit Exported(Tensor tensor) : tensor(std::move(tensor)) {}
+template <class Managed>
+Managed* exported(const Tensor& tensor) {
+  struct Owner {
+    Tensor tensor;
+    Shape shape;
+    Strides strides;
+    Managed managed;
+  };
+  auto owner = std::make_unique<Owner>(Owner{tensor, tensor.shape(), tensor.strides(), {}});
+  owner->managed.dl_tensor = {const_cast<void*>(tensor.data()),
+                              {tensor.device().is_cpu() ? kDLCPU : kDLCUDA, tensor.device().index},
+                              tensor.rank(),
+                              type_of(tensor.dtype()),
+                              owner->shape.begin(),
+                              owner->strides.begin(),
+                              0};
+  owner->managed.manager_ctx = owner.get();
+  owner->managed.deleter = [](Managed* self) { delete static_cast<Owner*>(self->manager_ctx); };
+  wait_for(tensor.device());
+  return &owner.release()->managed;
+}
 
-  Tensor tensor;
-  Shape shape = tensor.shape();
-  Strides strides = tensor.strides();
-  DLManagedTensor managed{
-      {const_cast<void*>(tensor.data()),
-       {tensor.device().is_cpu() ? kDLCPU : kDLCUDA, tensor.device().index},
-       tensor.rank(),
-       type_of(tensor.dtype()),
-       shape.begin(),
-       strides.begin(),
-       0},
-      this,
-      [](DLManagedTensor* self) { delete static_cast<Exported*>(self->manager_ctx); }};
-};
-
+template <class Managed>
 struct Imported {
-  explicit Imported(DLManagedTensor* managed) : managed(managed) {}
+  explicit Imported(Managed* managed) : managed(managed) {}
   ~Imported() {
     try {
       wait_for(device);       // Queued kernels may still read it.
@@ -78,25 +83,40 @@ struct Imported {
   Imported(const Imported&) = delete;
   Imported& operator=(const Imported&) = delete;
 
-  DLManagedTensor* managed;
+  Managed* managed;
   Device device;
 };
 
-}  // namespace
-
-DLManagedTensor* to_dlpack(const Tensor& tensor) {
-  auto exported = std::make_unique<Exported>(tensor);
-  wait_for(tensor.device());
-  return &exported.release()->managed;
-}
-
-Tensor from_dlpack(DLManagedTensor* managed) {
+template <class Managed>
+Tensor imported(Managed* managed) {
   if (managed == nullptr) fail("from_dlpack: the pointer is null");
-  const auto imported = std::make_shared<Imported>(managed);
+  const auto owner = std::make_shared<Imported<Managed>>(managed);
+  // Of another major version, only the deleter is known to be in its place.
+  if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) {
+    if (managed->version.major != major_version) {
+      fail("from_dlpack: the tensor is of DLPack version {}.{}; ask its maker for major version {}",
+           managed->version.major, managed->version.minor, major_version);
+    }
+  }
   const DLTensor& given = managed->dl_tensor;
   const Spec spec = spec_of(given);
-  imported->device = spec.device();
-  return from_buffer(static_cast<const std::byte*>(given.data) + given.byte_offset, spec, imported);
+  owner->device = spec.device();
+  return from_buffer(static_cast<const std::byte*>(given.data) + given.byte_offset, spec, owner);
 }
+
+}  // namespace
+
+DLManagedTensor* to_dlpack(const Tensor& tensor) { return exported<DLManagedTensor>(tensor); }
+
+DLManagedTensorVersioned* to_dlpack_versioned(const Tensor& tensor) {
+  auto* managed = exported<DLManagedTensorVersioned>(tensor);
+  managed->version = {major_version, 0};
+  managed->flags = DLPACK_FLAG_BITMASK_READ_ONLY;
+  return managed;
+}
+
+Tensor from_dlpack(DLManagedTensor* managed) { return imported(managed); }
+
+Tensor from_dlpack(DLManagedTensorVersioned* managed) { return imported(managed); }
 
 }  // namespace tandem

@@ -1,4 +1,4 @@
-#include <dlpack/dlpack.h>
+#include "tandem/runtime/internal/dlpack.h"
 
 #include "tandem/tests/support/checks.h"
 
@@ -58,4 +58,30 @@ TEST_CASE("to_dlpack waits for a value, and keeps it as it was") {
     CHECK(back.dtype() == dtype);
     CHECK(same(back, {1, 1, 0, 0, 1, 0}));
   }
+}
+
+TEST_CASE("the versioned struct is read-only, and one of an unknown major version is given back") {
+  const Tensor x = td::tensor({1.F, 2.F});
+  DLManagedTensorVersioned* own = td::to_dlpack_versioned(x);
+  CHECK(own->version.major == 1);
+  CHECK(own->flags == DLPACK_FLAG_BITMASK_READ_ONLY);
+  CHECK(td::from_dlpack(own).data() == x.data());
+
+  Foreign foreign;
+  DLManagedTensorVersioned versioned{
+      {1, 99},
+      &foreign,
+      [](DLManagedTensorVersioned* self) { ++static_cast<Foreign*>(self->manager_ctx)->deletions; },
+      DLPACK_FLAG_BITMASK_READ_ONLY,
+      foreign.managed.dl_tensor};
+  {
+    const Variable variable(td::from_dlpack(&versioned));
+    CHECK(same(variable, {1, 4, 2, 5, 3, 6}));
+    variable.assign_slice(0, 0, td::zeros({1, 2}));
+    CHECK(foreign.memory[1] == 1);
+  }
+  CHECK(foreign.deletions == 1);
+  versioned.version.major = 2;
+  check_error([&] { td::from_dlpack(&versioned); }, {"version 2.99"});
+  CHECK(foreign.deletions == 2);
 }
