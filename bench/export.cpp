@@ -1,4 +1,5 @@
 #include "tandem/bench/commands.h"
+#include "tandem/bench/terminal.h"
 #include "tandem/bench/workloads/detectors.h"
 #include "tandem/bench/workloads/onnx.h"
 #include "tandem/models/io/darknet.h"
@@ -12,9 +13,8 @@ void export_command(const Flags& given) {
   if (is_darknet_file(flags.output)) {
     const Detector detector = make_detector(require_model(flags.workload), flags);
     save_darknet_weights(detector.state(), flags.output);
-    fmt::print(stderr, "{} holds only weights; its size is {}x{}, and its anchors are {}\n",
-               flags.output, detector.size.height, detector.size.width,
-               anchors_text(detector.anchors));
+    note("{} holds only weights; its size is {}x{}, and its anchors are {}", flags.output,
+         detector.size.height, detector.size.width, anchors_text(detector.anchors));
     return;
   }
   if (flags.output.ends_with(".safetensors"))

@@ -23,10 +23,8 @@ target_link_libraries(tandem_cuda PUBLIC tandem
 tandem_keep_build_paths(tandem_cuda)
 tandem_plugin(tandem_cuda tandem_open_cuda)
 
-if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+if(tandem_nccl)
   target_compile_definitions(cuda_objects PUBLIC TANDEM_NCCL=1)
   target_include_directories(cuda_objects SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
   target_link_libraries(tandem_cuda PRIVATE ${NCCL_LIBRARY})
-else()
-  message(STATUS "Tandem: no NCCL was found, so GPUs cannot train together")
 endif()

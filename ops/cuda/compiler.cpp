@@ -3,8 +3,10 @@
 #include <dlfcn.h>
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <memory>
+#include <vector>
 
 #include "tandem/runtime/internal/format.h"
 
@@ -27,6 +29,19 @@ bool preload_builtins() {
   return dlopen(path.c_str(), RTLD_NOW) != nullptr;
 }
 
+// The newest that NVRTC knows, of those whose code this GPU can run.
+int known_architecture(int architecture) {
+  int count = 0;
+  check(nvrtcGetNumSupportedArchs(&count), "nvrtcGetNumSupportedArchs");
+  std::vector<int> known(count);
+  check(nvrtcGetSupportedArchs(known.data()), "nvrtcGetSupportedArchs");
+  std::erase_if(known, [&](int other) { return other > architecture; });
+  if (known.empty())
+    fail("cuda: the GPU is an sm_{}, which this NVRTC no longer supports; build with an older CUDA",
+         architecture);
+  return std::ranges::max(known);
+}
+
 }  // namespace
 
 std::string_view device_source(std::string_view file) {
@@ -47,8 +62,11 @@ std::string compile(const std::string& source, int architecture) {
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> cleanup(&program,
                                                                               nvrtcDestroyProgram);
 
+  const int known = known_architecture(architecture);
+  const bool is_ptx = known != architecture;
+  const std::string target =
+      fmt::format("--gpu-architecture={}_{}", is_ptx ? "compute" : "sm", known);
   // No fused multiply-add unless written as one, so that fusion changes no rounding.
-  const std::string target = fmt::format("--gpu-architecture=sm_{}", architecture);
   const std::array options{target.c_str(), "--std=c++17", "--fmad=false",
                            "--device-as-default-execution-space"};
   size_t size = 0;
@@ -57,13 +75,13 @@ std::string compile(const std::string& source, int architecture) {
     check(nvrtcGetProgramLogSize(program, &size), "nvrtcGetProgramLogSize");
     std::string log(size, '\0');
     check(nvrtcGetProgramLog(program, log.data()), "nvrtcGetProgramLog");
-    fail("cuda: a kernel does not compile for sm_{} ({}):\n{}", architecture,
+    fail("cuda: a kernel does not compile for sm_{} ({}):\n  {}", architecture,
          nvrtcGetErrorString(result), log.c_str());
   }
-  check(nvrtcGetCUBINSize(program, &size), "nvrtcGetCUBINSize");
-  std::string cubin(size, '\0');
-  check(nvrtcGetCUBIN(program, cubin.data()), "nvrtcGetCUBIN");
-  return cubin;
+  check((is_ptx ? nvrtcGetPTXSize : nvrtcGetCUBINSize)(program, &size), "measuring the code");
+  std::string code(size, '\0');
+  check((is_ptx ? nvrtcGetPTX : nvrtcGetCUBIN)(program, code.data()), "fetching the code");
+  return code;
 }
 
 }  // namespace tandem::cuda_backend

@@ -125,6 +125,13 @@ TEST_CASE("workloads run on the stand-in, and NVRTC compiles their kernels for s
   CHECK(compile_sources(folder) > 100);
 }
 
+TEST_CASE("a GPU that is newer than NVRTC gets PTX, and one that is too old an error") {
+  const std::string source = "extern \"C\" __global__ void run(float* x) { *x += 1; }";
+  CHECK(backend::compile(source, 990).find(".entry run") != std::string::npos);
+  CHECK(backend::compile(source, 91).find(".target sm_90") != std::string::npos);
+  check_error([&] { backend::compile(source, 20); }, {"sm_20", "older CUDA"});
+}
+
 TEST_CASE("cuDNN plans the zoo's convolutions for an H100, in all three directions") {
   std::set<std::string> seen;
   for (const td::zoo::ModelInfo& info : td::zoo::models()) {

@@ -132,6 +132,16 @@ nvrtcResult nvrtcVersion(int* major, int* minor) {
   return NVRTC_SUCCESS;
 }
 
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
+  *count = 1;
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int* architectures) {
+  *architectures = 90;
+  return NVRTC_SUCCESS;
+}
+
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* /*name*/,
                                int /*headers*/, const char* const* /*texts*/,
                                const char* const* /*names*/) {
@@ -173,6 +183,12 @@ nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* cubin) {
   return NVRTC_SUCCESS;
 }
 
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, size_t* size) {
+  return nvrtcGetCUBINSize(program, size);
+}
+
+nvrtcResult nvrtcGetPTX(nvrtcProgram program, char* ptx) { return nvrtcGetCUBIN(program, ptx); }
+
 cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* code,
                                 cudaJitOption* /*options*/, void** /*values*/, unsigned /*count*/,
                                 cudaLibraryOption* /*library_options*/, void** /*library_values*/,
@@ -209,11 +225,12 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
     require(block.x >= 1 && block.x <= 256 && block.y == 1 && block.z == 1,
             "the block is empty, or beyond the kernel's bounds");
     require(kernel->params_bytes <= 4096, "the parameters are too large");
-    // Every field is a word, and only an address is this large.
+    // Every field is a word, and only an address is of this size. A double's bits are larger.
     std::vector<void*> params(kernel->params_bytes / sizeof(void*));
     std::memcpy(static_cast<void*>(params.data()), arguments[0], kernel->params_bytes);
     for (void*& word : params) {
-      if (reinterpret_cast<intptr_t>(word) >= intptr_t{1} << 40) word = memory_at(word, 0);
+      const auto bits = reinterpret_cast<intptr_t>(word);
+      if (bits >= intptr_t{1} << 40 && bits < intptr_t{1} << 57) word = memory_at(word, 0);
     }
     ++counts().launches;
     enqueue(stream, [=] {
