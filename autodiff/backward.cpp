@@ -74,7 +74,7 @@ class Adjoints {
 
 class RecordedCall final : public GradientCall {
  public:
-  RecordedCall(const RecordedCalls& calls, const RecordedCalls::Entry& entry,
+  RecordedCall(RecordedCalls& calls, const RecordedCalls::Entry& entry,
                std::span<const Tensor> upstreams, Adjoints& adjoints)
       : calls_(&calls), entry_(&entry), upstreams_(upstreams), adjoints_(&adjoints) {}
 
@@ -157,7 +157,9 @@ class RecordedCall final : public GradientCall {
            gradients.size(), entry_->inputs);
     }
     for (int i = 0; i < entry_->inputs; ++i) {
-      if (gradients[i].defined()) set(i, std::move(gradients[i]));
+      if (!gradients[i].defined() || !needs(i)) continue;
+      if (is_tracing()) calls_->custom_gradients.push_back(gradients[i]);
+      set(i, std::move(gradients[i]));
     }
     for (int i = 0; i < linked; ++i) {
       if (wanted[entry_->inputs + i])
@@ -165,7 +167,7 @@ class RecordedCall final : public GradientCall {
     }
   }
 
-  const RecordedCalls* calls_;
+  RecordedCalls* calls_;
   const RecordedCalls::Entry* entry_;
   std::span<const Tensor> upstreams_;
   Adjoints* adjoints_;

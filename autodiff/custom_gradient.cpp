@@ -2,6 +2,7 @@
 
 #include "tandem/autodiff/internal/recording.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/context.h"
 
 namespace tandem {
 
@@ -12,6 +13,10 @@ Tensor custom_gradient(const std::vector<Tensor>& inputs, const std::function<Te
     const NoGrad no_grad;
     return stop_gradient(forward());
   }();
+  if (is_tracing()) {
+    // No op need have read them, so the trace may not know them.
+    for (const Tensor& input : inputs) detail::context.tracer->on_watch(input);
+  }
   const PoolVector<TensorRef> references(inputs.begin(), inputs.end());
   const auto run = [backward = std::move(backward)](std::span<const Tensor> upstreams,
                                                     const std::vector<bool>& /*wanted*/) {

@@ -6,6 +6,8 @@
 #include "tandem/autodiff/internal/recording.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/context.h"
+#include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/undo_log.h"
 
 namespace tandem::detail {
 namespace {
@@ -57,7 +59,8 @@ void Recording::note_gradients(const GradientQuestion& question, const TensorLis
                                 context.paused_through});
 }
 
-// Slots rise with time, so a gradient can depend only on the sources whose slots are below its own.
+// Slots rise with time, so a gradient can depend only on the sources whose slots are below its own,
+// and on the others of its pass.
 std::optional<size_t> Recording::earlier_gradient_behind(const GradientQuestion& question) {
   Slot first_source = calls_.slots;
   for (const Slot slot : question.sources) {
@@ -69,19 +72,34 @@ std::optional<size_t> Recording::earlier_gradient_behind(const GradientQuestion&
   };
   std::ranges::for_each(question.targets, reach);
   const auto was_reached = [&](Slot slot) { return slot != untracked && is_reached[slot] != 0; };
-  const auto is_source_or_before = [&](Slot slot) {
-    return slot != untracked && slot <= first_source;
-  };
+  const auto is_late_enough = [&](Slot slot) { return slot >= first_source; };
   for (size_t index = calls_.entries.size(); index-- > 0;) {
     const Entry& entry = calls_.entries[index];
     const auto outputs = calls_.operands_of(entry).last(entry.outputs);
     if (std::ranges::none_of(outputs, was_reached, &Operand::slot)) continue;
     if (entry.op == &earlier_gradient &&
-        std::ranges::none_of(outputs, is_source_or_before, &Operand::slot))
+        std::ranges::any_of(outputs, is_late_enough, &Operand::slot))
       return index;
     std::ranges::for_each(calls_.operands_of(entry).first(entry.inputs), reach, &Operand::slot);
   }
   return std::nullopt;
+}
+
+// Makes the result that was handed out as `slot` the same as its recorded twin.
+void Recording::identify(const Tensor& twin, Slot slot, Slot first_new_slot,
+                         size_t first_new_operand) {
+  const Slot own = slot_of(twin.impl().id);
+  if (own < first_new_slot) {
+    calls_.entries.push_back(
+        {&ops::copy, calls_.operands.size(), calls_.store(no_attrs), 1, 1, nullptr});
+    calls_.operands.push_back({own, calls_.store(twin.spec()), {}});
+    calls_.operands.push_back({slot, 0, {}});
+    return;
+  }
+  table_.insert(twin.impl().id, slot);
+  for (Operand& operand : std::span(calls_.operands).subspan(first_new_operand)) {
+    if (operand.slot == own) operand.slot = slot;
+  }
 }
 
 void Recording::record_earlier_gradient(size_t index) {
@@ -91,17 +109,21 @@ void Recording::record_earlier_gradient(size_t index) {
   RecordedCalls before = calls_;  // The pass reads this copy, because it adds to the original.
   before.entries.resize(index);
   const size_t first_new = calls_.entries.size();
+  const int64_t reads_before = variable_reads_;
+  UndoLog repeated_writes;
   const TensorList results =
       run_backward(before, {earlier.targets, earlier.upstreams, earlier.sources}, true);
+  for (const auto& [variable, value] : repeated_writes.take()) variable.assign(value);
+  if (variable_reads_ != reads_before) {
+    fail(
+        "gradient: one tape cannot differentiate a custom gradient that reads a Variable or draws "
+        "random numbers; nest two tapes");
+  }
 
-  // Each result that was handed out becomes a copy of its recorded twin.
   const auto outputs = before.operands_of(entry);
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].slot == untracked || !results[i].defined()) continue;
-    calls_.entries.push_back(
-        {&ops::copy, calls_.operands.size(), calls_.store(no_attrs), 1, 1, nullptr});
-    calls_.operands.push_back({slot_of(results[i].impl().id), calls_.store(results[i].spec()), {}});
-    calls_.operands.push_back({outputs[i].slot, 0, {}});
+    if (outputs[i].slot != untracked && results[i].defined())
+      identify(results[i], outputs[i].slot, before.slots, before.operands.size());
   }
   calls_.entries[index].outputs = 0;
   splice(calls_.entries, index, first_new);

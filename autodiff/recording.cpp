@@ -5,6 +5,15 @@
 #include "tandem/runtime/internal/hash.h"
 
 namespace tandem::detail {
+namespace {
+
+void for_each_tape(const auto& visit) {
+  for_each_recorder([&](Recorder& recorder) {
+    if (auto* tape = dynamic_cast<Recording*>(&recorder)) visit(*tape);
+  });
+}
+
+}  // namespace
 
 size_t SlotTable::cell_of(uint64_t id) const {
   const size_t mask = cells_.size() - 1;
@@ -37,7 +46,7 @@ void Recording::record(const Op& op, Inputs inputs, const Attrs& attrs,
           inputs, [&](TensorRef input) { return slot_of(input->impl().id) == untracked; })) {
     return;
   }
-  auto& [slots, entries, operands, words, scopes] = calls_;
+  auto& [slots, entries, operands, words, scopes, custom_gradients] = calls_;
   const Entry entry{&op,
                     operands.size(),
                     calls_.store(attrs),
@@ -72,6 +81,11 @@ void Recording::record_custom(const Op& op, Inputs inputs, std::span<const Tenso
 }
 
 void Recording::on_read(const Variable& variable, const Tensor& value) {
+  ++variable_reads_;
+  if (variable.trainable()) track_read(variable, value);
+}
+
+void Recording::track_read(const Variable& variable, const Tensor& value) {
   if (slot_of(variable.id()) == untracked) {
     table_.insert(variable.id(), calls_.slots++);
     variables.push_back(variable);
@@ -79,9 +93,15 @@ void Recording::on_read(const Variable& variable, const Tensor& value) {
   table_.insert(value.impl().id, slot_of(variable.id()));
 }
 
+void Recording::require_same_trace(const char* method) const {
+  if (tracer_ != context.tracer)
+    fail("{}: the tape was opened outside this trace; open it inside the traced function", method);
+}
+
 void Recording::watch(const Tensor& tensor) {
   if (!is_float(tensor.dtype()))
     fail("watch: {} has no gradient; cast it to a float dtype", tensor.spec());
+  require_same_trace("watch");
   if (context.tracer != nullptr) context.tracer->on_watch(tensor);
   if (slot_of(tensor.impl().id) == untracked) table_.insert(tensor.impl().id, calls_.slots++);
 }
@@ -111,8 +131,7 @@ TensorList Recording::gradients(std::span<const Tensor> targets, std::span<const
     fail(
         "gradient: this tape has given its gradient; for several, use td::Tape "
         "tape{{td::persistent}}");
-  if (tracer_ != context.tracer)
-    fail("gradient: the tape was opened outside this trace; open it inside the traced function");
+  require_same_trace("gradient");
   PoolVector<Slot> slots_asked;
   slots_asked.reserve(targets.size() + sources.size());
   for (const Tensor& target : targets) slots_asked.push_back(slot_of(target.impl().id));
@@ -146,18 +165,16 @@ TensorList Recording::persistent_gradients(const GradientQuestion& question) {
 void record_custom(const Op& op, Inputs inputs, std::span<const Tensor> outputs,
                    Backward backward) {
   const auto shared = std::make_shared<const Backward>(std::move(backward));
-  for_each_recorder([&](Recorder& recorder) {
-    if (auto* tape = dynamic_cast<Recording*>(&recorder))
-      tape->record_custom(op, inputs, outputs, shared);
-  });
+  for_each_tape([&](Recording& tape) { tape.record_custom(op, inputs, outputs, shared); });
+}
+
+void record_read(const Variable& variable, const Tensor& value) {
+  for_each_tape([&](Recording& tape) { tape.track_read(variable, value); });
 }
 
 bool is_tracked(uint64_t id) {
   bool tracked = false;
-  for_each_recorder([&](const Recorder& recorder) {
-    const auto* tape = dynamic_cast<const Recording*>(&recorder);
-    tracked = tracked || (tape != nullptr && tape->slot_of(id) != untracked);
-  });
+  for_each_tape([&](const Recording& tape) { tracked = tracked || tape.slot_of(id) != untracked; });
   return tracked;
 }
 

@@ -1,11 +1,9 @@
 #include "tandem/graph/internal/backward_graphs.h"
 
-#include "tandem/autodiff/internal/recording.h"
 #include "tandem/graph/internal/traced_call.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/ops/create.h"
 #include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"
 
 namespace tandem::detail {
@@ -79,12 +77,6 @@ std::vector<Tensor> BackwardGraphs::run(TensorList saved, std::span<const Tensor
     is_given.push_back(upstreams[i].defined());
     if (is_given[i])
       saved.push_back(with_memory_order(upstreams[i], graph_.values[arguments[i]].memory_order()));
-  }
-  if (std::ranges::any_of(saved,
-                          [](const Tensor& operand) { return is_tracked(operand.impl().id); })) {
-    fail(
-        "gradient: a traced function that ran under one tape cannot be differentiated twice; open "
-        "both tapes before calling it");
   }
   const std::shared_ptr<const Compiled> compiled =
       compiled_for({std::move(is_given), wanted, context.settings, float_mode()});

@@ -3,14 +3,10 @@
 #include "tandem/autodiff/internal/recording.h"
 #include "tandem/runtime/generator.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/storage.h"
 
 namespace tandem::detail {
 namespace {
-
-bool still_hold(const std::vector<std::pair<Switch, bool>>& switches) {
-  return std::ranges::all_of(switches,
-                             [](const auto& entry) { return entry.first.peek() == entry.second; });
-}
 
 std::string item_difference(const Flat::Item& item) {
   switch (item.kind) {
@@ -20,6 +16,24 @@ std::string item_difference(const Flat::Item& item) {
     case Flat::Kind::length: return fmt::format("is a list of {} items, which is new", item.bits);
     default: return "is of another kind";
   }
+}
+
+// A later tape does not see a backward graph's ops, which may read any tensor that the call saw.
+void forbid_second_derivative(std::span<const uint64_t> seen, TensorSpan upstreams,
+                              TensorSpan gradients) {
+  static constinit const Op op{.name = "a traced function's gradient", .reads = reads_nothing};
+  TensorList inputs;
+  TensorList outputs;
+  std::ranges::copy_if(upstreams, std::back_inserter(inputs), &Tensor::defined);
+  std::ranges::copy_if(gradients, std::back_inserter(outputs), &Tensor::defined);
+  for (const uint64_t id : seen)
+    inputs.emplace_back(make_placeholder(Storage::shapes_only, Spec(f32, {}))).impl().id = id;
+  const auto refuse = [](std::span<const Tensor>, const std::vector<bool>&) -> std::vector<Tensor> {
+    fail(
+        "gradient: a traced function that ran under one tape cannot be differentiated twice; open "
+        "both tapes before calling it");
+  };
+  record_custom(op, PoolVector<TensorRef>(inputs.begin(), inputs.end()), outputs, {refuse});
 }
 
 }  // namespace
@@ -48,6 +62,11 @@ CompiledTrace::CompiledTrace(const CallKey& key, FlatFunction function, const Tr
     backward_ = std::make_shared<BackwardGraphs>(take(call_.backward), options);
 }
 
+bool CompiledTrace::has_same_switches() const {
+  return std::ranges::all_of(call_.switches_read,
+                             [](const auto& entry) { return entry.first.peek() == entry.second; });
+}
+
 bool CompiledTrace::has_own_generator() const {
   return default_generator_ == 0 || default_generator_ == default_generator().state().id();
 }
@@ -64,8 +83,7 @@ bool CompiledTrace::matches(const CallKey& key) const {
         (is_taped_ && is_tracked(argument.impl().id) != call_.is_tracked[i]))
       return false;
   }
-  return still_hold(call_.switches_read) && has_own_generator() &&
-         call_.has_same_sharing(key.arguments) &&
+  return has_same_switches() && has_own_generator() && call_.has_same_sharing(key.arguments) &&
          (call_.arguments_read.empty() || call_.has_values_read(key.arguments));
 }
 
@@ -94,7 +112,7 @@ std::string CompiledTrace::difference(const CallKey& key) const {
   if (float_mode() != float_mode_) return "the floating-point flags changed";
   if (context.autocast != autocast_) return "it is under another Autocast";
   if (context.device != default_device_) return "it is under another DeviceScope";
-  if (!still_hold(call_.switches_read))
+  if (!has_same_switches())
     return "a switch changed, such as train or eval, or a Variable's trainable flag";
   if (!call_.has_values_read(key.arguments))
     return "an argument that is read on the host, such as a shape, has other values";
@@ -115,7 +133,10 @@ const char* CompiledTrace::op_by_op_reason() const {
 
 Flat CompiledTrace::run(const Flat& arguments) const {
   TensorList variables;  // The tape must see these reads; they come before any write.
-  for (VariableState* variable : call_.trainable) variables.push_back(Variable(*variable));
+  for (VariableState* state : call_.trainable) {
+    const Variable variable(*state);
+    record_read(variable, variables.emplace_back(variable));
+  }
   Flat results{call_.result_items, {}, {}};
   for (VariableState* variable : call_.result_variables) results.variables.emplace_back(*variable);
   forward_->run(arguments.tensors, results.tensors);
@@ -135,18 +156,21 @@ void CompiledTrace::record_on_tape(const Flat& arguments, const TensorList& vari
   static constinit const Op op{.name = "a traced function", .reads = reads_nothing};
   TensorList saved(results.begin() + static_cast<ptrdiff_t>(call_.result_count), results.end());
   results.resize(call_.result_count);
-  for (const std::pair<size_t, VariableState*>& read : call_.taped_reads) {
-    for_each_recorder(
-        [&](Recorder& tape) { tape.on_read(Variable(*read.second), results[read.first]); });
-  }
+  for (const auto& [result, variable] : call_.taped_reads)
+    record_read(Variable(*variable), results[result]);
   if (!backward_) return;
   PoolVector<TensorRef> inputs(variables.begin(), variables.end());
   for (const size_t i : call_.taped_arguments) inputs.emplace_back(arguments.tensors[i]);
   TensorList outputs;
   for (const size_t i : call_.taped_results) outputs.push_back(results[i]);
-  auto run = [backward = backward_, saved = std::move(saved)](std::span<const Tensor> upstreams,
-                                                              const std::vector<bool>& wanted) {
-    return backward->run(saved, upstreams, wanted);
+  PoolVector<uint64_t> seen(call_.captured_tensors.begin(), call_.captured_tensors.end());
+  for (const Tensor& argument : arguments.tensors) seen.push_back(argument.impl().id);
+  for (const Tensor& result : results) seen.push_back(result.impl().id);
+  auto run = [backward = backward_, saved = std::move(saved), seen = std::move(seen)](
+                 std::span<const Tensor> upstreams, const std::vector<bool>& wanted) {
+    std::vector<Tensor> gradients = backward->run(saved, upstreams, wanted);
+    if (is_recording()) forbid_second_derivative(seen, upstreams, gradients);
+    return gradients;
   };
   record_custom(op, inputs, outputs, {.run = std::move(run), .links_outputs = true});
 }

@@ -96,7 +96,7 @@ class Lowering {
                 .packs = &packing,
                 .scope = scope,
                 .work = {2 * packing.bytes, 0}};
-      if (is_invariant_[source.buffer]) step.recipe = Key(0, packing.layout);
+      if (is_invariant_[source.buffer]) step.recipe = Key(0, packing.layout, float_mode());
       found->second = add_step(std::move(step), {&spec, 1}).outputs[0];
     }
     return {found->second};

@@ -2,12 +2,12 @@
 #include "tandem/graph/trace.h"
 
 #include <cstdlib>
-#include <mutex>
 
 #include "tandem/graph/internal/compiled_trace.h"
 #include "tandem/runtime/async.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"
+#include "tandem/runtime/internal/threads.h"
 
 namespace tandem::detail {
 namespace {
@@ -60,9 +60,15 @@ class TraceCache final : public Dependent, public std::enable_shared_from_this<T
     if (const char* reason = reason_to_show_ops())
       return call_op_by_op(function, std::move(arguments), reason);
 
-    const Trace trace = find_or_add(key_of(function, arguments), function, false);
+    const CallKey key = key_of(function, arguments);
+    Trace trace = find_or_add(key, function, false);
     std::unique_lock one_writer(writing_, std::defer_lock);
-    if (trace->writes_variables()) one_writer.lock();
+    while (trace->writes_variables()) {
+      one_writer.lock();
+      if (trace->has_same_switches()) break;
+      one_writer.unlock();  // The writer before this one has set a Switch.
+      trace = find_or_add(key, function, false);
+    }
     if (const char* reason = trace->op_by_op_reason())
       return call_op_by_op(function, std::move(arguments), reason);
     return trace->run(arguments);
@@ -103,6 +109,7 @@ class TraceCache final : public Dependent, public std::enable_shared_from_this<T
       ++stats_.op_by_op_calls;
       stats_.last_op_by_op_reason = reason;
     }
+    const std::scoped_lock may_write(writing_);
     return function(std::move(arguments));
   }
 
@@ -184,11 +191,11 @@ class TraceCache final : public Dependent, public std::enable_shared_from_this<T
   bool checks_traces_;
   // One trace is made at a time, and one call writes Variables. Neither stops a call from finding
   // its trace. The function, on_pass and the warning handler may call back.
-  std::recursive_mutex tracing_, writing_;
+  FreedByFork<std::recursive_mutex> tracing_, writing_;
   int64_t unasked_traces_ = 0;
 
-  // Guards the rest, briefly. No trace is freed under it, since that may end a Variable.
-  std::mutex mutex_;
+  // Guards the rest. No trace is freed under it, since that may end a Variable.
+  FreedByFork<> mutex_;
   std::vector<Trace> traces_;  // The most recently used first.
   TraceStats stats_;
 };

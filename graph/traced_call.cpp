@@ -1,6 +1,7 @@
 #include "tandem/graph/internal/traced_call.h"
 
 #include <cstring>
+#include <unordered_set>
 
 #include "tandem/autodiff/internal/recording.h"
 #include "tandem/runtime/core_ops.h"
@@ -21,6 +22,18 @@ bool is_same_node(const Node& a, const Node& b) {
 
 bool is_same_capture(const Graph::Capture& a, const Graph::Capture& b) {
   return a.variable.id() == b.variable.id() && a.final == b.final;
+}
+
+bool all_depend_on(TensorSpan tensors, const std::vector<ValueId>& sources, GraphTracer& tracer,
+                   const Graph& graph) {
+  std::unordered_set<ValueId> reached(sources.begin(), sources.end());
+  const auto is_reached = [&](ValueId value) { return reached.contains(value); };
+  for (const Node& node : graph.nodes) {
+    if (std::ranges::any_of(node.inputs, is_reached))
+      reached.insert(node.outputs.begin(), node.outputs.end());
+  }
+  return std::ranges::all_of(
+      tensors, [&](const Tensor& tensor) { return is_reached(tracer.value_of(tensor)); });
 }
 
 }  // namespace
@@ -141,23 +154,23 @@ void TracedCall::trace_backward(GraphTracer& tracer, Recording& tape, TensorSpan
     upstream_values.push_back(graph.add_value(results[i].spec().dense()));
     upstreams.push_back(tracer.tensor_of(upstream_values.back()));
   }
-  const std::vector<Graph::Capture> captures = graph.variables;
+  std::vector<Graph::Capture> forward_variables = tracer.take_variables();
+  const int64_t switch_uses = tracer.switch_uses;
   try {
     for (const Tensor& gradient : tape.gradients(targets, upstreams, sources))
       backward.results.push_back(gradient.defined() ? tracer.value_of(gradient) : no_gradient);
   } catch (const NeedsEager& error) {
     // Op by op, it throws only if that gradient is asked for, or not at all.
     op_by_op_reason = fmt::format("its gradient cannot be traced: {}", error.what());
-    return;
   }
-  for (size_t i = 0; i < graph.variables.size(); ++i) {
-    if (graph.variables[i].final !=
-        (i < captures.size() ? captures[i].final : graph.variables[i].initial)) {
-      op_by_op_reason = "its gradient writes a Variable";
-      return;
-    }
-  }
-  cut_off_backward(forward_nodes, upstream_values);
+  backward.variables = std::exchange(graph.variables, std::move(forward_variables));
+  if (std::ranges::any_of(backward.variables, &Graph::Capture::is_written))
+    op_by_op_reason = "its gradient writes a Variable";
+  if (tracer.switch_uses != switch_uses) op_by_op_reason = "its gradient uses a Switch";
+  // Such a term could not be left out with the result that it belongs to.
+  if (targets.size() > 1 && !all_depend_on(tape.custom_gradients(), upstream_values, tracer, graph))
+    op_by_op_reason = "a custom gradient ignores its upstream gradient";
+  if (op_by_op_reason.empty()) cut_off_backward(forward_nodes, upstream_values);
 }
 
 void TracedCall::cut_off_backward(size_t forward_nodes, const std::vector<ValueId>& upstreams) {
@@ -168,6 +181,7 @@ void TracedCall::cut_off_backward(size_t forward_nodes, const std::vector<ValueI
   graph.nodes.resize(forward_nodes);
   std::vector<bool> is_available(graph.values.size());
   for (const auto& constant : backward.constants) is_available[constant.value] = true;
+  for (const Graph::Capture& capture : backward.variables) is_available[capture.initial] = true;
   for (const ValueId upstream : upstreams) is_available[upstream] = true;
   const auto require = [&](ValueId value) {
     if (value == no_gradient || is_available[value]) return;

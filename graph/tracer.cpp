@@ -142,11 +142,15 @@ void GraphTracer::write(const Variable& variable, const Tensor& value) {
 }
 
 bool GraphTracer::read(const Switch& flag) {
+  ++switch_uses;
   if (const auto written = switches_written.find(flag); written != switches_written.end())
     return written->second;
   return switches_read.try_emplace(flag, flag.peek()).first->second;
 }
 
-void GraphTracer::write(const Switch& flag, bool value) { switches_written[flag] = value; }
+void GraphTracer::write(const Switch& flag, bool value) {
+  ++switch_uses;
+  switches_written[flag] = value;
+}
 
 }  // namespace tandem::detail

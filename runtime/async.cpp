@@ -168,8 +168,9 @@ void Stream::run(Task& task) {
 }  // namespace detail
 
 AsyncScope::AsyncScope() {
-  static thread_local detail::Stream stream;
-  before_ = std::exchange(detail::context.stream, &stream);
+  [[maybe_unused]] static thread_local detail::Stream stream;
+  // In a destructor that runs after the stream's there is none, and ops run at once.
+  before_ = std::exchange(detail::context.stream, detail::Stream::existing());
 }
 
 AsyncScope::~AsyncScope() { detail::context.stream = before_; }

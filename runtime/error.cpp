@@ -1,23 +1,23 @@
 #include "tandem/runtime/error.h"
 
-#include <mutex>
 #include <utility>
+
+#include "tandem/runtime/internal/threads.h"
 
 namespace tandem {
 namespace {
 
-std::mutex handler_mutex;
 WarningHandler current_handler;
 
 }  // namespace
 
 WarningHandler set_warning_handler(WarningHandler handler) {
-  const std::scoped_lock lock(handler_mutex);
+  const std::scoped_lock lock(detail::mutex_across_forks<WarningHandler>());
   return std::exchange(current_handler, std::move(handler));
 }
 
 void warn(const std::string& message) {
-  std::unique_lock lock(handler_mutex);
+  std::unique_lock lock(detail::mutex_across_forks<WarningHandler>());
   const WarningHandler handler = current_handler;
   lock.unlock();
   if (handler) handler(message);

@@ -15,7 +15,6 @@ Tensor initial_state(uint64_t seed) { return tensor({static_cast<int64_t>(seed),
 struct SharedSeed {
   uint64_t seed = 0;
   uint64_t followers = 0;
-  bool is_from_main_thread = false;  // Until it is, any thread's seed serves.
   std::atomic<uint64_t> edition = 1;
 } shared;
 
@@ -25,17 +24,24 @@ struct ThreadGenerator {
   uint64_t edition = 0;
 };
 
-constinit thread_local uint64_t own_state_id = 0;
+constinit thread_local ThreadGenerator* of_this_thread = nullptr;
+
+// The main thread's stays for static destructors. A later destructor of another gets a new one.
+struct FreeGeneratorAtThreadExit {
+  FreeGeneratorAtThreadExit() = default;
+  ~FreeGeneratorAtThreadExit() {
+    if (gettid() != getpid()) delete std::exchange(of_this_thread, nullptr);
+  }
+  FreeGeneratorAtThreadExit(const FreeGeneratorAtThreadExit&) = delete;
+  FreeGeneratorAtThreadExit& operator=(const FreeGeneratorAtThreadExit&) = delete;
+};
 
 ThreadGenerator& own_generator() {
-  static thread_local ThreadGenerator own = [] {
-    const detail::TracerScope outside_any_trace(nullptr);  // Its first use may be inside one.
-    const DeviceScope on_host(cpu());
-    const Generator generator;
-    own_state_id = generator.state().id();
-    return ThreadGenerator{generator};
-  }();
-  return own;
+  if (of_this_thread != nullptr) return *of_this_thread;
+  static thread_local const FreeGeneratorAtThreadExit cleanup;
+  const detail::TracerScope outside_any_trace(nullptr);  // Its first use may be inside one.
+  const DeviceScope on_host(cpu());
+  return *(of_this_thread = new ThreadGenerator{Generator()});
 }
 
 uint64_t next_follower_seed(uint64_t& edition) {
@@ -64,17 +70,15 @@ void manual_seed(uint64_t seed) {
   ThreadGenerator& own = own_generator();
   own.follows = false;
   own.generator.seed(seed);
-  const bool is_main = gettid() == getpid();
+  if (gettid() != getpid()) return;
   const std::scoped_lock lock(detail::mutex_across_forks<SharedSeed>());
-  if (shared.is_from_main_thread && !is_main) return;
   shared.seed = seed;
   shared.followers = 0;
-  shared.is_from_main_thread = is_main;
   ++shared.edition;
 }
 
 bool detail::is_default_generator(const Variable& variable) {
-  return variable.id() == own_state_id;
+  return of_this_thread != nullptr && variable.id() == of_this_thread->generator.state().id();
 }
 
 }  // namespace tandem

@@ -84,7 +84,7 @@ class alignas(64) Worker {
       if (!move(State::offered, State::running)) continue;
       set_float_mode(share_.mode);
       share_.run(error_);
-      state_.store(State::idle);
+      move(State::running, State::idle);  // Unless it was dismissed, by an exit in a kernel.
       for_result_.wake();
     }
   }
@@ -98,14 +98,9 @@ class alignas(64) Worker {
 
 class Team {
  public:
-  Team() {
-    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
-      if (own != nullptr) own->forget_workers();
-    });
-    own = this;
-  }
+  Team() = default;
   ~Team() {
-    own = nullptr;
+    forget_workers_of_parent();
     works_alone = true;
   }
   Team(const Team&) = delete;
@@ -129,10 +124,9 @@ class Team {
   }
 
  private:
-  static inline constinit thread_local Team* own = nullptr;
-
   // Gives how many there are, which is fewer than `wanted` if the system refuses a thread.
   int hire(int wanted) {
+    forget_workers_of_parent();
     while (std::ssize(workers_) < wanted) {
       auto worker = std::make_unique<Worker>(static_cast<int>(workers_.size()) + 1);
       if (!worker->has_started()) return static_cast<int>(workers_.size());
@@ -142,12 +136,14 @@ class Team {
   }
 
   // A forked child has none of their threads, so there is nothing to join.
-  void forget_workers() {
+  void forget_workers_of_parent() {
+    if (std::exchange(forks_seen_, fork_count.load()) == fork_count.load()) return;
     for (std::unique_ptr<Worker>& worker : workers_) std::ignore = worker.release();
     workers_.clear();
   }
 
   std::vector<std::unique_ptr<Worker>> workers_;
+  uint32_t forks_seen_ = 0;
 };
 
 }  // namespace

@@ -1,9 +1,9 @@
 #include "tandem/runtime/internal/storage.h"
 
-#include <thread>
-
 #include "tandem/runtime/internal/backend.h"
+#include "tandem/runtime/internal/float_mode.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/threads.h"
 
 namespace tandem::detail {
 
@@ -12,6 +12,7 @@ struct PackedForms {
   struct Form {
     Key layout;
     int64_t offset;
+    FloatMode mode;
     Tensor tensor;
   };
   std::array<std::optional<Form>, 4> forms;
@@ -25,24 +26,34 @@ struct BorrowedImpl : TensorImpl {
 };
 static_assert(sizeof(BorrowedImpl) <= header_bytes);
 
+// A spin lock, one of a few that the buffers share. It is marked with the process that holds it,
+// so a forked child finds it free.
 class PackedLock {
  public:
-  explicit PackedLock(TensorImpl& buffer) : flag_(&buffer.packed_lock) {
-    while (flag_->test_and_set(std::memory_order_acquire)) std::this_thread::yield();
+  explicit PackedLock(const TensorImpl& buffer) : holder_(&locks[buffer.id % locks.size()].holder) {
+    const uint32_t process = fork_count.load(std::memory_order_relaxed) + 1;
+    while (holder_->exchange(process, std::memory_order_acquire) == process)
+      std::this_thread::yield();
   }
-  ~PackedLock() { flag_->clear(std::memory_order_release); }
+  ~PackedLock() { holder_->store(0, std::memory_order_release); }
   PackedLock(const PackedLock&) = delete;
   PackedLock& operator=(const PackedLock&) = delete;
 
  private:
-  std::atomic_flag* flag_;
+  struct alignas(64) Lock {
+    std::atomic<uint32_t> holder;
+  };
+  static inline constinit std::array<Lock, 61> locks{};
+
+  std::atomic<uint32_t>* holder_;
 };
 
 Tensor find_packed_form(TensorImpl& buffer, const Key& layout, int64_t offset) {
   const PackedLock lock(buffer);
   if (buffer.packed == nullptr) return {};
   for (const std::optional<PackedForms::Form>& form : buffer.packed->forms) {
-    if (form && form->offset == offset && form->layout == layout) return form->tensor;
+    if (form && form->offset == offset && form->mode == float_mode() && form->layout == layout)
+      return form->tensor;
   }
   return {};
 }
@@ -173,7 +184,8 @@ Tensor packed_form(const Tensor& source, int64_t byte_offset, const Packing& pac
   const Workspace workspace(packing.kernel->workspace_bytes, source.device());
   packing.kernel->run({&input, &output, workspace.data()});
   ++context.counts.kernels;
-  if (buffer.storage == Storage::owned) keep_packed_form(buffer, {packing.layout, offset, form});
+  if (buffer.storage == Storage::owned)
+    keep_packed_form(buffer, {packing.layout, offset, float_mode(), form});
   return form;
 }
 

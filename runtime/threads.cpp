@@ -4,6 +4,10 @@
 
 namespace tandem::detail {
 
+constinit std::atomic<uint32_t> fork_count = 0;
+[[maybe_unused]] static const int counts_forks =
+    pthread_atfork(nullptr, nullptr, [] { ++fork_count; });
+
 std::thread start_thread(std::function<void()> work) {
   sigset_t blocked;
   sigset_t before;

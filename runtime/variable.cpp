@@ -80,7 +80,7 @@ Variable::Variable(const Tensor& initial, bool trainable) {
 Tensor Variable::value() const {
   Tensor value =
       is_tracing() ? context.tracer->read(*this) : detail::make_view(state_->value, spec(), 0);
-  if (!detail::is_recording() || !trainable()) return value;
+  if (!detail::is_recording()) return value;
   detail::for_each_recorder([&](detail::Recorder& recorder) { recorder.on_read(*this, value); });
   return value;
 }
@@ -109,8 +109,7 @@ void Variable::assign_slice(int axis, const Tensor& begin, const Tensor& values)
   const int64_t length = values.rank() == spec().rank() ? values.shape()[axis] : 0;
   const Tensor offset = detail::checked_slice_offset(begin, length, shape()[axis]);
   UndoLog::before_write(*this);
-  if (!is_tracing() && detail::is_sole_owner(state_->value) &&
-      &values.impl() != &state_->value.impl()) {
+  if (!is_tracing() && detail::is_sole_owner(state_->value)) {
     const std::array<TensorRef, 3> inputs{state_->value, offset, values};
     detail::execute_in_place(ops::assign_slice, inputs, {axis});
     ++state_->version;

@@ -66,6 +66,7 @@ struct RecordedCalls {
   PoolVector<int64_t> words;
   /// By entry, but only while names are wanted, so that a gradient is named after its op.
   std::vector<std::string> scopes;
+  TensorList custom_gradients;  ///< Kept only in a trace.
 };
 
 inline int64_t kind_word(const Spec& spec) {

@@ -35,6 +35,7 @@ class Recording final : public Recorder {
   void on_read(const Variable& variable, const Tensor& value) override;
   void record_custom(const Op& op, Inputs inputs, std::span<const Tensor> outputs,
                      const std::shared_ptr<const Backward>& backward);
+  void track_read(const Variable& variable, const Tensor& value);
   void watch(const Tensor& tensor);
 
   Slot slot_of(uint64_t id) const { return table_.find(id); }
@@ -42,6 +43,9 @@ class Recording final : public Recorder {
   /// Runs the backward pass. A source that no target depends on gets an undefined tensor.
   TensorList gradients(std::span<const Tensor> targets, std::span<const Tensor> upstreams,
                        std::span<const GradientSource> sources);
+
+  /// In a trace, what users' own rules have given.
+  const TensorList& custom_gradients() const { return calls_.custom_gradients; }
 
   PoolVector<Variable> variables;
 
@@ -56,22 +60,28 @@ class Recording final : public Recorder {
     uint64_t paused_through;
   };
 
+  void require_same_trace(const char* method) const;
   Slot slot_of_source(const GradientSource& source) const;
   TensorList persistent_gradients(const GradientQuestion& question);
   void note_gradients(const GradientQuestion& question, const TensorList& results);
   std::optional<size_t> earlier_gradient_behind(const GradientQuestion& question);
   void record_earlier_gradient(size_t index);
+  void identify(const Tensor& twin, Slot slot, Slot first_new_slot, size_t first_new_operand);
 
   RecordedCalls calls_;
   SlotTable table_;
   PoolVector<EarlierGradient> earlier_gradients_;
   const Tracer* tracer_;
+  int64_t variable_reads_ = 0;
   bool is_spent_ = false;
 };
 
 /// Tells every listening tape that `backward` differentiates the float `outputs`, which are new
 /// identities, with respect to `inputs`. `op` only names the entry.
 void record_custom(const Op& op, Inputs inputs, std::span<const Tensor> outputs, Backward backward);
+
+/// Tells every listening tape that `value` was read while `variable` was trainable.
+void record_read(const Variable& variable, const Tensor& value);
 
 /// Whether a listening tape tracks the tensor with this id.
 bool is_tracked(uint64_t id);

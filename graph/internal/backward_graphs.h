@@ -3,11 +3,11 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "tandem/graph/internal/executable.h"
 #include "tandem/runtime/internal/float_mode.h"
+#include "tandem/runtime/internal/threads.h"
 
 namespace tandem::detail {
 
@@ -39,7 +39,7 @@ class BackwardGraphs {
 
   Graph graph_;
   TraceOptions options_;
-  std::mutex mutex_;
+  FreedByFork<> mutex_;
   std::vector<std::pair<Use, std::shared_ptr<const Compiled>>> compiled_;
 };
 

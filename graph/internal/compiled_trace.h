@@ -25,6 +25,7 @@ class CompiledTrace {
                 bool keeps_graphs);
 
   bool matches(const CallKey& key) const;
+  bool has_same_switches() const;
   /// Why a call that does not match cannot use this trace.
   std::string difference(const CallKey& key) const;
 

@@ -8,10 +8,10 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "tandem/graph/internal/schedule.h"
+#include "tandem/runtime/internal/threads.h"
 
 namespace tandem::detail {
 
@@ -43,7 +43,7 @@ class Prelude {
   std::vector<std::shared_ptr<Derivation>> derivations_;
   std::vector<std::shared_ptr<Tensor>> values_;
 
-  mutable std::mutex recomputing_;
+  mutable FreedByFork<> recomputing_;
   mutable std::atomic<uint64_t> versions_seen_ = 0;
 };
 

@@ -49,7 +49,8 @@ struct TracedCall {
 
   // Under a tape, `graph` also returns what `backward` reads. That takes those values, then the
   // gradients of `taped_results`. It gives those of `trainable`, of `taped_arguments`, and the
-  // whole ones of `taped_results`, each as `no_gradient` if there is no path.
+  // whole ones of `taped_results`, each as `no_gradient` if there is no path. A Variable that a
+  // custom gradient reads is read when that runs.
   Graph backward;
   static constexpr ValueId no_gradient = -1;
   /// Why there is no backward graph, if a tape wants one. Both graphs are then empty.

@@ -28,6 +28,12 @@ class GraphTracer final : public Tracer {
   /// Whether `tensor` has values, and was there before the trace began.
   bool is_capture(const Tensor& tensor) const;
 
+  /// The Variables so far. Later reads take their values anew, as another graph would.
+  std::vector<Graph::Capture> take_variables() {
+    captures_.clear();
+    return std::exchange(graph_->variables, {});
+  }
+
   void apply(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> outputs) override;
   Tensor specialize(const Tensor& argument) override;
   void on_watch(const Tensor& tensor) override;
@@ -41,6 +47,7 @@ class GraphTracer final : public Tracer {
   ArgumentValues arguments_read;
   SwitchValues switches_read;
   SwitchValues switches_written;
+  int64_t switch_uses = 0;
   /// The ids of the tensors from outside that the function used.
   std::vector<uint64_t> captured_tensors;
   bool is_watched = false;  ///< Whether a tape inside was given a tensor to watch.

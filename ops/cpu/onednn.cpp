@@ -11,6 +11,7 @@
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/runtime/internal/rounding.h"
+#include "tandem/runtime/internal/threads.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -364,6 +365,8 @@ KernelPtr prepare_with_onednn(const KernelRequest& request) try {
   const Spec& result = request.outputs[0];
   if (result.dtype() != f32 || first.numel() == 0 || second.numel() == 0) return nullptr;
   const OneThread one_thread;
+  // oneDNN takes locks as it generates code, which a forked child must not inherit.
+  const std::scoped_lock no_fork(detail::mutex_across_forks<Primitive>());
   if (&request.op == &ops::matmul) return matmul(request);
   if (&request.op == &ops::conv2d_weight_gradient)
     return Convolution(request, first, result, second).prepare();

@@ -18,7 +18,7 @@ class Recorder {
 
   virtual void record(const Op& op, Inputs inputs, const Attrs& attrs,
                       std::span<const Tensor> outputs) = 0;
-  /// `value` has an identity that only this read of the trainable `variable` has.
+  /// `value` has an identity that only this read of `variable` has.
   virtual void on_read(const Variable& variable, const Tensor& value) = 0;
 
   Recorder* older() const { return older_; }

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <thread>
 
@@ -61,5 +62,30 @@ std::mutex& mutex_across_forks() {
       pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
   return mutex;
 }
+
+/// Rises by one in each forked child.
+extern constinit std::atomic<uint32_t> fork_count;
+
+/// An object's mutex. A forked child finds it free, since the thread that held it is not there.
+template <class Mutex = std::mutex>
+class FreedByFork {
+ public:
+  void lock() {
+    if (forks_seen_.load() != fork_count.load()) renew();
+    mutex_.lock();
+  }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  void renew() {
+    const std::scoped_lock lock(mutex_across_forks<FreedByFork>());
+    if (forks_seen_.load() == fork_count.load()) return;
+    std::construct_at(&mutex_);
+    forks_seen_.store(fork_count.load());
+  }
+
+  Mutex mutex_;
+  std::atomic<uint32_t> forks_seen_ = fork_count.load();
+};
 
 }  // namespace tandem::detail

@@ -47,3 +47,31 @@ TEST_CASE("a persistent tape's memory does not grow with the gradients taken") {
   for (int row = 0; row < 50; ++row) tape.gradient(y * row, x);
   CHECK(td::memory_stats().in_use_bytes < before + (1 << 20));
 }
+
+TEST_CASE("a persistent tape refuses to repeat a custom gradient that has state") {
+  const Variable calls(td::zeros({1}), false);
+  const Tensor x = td::tensor({3.F});
+  td::Tape tape{td::persistent};
+  tape.watch(x);
+  const auto slope_with = [&](bool counts) {
+    const auto backward = [&, counts](const Tensor& g) {
+      if (counts) calls.assign(calls + 1);
+      return Tensors{2 * g * x};
+    };
+    return tape.gradient(td::custom_gradient({x}, [&] { return x * x; }, backward), x);
+  };
+  CHECK(same(tape.gradient(slope_with(false), x), {2}));
+  check_error([&] { tape.gradient(slope_with(true), x); }, {"nest two tapes"});
+  CHECK(same(calls, {1}));
+}
+
+TEST_CASE("one gradient of a persistent tape depends on another of the same pass") {
+  const Tensor x = td::tensor({2.F});
+  td::Tape tape{td::persistent};
+  tape.watch(x);
+  const Tensor h = x * x;
+  const Tensors slopes = tape.gradient(h * h, {h, x});
+  CHECK(same(tape.gradient(slopes[1], slopes[0]), {4}));
+  CHECK(same(tape.gradient(slopes[1], x), {48}));
+  CHECK(same(tape.gradient(tape.gradient(slopes[1], x), x), {48}));
+}

@@ -129,3 +129,39 @@ TEST_CASE("a cached call does not wait while another signature compiles") {
   compiler.join();
   CHECK(was_let_go);
 }
+
+TEST_CASE("calls that write Variables take turns, also op by op, and see each other's Switches") {
+  for (const bool is_op_by_op : {false, true}) {
+    const Variable count(td::zeros({}), false);
+    const td::Switch is_first(true);
+    const auto step = td::trace([&] {
+      count.assign(count + (is_first.get() ? 1000 : 1));
+      is_first.set(false);
+    });
+    std::vector<std::jthread> threads(4);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        std::optional<td::Tape> tape;
+        if (is_op_by_op) tape.emplace(td::persistent);
+        for (int call = 0; call < 2000; ++call) step();
+      });
+    }
+    threads.clear();
+    CHECK(same(count, {8999}));
+  }
+}
+
+TEST_CASE("a packed weight follows the rounding direction") {
+  const Tensor x = td::randn({1, 16, 16, 16});
+  const Tensor w = td::randn({16, 16, 3, 3});
+  for (const td::Mode mode : modes) {
+    const auto convolve_with = [&](const Variable& weight) {
+      return td::trace([&] { return td::conv2d(x, weight, {}, {.padding = 1}); }, mode)();
+    };
+    const Variable used(w * 1);
+    std::fesetround(FE_UPWARD);
+    values(convolve_with(used));
+    std::fesetround(FE_TONEAREST);
+    CHECK(values(convolve_with(used)) == values(convolve_with(Variable(w * 1))));
+  }
+}

@@ -151,3 +151,108 @@ TEST_CASE("a call that runs op by op says why, and any other error in a gradient
   CHECK(reads.stats().op_by_op_calls == 1);
   CHECK(reads.stats().last_op_by_op_reason.find("no values to read") != std::string::npos);
 }
+
+TEST_CASE("a tape from outside cannot watch inside a trace") {
+  td::Tape tape;
+  const auto square = td::trace([&](const Tensor& x) { return tape.watch(x), x * x; });
+  check_error([&] { square(td::ones({1})); }, {"watch", "outside this trace"});
+}
+
+TEST_CASE("a custom gradient reads a Variable when the gradient is taken") {
+  for (const td::Mode mode : modes) {
+    const Variable strength(td::ones({1}), false);
+    const auto reversal = td::trace(
+        [&](const Tensor& x) {
+          return td::custom_gradient(
+              {x}, [&] { return x * strength; },
+              [&](const Tensor& g) { return Tensors{-g * td::square(strength)}; });
+        },
+        mode);
+    for (const double later : {2, 3}) {
+      const Tensor x = td::ones({1});
+      td::Tape tape;
+      tape.watch(x);
+      const Tensor y = reversal(x);
+      strength.assign(td::full({1}, later));
+      CHECK(same(tape.gradient(y, x), {-later * later}));
+    }
+    CHECK(reversal.stats().op_by_op_calls == 0);
+  }
+}
+
+TEST_CASE("a custom gradient that ignores its upstream counts only if its result is used") {
+  for (const td::Mode mode : modes) {
+    const auto both = td::trace(
+        [](const Tensor& x) {
+          const auto backward = [x](const Tensor&) { return Tensors{x * 100}; };
+          return std::pair(td::custom_gradient({x}, [&] { return x; }, backward), 2 * x);
+        },
+        mode);
+    for (const bool uses_first : {false, true}) {
+      const Tensor x = td::ones({1});
+      td::Tape tape;
+      tape.watch(x);
+      const auto [a, b] = both(x);
+      CHECK(same(tape.gradient(uses_first ? a + b : b, x), {uses_first ? 102. : 2.}));
+    }
+  }
+}
+
+TEST_CASE("a custom gradient may list a capture that no op reads, and use a Switch") {
+  for (const td::Mode mode : modes) {
+    const Tensor captured = td::ones({1});
+    const td::Switch is_doubled(false);
+    const auto with_backward = [&](bool lists_capture) {
+      return td::trace(
+          [&, lists_capture](const Tensor& x) {
+            const auto backward = [&, lists_capture](const Tensor& g) {
+              return Tensors{!lists_capture && is_doubled.get() ? 6 * g : 3 * g};
+            };
+            return td::custom_gradient({lists_capture ? captured : x}, [&] { return x; }, backward);
+          },
+          mode);
+    };
+    for (const bool lists_capture : {true, false}) {
+      const Tensor x = td::ones({1});
+      const Tensor& source = lists_capture ? captured : x;
+      td::Tape tape;
+      tape.watch(source);
+      const auto function = with_backward(lists_capture);
+      const Tensor y = function(x);
+      is_doubled.set(!lists_capture);
+      CHECK(same(tape.gradient(y, source), {lists_capture ? 3. : 6.}));
+    }
+  }
+}
+
+TEST_CASE("a function may unfreeze a weight while it uses it") {
+  for (const td::Mode mode : modes) {
+    const Variable w(td::tensor({2.F}), false);
+    const auto square = td::trace(
+        [&] {
+          w.set_trainable(true);
+          const Tensor y = w * w;
+          return w.set_trainable(false), y;
+        },
+        mode);
+    td::Tape tape;
+    CHECK(same(tape.gradient(square(), w), {4}));
+  }
+}
+
+TEST_CASE("a tape that opens after a traced call gets no silent zero from its gradient") {
+  const Tensor x = td::tensor({3.F});
+  for (const bool goes_through : {false, true}) {
+    td::Tape first;
+    first.watch(x);
+    const Tensor y = td::trace([](const Tensor& z) { return z * z; })(x);
+    td::Tape second;
+    second.watch(x);
+    const Tensor slope = first.gradient(y, x);
+    if (goes_through) {
+      check_error([&] { second.gradient(slope, x); }, {"open both tapes"});
+    } else {
+      CHECK(same(second.gradient(x * td::stop_gradient(slope), x), {6}));
+    }
+  }
+}

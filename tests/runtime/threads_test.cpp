@@ -6,6 +6,7 @@
 
 #include <cfenv>
 #include <fstream>
+#include <future>
 #include <set>
 #include <thread>
 
@@ -122,6 +123,78 @@ TEST_CASE("a forked child computes on threads of its own, and ends") {
   CHECK(holds_in_child([&] { return same(pending, {1 << 24}) && computes(); }));
   CHECK(holds_in_child([] { return true; }));
   CHECK(computes());
+}
+
+TEST_CASE("a forked child can call a function that another thread was tracing") {
+  std::promise<void> has_begun;
+  std::promise<void> may_end;
+  const pid_t parent = getpid();
+  const auto twice = td::trace([&](const Tensor& x) {
+    if (getpid() == parent) {
+      has_begun.set_value();
+      may_end.get_future().wait();
+    }
+    return x * 2;
+  });
+  std::thread other([&] { twice(td::ones({1})); });
+  has_begun.get_future().wait();
+  CHECK(holds_in_child([&] { return same(twice(td::ones({1})), {2}); }));
+  may_end.set_value();
+  other.join();
+}
+
+TEST_CASE("a program may exit while a worker runs a part") {
+  CHECK(holds_in_child([] {
+    td::set_num_threads(2);
+    static std::atomic<bool> has_begun = false;
+    td::parallel_for(2, 2, [](int64_t, int64_t, int part) {
+      if (part == 1) {
+        has_begun = true;
+        std::this_thread::sleep_for(std::chrono::milliseconds(50));
+        return;
+      }
+      while (!has_begun) std::this_thread::yield();
+      std::exit(0);
+    });
+    return false;
+  }));
+}
+
+TEST_CASE("a destructor at exit may draw and queue ops") {
+  CHECK(holds_in_child([] {
+    static const auto works = [] {
+      const td::AsyncScope queued;
+      return td::max(td::rand({64})).item<float>() > 0;
+    };
+    return works() && std::atexit([] { _exit(works() ? 0 : 1); }) == 0;
+  }));
+}
+
+TEST_CASE("a child can compute, wherever in its ops another thread was at the fork") {
+  const Tensor w = td::ones({32, 32});
+  const auto traced = td::trace([&](const Tensor& x) { return td::matmul(x, w); });
+  const auto computes = [&](int64_t width) {
+    const Tensor x = td::ones({8, 32});
+    for (int call = 0; call < 100; ++call) traced(td::matmul(x, w));
+    return td::conv2d(td::ones({1, 8, 3, 3 + width}), td::ones({8, 2, 3, 3}), {}, {.groups = 4})
+               .numel() == 8 * (width + 1);
+  };
+  computes(0);
+  const std::jthread other([&](const std::stop_token& stop) {
+    for (int64_t width = 0; !stop.stop_requested(); ++width) computes(width % 1000);
+  });
+  for (int child = 0; child < 40; ++child)
+    REQUIRE(holds_in_child([&] { return _exit(computes(2000) ? 0 : 1), false; }));
+}
+
+TEST_CASE("another thread's seed does not restart this one's draws") {
+  std::thread([] {
+    const auto draw_after_a_seed = [] {
+      std::thread([] { td::manual_seed(42); }).join();
+      return values(td::rand({4}));
+    };
+    CHECK(draw_after_a_seed() != draw_after_a_seed());
+  }).join();
 }
 
 TEST_CASE("workers take the caller's floating-point flags") {
