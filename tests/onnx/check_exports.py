@@ -57,8 +57,8 @@ def difference(path: Path) -> str:
         return ""
     places = (~is_right).nonzero()
     return f"{len(places)} differ: " + "; ".join(
-        f"{actual[*place].item()} for {expected[*place].item()} at {place}"
-        for place in places[:: len(places) // 3 + 1].tolist()
+        f"{actual[place].item()} for {expected[place].item()} at {place}"
+        for place in map(tuple, places[:: len(places) // 3 + 1].tolist())
     )
 
 

@@ -83,9 +83,7 @@ std::vector<Case> reduction_cases() {
   return {
       {"sum", [](X a, X b) { return td::sum(pairs(a, b), -1); }},
       {"sum_that_cancels",
-       [](X a, X) {
-         return td::sum(td::stack({a, filled(a, a.shape(), 1), -a}), 0) * (td::abs(a) < 1e10);
-       }},
+       [](X a, X) { return td::sum(td::stack({a, filled(a, a.shape(), 1), -a}), 0); }},
       {"sum_of_nothing", [](X a, X) { return td::sum(td::slice(a, 1, 0, 0), 1); }},
       {"mean", [](X a, X b) { return td::mean(pairs(a, b), -1); }},
       {"var", [](X a, X b) { return td::var(pairs(a, b), -1, true); }},
@@ -102,6 +100,13 @@ std::vector<Case> reduction_cases() {
       {"logsumexp", [](X a, X b) { return td::logsumexp(pairs(a, b), -1); }, 1e-6},
       {"softmax", [](X a, X b) { return td::softmax(pairs(a, b)); }},
       {"log_softmax", [](X a, X b) { return td::log_softmax(pairs(a, b)); }, 1e-6},
+      {"cross_entropy",
+       [](X a, X b) {
+         return td::cross_entropy(pairs(a, b),
+                                  td::where(b == 1, td::ignored_label, td::cast(a > 2, td::i64)),
+                                  td::Reduction::none);
+       },
+       1e-6},
       {"layer_norm", [](X a, X b) { return td::layer_norm(pairs(a, b), filled(a, {2}, 1)); }, 1e-6},
       {"batch_norm",
        [](X a, X) {
@@ -124,9 +129,34 @@ std::vector<Case> structure_cases() {
        [=](X a, X) {
          return td::conv2d(as_channel(a), filled(a, {2, 1, 1, 1}, 2), filled(a, {2}, 1));
        }},
+      {"narrow_weights",
+       [](X a, X) {
+         const td::Autocast narrow(td::f16);
+         return td::linear(td::expand_dims(a, -1), td::full({2, 1}, 0.3, td::bf16));
+       }},
+      {"autocast",
+       [](X a, X) {
+         const td::Autocast narrow(td::bf16);
+         return td::linear(td::expand_dims(a, -1), filled(a, {2, 1}, 0.3), filled(a, {2}, 1));
+       }},
       {"conv_transpose2d",
        [=](X a, X) { return td::conv_transpose2d(as_channel(a), filled(a, {1, 2, 1, 1}, 2)); }},
       {"max_pool2d", [](X a, X b) { return td::max_pool2d(image(a, b), {1, 2}); }},
+      {"max_pool2d_padded",
+       [=](X a, X b) { return td::max_pool2d(as_channel(td::minimum(a, b)), 2, {1, 1}); }},
+      {"max_pool2d_after_conv",
+       [=](X a, X b) {
+         return td::max_pool2d(
+             td::conv2d(as_channel(td::minimum(a, b)), filled(a, {16, 1, 1, 1}, -1)), 2, {1, 1});
+       }},
+      {"relu_after_conv",
+       [=](X a, X) { return td::relu(td::conv2d(as_channel(a), filled(a, {16, 1, 1, 1}, -1))); }},
+      {"folded_batch_norm",
+       [=](X a, X) {
+         const Tensor each = filled(a, {2}, 4);
+         return td::batch_norm(td::conv2d(as_channel(a), filled(a, {2, 1, 1, 1}, 2)), each, each,
+                               each, each, 0);
+       }},
       {"avg_pool2d", [](X a, X b) { return td::avg_pool2d(image(a, b), {1, 2}); }},
       {"attention",
        [](X a, X b) {
@@ -169,7 +199,7 @@ void check_exports(const std::vector<Case>& cases) {
       try {
         expected = own.call(inputs[0], inputs[1]);
       } catch (const td::Error& error) {
-        CHECK_MESSAGE(dtype != td::f32, error.what());
+        CHECK_MESSAGE(dtype != td::f32, std::string(error.what()));
         continue;
       }
       const fs::path path = kept != nullptr ? fs::path(kept) / name : fs::path(scratch / name);

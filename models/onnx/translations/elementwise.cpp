@@ -37,13 +37,14 @@ std::string leaky_relu(const Site& s) {
   return s("LeakyRelu", {x}, {{"alpha", s.out.known(s.node.inputs[1]).item<double>()}});
 }
 
-// ONNX Runtime's has no correct digit below 1e-7.
+// ONNX Runtime's has no correct digit below 1e-7. CastLike hands Tandem the operator, and others
+// the formula.
 std::string sigmoid(const Site& s) {
   const Site guard = s.safeguard();
   const std::string x = s[0];
-  const std::string small =
+  const std::string exact =
       guard("Reciprocal", {guard("Add", {s.number(1), guard("Exp", {guard("Neg", {x})})})});
-  return guard("Where", {guard("Less", {x, s.number(0)}), small, s("Sigmoid", {x})});
+  return guard("CastLike", {exact, s("Sigmoid", {x})});
 }
 
 // To first order, it adds back what rounding took from 1 + x.

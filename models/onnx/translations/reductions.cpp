@@ -141,9 +141,20 @@ std::string top_indices(const Site& s) {
   return s.out.add({"TopK", "", {keys, k}, {}, {{"largest", s.node.attrs[1]}}}, 2);
 }
 
+// A row with exactly one infinity gets 0 there, and -inf in place of its other numbers.
+std::string at_limit(const Site& s) {
+  const std::string x = s[0];
+  const std::string infinity = s.number(HUGE_VAL);
+  const std::string is_infinite = s("Equal", {x, infinity});
+  const std::string count = s("ReduceSum", {s.cast(is_infinite, boolean, s.dtype), s.list({-1})});
+  const std::string limit = s("Where", {is_infinite, s.number(0), s("Sub", {x, infinity})});
+  return s("Where", {s("Equal", {count, s.number(1)}), limit, x});
+}
+
 // In f64, ONNX Runtime keeps a NaN from spreading along the row.
 std::string log_softmax(const Site& s) {
-  std::string y = s("LogSoftmax", {s[0]}, {{"axis", int64_t{-1}}});
+  const bool takes_limit = s.node.attrs[0] != 0;
+  std::string y = s("LogSoftmax", {takes_limit ? at_limit(s) : s[0]}, {{"axis", int64_t{-1}}});
   if (s.dtype != f64) return y;
   const Site guard = s.safeguard();
   return guard("Where", {any_along(guard, nan_flags(guard, y), -1), s.number(NAN), y});

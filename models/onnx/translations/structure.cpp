@@ -1,5 +1,5 @@
 // Products, windows, and the ops that move elements.
-#include <cmath>
+#include <cfloat>
 
 #include "tandem/models/onnx/internal/translation.h"
 #include "tandem/ops/arithmetic.h"
@@ -95,21 +95,27 @@ std::string average_pool(const Site& s) {
   return s("AveragePool", {s[0]}, attributes);
 }
 
-// A runtime may pass over a NaN, and start from the lowest finite value. So it also pools ranks: 0
-// for -inf, 1 for other numbers, and 2 for NaN.
+// 1 for a number, 0 for -inf, and NaN for NaN, in f32. One pass does it: half of any finite value,
+// plus three quarters of the largest, is over 1.
+std::string is_above_lowest(const Site& guard, const std::string& x) {
+  if (guard.dtype != f64) {
+    return guard("HardSigmoid", {guard.cast(x, guard.dtype, f32)},
+                 {{"alpha", 0.5}, {"beta", 0.75 * FLT_MAX}});
+  }
+  const std::string raised =
+      guard("Add", {guard("Mul", {x, guard.number(0.5)}), guard.number(0.75 * DBL_MAX)});
+  return guard("Relu", {guard("Sign", {guard.cast(raised, f64, f32)})});
+}
+
+// A runtime may pass over a NaN, and start from the lowest finite value. So each result is
+// multiplied by NaN if its window has one, and by infinity if that has only -inf.
 std::string max_pool(const Site& s) {
   const Attributes window = attributes_of(s.node.attrs.as<PoolAttrs>().window);
-  const Site guard = s.in(f32).safeguard();
+  const Site guard = s.safeguard();
   const std::string x = s[0];
-  const std::string lowest = s.number(-HUGE_VAL);
-  const std::string one = guard.number(1);
-  const std::string ranks =
-      guard("Where", {guard("IsNaN", {x}), guard.number(2),
-                      guard.cast(guard("Greater", {x, lowest}), boolean, f32)});
-  const std::string best = guard("MaxPool", {ranks}, window);
-  const std::string y =
-      guard("Where", {guard("Less", {best, one}), lowest, s("MaxPool", {x}, window)});
-  return guard("Where", {guard("Greater", {best, one}), s.number(NAN), y});
+  const std::string share = guard("AveragePool", {is_above_lowest(guard, x)}, window);
+  const std::string factor = guard("Reciprocal", {guard("Sign", {share})});
+  return guard("Mul", {guard.cast(factor, f32, s.dtype), s("MaxPool", {x}, window)});
 }
 
 // A dense layer keeps its weight's own shape. In f16 only Gemm adds the bias before it rounds.
