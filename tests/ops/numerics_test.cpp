@@ -331,3 +331,28 @@ TEST_CASE("a matmul's scratch does not grow with its operands") {
               values(-td::relu(td::sum(td::expand_dims(inputs[0], 2) * weight, -1) + inputs[1] +
                                td::abs(inputs[2]))));
 }
+
+TEST_CASE("a long 16-bit matmul widens a piece at a time") {
+  td::set_num_threads(2);
+  const auto entries = [](const Shape& shape) {
+    return td::cast(td::randint(-1, 2, shape), td::f16);
+  };
+  const auto wide = [](const Tensor& x) { return td::cast(x, td::f32); };
+  const auto check = [](const Function& function, In inputs, const Tensor& exact) {
+    const Tensor expected = td::cast(exact, td::f16);
+    Tensor found;
+    CHECK(peak_of([&] { found = function(inputs); }) < (8 << 20) + (2 * expected.spec().bytes()));
+    CHECK(td::all(found == expected).item<bool>());
+    CHECK(td::all(td::trace(function)(inputs) == expected).item<bool>());
+  };
+  const Tensor x = entries({1'000'003, 4});
+  const Tensor sums = td::matmul(td::transpose(wide(x)), wide(x));
+  const Tensor small = x * 0x1p-3;
+  check([](In in) { return td::matmul(td::transpose(in[0]), in[0]); }, {small}, sums * 0x1p-6);
+  const Tensors inputs{x, entries({2, 4}), entries({2}), entries({1'000'003, 2})};
+  const Tensor rows = td::linear(wide(x), wide(inputs[1]), wide(inputs[2]));
+  check([](In in) { return td::linear(in[0], in[1], in[2]); }, inputs, rows);
+  const auto block =
+      td::trace([](In in) { return td::relu(td::linear(in[0], in[1], in[2]) + in[3]); });
+  CHECK(td::all(block(inputs) == td::relu(rows + inputs[3])).item<bool>());
+}
