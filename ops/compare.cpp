@@ -62,7 +62,8 @@ Tensor logical_not(const Tensor& x) { return equal(x, false); }
 Tensor isnan(const Tensor& x) { return not_equal(x, x); }
 
 Tensor isfinite(const Tensor& x) {
-  return abs(is_float(x.dtype()) ? x : cast(x, f32)) < std::numeric_limits<double>::infinity();
+  if (!is_float(x.dtype())) return equal(x, x);
+  return abs(x) < std::numeric_limits<double>::infinity();
 }
 
 Tensor where(const Tensor& condition, const Operand& if_true, const Operand& if_false) {

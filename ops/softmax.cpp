@@ -60,11 +60,11 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, Reduction reduc
     fail("cross_entropy: labels {} do not suit logits {}; pass integer classes of shape {}",
          labels.spec(), logits.spec(), expected);
   }
-  const Tensor wide_labels = cast(expand_dims(labels, -1), i64);
-  const Tensor counts = wide_labels != ignored_label;
   const Tensor classes = detail::checked_indices(
-      where(counts, wide_labels, 0), {IndexRange::Reader::cross_entropy, logits.shape().back()});
-  const Tensor picked = apply(ops::gather, {detail::log_chances(logits), classes}, {class_axis});
+      expand_dims(labels, -1), {IndexRange::Reader::cross_entropy, logits.shape().back()});
+  const Tensor counts = classes != ignored_label;
+  const Tensor picked =
+      apply(ops::gather, {detail::log_chances(logits), maximum(classes, 0)}, {class_axis});
   const Tensor losses = where(counts, -picked, 0);
   if (reduction == Reduction::none) return squeeze(losses, -1);
   return reduction == Reduction::sum ? sum(losses) : sum(losses) / sum(counts);

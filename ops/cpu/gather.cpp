@@ -3,6 +3,7 @@
 #include "tandem/ops/cpu/strided_copy.h"
 #include "tandem/ops/index.h"
 #include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/softmax.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -52,8 +53,13 @@ KernelPtr prepare_check_indices(const KernelRequest& request) {
                       range = request.attrs.as<IndexRange>()](const Buffers& buffers) {
     for (int64_t i = 0; i < count; ++i) {
       const int64_t index = buffers.in<int64_t>(0)[i];
-      if (index < range.lowest() || index >= range.size) range.refuse(index, i);
-      buffers.out<int64_t>()[i] = index < 0 ? index + range.size : index;
+      if (index >= range.lowest() && index < range.size) {
+        buffers.out<int64_t>()[i] = index < 0 ? index + range.size : index;
+      } else if (index == ignored_label && range.takes_padding()) {
+        buffers.out<int64_t>()[i] = index;
+      } else {
+        range.refuse(index, i);
+      }
     }
   });
 }

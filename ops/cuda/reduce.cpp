@@ -206,7 +206,8 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
     program.steps.insert(program.steps.end(),
                          {{&ops::exp, {3}, dtype}, {&ops::divide, {4, 2}, dtype}});
   }
-  if (request.attrs[0] != 0) {  // The limit: the largest takes nothing away from itself.
+  const Int takes_limit = request.attrs[0];
+  if (takes_limit != 0) {  // An infinite largest value must not be taken from itself.
     program.steps.insert(program.steps.end(), {{&ops::equal, {0, 1}, boolean},
                                                {&ops::negative, {2}, dtype},
                                                {&ops::where, {5, 6, 4}, dtype}});
@@ -216,7 +217,7 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
       prepare_program(gpu, program, std::array{x, row_values, row_values});
   const auto body = [=, row_bytes = row_values.bytes()](const Buffers& buffers) {
     std::byte* largest = buffers.workspace + sums.workspace_bytes();
-    sums({{buffers.inputs[0]}, {largest, largest + row_bytes}, {logarithm ? 1 : 0}},
+    sums({{buffers.inputs[0]}, {largest, largest + row_bytes}, {logarithm ? 1 : 0, takes_limit}},
          buffers.workspace);
     const std::array<const void*, 3> inputs{buffers.inputs[0], largest, largest + row_bytes};
     normalise->run({inputs.data(), buffers.outputs, nullptr});
@@ -231,7 +232,8 @@ KernelPtr prepare_check(const KernelRequest& request) {
                      is_offset = &request.op == &ops::slice_offset](const Buffers& buffers) {
     const auto range = attrs.as<IndexRange>();
     const std::array<Int, 4> bounds{is_offset ? 0 : range.lowest(),
-                                    is_offset ? attrs[1] - attrs[0] + 1 : range.size};
+                                    is_offset ? attrs[1] - attrs[0] + 1 : range.size,
+                                    !is_offset && range.takes_padding() ? ignored_label : 0};
     void* verdict = buffers.workspace + search.workspace_bytes();
     search({{buffers.inputs[0]}, {buffers.outputs[0], verdict}, bounds}, buffers.workspace);
     struct {

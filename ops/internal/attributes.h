@@ -92,13 +92,15 @@ struct IndexRange {
   int64_t size;
 
   int64_t lowest() const { return reader <= Reader::scatter_add ? -size : 0; }
+  /// Whether `ignored_label` passes, unchanged.
+  bool takes_padding() const { return reader == Reader::cross_entropy && size != 0; }
   [[noreturn]] void refuse(int64_t index, int64_t position) const;
 };
 
 namespace detail {
 
-/// Row-major i64 indices from 0 to size - 1. The check is an op of its own, which reads nothing
-/// else, so that a graph can run it early without moving the work that it guards.
+/// Row-major i64 indices from 0 to size - 1, or padding. The check is an op of its own, which reads
+/// nothing else, so that a graph can run it early without moving the work that it guards.
 Tensor checked_indices(const Tensor& indices, const IndexRange& range);
 
 /// Zeros with `size` items along `axis`, to which piece i is added at every `step`th item from

@@ -239,3 +239,34 @@ TEST_CASE("a whole epilogue on the device gives what the CPU's separate ops do")
     CHECK(relative_error(found, finished(exact)) <= 1e-6);
   }
 }
+
+TEST_CASE("a folded batch norm, a residual and a large slope join the epilogue on the device") {
+  const td::nn::BatchNorm norm(4);
+  for (const auto& [name, variable] : norm.state()) variable.assign(td::rand({4}) + 0.5);
+  norm.eval();
+  const td::nn::Conv2d conv(4, 4, 1);
+  const td::nn::Linear dense(4, 4);
+  const auto block = [&](const Tensor& x) {
+    return td::relu(norm(x.rank() == 4 ? conv(x) : dense(x)) + x);
+  };
+  for (const Tensor& x : {td::randn({5, 4}), td::randn({2, 4, 3, 3})}) {
+    td::Graph graph;
+    CHECK(relative_error(td::trace(block, keeping(graph))(x), block(x)) <= 1e-6);
+    CHECK(kernels_in(graph) == (x.rank() == 4 ? "conv2d" : "matmul"));
+  }
+  const auto steep = [](const Tensor& x) { return td::leaky_relu(td::matmul(-x, x), 0x1p17); };
+  CHECK(same(td::trace(steep)(td::full({1, 1}, 0.25, td::f16)), {-8192}));
+}
+
+TEST_CASE("the device keeps what a narrow dtype or an infinite logit could lose") {
+  CHECK(same(td::full({2}, 0x1p-10, td::f16) * 0x1p17, {128, 128}));
+  for (const td::DType dtype : {td::boolean, td::u8, td::f16}) {
+    const Tensor x = td::ones({70'000}, dtype);
+    CHECK(same(td::stack({td::mean(x), td::var(x), td::any(x), td::all(x)}), {1, 0, 1, 1}));
+  }
+  CHECK(same(td::mean(td::full({4}, INT64_MAX, td::i64)), {0x1p63}));
+  const Tensor logits = td::tensor({inf, 0.F, inf, 0.F, inf, inf, -inf, -inf, 0.F, 0.F}, {5, 2});
+  CHECK(same(td::cross_entropy(logits, td::tensor({0, 1, 0, 0, -100}), td::Reduction::none),
+             {0, inf, not_a_number, not_a_number, 0}));
+  check_error([&] { values(td::categorical(logits)); }, {"categorical:", "row 0"});
+}

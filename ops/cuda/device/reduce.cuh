@@ -223,8 +223,8 @@ struct SoftmaxSums {
     return {high.largest, high.sum + low.sum * exp(low.largest - high.largest)};
   }
   static __device__ void finish(const ReduceParams& p, const Element& e, State s) {
-    // An infinite largest value gives a distribution only if it is positive and has no equal.
-    if (s.largest < 0 || s.sum != 1) s.sum += s.largest - s.largest;
+    // An infinite largest value gives NaN, unless word 1 asks for the limit and there is one.
+    if (p.words[1] == 0 || s.largest < 0 || s.sum != 1) s.sum += s.largest - s.largest;
     store<T>(p.outputs[0], e.output, s.largest);
     store<T>(p.outputs[1], e.output, p.words[0] != 0 ? log(s.sum) : s.sum);
   }
@@ -233,7 +233,7 @@ struct SoftmaxSums {
 // Copies indices to output 0, with negative ones counted from the end. Output 1 gets the position
 // and the value of the first that is out of range, or a negative position.
 struct CheckIndices {
-  enum { lowest, size };
+  enum { lowest, size, padding };  // A negative `padding` is an index that passes unchanged.
 
   struct State {
     Int position, index;
@@ -242,8 +242,10 @@ struct CheckIndices {
   static __device__ State none() { return {-1, 0}; }
   static __device__ State of(const ReduceParams& p, const Element& e) {
     const Int index = load<Int>(p.inputs[0].data, e.offsets[0]);
-    if (index < p.words[lowest] || index >= p.words[size]) return {e.position, index};
-    store<Int>(p.outputs[0], e.position, index < 0 ? index + p.words[size] : index);
+    const bool is_padding = index < 0 && index == p.words[padding];
+    if (!is_padding && (index < p.words[lowest] || index >= p.words[size]))
+      return {e.position, index};
+    store<Int>(p.outputs[0], e.position, index < 0 && !is_padding ? index + p.words[size] : index);
     return none();
   }
   static __device__ State merge(const ReduceParams&, State a, State b) {
