@@ -36,12 +36,13 @@ Values rest_of(td::Loader& loader) {
 
 TEST_CASE("a forked child gets the rest of a loader's batches, or may just drop it") {
   std::atomic<bool> is_held = true, is_loading = false;
-  const td::DatasetPtr data = td::transformed(
-      std::make_shared<td::TensorDataset>(td::arange(10), td::arange(10)),
-      [&](const td::Sample& sample, const td::Generator&) {
-        for (; is_held && same(sample.input, {2}); std::this_thread::yield()) is_loading = true;
-        return sample;
-      });
+  const td::DatasetPtr data =
+      td::transformed(std::make_shared<td::TensorDataset>(td::arange(10), td::arange(10)),
+                      [&](const td::Sample& sample, const td::Generator&) {
+                        for (; is_held && same(sample.input, {2}); std::this_thread::yield())
+                          is_loading = true;
+                        return sample;
+                      });
   auto loader =
       std::make_unique<td::Loader>(*data, td::LoaderOptions{.batch = 2, .shuffle = false});
   loader->next();
