@@ -2,6 +2,8 @@
 // with the filters mirrored and their channel axes swapped.
 #include "tandem/ops/cpu/winograd.h"
 
+#include <hwy/cache_control.h>
+
 #include <bit>
 #include <cmath>
 #include <mutex>
@@ -16,6 +18,13 @@ constexpr int64_t block_tiles = 10 * tile_rows;
 
 // The products of this many tiles times columns, for each point, stay in L2.
 constexpr int64_t chunk_products = 48 * int64_t{64};
+
+// Where the plain sum takes a tap of a channel, along its depth. The taps of a few channels lie
+// together, because nine far-apart streams would share their cache sets.
+int64_t plain_depth(int64_t tap, int64_t channel) {
+  const int64_t within = channel % channel_multiple;
+  return ((channel - within) * taps) + (tap * channel_multiple) + within;
+}
 
 // Writes the filters of `channel_multiple` columns, at one depth, as [tap][column].
 void gather_filters(const float* first, const Strides& strides, bool is_gradient, float* target) {
@@ -168,9 +177,11 @@ class Convolution final : public Kernel {
         if (offset < 0 || ((chosen >> pixel) & 1) == 0) return;
         const int64_t corner = ((pixel / side * method_.patch.side) + (pixel % side)) * stride();
         for (int64_t tap = 0; tap < taps && !of_empty; ++tap) {
-          std::copy_n(
-              patch[corner + (tap / filter_side * method_.patch.side) + (tap % filter_side)],
-              depth_, scratch + (rows * depth) + (tap * depth_));
+          const float* values =
+              patch[corner + (tap / filter_side * method_.patch.side) + (tap % filter_side)];
+          for (int64_t k = 0; k < depth_; k += channel_multiple)
+            std::copy_n(values + k, channel_multiple,
+                        scratch + (rows * depth) + plain_depth(tap, k));
         }
         offsets[rows++] = offset;
         if (rows == most_rows) write_rows();
@@ -221,13 +232,12 @@ class Convolution final : public Kernel {
       write_plain_sums(buffers, block, columns, doubts, of_empty, products);
   }
 
-  // For each point, the panels of a [depth,columns] matrix; then those of the [taps *
-  // depth,columns] one.
+  // For each point, the panels of a [depth,columns] matrix; then those of the plain sum's.
   Packing pack_filters(const Spec& weight, bool is_gradient, int threads) const {
     const int64_t groups = columns_ / channel_multiple;
     const auto body = [=, strides = weight.strides(), transform = method_.factor, depth = depth_,
-                       width = width_, stride = filter_stride_, copy = filter_copy(),
-                       taps_at = taps_offset(), unevenness_at = unevenness_offset(),
+                       width = width_, stride = filter_stride_, taps_at = taps_offset(),
+                       unevenness_at = unevenness_offset(),
                        parts = useful_parts(threads, 4 * weight.numel())](const Buffers& buffers) {
       std::mutex mutex;
       std::array<int32_t, taps> largest{};
@@ -236,22 +246,23 @@ class Convolution final : public Kernel {
         std::array<float, taps * channel_multiple> filters;
         std::array<const float*, taps> pixels;
         for (int64_t tap = 0; tap < taps; ++tap) pixels[tap] = &filters[tap * channel_multiple];
-        for (int64_t task = begin; task < end; ++task) {
-          const int64_t k = task % depth;
-          const int64_t column = task / depth * channel_multiple;
-          gather_filters(buffers.in<float>(0) + (k * strides[is_gradient ? 0 : 1]) +
-                             (column * strides[is_gradient ? 1 : 0]),
-                         strides, is_gradient, filters.data());
-          transform.run(
-              pixels.data(), channel_multiple,
-              buffers.out<float>() + (((column / width * depth) + k) * width) + (column % width),
-              {stride, width, depth * width});
-          copy.run(pixels.data(), channel_multiple,
-                   buffers.out<float>() + taps_at +
-                       (((column / width * taps * depth) + k) * width) + (column % width),
-                   {depth * width, width, taps * depth * width});
-          note_largest(filters.data(), std::ssize(filters), own_largest.data());
+        for (int64_t group = begin / depth; group * depth < end; ++group) {
+          const int64_t column = group * channel_multiple;
+          const int64_t panel = column / width * depth * width;
+          const float* source = buffers.in<float>(0) + (column * strides[is_gradient ? 1 : 0]);
+          float* target = buffers.out<float>() + (column % width);
+          for (int64_t k = std::max<int64_t>(begin - (group * depth), 0);
+               k < std::min(end - (group * depth), depth); ++k) {
+            gather_filters(source + (k * strides[is_gradient ? 0 : 1]), strides, is_gradient,
+                           filters.data());
+            transform.run(pixels.data(), channel_multiple, target + panel + (k * width),
+                          {stride, width, depth * width});
+            keep_taps(filters.data(),
+                      target + taps_at + (taps * panel) + (plain_depth(0, k) * width),
+                      {channel_multiple * width, width, taps * depth * width}, own_largest.data());
+          }
         }
+        hwy::FlushStream();
         const std::scoped_lock lock(mutex);
         for (int64_t i = 0; i < std::ssize(own_largest); ++i)
           largest[i / channel_multiple] = std::max(largest[i / channel_multiple], own_largest[i]);

@@ -72,11 +72,10 @@ enum class Form : uint8_t {
 };
 Method method_of(Form form);
 
-/// Writes a filter's taps as they are.
-ToPoints filter_copy();
-
-/// Raises each of `largest` to the bits of its value's magnitude, in which NaN is above all.
-void note_largest(const float* values, int64_t count, int32_t* largest);
+/// Copies `channel_multiple` filters, given as [tap][channel], with their taps for points. For each
+/// tap, it raises some of that row of `largest` to the bits of the largest magnitude, in which NaN
+/// is above all. Call `hwy::FlushStream` before another thread reads the copy.
+void keep_taps(const float* filters, float* target, PointLayout layout, int32_t* largest);
 
 /// How much more energy than a window its patch may have. The window's result is then within about
 /// 1e-4 of its size.
@@ -93,7 +92,7 @@ struct Doubts {
 /// For a finite patch, whose windows have this side and lie `stride` apart.
 Doubts doubts_of(const Square& patch, int side, int window, int stride, int64_t channels);
 
-/// Whether filters whose taps reach these magnitudes, as `note_largest` leaves them, spoil results.
+/// Whether filters whose taps reach these magnitudes, as `keep_taps` leaves them, spoil results.
 bool are_uneven(const std::array<int32_t, taps>& largest);
 
 /// The square tiles that cover a batch of channels-last images, numbered row by row.

@@ -155,8 +155,6 @@ HWY_INLINE Line<4> result(const Line<9>& m) {
 
 }  // namespace strided
 
-HWY_INLINE Line<3> unchanged(const Line<3>& g) { return g; }
-
 // The energy is summed in two halves, so that no addition waits for the one before.
 template <int Side, int Points, Line<Points> (*Transform)(const Line<Side>&)>
 HWY_INLINE void vectors_to_points(const float* const* pixels, int64_t channel, float* point,
@@ -222,11 +220,24 @@ bool is_even(const Square& patch, int64_t channels, float energy, const float* i
   return true;
 }
 
-void raise_largest(const float* values, int64_t count, int32_t* largest) {
+// Ordinary data never reads the copy, so it goes past the caches.
+void copy_taps(const float* filters, float* target, PointLayout layout, int32_t* largest) {
   const hn::RebindToSigned<Tag> bits;
-  for (int64_t i = 0; i < count; i += lanes) {
-    const auto magnitudes = hn::BitCast(bits, hn::Abs(hn::LoadU(Tag{}, values + i)));
-    hn::StoreU(hn::Max(magnitudes, hn::LoadU(bits, largest + i)), bits, largest + i);
+#pragma GCC unroll 9
+  for (int64_t tap = 0; tap < taps; ++tap, target += layout.point_stride) {
+    auto most = hn::LoadU(bits, largest + (tap * channel_multiple));
+    float* run = target;
+#pragma GCC unroll 4
+    for (int64_t c = 0, within = 0; c < channel_multiple; c += lanes, within += lanes) {
+      if (within == layout.run) {
+        run += layout.run_stride;
+        within = 0;
+      }
+      const Vector values = hn::LoadU(Tag{}, filters + (tap * channel_multiple) + c);
+      hn::Stream(values, Tag{}, run + within);
+      most = hn::Max(most, hn::BitCast(bits, hn::Abs(values)));
+    }
+    hn::StoreU(most, bits, largest + (tap * channel_multiple));
   }
 }
 
@@ -267,8 +278,6 @@ constexpr ToPoints to_points{Side, square_to_points<Side, Points, Transform>};
 template <int Points, auto Transform, int... Y>
 constexpr FromPoints from_points{sizeof...(Y), points_to_square<Points, Transform, Y...>};
 
-ToPoints find_filter_copy() { return to_points<3, 3, unchanged>; }
-
 Method find_method(Form form) {
   switch (form) {
     case Form::tiles_of_two:
@@ -294,13 +303,10 @@ HWY_AFTER_NAMESPACE();
 namespace tandem::cpu_backend::winograd {
 
 HWY_EXPORT(find_method);
-HWY_EXPORT(find_filter_copy);
-HWY_EXPORT(raise_largest);
+HWY_EXPORT(copy_taps);
 
-ToPoints filter_copy() { return HWY_DYNAMIC_DISPATCH(find_filter_copy)(); }
-
-void note_largest(const float* values, int64_t count, int32_t* largest) {
-  HWY_DYNAMIC_DISPATCH(raise_largest)(values, count, largest);
+void keep_taps(const float* filters, float* target, PointLayout layout, int32_t* largest) {
+  HWY_DYNAMIC_DISPATCH(copy_taps)(filters, target, layout, largest);
 }
 
 Method method_of(Form form) { return HWY_DYNAMIC_DISPATCH(find_method)(form); }
