@@ -20,6 +20,9 @@ std::vector<Spec> matmul_shape(const Signature& call) {
     fail("matmul: inner sizes differ: lhs {}, rhs {}; transpose one operand or fix the layer width",
          a, b);
   }
+  // Only a broadcast can be this long, and the sum would take days.
+  if (a.shape().back() > int64_t{1} << 40U)
+    fail("matmul: the inner size of {} is too large; it may be at most 2^40", a);
   std::optional<Shape> shape = broadcast_shapes(batch_shape(a), batch_shape(b));
   if (!shape) fail("matmul: batch sizes differ: lhs {}, rhs {}; each must match or be 1", a, b);
   shape->push_back(a.shape()[a.rank() - 2]);
