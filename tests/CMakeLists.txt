@@ -40,6 +40,7 @@ foreach(layer IN ITEMS runtime ops autodiff graph models)
 endforeach()
 target_link_libraries(models_tests PRIVATE tandem_data JPEG::JPEG PNG::PNG ZLIB::ZLIB)
 target_include_directories(runtime_tests SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
+target_link_libraries(runtime_tests PRIVATE OpenMP::OpenMP_CXX)
 target_link_libraries(ops_tests PRIVATE op_table)
 # Narrower vectors give every kernel other panels and remainders.
 foreach(width IN ITEMS avx2 baseline)
@@ -49,6 +50,10 @@ endforeach()
 
 tandem_test(project layers_test.cpp)
 target_link_libraries(project_tests PRIVATE pitfalls)
+add_test(NAME "cmake: a library that is too old is named"
+  COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/versions_test.cmake)
+set_tests_properties("cmake: a library that is too old is named" PROPERTIES
+  PASS_REGULAR_EXPRESSION "cuDNN 9.7 was found, but 9.8 [^\n]*\n9.7: OFF\n9.10: ON")
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   tandem_test(malloc no_malloc_test.cpp)
 endif()
@@ -76,6 +81,12 @@ if(TANDEM_MPI)
   set_tests_properties("mpi: a rank ends early" PROPERTIES TIMEOUT 60
     PASS_REGULAR_EXPRESSION "1 of 2 ranks have ended")
 endif()
+
+# It reads a clock, so it is no test.
+add_executable(stress stress/stress.cpp)
+target_link_libraries(stress PRIVATE tandem)
+target_compile_options(stress PRIVATE -O1)
+tandem_warnings(stress)
 
 # A program written against release 1.0, which is never edited.
 add_executable(release_1_0_program compatibility/1.0/program.cpp)
