@@ -240,8 +240,8 @@ void add_normalisers(std::vector<OpCase>& cases) {
            [](const Arrays& x) {
              const auto loss = [&](const Index& i) {
                const Index label{i[0], static_cast<int64_t>(x[1](i))};
-               if (sum_over({5}, [&](const Index& k) { return x[0]({i[0], k[0]}); }) == inf)
-                 return x[0](label) == inf ? 0 : HUGE_VAL;
+               if (sum_over({5}, [&](const Index& k) { return x[0]({i[0], k[0]}); }) == HUGE_VAL)
+                 return x[0](label) == HUGE_VAL ? 0 : HUGE_VAL;
                return -log_probability(x[0], label);
              };
              return Array{{}, {sum_over(x[1].shape, loss) / static_cast<double>(x[1].shape[0])}};

@@ -196,7 +196,7 @@ TEST_CASE("only the result of a statistic is rounded") {
 TEST_CASE("a reduction over an empty axis gives its identity") {
   for (const td::DType dtype : {td::f32, td::f16, td::i64, td::boolean}) {
     const Tensors empty{td::zeros({2, 0}, dtype)};
-    check_modes([](In x) { return td::logsumexp(x[0], 1); }, empty, {-inf, -inf});
+    check_modes([](In x) { return td::logsumexp(x[0], 1); }, empty, {-HUGE_VAL, -HUGE_VAL});
     check_modes([](In x) { return td::sum(x[0], 1); }, empty, {0, 0});
     check_modes([](In x) { return td::any(x[0], 1); }, empty, {0, 0});
     check_modes([](In x) { return td::all(x[0]); }, empty, {1});
@@ -224,9 +224,9 @@ TEST_CASE("a reduction reads a narrow input where it lies") {
 
 TEST_CASE("categorical refuses what is no distribution, and ignores a constant") {
   const Function draw = [](In x) { return td::categorical(x[0]); };
-  for (const Values& row : {Values{0, not_a_number, 5}, {0, inf}, {-inf, -inf}})
+  for (const Values& row : {Values{0, not_a_number, 5}, {0, HUGE_VAL}, {-HUGE_VAL, -HUGE_VAL}})
     check_refused(draw, {floats(row)}, {"categorical:", "row 0", "finite"});
-  check_modes(draw, {floats({-inf, 0})}, {1});
+  check_modes(draw, {floats({-HUGE_VAL, 0})}, {1});
   for (const double level : {-1e9, 1e30}) {
     const td::Generator generator(1);
     // Four standard errors.
@@ -236,23 +236,25 @@ TEST_CASE("categorical refuses what is no distribution, and ignores a constant")
 }
 
 TEST_CASE("losses are accurate at extreme logits") {
-  const Tensors infinite{floats({inf, -inf, inf, -inf}), floats({1, 0, 0, 1})};
-  check_modes(logistic_loss, infinite, {0, 0, inf, inf});
+  const Tensors infinite{floats({HUGE_VAL, -HUGE_VAL, HUGE_VAL, -HUGE_VAL}), floats({1, 0, 0, 1})};
+  check_modes(logistic_loss, infinite, {0, 0, HUGE_VAL, HUGE_VAL});
   check_modes(derivative(logistic_loss), infinite, {0, 0, 1, -1});
   const Tensors sure{floats({30, -30}), floats({1, 0})};
   check_modes(logistic_loss, sure, {std::exp(-30), std::exp(-30)}, 1e-6);
   check_modes(derivative(logistic_loss), sure, {-std::exp(-30), std::exp(-30)}, 1e-6);
   check_modes([](In x) { return td::soft_cross_entropy(x[0], x[1], td::Reduction::none); },
-              {floats({0, -inf, 0, -inf}, {2, 2}), floats({1, 0, 0.5, 0.5}, {2, 2})}, {0, inf});
+              {floats({0, -HUGE_VAL, 0, -HUGE_VAL}, {2, 2}), floats({1, 0, 0.5, 0.5}, {2, 2})},
+              {0, HUGE_VAL});
   const Function each_row = [](In x) { return td::cross_entropy(x[0], x[1], td::Reduction::none); };
-  const Tensors certain{floats({inf, 0, inf, 0}, {2, 2}), td::tensor({0, 1})};
-  check_modes(each_row, certain, {0, inf});
+  const Tensors certain{floats({HUGE_VAL, 0, HUGE_VAL, 0}, {2, 2}), td::tensor({0, 1})};
+  check_modes(each_row, certain, {0, HUGE_VAL});
   check_modes(derivative(each_row), certain, {0, 0, 1, -1});
   check_modes(each_row,
-              {floats({inf, inf, -inf, -inf, inf, not_a_number}, {3, 2}), td::tensor({0, 0, 0})},
+              {floats({HUGE_VAL, HUGE_VAL, -HUGE_VAL, -HUGE_VAL, HUGE_VAL, not_a_number}, {3, 2}),
+               td::tensor({0, 0, 0})},
               Values(3, not_a_number));
   check_modes([](In x) { return td::soft_cross_entropy(x[0], x[1]); },
-              {floats({inf, 0}), floats({1, 0})}, {0});
+              {floats({HUGE_VAL, 0}), floats({1, 0})}, {0});
 }
 
 TEST_CASE("losses and metrics leave padding out") {
@@ -292,7 +294,7 @@ TEST_CASE("a scale after a product overflows in a graph only where it does in ea
   };
   check(td::f16, 0x1p-12, 512, 512, {33, -31});
   check(td::f32, 0x1p-126, 0x1p70, 0x1p70, {8193, -8191});
-  check(td::f32, 1, 1, inf, {inf, -inf});
+  check(td::f32, 1, 1, HUGE_VAL, {HUGE_VAL, -HUGE_VAL});
 }
 
 TEST_CASE("a residual follows a batch norm in the epilogue of a long sum") {

@@ -203,7 +203,8 @@ TEST_CASE("every smooth op's first and second derivatives match finite differenc
 }
 
 TEST_CASE("every elementwise op gives its reference values at all pairs of extreme values") {
-  const Values extremes{0, 1, -1, 6, 90, -90, 1e30, -1e30, 1e-30, -1e-30, inf, -inf, not_a_number};
+  const Values extremes{0,     1,     -1,     6,        90,        -90,         1e30,
+                        -1e30, 1e-30, -1e-30, HUGE_VAL, -HUGE_VAL, not_a_number};
   for_each_case([&](const OpCase& entry) {
     if (!entry.is_elementwise) return;
     const auto count = std::ssize(extremes);
@@ -240,7 +241,7 @@ TEST_CASE("every elementwise op's f32 gradient is its f64 one at large and small
 TEST_CASE("one extreme value reaches only the results that depend on it") {
   for_each_case([](const OpCase& entry) {
     if (entry.is_elementwise || entry.inputs[0].is_index) return;
-    for (const double extreme : Values{1e30, -1e30, 1e-30, inf, -inf}) {
+    for (const double extreme : Values{1e30, -1e30, 1e-30, HUGE_VAL, -HUGE_VAL}) {
       INFO("with ", extreme);
       Tensors inputs = sample(entry, td::f32, 3);
       const Tensor places = td::reshape(td::arange(inputs[0].numel()), inputs[0].shape());

@@ -66,7 +66,7 @@ TEST_CASE("one large value in any operand spoils no other result of a 3x3 convol
   int trial = 0;
   for (const Problem& problem : problems()) {
     for (size_t operand = 0; operand < 3; ++operand) {
-      for (const double value : Values{1e2, 1e3, 1e4, 1e6, 1e9, 1e33, inf, not_a_number}) {
+      for (const double value : Values{1e2, 1e3, 1e4, 1e6, 1e9, 1e33, HUGE_VAL, not_a_number}) {
         td::set_num_threads(1 + (++trial % 3));
         Tensors in = operands_of(problem);
         // A corner is what some taps never meet.
