@@ -5,6 +5,7 @@
 #include <cstring>
 #include <set>
 
+#include "tandem/models/io/internal/migration.h"
 #include "tandem/models/io/internal/tensor_store.h"
 #include "tandem/models/io/internal/text.h"
 #include "tandem/ops/join.h"
@@ -199,10 +200,12 @@ void load_state(const std::vector<nn::NamedVariable>& state, const std::filesyst
                 const std::function<bool(const std::string&)>& is_ignored) {
   const TensorStore store(path);
   const CountsApart apart(state);
-  std::vector<std::pair<Variable, Tensor>> values;
-  for (const auto& [id, source] : match(apart.state, store, path, problem, is_ignored))
-    values.emplace_back(source.variable, read_value(source, store, path));
-  for (const auto& [variable, value] : values) variable.assign(value);
+  load_or_migrate(apart.state, store, is_ignored, [&](const auto& stored, const auto& passes_over) {
+    std::vector<std::pair<Variable, Tensor>> values;
+    for (const auto& [id, source] : match(stored, store, path, problem, passes_over))
+      values.emplace_back(source.variable, read_value(source, store, path));
+    for (const auto& [variable, value] : values) variable.assign(value);
+  });
   apart.write_back();
 }
 

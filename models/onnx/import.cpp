@@ -3,7 +3,9 @@
 
 #include <atomic>
 
+#include "tandem/models/io/internal/origin.h"
 #include "tandem/models/onnx/internal/plan.h"
+#include "tandem/ops/arithmetic.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/context.h"
 
@@ -71,6 +73,15 @@ bool states_training(const Plan& plan, const Step& step) {
   return !is_on.defined() ? step.inputs[2] != 0 : is_on.item<bool>();
 }
 
+// A copy that release 1.0 trained apart from its weight keeps what they came to differ by.
+Tensor with_offset(const Tensor& tied, const Variable& weight, int64_t index) {
+  const detail::Origin* origin = detail::origin_of(weight);
+  if (origin == nullptr) return tied;
+  const detail::TiedCopy& copy = origin->copies[index];
+  if (!copy.has_offset.get() || !copy.offset) return tied;
+  return cast(cast(tied, copy.offset->dtype()) + *copy.offset, tied.dtype());
+}
+
 class Program final : public detail::OnnxProgram {
  public:
   Program(std::string file, const Document& document) : file_(std::move(file)) {
@@ -78,7 +89,9 @@ class Program final : public detail::OnnxProgram {
     std::ranges::remove_copy_if(all_inputs, std::back_inserter(inputs), &OnnxValue::has_default);
     outputs = document.outputs;
     try {
-      plan_ = link(document);
+      Plan linked = plan_ = link(document);
+      mark_uses(linked);
+      linked_values_ = std::move(linked.values);
       separate_weights(plan_, document);
       mark_uses(plan_);
       for (const Step& step : plan_.steps) is_training_file_ |= states_training(plan_, step);
@@ -95,7 +108,7 @@ class Program final : public detail::OnnxProgram {
     std::vector<Variable> variables;
     std::map<std::string, int> uses_of_names;
     for (Value& value : plan_.values) {
-      if (!value.is_weight || value.is_read_on_host || value.last_step < 0) continue;
+      if (!value.is_variable()) continue;
       while (const int earlier = uses_of_names[value.name]++)
         value.name += fmt::format("_{}", earlier);
       value.variable = std::ssize(variables);
@@ -103,6 +116,7 @@ class Program final : public detail::OnnxProgram {
       variables.emplace_back(std::exchange(value.stored, {}).to(default_device()),
                              value.role != Role::statistic);
     }
+    note_origins(plan_, std::exchange(linked_values_, {}), variables);
     return variables;
   }
 
@@ -149,11 +163,15 @@ class Program final : public detail::OnnxProgram {
     std::vector<std::string> shared;
     std::vector<std::string> copies;
     std::vector<std::string> fixed;
+    std::vector<std::string> unsure;
+    std::vector<std::string> unsure_scalars;
     for (const Value& value : plan_.values) {
       const bool changes = value.variable >= 0 &&
                            (value.role == Role::statistic || variables[value.variable].trainable());
       if (changes && value.may_be_merged) shared.push_back(value.name);
       if (changes && value.may_be_copy) copies.push_back(value.name);
+      if (changes && value.may_be_either) unsure.push_back(value.name);
+      if (!value.is_weight && value.may_be_either) unsure_scalars.push_back(value.name);
       if (value.is_weight && value.role != Role::statistic && value.is_read_on_host &&
           value.reaches_result)
         fixed.push_back(value.name);
@@ -168,6 +186,11 @@ class Program final : public detail::OnnxProgram {
     report(copies,
            "are copies, which train apart. If they come from a layer that is called twice, export "
            "with do_constant_folding=False");
+    report(unsure,
+           "train, but may be buffers, which the file does not mark; freeze any that are, or "
+           "export with dynamo=True");
+    report(unsure_scalars,
+           "are 0-d and do not train; if they are parameters, export with dynamo=True");
     report(fixed, "decide a shape or a branch, so they do not train");
     report(plan_.dropped_weights,
            "were folded away or left out by the exporter, so they do not train; export with "
@@ -235,6 +258,10 @@ class Program final : public detail::OnnxProgram {
     if (detail::wants_names()) scope.emplace(step.node.name);
     Outputs made = step.op->run(
         {step.node, plan_.opset, operands, sources, frame.is_training, is_training_file_});
+    if (step.tied_copy >= 0) {
+      const Variable& weight = frame.variables[plan_.values[step.inputs[0]].variable];
+      made[0] = with_offset(made[0], weight, step.tied_copy);
+    }
     if (step.opens != 0) frame.is_taken[step.opens + (made[0].item<bool>() ? 0 : 1)] = 1;
     for (size_t i = 0; i < step.outputs.size(); ++i) {
       if (step.outputs[i] == 0 || plan_.values[step.outputs[i]].last_step < 0) continue;
@@ -245,6 +272,7 @@ class Program final : public detail::OnnxProgram {
 
   std::string file_;
   Plan plan_;
+  std::vector<Value> linked_values_;  // Until the Variables are taken.
   std::vector<size_t> given_values_;  // Those that an input gives, or may.
   bool is_training_file_ = false;
   mutable std::atomic<bool> has_trained_ = false;

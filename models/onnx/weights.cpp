@@ -216,8 +216,12 @@ class Separator {
     std::set<std::string> unsupported;
     const Operator* op = find_operator(node, plan_.opset, unsupported);
     if (op == nullptr) return;
-    plan_.values[id] = {node.name};
-    first_steps_.push_back({std::move(node), op, std::move(inputs), {id}});
+    plan_.values[id] = {.name = node.name, .linked_id = plan_.values[id].linked_id};
+    first_steps_.push_back({.node = std::move(node),
+                            .op = op,
+                            .inputs = std::move(inputs),
+                            .outputs = {id},
+                            .restores_tie = true});
   }
 
   // A weight that is tied to its own transpose, as an embedding to its decoder, is stored twice.
@@ -280,7 +284,10 @@ class Separator {
 
 void separate_weights(Plan& plan, const Document& document) {
   const DeviceScope on_host(cpu());
+  for (size_t id = 0; id < plan.values.size(); ++id) plan.values[id].linked_id = id;
   Separator(plan, document).run();
+  if (document.producer == "pytorch" && document.torch_signature.empty())
+    find_plain_buffers(plan, document);
 }
 
 }  // namespace tandem::onnx_format

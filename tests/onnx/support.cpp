@@ -1,11 +1,87 @@
 #include "tandem/tests/onnx/support.h"
 
+#include <onnx/onnx_pb.h>
+
 #include <cmath>
+
+namespace {
+
+// Field numbers of metadata_props, which the library may be too old to know.
+constexpr int graph_metadata = 16, node_metadata = 9, value_metadata = 4;
+
+void add_metadata(google::protobuf::MessageLite& message, int field, const std::string& key,
+                  const std::string& value) {
+  onnx::StringStringEntryProto entry;
+  entry.set_key(key);
+  entry.set_value(value);
+  google::protobuf::UnknownFieldSet fields;
+  fields.AddLengthDelimited(field, entry.SerializeAsString());
+  std::string bytes;
+  REQUIRE(fields.SerializeToString(&bytes));
+  REQUIRE(message.MergeFromString(bytes));
+}
+
+}  // namespace
 
 td::OnnxModel load(const Document& document) {
   const ScratchFolder folder;
   write_document(folder / "model.onnx", document);
   return td::load_onnx(folder / "model.onnx");
+}
+
+td::OnnxModel load_noted(const Document& document) {
+  const ScratchFolder folder;
+  write_document(folder / "model.onnx", document);
+  onnx::ModelProto model;
+  REQUIRE(model.ParseFromString(read_file(folder / "model.onnx")));
+  onnx::GraphProto& graph = *model.mutable_graph();
+  add_metadata(graph, graph_metadata, "pkg.torch.export.ExportedProgram.graph_signature",
+               document.torch_signature);
+  for (int i = 0; i < graph.node_size(); ++i) {
+    add_metadata(*graph.mutable_node(i), node_metadata, "pkg.torch.onnx.fx_node",
+                 document.nodes[i].torch_call);
+  }
+  for (const auto& [name, sources] : document.folded_from) {
+    onnx::ValueInfoProto& info = *graph.add_value_info();
+    info.set_name(name);
+    add_metadata(info, value_metadata, "pkg.onnxscript.optimizer.folded_from", sources);
+  }
+  return td::load_onnx(folder.write("noted.onnx", model.SerializeAsString()));
+}
+
+Document two_norms(const std::string& second) {
+  const auto norm = [](const std::string& x, const std::string& y, const std::string& layer) {
+    return Node{
+        "LayerNormalization",
+        y,
+        {x, "a.weight", "a.bias"},
+        {y},
+        {},
+        "%" + y +
+            " : [num_users=1] = call_function[target=torch.ops.aten.layer_norm.default](args = (%" +
+            x + ", [3], %p_" + layer + "_weight, %p_" + layer + "_bias), kwargs = {})"};
+  };
+  Document document{.opset = 20,
+                    .inputs = {open_value("x")},
+                    .outputs = {open_value("y")},
+                    .initializers = {{"a.weight", td::ones({3})}, {"a.bias", td::zeros({3})}},
+                    .nodes = {norm("x", "h", "a"), norm("h", "y", second)}};
+  for (const std::string& layer : std::set<std::string>{"a", second}) {
+    for (const char* part : {"weight", "bias"}) {
+      document.torch_signature += "p_" + layer + "_" + part;
+      document.torch_signature += ": PARAMETER target='" + layer + "." + part + "'\n";
+    }
+  }
+  return document;
+}
+
+std::string names_in(const td::OnnxModel& model) {
+  std::set<std::string> sorted;
+  for (const auto& [name, variable] : model.state())
+    sorted.insert(name + (variable.trainable() ? " " : "! "));
+  std::string names;
+  for (const std::string& name : sorted) names += name;
+  return names;
 }
 
 void check_close(const Tensor& actual, const Tensor& expected, double margin) {

@@ -14,6 +14,14 @@ inline td::OnnxValue open_value(const std::string& name, td::DType dtype = td::f
 }
 
 td::OnnxModel load(const Document& document);
+/// With the notes that PyTorch's exporter makes.
+td::OnnxModel load_noted(const Document& document);
+
+/// The layers `a` and `second` are fresh layer norms, so the file has only the weights of `a`.
+Document two_norms(const std::string& second);
+
+/// Sorted, each with a space after it, and a ! if it does not train.
+std::string names_in(const td::OnnxModel& model);
 
 /// The shape and the dtype must be the same, and so must integers, infinities and NaN. Each other
 /// float may be off by a few roundings, and by `margin`.

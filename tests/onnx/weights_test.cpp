@@ -1,81 +1,7 @@
 // Which initializers train, and which train together.
-#include <onnx/onnx_pb.h>
-
 #include "tandem/tests/onnx/support.h"
 
 namespace {
-
-// Field numbers of metadata_props, which the library may be too old to know.
-constexpr int graph_metadata = 16, node_metadata = 9, value_metadata = 4;
-
-void add_metadata(google::protobuf::MessageLite& message, int field, const std::string& key,
-                  const std::string& value) {
-  onnx::StringStringEntryProto entry;
-  entry.set_key(key);
-  entry.set_value(value);
-  google::protobuf::UnknownFieldSet fields;
-  fields.AddLengthDelimited(field, entry.SerializeAsString());
-  std::string bytes;
-  REQUIRE(fields.SerializeToString(&bytes));
-  REQUIRE(message.MergeFromString(bytes));
-}
-
-// With the notes that PyTorch's exporter makes.
-td::OnnxModel load_noted(const Document& document) {
-  const ScratchFolder folder;
-  write_document(folder / "model.onnx", document);
-  onnx::ModelProto model;
-  REQUIRE(model.ParseFromString(read_file(folder / "model.onnx")));
-  onnx::GraphProto& graph = *model.mutable_graph();
-  add_metadata(graph, graph_metadata, "pkg.torch.export.ExportedProgram.graph_signature",
-               document.torch_signature);
-  for (int i = 0; i < graph.node_size(); ++i) {
-    add_metadata(*graph.mutable_node(i), node_metadata, "pkg.torch.onnx.fx_node",
-                 document.nodes[i].torch_call);
-  }
-  for (const auto& [name, sources] : document.folded_from) {
-    onnx::ValueInfoProto& info = *graph.add_value_info();
-    info.set_name(name);
-    add_metadata(info, value_metadata, "pkg.onnxscript.optimizer.folded_from", sources);
-  }
-  return td::load_onnx(folder.write("noted.onnx", model.SerializeAsString()));
-}
-
-// `a` and `b` are fresh layer norms, so the file has only the weights of `a`.
-Document two_norms(const std::string& second) {
-  const auto norm = [](const std::string& x, const std::string& y, const std::string& layer) {
-    return Node{
-        "LayerNormalization",
-        y,
-        {x, "a.weight", "a.bias"},
-        {y},
-        {},
-        "%" + y +
-            " : [num_users=1] = call_function[target=torch.ops.aten.layer_norm.default](args = (%" +
-            x + ", [3], %p_" + layer + "_weight, %p_" + layer + "_bias), kwargs = {})"};
-  };
-  Document document{.opset = 20,
-                    .inputs = {open_value("x")},
-                    .outputs = {open_value("y")},
-                    .initializers = {{"a.weight", td::ones({3})}, {"a.bias", td::zeros({3})}},
-                    .nodes = {norm("x", "h", "a"), norm("h", "y", second)}};
-  for (const std::string& layer : std::set<std::string>{"a", second}) {
-    for (const char* part : {"weight", "bias"}) {
-      document.torch_signature += "p_" + layer + "_" + part;
-      document.torch_signature += ": PARAMETER target='" + layer + "." + part + "'\n";
-    }
-  }
-  return document;
-}
-
-std::string names_in(const td::OnnxModel& model) {
-  std::set<std::string> sorted;
-  for (const auto& [name, variable] : model.state())
-    sorted.insert(name + (variable.trainable() ? " " : "! "));
-  std::string names;
-  for (const std::string& name : sorted) names += name;
-  return names;
-}
 
 void train(const td::nn::AnyModule& model, td::Mode mode = td::Mode::eager) {
   const Tensor x = td::tensor({1.F, 2.F, 4.F, 0.F, -3.F, 1.F}, {2, 3});
@@ -199,4 +125,37 @@ TEST_CASE("an export keeps a tie, and its constants do not become weights") {
   CHECK(relative_error(model(x), tied(x)) < 1e-6);
   train(model);
   CHECK(warnings.text.empty());
+}
+
+TEST_CASE("the older exporter's buffers are told by use, value or name, or named in training") {
+  const Warnings warnings;
+  Document document{.opset = 17,
+                    .inputs = {open_value("x")},
+                    .outputs = {open_value("y")},
+                    .initializers = {{"attn.bias", td::tensor({1.F, 0.F, 1.F})},
+                                     {"causal", td::tensor({0.F, 0.F, -inf})},
+                                     {"norm.running_mean", td::randn({3})},
+                                     {"mask_token", td::randn({3})},
+                                     {"logit_scale", td::tensor(0.5F)},
+                                     {"fc.bias", td::zeros({3})}},
+                    .nodes = {{"Cast", "", {"attn.bias"}, {"keep"}, {{"to", int64_t{9}}}},
+                              {"Where", "", {"keep", "x", "mask_token"}, {"a"}, {}},
+                              {"Sub", "", {"a", "norm.running_mean"}, {"b"}, {}},
+                              {"Mul", "", {"b", "logit_scale"}, {"c"}, {}},
+                              {"Add", "", {"c", "causal"}, {"d"}, {}},
+                              {"Softmax", "", {"d"}, {"e"}, {}},
+                              {"Add", "", {"fc.bias", "e"}, {"y"}, {}}},
+                    .producer = "pytorch"};
+  const td::OnnxModel model = load(document);
+  CHECK(names_in(model) == "attn.bias! causal! fc.bias logit_scale mask_token norm.running_mean! ");
+  train(model);
+  CHECK(warnings.text.empty());
+
+  document.initializers.emplace_back("shift", td::randn({3}));
+  document.initializers.emplace_back("factor", td::tensor(2.F));
+  document.nodes.push_back({"Sum", "", {"y", "shift", "factor"}, {"z"}, {}});
+  document.outputs = {open_value("z")};
+  train(load(document));
+  CHECK(warnings.text.find("'shift' train, but may be buffers") != std::string::npos);
+  CHECK(warnings.text.find("'factor' are 0-d") != std::string::npos);
 }

@@ -15,10 +15,14 @@ struct Value {
   Role role = Role::parameter;
   bool may_be_merged = false;  ///< Whether it might stand for several weights that were equal.
   bool may_be_copy = false;    ///< Whether it and an equal one might be a single weight.
+  bool may_be_either = false;  ///< Whether nothing tells if it is a parameter or a buffer.
   bool is_read_on_host = false;
   bool reaches_result = false;  ///< By more than deciding a shape or a branch.
   int64_t variable = -1;
   int64_t last_step = -1;
+  size_t linked_id = 0;  ///< The value that it comes from, in the plan as it was linked.
+
+  bool is_variable() const { return is_weight && !is_read_on_host && last_step >= 0; }
 };
 
 struct Step {
@@ -27,6 +31,8 @@ struct Step {
   std::vector<size_t> inputs = {}, outputs = {};
   size_t branch = 0;  ///< It runs only if this one is taken, as 0 always is.
   size_t opens = 0;   ///< An If takes this branch when its condition holds, or else the next.
+  bool restores_tie = false;  ///< It computes an initializer from the weight that it is a copy of.
+  int64_t tied_copy = -1;     ///< That one's place in the weight's Origin.
 
   /// False if only the input's shape or dtype matters.
   bool reads_values_of(size_t input) const {
@@ -49,5 +55,14 @@ Plan link(const Document& document);
 /// Undoes what PyTorch's exporters do to weights: those merged for being equal get a value each,
 /// and those stored twice or repeated get one.
 void separate_weights(Plan& plan, const Document& document);
+
+/// For a file of PyTorch's older exporter: marks the initializers that are buffers, the 0-d ones
+/// that are parameters, and those that may be either.
+void find_plain_buffers(Plan& plan, const Document& document);
+
+/// Lets `variables` load the files of release 1.0. `linked` has the values before they were
+/// separated.
+void note_origins(Plan& plan, const std::vector<Value>& linked,
+                  std::span<const Variable> variables);
 
 }  // namespace tandem::onnx_format
