@@ -6,8 +6,8 @@
 #include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/data/image.h"
 #include "tandem/models/io/checkpoint.h"
-#include "tandem/models/io/internal/text.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/text.h"
 #include "tandem/tandem.h"
 
 namespace tandem::bench {

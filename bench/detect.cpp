@@ -7,8 +7,8 @@
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/voc.h"
 #include "tandem/models/io/internal/state.h"
-#include "tandem/models/io/internal/text.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/text.h"
 #include "tandem/tandem.h"
 
 namespace tandem::bench {

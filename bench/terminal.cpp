@@ -5,7 +5,7 @@
 
 #include <cstdio>
 
-#include "tandem/models/io/internal/text.h"
+#include "tandem/runtime/internal/text.h"
 
 namespace tandem::bench {
 

@@ -96,6 +96,7 @@ Prelude::Prelude(const Schedule& schedule) : schedule_(&schedule) {
     }
     for (size_t i = 0; i < step.outputs.size(); ++i) {
       const BufferId id = step.outputs[i];
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a prelude's steps have one
       derivations_[id] = Derivation::of(Key(*step.recipe, inputs, i));
       if (read_by_calls[id] < 0) continue;
       const std::scoped_lock lock(Derivation::mutex());

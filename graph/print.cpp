@@ -9,6 +9,7 @@
 #include "tandem/ops/internal/epilogue.h"
 #include "tandem/ops/internal/fused.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/text.h"
 
 namespace tandem {
 namespace {
@@ -94,7 +95,7 @@ std::vector<Line> lines_of(const Graph& graph) {
     lines.push_back(
         {node.op->name, node.inputs, node.outputs,
          node.program ? program_text(*node.program) : attrs_text(*node.op, node.attrs.words()),
-         node.scope, node.in_prelude});
+         detail::printable(node.scope), node.in_prelude});
   }
   for (size_t i = 0; i < graph.variables.size(); ++i) {
     if (graph.variables[i].is_written())

@@ -71,7 +71,9 @@ Tensor gelu_tanh(const Tensor& x) {
   constexpr double slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   const DType dtype = detail::at_least(detail::Needs::floats, x.dtype());
   const Tensor wide = cast(x, compute_dtype(dtype));
-  return cast(wide * sigmoid(wide * multiply_add(square(wide), 0.044715 * slope, slope)), dtype);
+  // The sigmoid is flat long before the cap. A square that overflowed would make the gradient NaN.
+  const Tensor squared = minimum(square(wide), 1e4);
+  return cast(wide * sigmoid(wide * multiply_add(squared, 0.044715 * slope, slope)), dtype);
 }
 
 // This form cannot overflow. `leaky_relu` gives |x|, and at 0 takes the same side as `relu`. The

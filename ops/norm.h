@@ -29,7 +29,8 @@ extern const Op batch_norm_training;
 /// (x, centre, scale, shift) -> `(x - centre) * scale + shift`, elementwise, in the dtype of x. The
 /// other three have its compute dtype.
 extern const Op normalise;
-/// x -> each channel's mean, its biased variance, and what rounding added to that mean.
+/// x -> each channel's mean, its biased variance, what rounding added to that mean, and
+/// `1 / sqrt(variance + eps)`, which is right even where the variance overflows.
 extern const Op channel_moments;
 /// (g, x, centre) -> the sums of g and of g * (x - centre) in each channel.
 extern const Op channel_sums;

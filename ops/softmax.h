@@ -14,7 +14,8 @@ inline constexpr int64_t ignored_label = -100;
 
 /// The negative log-likelihood of integer `labels` [...] under `logits` [...,classes]. The loss of
 /// `ignored_label` is 0, and a mean is over the other rows: with none, it is NaN and its gradient
-/// 0. Any other label outside 0 to classes - 1 throws. For 16-bit logits the loss is f32.
+/// 0. Any other label outside 0 to classes - 1 throws. One logit of inf makes its class certain.
+/// For 16-bit logits the loss is f32.
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels,
                      Reduction reduction = Reduction::mean);
 

@@ -12,7 +12,8 @@ struct SuppressionOptions {
 
 /// Greedy non-maximum suppression within each class, for `boxes` [N,B,4] as (x1, y1, x2, y2) and
 /// `scores` [N,B,C]. Gives i64 [N,max_detections]: `box * C + class` for each survivor, the best
-/// first, and then -1. A tie goes to the lower number. It computes in f32.
+/// first, and then -1. A tie goes to the lower number. A box whose corners are the wrong way round
+/// is empty. It computes in f32.
 Tensor non_max_suppression(const Tensor& boxes, const Tensor& scores,
                            const SuppressionOptions& options = {});
 

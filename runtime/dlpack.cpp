@@ -56,7 +56,10 @@ Managed* exported(const Tensor& tensor) {
     Strides strides;
     Managed managed;
   };
-  auto owner = std::make_unique<Owner>(Owner{tensor, tensor.shape(), tensor.strides(), {}});
+  auto owner = std::make_unique<Owner>();
+  owner->tensor = tensor;
+  owner->shape = tensor.shape();
+  owner->strides = tensor.strides();
   owner->managed.dl_tensor = {const_cast<void*>(tensor.data()),
                               {tensor.device().is_cpu() ? kDLCPU : kDLCUDA, tensor.device().index},
                               tensor.rank(),

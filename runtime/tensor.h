@@ -39,9 +39,8 @@ struct TensorImpl {
   std::atomic<uint32_t> references = 1;
   std::atomic<Status> status = Status::ready;
   Storage storage;
-  std::atomic_flag packed_lock;
-  /// What tapes know the tensor by. Copies of a handle share it, and nothing else does: each result
-  /// of an op or of a traced call, and each read of a Variable, has a new one.
+  /// What tapes know the tensor by: docs/architecture.md, "Identity". Each result of an op, and
+  /// each read of a Variable, has a new one.
   uint64_t id;
   std::byte* data;
   TensorImpl* owner = nullptr;          ///< Set on views; never itself a view.

@@ -76,8 +76,8 @@ class Variable {
   Variable(const Variable&) = default;
   Variable& operator=(const Variable&) = default;
 
-  /// A snapshot, which later writes never change. To a tape each is a new tensor: no gradient
-  /// reaches the one that was assigned.
+  /// A snapshot, which later writes never change. No gradient reaches the tensor that was
+  /// assigned. To a tape, every read of a trainable Variable is that Variable.
   Tensor value() const;
   operator Tensor() const { return value(); }
 

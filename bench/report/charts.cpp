@@ -6,7 +6,7 @@
 #include <array>
 #include <cmath>
 
-#include "tandem/models/io/internal/text.h"
+#include "tandem/runtime/internal/text.h"
 
 namespace tandem::bench {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "tandem/models/io/internal/text.h"
+#include "tandem/runtime/internal/text.h"
 
 namespace tandem::bench {
 namespace {

@@ -3,12 +3,12 @@
 #include "tandem/bench/workloads/detectors.h"
 #include "tandem/models/io/darknet.h"
 #include "tandem/models/io/internal/file.h"
-#include "tandem/models/io/internal/text.h"
 #include "tandem/models/io/weights.h"
 #include "tandem/models/nn/init.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/generator.h"
+#include "tandem/runtime/internal/text.h"
 
 namespace tandem::bench {
 

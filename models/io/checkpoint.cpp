@@ -1,5 +1,7 @@
 #include "tandem/models/io/checkpoint.h"
 
+#include <cmath>
+
 #include "tandem/models/io/internal/json.h"
 #include "tandem/models/io/internal/state.h"
 #include "tandem/models/io/internal/tensor_store.h"
@@ -28,7 +30,10 @@ void save_checkpoint(const std::vector<nn::NamedVariable>& weights,
                      const std::filesystem::path& path, const ModelDescription& description) {
   const NoGrad no_grad;
   for (const auto& [name, variable] : weights) {
-    if (!all(isfinite(variable)).item<bool>()) {
+    Tensor is_sound = isfinite(variable);
+    if (!variable.trainable() && is_float(variable.dtype()))
+      is_sound = logical_or(is_sound, variable == -HUGE_VAL);  // As in a mask.
+    if (!all(is_sound).item<bool>()) {
       fail("{}: not written, because {} has NaN or infinity; lower the learning rate",
            path.string(), name);
     }

@@ -5,13 +5,13 @@
 
 #include "tandem/models/io/internal/origin.h"
 #include "tandem/models/io/internal/state.h"
-#include "tandem/models/io/internal/text.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/text.h"
 
 namespace tandem::detail {
 namespace {

@@ -7,10 +7,10 @@
 
 #include "tandem/models/io/internal/migration.h"
 #include "tandem/models/io/internal/tensor_store.h"
-#include "tandem/models/io/internal/text.h"
 #include "tandem/ops/join.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/text.h"
 
 namespace tandem::detail {
 namespace {

@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "tandem/models/io/internal/origin.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 
@@ -29,7 +30,7 @@ std::vector<NamedVariable> Members::state() const {
   std::vector<NamedVariable> state;
   state.reserve(fields_.size());
   for (const Field& field : fields_) state.push_back({field.name, *field.variable});
-  return state;
+  return detail::with_offsets(std::move(state));
 }
 
 std::vector<Variable> Members::parameters(bool only_trainable) const {
@@ -59,7 +60,9 @@ void Members::set_training(bool training) const {
 void Members::set_frozen(std::string_view part, bool frozen) const {
   bool is_found = false;
   for (const Field& field : fields_) {
-    if (!is_within(field.name, part)) continue;
+    if (!is_within(field.name, part) &&
+        !detail::has_copy_within({field.name, *field.variable}, part))
+      continue;
     is_found = true;
     if (field.role != Role::buffer && is_float(field.variable->dtype()))
       field.variable->set_trainable(!frozen);
@@ -90,7 +93,9 @@ void Members::replace_variables(const std::function<Tensor(const Field&)>& value
   std::map<uint64_t, Variable> made;
   for (const Field& field : fields_) {
     Variable& variable = *field.variable;
-    variable = made.try_emplace(variable.id(), value(field), variable.trainable()).first->second;
+    const auto [heir, is_new] = made.try_emplace(variable.id(), value(field), variable.trainable());
+    if (is_new) detail::inherit_origin(variable, heir->second);
+    variable = heir->second;
   }
 }
 

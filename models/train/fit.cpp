@@ -21,7 +21,7 @@ namespace {
 
 using detail::ranks_of;
 using detail::steady_seconds;
-using Step = std::function<TensorList(const Sample& batch, double share)>;
+using Step = std::function<TensorList(const Sample& batch, double share, const Tensor& labels)>;
 
 bool is_interrupted(const FitOptions& options) {
   return options.interrupt != nullptr && options.interrupt->load();
@@ -50,7 +50,23 @@ std::vector<double> summed_over_ranks(const std::vector<double>& own, const FitO
   return ranks->all_reduce({tensor(own)})[0].to_vector<double>();
 }
 
-// Means of a step's results, weighted by examples.
+// A batch's targets, and those among them that are not padding.
+struct LabelCounts {
+  double all = 1, counted = 1;
+
+  double examples_counted(double examples) const {
+    return all == 0 ? examples : examples * counted / all;
+  }
+};
+
+bool may_be_padded(const Tensor& target) { return target.dtype() == i64 || target.dtype() == i32; }
+
+LabelCounts label_counts(const Tensor& target) {
+  if (!may_be_padded(target)) return {};
+  return {static_cast<double>(target.numel()), detail::counted_labels(target).item<double>()};
+}
+
+// Means of a step's results, weighted by examples. Padding is no part of one.
 class Means {
  public:
   explicit Means(const FitOptions& options) : names_{"loss"} {
@@ -60,11 +76,14 @@ class Means {
   }
 
   /// Returns the step's own scores.
-  Scores add(const TensorList& values, int64_t examples) {
+  Scores add(const TensorList& values, int64_t examples, const LabelCounts& labels) {
+    const double weight = labels.examples_counted(static_cast<double>(examples));
     Scores own;
-    for (size_t i = 0; i < names_.size(); ++i)
-      sums[i] += (own[names_[i]] = values[i].item<double>()) * static_cast<double>(examples);
-    sums.back() += static_cast<double>(examples);
+    for (size_t i = 0; i < names_.size(); ++i) {
+      own[names_[i]] = values[i].item<double>();
+      if (weight != 0) sums[i] += own[names_[i]] * weight;
+    }
+    sums.back() += weight;
     return own;
   }
 
@@ -73,6 +92,15 @@ class Means {
     for (size_t i = 0; i < names_.size() && sums.back() != 0; ++i)
       means[names_[i]] = sums[i] / sums.back();
     return means;
+  }
+
+  /// The same means, with the count rounded up, as a checkpoint holds it.
+  std::vector<double> sums_over_whole_examples() const {
+    std::vector<double> whole = sums;
+    whole.back() = std::ceil(sums.back());
+    for (size_t i = 0; i < names_.size() && sums.back() != 0; ++i)
+      whole[i] *= whole.back() / sums.back();
+    return whole;
   }
 
   const std::vector<std::string>& names() const { return names_; }
@@ -89,14 +117,16 @@ Step fed(const detail::Steps& steps, const auto& function) {
   const std::vector<nn::NamedVariable> state = steps.model.state();
   return [traced = trace(function, steps.options.mode),
           device = state.empty() ? default_device() : state[0].variable.spec().device()](
-             const Sample& batch, double share) {
-    return traced(batch.input.to(device), batch.target.to(device), share);
+             const Sample& batch, double share, const Tensor& labels) {
+    return traced(batch.input.to(device), batch.target.to(device), share,
+                  labels.defined() ? labels.to(device) : labels);
   };
 }
 
 Step evaluation_step(const detail::Steps& steps) {
-  return fed(steps,
-             [steps](const Tensor& x, const Tensor& y, double) { return steps.evaluate({x, y}); });
+  return fed(steps, [steps](const Tensor& x, const Tensor& y, double, const Tensor&) {
+    return steps.evaluate({x, y});
+  });
 }
 
 // Nothing if it is interrupted.
@@ -110,7 +140,8 @@ std::optional<Scores> scores_over(const Dataset& data, const Step& step, const n
   while (const std::optional<Sample> batch = loader.next()) {
     is_cut_short = is_interrupted(options);
     if (is_cut_short) break;
-    if (loader.share().own > 0) means.add(step(*batch, 1), loader.share().own);
+    if (loader.share().own > 0)
+      means.add(step(*batch, 1, {}), loader.share().own, label_counts(batch->target));
   }
   if (summed_over_ranks({is_cut_short ? 1. : 0.}, options)[0] != 0) return std::nullopt;
   means.sums = summed_over_ranks(means.sums, options);
@@ -125,8 +156,9 @@ class Run {
         data_(&data),
         ranks_(ranks_of(*options_)),
         train_(fed(steps,
-                   [steps, &optimizer](const Tensor& x, const Tensor& y, double share) {
-                     return steps.train(optimizer, {x, y}, share);
+                   [steps, &optimizer](const Tensor& x, const Tensor& y, double share,
+                                       const Tensor& labels) {
+                     return steps.train(optimizer, {x, y}, share, labels);
                    })),
         evaluate_(evaluation_step(steps)),
         means_(*options_),
@@ -203,6 +235,13 @@ class Run {
     }
   }
 
+  LabelCounts labels_of_all_ranks(const Tensor& target, bool is_own) const {
+    if (!may_be_padded(target)) return {};
+    const auto [all, counted] = is_own ? label_counts(target) : LabelCounts{0, 0};
+    const std::vector<double> sums = summed_over_ranks({all, counted}, *options_);
+    return {sums[0], sums[1]};
+  }
+
   void take_step(Loader& loader) {
     const double start = steady_seconds();
     if (result_.epoch_s.empty() || progress_.step % progress_.steps_per_epoch == 0)
@@ -212,11 +251,14 @@ class Run {
     tell(&Callback::on_step_begin);
     const auto [own, all] = loader.share();
     progress_.examples = all;
+    const LabelCounts labels = labels_of_all_ranks(batch.target, own != 0);
     const int64_t sent_before = bytes_sent();
     try {
-      const TensorList scores = train_(batch, static_cast<double>(own) / static_cast<double>(all));
+      const TensorList scores =
+          train_(batch, static_cast<double>(own) / static_cast<double>(all),
+                 labels.counted == labels.all ? Tensor() : tensor(labels.counted));
       sync();
-      progress_.step_scores = means_.add(scores, progress_.examples);
+      progress_.step_scores = means_.add(scores, progress_.examples, labels);
     } catch (const OutOfMemory&) {
       throw;
     } catch (const Error& error) {
@@ -282,15 +324,16 @@ class Run {
   // The loop's own numbers come first, as Variables that hold their present values.
   std::vector<nn::NamedVariable> state() const {
     const auto number = [](auto value) { return Variable(tensor(static_cast<int64_t>(value))); };
+    const std::vector<double> sums = means_.sums_over_whole_examples();
     std::vector<nn::NamedVariable> state{{"step", number(progress_.step)},
                                          {"epoch", number(progress_.epoch)},
                                          {"loader/seed", number(seed_)},
                                          {"loader/batch", number(step_batch(*options_))},
                                          {"loader/samples", number(data_->size())},
-                                         {"epoch_samples", number(means_.sums.back())},
+                                         {"epoch_samples", number(sums.back())},
                                          {"random", default_generator().state()}};
     for (size_t i = 0; i < means_.names().size(); ++i)
-      state.push_back({"epoch_sums/" + means_.names()[i], Variable(tensor(means_.sums[i]), false)});
+      state.push_back({"epoch_sums/" + means_.names()[i], Variable(tensor(sums[i]), false)});
     const auto add = [&](const std::string& prefix, const std::vector<nn::NamedVariable>& part) {
       for (const auto& [name, variable] : part) state.push_back({prefix + name, variable});
     };

@@ -7,6 +7,8 @@
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/reduce.h"
+#include "tandem/ops/softmax.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/internal/rounding.h"
 
@@ -31,6 +33,11 @@ PoolVector<Sample> parts_of(const Sample& whole, int64_t batch) {
     parts.push_back({slice(whole.input, 0, begin, end), slice(whole.target, 0, begin, end)});
   }
   return parts;
+}
+
+// A mean over no labels is NaN.
+Tensor weighted_by_labels(const Tensor& score, const Tensor& own, const Tensor& all) {
+  return where(own > 0, score, 0) * cast(own / maximum(all, 1), score.dtype());
 }
 
 // Gives zeros to each trainable parameter that has no gradient here, as it may have on another
@@ -117,6 +124,8 @@ TensorList reduce(const Communicator& ranks, const nn::Optimizer& optimizer,
 
 }  // namespace
 
+Tensor counted_labels(const Tensor& target) { return cast(sum(target != ignored_label), f64); }
+
 TensorList Steps::evaluate(const Sample& batch) const {
   const Tensor output = [&] {
     const Autocast precision(options.autocast ? options.autocast : autocast_dtype());
@@ -129,7 +138,8 @@ TensorList Steps::evaluate(const Sample& batch) const {
   return scores;
 }
 
-TensorList Steps::train(const nn::Optimizer& optimizer, const Sample& batch, double share) const {
+TensorList Steps::train(const nn::Optimizer& optimizer, const Sample& batch, double share,
+                        const Tensor& labels) const {
   const std::optional<nn::LossScaler>& scaler = options.scaler;
   std::optional<UndoLog> undo;
   if (scaler && scaler->is_dynamic()) undo.emplace();
@@ -146,7 +156,13 @@ TensorList Steps::train(const nn::Optimizer& optimizer, const Sample& batch, dou
     TensorList own = evaluate(part);
     const double weight =
         share * static_cast<double>(part.input.size(0)) / static_cast<double>(batch.input.size(0));
-    for (Tensor& score : own) score = weight == 1 && ranks == nullptr ? score : score * weight;
+    for (Tensor& score : own) {
+      if (labels.defined()) {
+        score = weighted_by_labels(score, counted_labels(part.target) * (share != 0), labels);
+      } else if (weight != 1 || ranks != nullptr) {
+        score = score * weight;
+      }
+    }
     nn::accumulate(gradients, optimizer.gradients(tape, scaler ? scaler->scale(own[0]) : own[0]));
     nn::accumulate(scores, own);
   }

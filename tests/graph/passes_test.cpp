@@ -172,6 +172,15 @@ return(%6)
         std::string::npos);
 }
 
+TEST_CASE("a name's control characters are printed as escapes") {
+  const auto named = [](const Tensor& x) {
+    const td::NameScope scope("a\n\x1b[2J");
+    return td::exp(x);
+  };
+  CHECK(td::to_string(td::graph_of(named, td::ones({1}))).find(R"(# a\n\x1b[2J)") !=
+        std::string::npos);
+}
+
 TEST_CASE("the verifier rejects broken graphs") {
   td::Graph good;
   td::trace([](const Tensor& x) { return td::sum(td::exp(x)); }, keeping(good))(td::ones({3}));

@@ -278,3 +278,39 @@ TEST_CASE("a bad held-out sample does not cost the epoch before it") {
   check_error([&] { training.run(); }, {"label 3"});
   CHECK(same(td::load_safetensors(folder / "saved").tensors.at("training/step"), {6}));
 }
+
+TEST_CASE("padding counts for nothing, however the batches fall") {
+  const Tensor points = td::randn({8, 5}, td::f32, td::Generator(1));
+  const Tensor labels = td::tensor({0, 1, 2, -100, -100, -100, 1, -100});
+  const td::TensorDataset data(points, labels);
+  for (const td::Mode mode : modes) {
+    Values whole_step;
+    for (const int64_t batch : {8, 4, 2}) {
+      td::manual_seed(1);
+      const nn::Linear model(5, 3);
+      const double loss = td::cross_entropy(model(points), labels).item<double>();
+      td::FitOptions options{.mode = mode, .batch = batch, .epochs = 1, .shuffle = false};
+      CHECK(td::evaluate(model, td::cross_entropy, data, options).at("loss") ==
+            doctest::Approx(loss));
+      options.accumulate = 8 / batch;
+      const nn::SGD sgd(model.parameters(), 1);
+      CHECK(td::fit(model, sgd, td::cross_entropy, data, options).step_losses[0] ==
+            doctest::Approx(loss));
+      if (whole_step.empty()) whole_step = values(model.weight);
+      CHECK(relative_error(values(model.weight), whole_step) < 1e-6);
+      options.accumulate = 1;
+      CHECK(std::isfinite(
+          td::fit(model, sgd, td::cross_entropy, data, options).epochs[0].at("loss")));
+    }
+  }
+}
+
+TEST_CASE("a checkpoint takes a mask with -inf, but no such weight") {
+  const ScratchFolder folder;
+  const Variable mask(td::tensor({0.F, -inf}), false);
+  td::save_checkpoint({{"mask", mask}}, {}, folder / "saved", {});
+  CHECK(std::filesystem::exists(folder / "saved"));
+  mask.set_trainable(true);
+  check_error([&] { td::save_checkpoint({{"mask", mask}}, {}, folder / "saved", {}); },
+              {"infinity"});
+}

@@ -126,6 +126,20 @@ TEST_CASE("ranks take the steps that one would, however the data divides") {
   }
 }
 
+TEST_CASE("ranks take the steps that one would, wherever the padding falls") {
+  const td::TensorDataset data(td::randn({7, 5}, td::f32, td::Generator(1)),
+                               td::tensor({-100, -100, -100, 2, 0, -100, 1}));
+  const auto losses = [&](const td::Communicator* ranks) {
+    td::manual_seed(0);
+    const nn::Linear model(5, 3);
+    const nn::SGD sgd(model.parameters(), 0.1);
+    return td::fit(model, sgd, td::cross_entropy, data,
+                   {.batch = 6, .epochs = 3, .shuffle = false, .communicator = ranks})
+        .step_losses;
+  };
+  CHECK(relative_error(losses(&world()), losses(nullptr)) < 1e-5);
+}
+
 TEST_CASE("batch norm's statistics stay equal, also where a last batch leaves a rank out") {
   for (const td::Mode mode : modes) {
     const Trained run = train(14,

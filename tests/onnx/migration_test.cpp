@@ -222,3 +222,39 @@ TEST_CASE("a file that fits neither the model nor the release's is refused, and 
     check_close(model(samples()), output);
   }
 }
+
+TEST_CASE("a clone loads the release's files, and what tied copies differ by is cloned and saved") {
+  const Document document = tied_model();
+  const Release release(document);
+  const Tensor expected = release.model(samples());
+  const td::OnnxModel untouched = load_noted(document);
+  const td::OnnxModel model = untouched.clone();
+  td::load_weights(model, release.weights);
+  CHECK(names_in(untouched) == "token w ");
+  CHECK(names_in(model) == "expand.offset! token val_1.offset! w ");
+  CHECK(relative_error(model.clone()(samples()), expected) < 1e-6);
+
+  const std::string next = release.folder / "next";
+  train(model, td::nn::Adam(model.parameters()), 4, next, release.checkpoint);
+  const td::OnnxModel resumed = load_noted(document);
+  train(resumed, td::nn::Adam(resumed.parameters()), 4, release.folder / "last", next);
+  check_close(resumed(samples()), model(samples()));
+
+  td::save_weights(untouched, next);
+  td::load_weights(model, next);
+  check_close(model(samples()), untouched(samples()));
+}
+
+TEST_CASE("the release's name for a tied copy freezes its weight, and such a run resumes") {
+  const Document document = tied_model();
+  const ScratchFolder folder;
+  const td::OnnxModel old = load(document);
+  old.freeze("val_1");
+  train(old, td::nn::Adam(old.trainable_parameters()), 1, folder / "old");
+  backdate(folder / "old");
+  const td::OnnxModel model = load_noted(document);
+  model.freeze("val_1");
+  CHECK(names_in(model) == "token w! ");
+  train(model, td::nn::Adam(model.trainable_parameters()), 1, folder / "new", folder / "old");
+  CHECK(relative_error(model(samples()), old(samples())) < 1e-6);
+}

@@ -231,9 +231,7 @@ TEST_CASE("every elementwise op's f32 gradient is its f64 one at large and small
       tape.watch(x);
       return tape.gradient(td::sum(entry.call({x})), x);
     };
-    Tensor x = td::cast(td::tensor(extremes), td::f32);
-    // Once its input's square overflows, its gradient is NaN, as PyTorch's is.
-    if (entry.name == "gelu_tanh") x = td::clip(x, -1e19, 1e19);
+    const Tensor x = td::cast(td::tensor(extremes), td::f32);
     check_elements({x.shape(), values(slopes(td::cast(x, td::f64)))}, slopes(x), 1);
   });
 }

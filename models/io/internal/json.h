@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "tandem/models/io/internal/text.h"
+#include "tandem/runtime/internal/text.h"
 
 namespace tandem::detail {
 

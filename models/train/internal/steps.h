@@ -16,13 +16,18 @@ inline int64_t flag_bytes(const nn::Optimizer& optimizer) {
   return size_of(f32) * std::ssize(optimizer.parameters());
 }
 
+/// The f64 count of the targets that are not padding.
+Tensor counted_labels(const Tensor& target);
+
 struct Steps {
   const nn::AnyModule& model;
   const ScoreFunction& loss;
   const FitOptions& options;
 
-  /// `batch` is this rank's, and has the weight `share` among all ranks'.
-  TensorList train(const nn::Optimizer& optimizer, const Sample& batch, double share) const;
+  /// `batch` is this rank's, and has the weight `share` among all ranks'. If any rank's has
+  /// padding, `labels` is the count of them all, and scores are weighted by labels.
+  TensorList train(const nn::Optimizer& optimizer, const Sample& batch, double share,
+                   const Tensor& labels) const;
   TensorList evaluate(const Sample& batch) const;
 };
 

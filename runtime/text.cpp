@@ -1,4 +1,4 @@
-#include "tandem/models/io/internal/text.h"
+#include "tandem/runtime/internal/text.h"
 
 #include <array>
 #include <bit>
