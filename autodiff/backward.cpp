@@ -147,11 +147,11 @@ class RecordedCall final : public GradientCall {
   void run_custom() {
     const auto* outputs = &calls_->operands[entry_->first_operand + entry_->inputs];
     const int linked = entry_->backward->links_outputs ? entry_->outputs : 0;
-    std::vector<bool> wanted(entry_->inputs + entry_->outputs);
-    for (int i = 0; i < entry_->inputs; ++i) wanted[i] = needs(i);
+    Flags wanted(entry_->inputs + entry_->outputs);
+    for (int i = 0; i < entry_->inputs; ++i) wanted[i] = needs(i) ? 1 : 0;
     for (int i = 0; i < linked; ++i)
-      wanted[entry_->inputs + i] = adjoints_->is_source(outputs[i].slot);
-    std::vector<Tensor> gradients = entry_->backward->run(upstreams_, wanted);
+      wanted[entry_->inputs + i] = adjoints_->is_source(outputs[i].slot) ? 1 : 0;
+    TensorList gradients = entry_->backward->run(upstreams_, wanted);
     if (std::ssize(gradients) != entry_->inputs + linked) {
       fail("gradient: {} gave {} gradient(s) for {} input(s); return one for each", name(),
            gradients.size(), entry_->inputs);
@@ -162,7 +162,7 @@ class RecordedCall final : public GradientCall {
       set(i, std::move(gradients[i]));
     }
     for (int i = 0; i < linked; ++i) {
-      if (wanted[entry_->inputs + i])
+      if (wanted[entry_->inputs + i] != 0)
         (*adjoints_)[outputs[i].slot].dense = std::move(gradients[entry_->inputs + i]);
     }
   }

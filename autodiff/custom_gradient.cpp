@@ -19,10 +19,11 @@ Tensor custom_gradient(const std::vector<Tensor>& inputs, const std::function<Te
   }
   const PoolVector<TensorRef> references(inputs.begin(), inputs.end());
   const auto run = [backward = std::move(backward)](std::span<const Tensor> upstreams,
-                                                    const std::vector<bool>& /*wanted*/) {
-    return backward(upstreams[0]);
+                                                    const detail::Flags& /*wanted*/) {
+    const std::vector<Tensor> gradients = backward(upstreams[0]);
+    return TensorList(gradients.begin(), gradients.end());
   };
-  detail::record_custom(op, references, {&output, 1}, {run});
+  detail::record_custom(op, references, {&output, 1}, detail::make_backward(run));
   return output;
 }
 

@@ -1,5 +1,7 @@
 #include "tandem/autodiff/internal/recording.h"
 
+#include <typeinfo>
+
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/hash.h"
@@ -9,7 +11,7 @@ namespace {
 
 void for_each_tape(const auto& visit) {
   for_each_recorder([&](Recorder& recorder) {
-    if (auto* tape = dynamic_cast<Recording*>(&recorder)) visit(*tape);
+    if (typeid(recorder) == typeid(Recording)) visit(static_cast<Recording&>(recorder));
   });
 }
 
@@ -163,9 +165,8 @@ TensorList Recording::persistent_gradients(const GradientQuestion& question) {
 }
 
 void record_custom(const Op& op, Inputs inputs, std::span<const Tensor> outputs,
-                   Backward backward) {
-  const auto shared = std::make_shared<const Backward>(std::move(backward));
-  for_each_tape([&](Recording& tape) { tape.record_custom(op, inputs, outputs, shared); });
+                   const std::shared_ptr<const Backward>& backward) {
+  for_each_tape([&](Recording& tape) { tape.record_custom(op, inputs, outputs, backward); });
 }
 
 void record_read(const Variable& variable, const Tensor& value) {

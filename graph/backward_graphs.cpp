@@ -17,12 +17,12 @@ Tensor zeros_as(const Spec& spec) {
 }
 
 // A backward pass is linear, so what comes from absent gradients alone is zero, and need not run.
-Graph without_absent_gradients(Graph graph, const std::vector<bool>& is_given) {
+Graph without_absent_gradients(Graph graph, const Flags& is_given) {
   std::vector<Origin> origins(graph.values.size());
   const size_t first = graph.arguments.size() - is_given.size();
   for (size_t i = 0; i < is_given.size(); ++i) {
     origins[graph.arguments[first + i]] =
-        is_given[i] ? Origin::given_gradient : Origin::absent_gradient;
+        is_given[i] != 0 ? Origin::given_gradient : Origin::absent_gradient;
   }
   const auto is_absent = [&](ValueId value) { return origins[value] == Origin::absent_gradient; };
   const auto replace_if_absent = [&](ValueId& value) {
@@ -58,7 +58,7 @@ std::shared_ptr<const BackwardGraphs::Compiled> BackwardGraphs::compiled_for(con
   Graph graph = without_absent_gradients(graph_, use.is_given);
   const std::vector<ValueId> all = std::exchange(graph.results, {});
   for (size_t i = 0; i < all.size(); ++i) {
-    if (!use.wanted[i] || all[i] == TracedCall::no_gradient) continue;
+    if (use.wanted[i] == 0 || all[i] == TracedCall::no_gradient) continue;
     graph.results.push_back(all[i]);
     compiled->positions.push_back(i);
   }
@@ -69,20 +69,24 @@ std::shared_ptr<const BackwardGraphs::Compiled> BackwardGraphs::compiled_for(con
   return compiled_.emplace_back(use, compiled).second;
 }
 
-std::vector<Tensor> BackwardGraphs::run(TensorList saved, std::span<const Tensor> upstreams,
-                                        const std::vector<bool>& wanted) {
+TensorList BackwardGraphs::run(TensorSpan saved, std::span<const Tensor> upstreams,
+                               const Flags& wanted) {
   const std::span<const ValueId> arguments = std::span(graph_.arguments).last(upstreams.size());
-  std::vector<bool> is_given;
+  TensorList operands;
+  operands.reserve(saved.size() + upstreams.size());
+  operands.assign(saved.begin(), saved.end());
+  Flags is_given(upstreams.size());
   for (size_t i = 0; i < upstreams.size(); ++i) {
-    is_given.push_back(upstreams[i].defined());
-    if (is_given[i])
-      saved.push_back(with_memory_order(upstreams[i], graph_.values[arguments[i]].memory_order()));
+    if (!upstreams[i].defined()) continue;
+    is_given[i] = 1;
+    operands.push_back(with_memory_order(upstreams[i], graph_.values[arguments[i]].memory_order()));
   }
   const std::shared_ptr<const Compiled> compiled =
       compiled_for({std::move(is_given), wanted, context.settings, float_mode()});
   TensorList found;
-  compiled->executable->run(saved, found);
-  std::vector<Tensor> gradients(wanted.size());
+  found.reserve(compiled->positions.size());
+  compiled->executable->run(operands, found);
+  TensorList gradients(wanted.size());
   for (size_t i = 0; i < found.size(); ++i) gradients[compiled->positions[i]] = std::move(found[i]);
   return gradients;
 }

@@ -28,12 +28,13 @@ void forbid_second_derivative(std::span<const uint64_t> seen, TensorSpan upstrea
   std::ranges::copy_if(gradients, std::back_inserter(outputs), &Tensor::defined);
   for (const uint64_t id : seen)
     inputs.emplace_back(make_placeholder(Storage::shapes_only, Spec(f32, {}))).impl().id = id;
-  const auto refuse = [](std::span<const Tensor>, const std::vector<bool>&) -> std::vector<Tensor> {
+  const auto refuse = [](std::span<const Tensor>, const Flags&) -> TensorList {
     fail(
         "gradient: a traced function that ran under one tape cannot be differentiated twice; open "
         "both tapes before calling it");
   };
-  record_custom(op, PoolVector<TensorRef>(inputs.begin(), inputs.end()), outputs, {refuse});
+  record_custom(op, PoolVector<TensorRef>(inputs.begin(), inputs.end()), outputs,
+                make_backward(refuse));
 }
 
 }  // namespace
@@ -159,20 +160,24 @@ void CompiledTrace::record_on_tape(const Flat& arguments, const TensorList& vari
   for (const auto& [result, variable] : call_.taped_reads)
     record_read(Variable(*variable), results[result]);
   if (!backward_) return;
-  PoolVector<TensorRef> inputs(variables.begin(), variables.end());
+  PoolVector<TensorRef> inputs;
+  inputs.reserve(variables.size() + call_.taped_arguments.size());
+  for (const Tensor& variable : variables) inputs.emplace_back(variable);
   for (const size_t i : call_.taped_arguments) inputs.emplace_back(arguments.tensors[i]);
   TensorList outputs;
   for (const size_t i : call_.taped_results) outputs.push_back(results[i]);
-  PoolVector<uint64_t> seen(call_.captured_tensors.begin(), call_.captured_tensors.end());
+  PoolVector<uint64_t> seen;
+  seen.reserve(call_.captured_tensors.size() + arguments.tensors.size() + results.size());
+  seen.assign(call_.captured_tensors.begin(), call_.captured_tensors.end());
   for (const Tensor& argument : arguments.tensors) seen.push_back(argument.impl().id);
   for (const Tensor& result : results) seen.push_back(result.impl().id);
   auto run = [backward = backward_, saved = std::move(saved), seen = std::move(seen)](
-                 std::span<const Tensor> upstreams, const std::vector<bool>& wanted) {
-    std::vector<Tensor> gradients = backward->run(saved, upstreams, wanted);
+                 std::span<const Tensor> upstreams, const Flags& wanted) {
+    TensorList gradients = backward->run(saved, upstreams, wanted);
     if (is_recording()) forbid_second_derivative(seen, upstreams, gradients);
     return gradients;
   };
-  record_custom(op, inputs, outputs, {.run = std::move(run), .links_outputs = true});
+  record_custom(op, inputs, outputs, make_backward(std::move(run), true));
 }
 
 }  // namespace tandem::detail

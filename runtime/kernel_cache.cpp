@@ -22,10 +22,16 @@ struct FreeCacheAtThreadExit {
 
 }  // namespace
 
+bool KernelCache::has_same_specs(const PreparedCall& entry, Inputs inputs) {
+  return std::ranges::equal(entry.inputs, inputs, {}, {},
+                            [](TensorRef input) -> const Spec& { return input->spec(); });
+}
+
 const PreparedCall& KernelCache::insert(uint64_t hash, const Op& op, Inputs inputs,
                                         const Attrs& attrs) {
   std::vector<Spec> specs;
-  for (const TensorRef input : inputs) specs.push_back(input->spec());
+  std::vector<uint64_t> hashes;
+  for (const TensorRef input : inputs) hashes.push_back(specs.emplace_back(input->spec()).hash());
   const Signature call{op, specs, attrs};
   std::vector<Spec> outputs = output_specs(call);
   KernelPtr kernel = prepare_kernel(call, outputs);
@@ -38,9 +44,11 @@ const PreparedCall& KernelCache::insert(uint64_t hash, const Op& op, Inputs inpu
   size_t slot = hash % slot_count;
   while (cache.slots_[slot]) slot = (slot + 1) % slot_count;
   const bool is_plain = outputs.size() == 1 && !kernel->packing && kernel->workspace_bytes == 0;
+  const bool has_unique_hashes =
+      std::ranges::all_of(hashes, [](uint64_t own) { return (own & unique_hash_bit) != 0; });
   cache.slots_[slot] = std::make_unique<PreparedCall>(
-      PreparedCall{hash, &op, context.settings, std::move(kernel), is_plain,
-                   inline_bytes(outputs[0]), outputs[0], outputs, specs.size(), specs, attrs});
+      PreparedCall{hash, &op, context.settings, std::move(kernel), is_plain, has_unique_hashes,
+                   inline_bytes(outputs[0]), outputs[0], outputs, std::move(hashes), attrs, specs});
   ++cache.entries_;
   return *cache.slots_[slot];
 }

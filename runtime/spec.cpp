@@ -37,6 +37,28 @@ Strides dense_strides(const Shape& shape, const Dims& order) {
   return strides;
 }
 
+// A small spec on the CPU fits in a word, and then no other spec has its hash.
+uint64_t hash_of(const Spec& spec) {
+  static constexpr std::array<uint8_t, max_rank + 1> bits_by_rank{0, 27, 13, 9, 6, 5, 4, 3, 3};
+  const unsigned bits = bits_by_rank[spec.rank()];
+  uint64_t word = 0;
+  uint64_t all = 0;
+  for (int axis = 0; axis < spec.rank(); ++axis) {
+    const auto size = static_cast<uint64_t>(spec.shape()[axis]);
+    const auto stride = static_cast<uint64_t>(spec.strides()[axis]);
+    word = (((word << bits) | size) << bits) | stride;
+    all |= size | stride;
+  }
+  word = (word << 8U) | (static_cast<uint64_t>(spec.rank()) << 4U) |
+         static_cast<uint64_t>(spec.dtype());
+  if (all >> bits == 0 && spec.device() == cpu()) return detail::unique_hash(word);
+  uint64_t hash =
+      detail::quick_mix(static_cast<uint64_t>(spec.dtype()) + 1, 256 * spec.device().word());
+  for (int axis = 0; axis < spec.rank(); ++axis)
+    hash = detail::quick_mix(detail::quick_mix(hash, spec.shape()[axis]), spec.strides()[axis]);
+  return hash & ~detail::unique_hash_bit;
+}
+
 }  // namespace
 
 void Dims::throw_too_many_axes() {
@@ -56,11 +78,10 @@ Spec::Spec(DType dtype, const Shape& shape, const Strides& strides, Device devic
       std::ranges::any_of(strides, [](auto s) { return s < 0; })) {
     fail("strides {} do not suit shape {}: give one stride of 0 or more per axis", strides, shape);
   }
-  hash_ = detail::quick_mix(static_cast<uint64_t>(dtype) + 1, 256 * device.word());
   for (int axis = 0; axis < rank(); ++axis) {
     if (shape_[axis] == 1 || numel_ == 0) strides_[axis] = 0;
-    hash_ = detail::quick_mix(detail::quick_mix(hash_, shape_[axis]), strides_[axis]);
   }
+  hash_ = hash_of(*this);
 }
 
 Spec Spec::in_order(DType dtype, const Shape& shape, const Dims& order, Device device) {

@@ -2,7 +2,6 @@
 // keeps only those tensors alive that a gradient rule will read.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <span>
 
@@ -14,16 +13,35 @@ namespace tandem::detail {
 using Slot = int32_t;
 inline constexpr Slot untracked = -1;
 
+using Flags = PoolVector<uint8_t>;
+
 /// The gradient of a call that is no single op.
-struct Backward {
+class Backward {
+ public:
+  virtual ~Backward() = default;
+
   /// From the gradients of the outputs to those of the inputs. Any may be undefined, for none.
   /// `wanted` has a flag for each input, and then for each output.
-  std::function<std::vector<Tensor>(std::span<const Tensor> upstreams,
-                                    const std::vector<bool>& wanted)>
-      run;
+  virtual TensorList run(std::span<const Tensor> upstreams, const Flags& wanted) const = 0;
+
   /// One output may depend on another, so `run` goes on to give each output's whole gradient.
   bool links_outputs = false;
 };
+
+/// In the pool, since a steady call makes no malloc.
+template <class Function>
+std::shared_ptr<const Backward> make_backward(Function function, bool links_outputs = false) {
+  struct Made final : Backward {
+    explicit Made(Function&& function) : function(std::move(function)) {}
+    TensorList run(std::span<const Tensor> upstreams, const Flags& wanted) const override {
+      return function(upstreams, wanted);
+    }
+    Function function;
+  };
+  auto made = std::allocate_shared<Made>(PoolAllocator<Made>(), std::move(function));
+  made->links_outputs = links_outputs;
+  return made;
+}
 
 /// What to run a backward pass for.
 struct GradientQuestion {

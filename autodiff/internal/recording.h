@@ -78,7 +78,8 @@ class Recording final : public Recorder {
 
 /// Tells every listening tape that `backward` differentiates the float `outputs`, which are new
 /// identities, with respect to `inputs`. `op` only names the entry.
-void record_custom(const Op& op, Inputs inputs, std::span<const Tensor> outputs, Backward backward);
+void record_custom(const Op& op, Inputs inputs, std::span<const Tensor> outputs,
+                   const std::shared_ptr<const Backward>& backward);
 
 /// Tells every listening tape that `value` was read while `variable` was trainable.
 void record_read(const Variable& variable, const Tensor& value);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "tandem/autodiff/internal/recorded_calls.h"
 #include "tandem/graph/internal/executable.h"
 #include "tandem/runtime/internal/float_mode.h"
 #include "tandem/runtime/internal/threads.h"
@@ -19,8 +20,7 @@ class BackwardGraphs {
 
   /// `saved` holds the other arguments. An upstream gradient may be undefined, and so is a result
   /// that is not wanted or that no given one reaches.
-  std::vector<Tensor> run(TensorList saved, std::span<const Tensor> upstreams,
-                          const std::vector<bool>& wanted);
+  TensorList run(TensorSpan saved, std::span<const Tensor> upstreams, const Flags& wanted);
 
  private:
   struct Compiled {
@@ -28,7 +28,7 @@ class BackwardGraphs {
     std::vector<size_t> positions;  // Of its results, among the whole graph's.
   };
   struct Use {
-    std::vector<bool> is_given, wanted;
+    Flags is_given, wanted;
     Settings settings;
     FloatMode mode;
 

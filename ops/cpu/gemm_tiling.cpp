@@ -39,6 +39,8 @@ int64_t Tiling::staging_elements() const {
 
 Tiling::Task Tiling::task(int64_t index) const {
   const int64_t blocks = row_blocks_ * column_blocks_;
+  if (blocks == 1)
+    return {index, {0, rows_}, {0, columns_}};  // A tiny product feels the divisions.
   const int64_t block = index % blocks;
   const int64_t row_block = shares_out_columns_ ? block % row_blocks_ : block / column_blocks_;
   const int64_t column_block = shares_out_columns_ ? block / row_blocks_ : block % column_blocks_;

@@ -17,13 +17,14 @@ struct PreparedCall {
   const Op* op;
   Settings settings;
   KernelPtr kernel;
-  bool is_plain;  ///< One output, no packing and no workspace.
+  bool is_plain;           ///< One output, no packing and no workspace.
+  bool has_unique_hashes;  ///< Then they stand for the inputs' specs.
   size_t first_output_bytes;
   Spec first_output;
   std::vector<Spec> outputs;
-  size_t input_count;
-  std::vector<Spec> inputs;
+  std::vector<uint64_t> input_hashes;
   Attrs attrs;
+  std::vector<Spec> inputs;
 };
 
 class KernelCache {
@@ -51,15 +52,16 @@ class KernelCache {
 
   static bool matches(const PreparedCall& entry, const Op& op, Inputs inputs, const Attrs& attrs) {
     if (entry.op != &op || entry.settings != context.settings || entry.attrs != attrs ||
-        entry.input_count != inputs.size()) {
+        entry.input_hashes.size() != inputs.size()) {
       return false;
     }
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (entry.inputs[i] != inputs[i]->spec()) return false;
+      if (entry.input_hashes[i] != inputs[i]->spec().hash()) return false;
     }
-    return true;
+    return entry.has_unique_hashes || has_same_specs(entry, inputs);
   }
 
+  static bool has_same_specs(const PreparedCall& entry, Inputs inputs);
   [[gnu::noinline]] static const PreparedCall& insert(uint64_t hash, const Op& op, Inputs inputs,
                                                       const Attrs& attrs);
 

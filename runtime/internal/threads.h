@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <semaphore.h>
 
 #include <atomic>
 #include <chrono>
@@ -20,30 +21,42 @@ std::thread start_thread(std::function<void()> work);
 /// child finds it usable.
 class Waiter {
  public:
-  /// Sleeping and being woken costs more than a small kernel, so it first looks for `patience`. It
-  /// offers its core meanwhile, which the thread that it waits for may need.
+  Waiter() { sem_init(&alarm_, 0, 0); }
+  ~Waiter() { sem_destroy(&alarm_); }
+  Waiter(const Waiter&) = delete;
+  Waiter& operator=(const Waiter&) = delete;
+
+  /// Sleeping and being woken costs more than a small kernel, so it first looks for `patience`.
+  /// After `selfish` of that it keeps offering its core, which the thread that it waits for may
+  /// need.
   void wait_until(std::chrono::microseconds patience, const auto& is_done) {
-    for (std::chrono::steady_clock::time_point deadline{};; std::this_thread::yield()) {
+    using Clock = std::chrono::steady_clock;
+    for (Clock::time_point start{};;) {
       for (int look = 0; look < looks_between_yields; ++look, relax()) {
         if (is_done()) return;
       }
-      const auto now = std::chrono::steady_clock::now();
-      if (deadline == decltype(deadline){}) deadline = now + patience;
-      if (now < deadline) continue;
-      is_asleep_.store(1);
-      if (!is_done()) is_asleep_.wait(1);
-      is_asleep_.store(0);
-      deadline = {};
+      const Clock::time_point now = Clock::now();
+      if (start == Clock::time_point{}) start = now;
+      if (now - start < patience) {
+        if (now - start > selfish) std::this_thread::yield();
+        continue;
+      }
+      is_asleep_.store(true);
+      if (!is_done()) sem_wait(&alarm_);
+      is_asleep_.store(false);
+      start = {};
     }
   }
 
   /// Call it after the sequentially consistent store that makes the condition true.
   void wake() {
-    if (is_asleep_.load() != 0 && is_asleep_.exchange(0) != 0) is_asleep_.notify_one();
+    if (is_asleep_.load() && is_asleep_.exchange(false)) sem_post(&alarm_);
   }
 
  private:
   static constexpr int looks_between_yields = 256;
+  // Two threads that yield to each other at once stay on one core, even if another is idle.
+  static constexpr std::chrono::microseconds selfish{20};
 
   static void relax() {
 #ifdef __SSE__
@@ -51,7 +64,9 @@ class Waiter {
 #endif
   }
 
-  std::atomic<int> is_asleep_ = 0;
+  std::atomic<bool> is_asleep_ = false;
+  // Not atomic::wait, whose sleepers turn the notifications of other atomics into system calls.
+  sem_t alarm_;
 };
 
 /// A process-wide mutex, one for each `Owner`, that no thread holds while the process forks.

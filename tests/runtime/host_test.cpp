@@ -1,6 +1,9 @@
 // The library as a guest: memory and threads.
+#include <map>
+#include <random>
 #include <thread>
 
+#include "tandem/runtime/internal/hash.h"
 #include "tandem/tests/support/checks.h"
 
 TEST_CASE("freed blocks are reused, and the cache can be bounded and trimmed") {
@@ -89,4 +92,26 @@ TEST_CASE("the thread count belongs to the calling thread, and 1 starts none") {
   }).join();
   CHECK(td::num_threads() == usual);
   check_error([] { td::set_num_threads(-1); }, {"set_num_threads", "-1"});
+}
+
+TEST_CASE("specs whose hashes are marked as unique share them with no other") {
+  std::map<uint64_t, td::Spec> seen;
+  std::mt19937 random(1);
+  int unique = 0;
+  for (int trial = 0; trial < 50000; ++trial) {
+    td::Shape shape;
+    td::Strides strides;
+    const auto near_a_power_of_two = [&](unsigned bits) {
+      return (int64_t{1} << (random() % bits)) - static_cast<int64_t>(random() % 2);
+    };
+    for (unsigned rank = random() % 5, axis = 0; axis < rank; ++axis) {
+      shape.push_back(near_a_power_of_two(32 / rank));
+      strides.push_back(near_a_power_of_two(32 / rank));
+    }
+    const td::Spec spec(td::all_dtypes[random() % 8], shape, strides);
+    if ((spec.hash() & td::detail::unique_hash_bit) == 0) continue;
+    ++unique;
+    if (seen.try_emplace(spec.hash(), spec).first->second != spec) FAIL(td::to_string(spec));
+  }
+  CHECK(unique > 10000);
 }
