@@ -16,6 +16,14 @@ void for_each_exit(AnyGraph& graph, const Visit& visit) {
   for (auto& capture : graph.variables) visit(capture.final);
 }
 
+/// For a pass that writes the nodes again. It leaves room for as many.
+inline std::vector<Node> take_nodes(Graph& graph) {
+  std::vector<Node> nodes;
+  nodes.reserve(graph.nodes.size() + (graph.nodes.size() / 8));
+  nodes.swap(graph.nodes);
+  return nodes;
+}
+
 /// Reads by nodes, and as exits.
 std::vector<int> use_counts(const Graph& graph);
 

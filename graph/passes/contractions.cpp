@@ -27,7 +27,7 @@ void merge_into_contractions(Graph& graph, const Absorb& absorb) {
   const std::vector<int> uses = use_counts(graph);
   std::vector<int> producers(graph.values.size(), -1);  // Of contractions' outputs only.
   GraphTracer tracer(graph);
-  for (Node& node : std::exchange(graph.nodes, {})) {
+  for (Node& node : take_nodes(graph)) {
     // The last operand first: it is usually the newest, so the contraction moves least.
     for (size_t operand = node.op->elementwise ? node.inputs.size() : 0; operand-- > 0;) {
       const ValueId product = node.inputs[operand];

@@ -60,7 +60,7 @@ void grow_concats_in_place(Graph& graph) {
   detail::GraphTracer tracer(graph);
   std::map<ValueId, Tensor> wholes;  // By the chain's last output.
   const auto width = [&](ValueId value) { return graph.values[value].shape()[channels]; };
-  for (Node& node : std::exchange(graph.nodes, {})) {
+  for (Node& node : take_nodes(graph)) {
     tracer.scope = node.scope;
     const auto link = ends.find(node.outputs[0]);
     if (link == ends.end()) {

@@ -101,7 +101,7 @@ void run_releases_early(Graph& graph) {
   std::vector<int> order(count);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](int index) { return places[index]; });
-  std::vector<Node> nodes = std::exchange(graph.nodes, {});
+  std::vector<Node> nodes = take_nodes(graph);
   for (const int index : order) graph.nodes.push_back(std::move(nodes[index]));
 }
 
@@ -132,7 +132,7 @@ void recompute_across_peak(Graph& graph, int64_t above_bytes) {
     repeats[next].emplace_back(node).outputs = {late_forms[value]};
     lives.last_reads[value] = peak;
   }
-  std::vector<Node> nodes = std::exchange(graph.nodes, {});
+  std::vector<Node> nodes = take_nodes(graph);
   for (int index = 0; index < count; ++index) {
     std::ranges::move(repeats[index], std::back_inserter(graph.nodes));
     for (ValueId& input : nodes[index].inputs) input = index > peak ? late_forms[input] : input;

@@ -74,6 +74,10 @@ class Rewriter {
 }  // namespace
 
 void pool_before_pointwise(Graph& graph) {
+  if (std::ranges::none_of(graph.nodes, [](const Node& node) {
+        return node.op == &ops::avg_pool2d || node.op == &ops::avg_pool2d_gradient;
+      }))
+    return;
   const std::vector<int> uses = use_counts(graph);
   // A forward pass that rounds differently flips some ReLUs, which moves gradients far more than it
   // moves results. So in training only the backward pass, which is linear, changes.
@@ -83,7 +87,7 @@ void pool_before_pointwise(Graph& graph) {
   std::map<ValueId, Node> sources;
   Rewriter rewriter(graph);
   bool has_changed = false;
-  for (Node& node : std::exchange(graph.nodes, {})) {
+  for (Node& node : take_nodes(graph)) {
     const Spec output = graph.values[node.outputs[0]];
     const ValueId operand = node.inputs[node.op == &ops::conv2d_weight_gradient ? 1 : 0];
     // 16-bit results would be rounded at other places, and a GPU may pick another memory order.

@@ -44,6 +44,7 @@ void pool_before_relu(Graph& graph) {
   const std::vector<int> uses = use_counts(graph);
   std::vector<Node>& nodes = graph.nodes;
   const std::map<ValueId, Pooled> found = find_pooled(graph, uses);
+  if (found.empty()) return;
   // Each pair of nodes trades places and operands. Both go where the later one was.
   std::vector<std::vector<Node>> placed(nodes.size());
   const auto replace = [&](int first, int second, const Node& early, const Node& late) {

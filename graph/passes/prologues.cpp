@@ -64,7 +64,7 @@ void fuse_prologues(Graph& graph) {
   const std::map<ValueId, Node> norms = find_prologues(graph);
   if (norms.empty()) return;
   detail::GraphTracer tracer(graph);
-  for (Node& node : std::exchange(graph.nodes, {})) {
+  for (Node& node : take_nodes(graph)) {
     tracer.scope = node.scope;
     if (accepts_prologue(node) && norms.contains(node.inputs[0])) {
       const std::vector<ValueId>& operands = norms.at(node.inputs[0]).inputs;
