@@ -90,7 +90,9 @@ Tensor cast(const Tensor& x, DType dtype) {
   return x.dtype() == dtype ? x : apply(ops::cast, {x}, {static_cast<int64_t>(dtype)});
 }
 
-Tensor contiguous(const Tensor& x) { return with_memory_order(x, all_axes(x.rank())); }
+Tensor contiguous(const Tensor& x) {
+  return x.spec().is_row_major() ? x : apply(ops::copy, {x}, all_axes(x.rank()));
+}
 
 Tensor with_memory_order(const Tensor& x, const Dims& order) {
   if (!std::ranges::is_permutation(order, all_axes(x.rank()))) {

@@ -102,7 +102,13 @@ Dims Spec::memory_order() const {
 
 bool Spec::is_dense() const { return strides_ == dense_strides(shape_, memory_order()); }
 
-bool Spec::is_row_major() const { return strides_ == dense_strides(shape_, all_axes(rank())); }
+bool Spec::is_row_major() const {
+  int64_t stride = 1;
+  for (int axis = rank() - 1; axis >= 0 && numel_ != 0; stride *= shape_[axis--]) {
+    if (shape_[axis] != 1 && strides_[axis] != stride) return false;
+  }
+  return true;
+}
 
 bool Spec::is_broadcast() const {
   for (int axis = 0; axis < rank() && numel_ != 0; ++axis) {
