@@ -79,6 +79,21 @@ TracedCall::TracedCall(FlatFunction function, const Flat& arguments, bool is_tap
   std::ranges::sort(captured_tensors);
   captured_tensors.erase(std::ranges::unique(captured_tensors).begin(), captured_tensors.end());
   if (tracer.is_watched) sharing_ = sharing_among(arguments);
+  shares_nothing_ = are_few_and_apart(arguments);
+}
+
+// The usual case, which needs no sorting.
+bool TracedCall::are_few_and_apart(const Flat& arguments) const {
+  const TensorList& tensors = arguments.tensors;
+  if (tensors.size() > 16) return false;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const uint64_t id = tensors[i].impl().id;
+    if (std::ranges::binary_search(captured_tensors, id)) return false;
+    for (size_t j = 0; j < i; ++j) {
+      if (tensors[j].impl().id == id) return false;
+    }
+  }
+  return true;
 }
 
 // For each argument, the first one that it is; or below 0, the captured tensor.

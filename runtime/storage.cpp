@@ -94,7 +94,7 @@ void release(TensorImpl* impl) noexcept {
   }
   size_t block_bytes = header_bytes;
   if (impl->storage == Storage::owned) {
-    drop_packed_forms(*impl);
+    if (impl->packed != nullptr) drop_packed_forms(*impl);
     delete impl->error;
     const size_t bytes = inline_bytes(impl->spec);
     if (bytes > max_inline_bytes) {

@@ -25,7 +25,8 @@ struct TracedCall {
   /// Whether they are each other, and captured tensors, just where the traced ones were. Only a
   /// tape can tell, so it is true if none watched.
   bool has_same_sharing(const Flat& arguments) const {
-    return sharing_.empty() || sharing_among(arguments) == sharing_;
+    return sharing_.empty() || (shares_nothing_ && are_few_and_apart(arguments)) ||
+           sharing_among(arguments) == sharing_;
   }
 
   Graph graph;
@@ -62,6 +63,7 @@ struct TracedCall {
   std::vector<std::pair<size_t, VariableState*>> taped_reads;
 
  private:
+  bool are_few_and_apart(const Flat& arguments) const;
   PoolVector<ptrdiff_t> sharing_among(const Flat& arguments) const;
   void find_aliases(const GraphTracer& tracer, TensorSpan placeholders, TensorSpan results);
   void choose_taped(const Recording& tape, TensorSpan results);
@@ -70,6 +72,7 @@ struct TracedCall {
   void cut_off_backward(size_t forward_nodes, const std::vector<ValueId>& upstreams);
 
   PoolVector<ptrdiff_t> sharing_;
+  bool shares_nothing_ = false;
 };
 
 }  // namespace tandem::detail

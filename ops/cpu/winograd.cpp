@@ -235,6 +235,7 @@ class Convolution final : public Kernel {
   // For each point, the panels of a [depth,columns] matrix; then those of the plain sum's.
   Packing pack_filters(const Spec& weight, bool is_gradient, int threads) const {
     const int64_t groups = columns_ / channel_multiple;
+    const bool is_large = weight.bytes() > 1 << 16;
     const auto body = [=, strides = weight.strides(), transform = method_.factor, depth = depth_,
                        width = width_, stride = filter_stride_, taps_at = taps_offset(),
                        unevenness_at = unevenness_offset(),
@@ -259,7 +260,8 @@ class Convolution final : public Kernel {
                           {stride, width, depth * width});
             keep_taps(filters.data(),
                       target + taps_at + (taps * panel) + (plain_depth(0, k) * width),
-                      {channel_multiple * width, width, taps * depth * width}, own_largest.data());
+                      {channel_multiple * width, width, taps * depth * width}, is_large,
+                      own_largest.data());
           }
         }
         hwy::FlushStream();

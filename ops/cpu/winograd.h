@@ -75,7 +75,8 @@ Method method_of(Form form);
 /// Copies `channel_multiple` filters, given as [tap][channel], with their taps for points. For each
 /// tap, it raises some of that row of `largest` to the bits of the largest magnitude, in which NaN
 /// is above all. Call `hwy::FlushStream` before another thread reads the copy.
-void keep_taps(const float* filters, float* target, PointLayout layout, int32_t* largest);
+void keep_taps(const float* filters, float* target, PointLayout layout, bool is_large,
+               int32_t* largest);
 
 /// How much more energy than a window its patch may have. The window's result is then within about
 /// 1e-4 of its size.

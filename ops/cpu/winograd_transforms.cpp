@@ -220,8 +220,9 @@ bool is_even(const Square& patch, int64_t channels, float energy, const float* i
   return true;
 }
 
-// Ordinary data never reads the copy, so it goes past the caches.
-void copy_taps(const float* filters, float* target, PointLayout layout, int32_t* largest) {
+// Ordinary data never reads the copy, so a large one goes past the caches.
+void copy_taps(const float* filters, float* target, PointLayout layout, bool is_large,
+               int32_t* largest) {
   const hn::RebindToSigned<Tag> bits;
 #pragma GCC unroll 9
   for (int64_t tap = 0; tap < taps; ++tap, target += layout.point_stride) {
@@ -234,7 +235,11 @@ void copy_taps(const float* filters, float* target, PointLayout layout, int32_t*
         within = 0;
       }
       const Vector values = hn::LoadU(Tag{}, filters + (tap * channel_multiple) + c);
-      hn::Stream(values, Tag{}, run + within);
+      if (is_large) {
+        hn::Stream(values, Tag{}, run + within);
+      } else {
+        hn::Store(values, Tag{}, run + within);
+      }
       most = hn::Max(most, hn::BitCast(bits, hn::Abs(values)));
     }
     hn::StoreU(most, bits, largest + (tap * channel_multiple));
@@ -305,8 +310,9 @@ namespace tandem::cpu_backend::winograd {
 HWY_EXPORT(find_method);
 HWY_EXPORT(copy_taps);
 
-void keep_taps(const float* filters, float* target, PointLayout layout, int32_t* largest) {
-  HWY_DYNAMIC_DISPATCH(copy_taps)(filters, target, layout, largest);
+void keep_taps(const float* filters, float* target, PointLayout layout, bool is_large,
+               int32_t* largest) {
+  HWY_DYNAMIC_DISPATCH(copy_taps)(filters, target, layout, is_large, largest);
 }
 
 Method method_of(Form form) { return HWY_DYNAMIC_DISPATCH(find_method)(form); }
