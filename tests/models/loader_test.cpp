@@ -1,6 +1,5 @@
 // A loader's threads, in a host that forks or runs short of room.
 #include <sys/resource.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -8,21 +7,9 @@
 
 #include "tandem/runtime/internal/host.h"
 #include "tandem/tests/support/checks.h"
+#include "tandem/tests/support/child.h"
 
 namespace {
-
-// The child ends as a program does. A hang is a failure.
-bool holds_in_child(const std::function<bool()>& check) {
-  std::ignore = std::fflush(nullptr);
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
-    std::exit(check() ? 0 : 1);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  return status == 0;
-}
 
 Values rest_of(td::Loader& loader) {
   Values all;

@@ -1,7 +1,6 @@
 // The library's threads, in hosts that fork, use OpenMP, set flags or run short of room.
 #include <omp.h>
 #include <sys/resource.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cfenv>
@@ -12,6 +11,7 @@
 
 #include "tandem/runtime/internal/host.h"
 #include "tandem/tests/support/checks.h"
+#include "tandem/tests/support/child.h"
 
 namespace {
 
@@ -21,19 +21,6 @@ struct Threads {
   Threads(const Threads&) = delete;
   Threads& operator=(const Threads&) = delete;
 };
-
-// The child ends as a program does, so that destructors run. A hang is a failure.
-bool holds_in_child(const std::function<bool()>& check) {
-  std::ignore = std::fflush(nullptr);
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
-    std::exit(check() ? 0 : 1);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  return status == 0;
-}
 
 // Runs the test case in a new process. OpenMP reads its variables as it loads.
 bool passes_with(const std::string& environment, const std::string& test) {
