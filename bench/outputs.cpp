@@ -21,11 +21,24 @@ bool is_there(const fs::path& path) {
   return fs::is_regular_file(path, ignored);
 }
 
-// With links followed, also if the file does not exist yet.
+// With links followed, also if the file, or a folder on the way, does not exist yet.
 fs::path resolved(const fs::path& path) {
   std::error_code error;
-  const fs::path whole = fs::weakly_canonical(fs::absolute(path), error);
-  return error ? path : whole;
+  fs::path whole;
+  for (const fs::path& part : fs::absolute(path, error)) {
+    whole = fs::weakly_canonical(whole / part, error);
+    if (error) return path;
+  }
+  return whole;
+}
+
+// The run may make the folder that a path such as `new/../file` lacks.
+std::vector<File> where_they_will_lead(std::vector<File> files) {
+  std::erase_if(files, [](const File& file) { return file.path.empty(); });
+  for (File& file : files) {
+    if (!is_there(file.path) && is_there(resolved(file.path))) file.path = resolved(file.path);
+  }
+  return files;
 }
 
 bool is_same(const fs::path& a, const fs::path& b) {
@@ -45,7 +58,7 @@ void add_readings(std::vector<File>& files, const char* flag, const std::string&
   files.push_back({flag, text.substr(start)});
   if (text.starts_with("./") || text.starts_with("../")) return;
   for (size_t at = text.find('=', start); at != std::string::npos; at = text.find('=', at + 1)) {
-    if (is_there(text.substr(at + 1))) files.push_back({flag, text.substr(at + 1)});
+    if (is_there(resolved(text.substr(at + 1)))) files.push_back({flag, text.substr(at + 1)});
   }
 }
 
@@ -56,7 +69,7 @@ std::vector<File> inputs_of(const Flags& flags) {
   if (is_model_file(flags.workload)) files.push_back({"the model", flags.workload});
   for (const std::string& file : flags.files) files.push_back({"the input", file});
   for (const std::string& file : flags.inputs) add_readings(files, "--input", file);
-  return files;
+  return where_they_will_lead(files);
 }
 
 // A resumed run's checkpoint is the one file that is meant to be read and then replaced.
@@ -83,14 +96,14 @@ std::vector<File> outputs_of(Command command, const Flags& flags) {
       files.push_back({"--log-dir", fs::path(flags.fit.log_dir) / to_string(mode) / log});
   }
   std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(flags.dump_graph, ignored)) {
+  for (const fs::directory_entry& entry :
+       fs::directory_iterator(resolved(flags.dump_graph), ignored)) {
     const fs::path& path = entry.path();
     const bool is_numbered = path.filename().string().find_first_of("0123456789") == 0;
     if (is_numbered && (path.extension() == ".txt" || path.extension() == ".dot"))
       files.push_back({"--dump-graph", path});
   }
-  std::erase_if(files, [](const File& file) { return file.path.empty(); });
-  return files;
+  return where_they_will_lead(files);
 }
 
 // A case is only a result. So is a file that `export` made, which it may make again; but random
@@ -100,6 +113,8 @@ bool holds_weights(const fs::path& path, Command command, const Flags& flags) {
     return !detail::TensorStore(path).metadata().contains("tandem.case_version");
   } catch (const Error&) {
     if (is_darknet_file(path)) return command != export_command || flags.weights.empty();
+    // An ONNX file's external weights lie beside it.
+    if (path.string().ends_with(".onnx.data") || path.extension() == ".onnx_data") return true;
     return path.extension() == ".onnx" && command != export_command;
   }
 }

@@ -15,9 +15,10 @@ class Key {
  public:
   Key() : Key(0) {}
 
-  /// Each part is an integer, an enum, a Spec, a Key, or a list of them.
+  /// Each part is an integer, an enum, a Spec, a Key, or a list of them. One integer is a Key.
   template <class... Parts>
-  explicit Key(const Parts&... parts) {
+  explicit(sizeof...(Parts) != 1 || !(std::is_integral_v<Parts> && ...))
+      Key(const Parts&... parts) {
     Words words;
     (append(words, parts), ...);
     words_ = std::make_shared<const Words>(std::move(words));

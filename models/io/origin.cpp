@@ -18,6 +18,8 @@ struct Origins final : Dependent {
   std::map<uint64_t, Origin> by_id;
 };
 
+constinit std::atomic<bool> has_any = false;  // Most programs import nothing, and take no lock.
+
 // Never destroyed, as a module may be used while the program exits.
 const std::shared_ptr<Origins>& origins() {
   static const auto* const all = new std::shared_ptr<Origins>(std::make_shared<Origins>());
@@ -27,6 +29,7 @@ const std::shared_ptr<Origins>& origins() {
 }  // namespace
 
 Origin* origin_of(const Variable& variable) {
+  if (!has_any.load()) return nullptr;
   std::map<uint64_t, Origin>& by_id = origins()->by_id;
   const std::scoped_lock lock(mutex_across_forks<Origins>());
   const auto found = by_id.find(variable.id());
@@ -34,6 +37,7 @@ Origin* origin_of(const Variable& variable) {
 }
 
 void set_origin(const Variable& variable, Origin origin) {
+  has_any.store(true);
   variable.impl().add_dependent(origins());
   const std::scoped_lock lock(mutex_across_forks<Origins>());
   origins()->by_id.emplace(variable.id(), std::move(origin));

@@ -100,8 +100,8 @@ std::vector<Variable> Optimizer::add_zeros(const std::string& name) {
   return added;
 }
 
-Variable Optimizer::add_counts(const std::string& name) {
-  return counts_.emplace_back(add_state(name, zeros({std::ssize(parameters())}, i64)));
+Variable Optimizer::add_step_counts() {
+  return counts_.emplace_back(add_state("step", zeros({std::ssize(parameters())}, i64)));
 }
 
 std::vector<NamedVariable> Optimizer::state(const std::vector<NamedVariable>& model_state) const {
@@ -217,7 +217,7 @@ Adam::Adam(ParameterGroups parameters, double learning_rate, const AdamOptions& 
     : Optimizer(std::move(parameters), learning_rate),
       options_(options),
       decoupled_decay_(decoupled_decay),
-      steps_(add_counts("step")),
+      steps_(add_step_counts()),
       means_(add_zeros("exp_avg")),
       mean_squares_(add_zeros("exp_avg_sq")) {
   require_within("weight_decay", decoupled_decay);

@@ -65,8 +65,9 @@ class Optimizer {
   Variable add_state(const std::string& name, const Tensor& initial);
   /// Adds zeros for each parameter, in its compute dtype.
   std::vector<Variable> add_zeros(const std::string& name);
-  /// Adds one i64 vector, with a 0 for each parameter. `state` lists it under the name of each.
-  Variable add_counts(const std::string& name);
+  /// Adds one i64 vector, with a 0 for each parameter. `state` lists it as `step` under the name of
+  /// each.
+  Variable add_step_counts();
 
  private:
   ParameterGroups groups_;

@@ -69,7 +69,8 @@ LabelCounts label_counts(const Tensor& target) {
 // Means of a step's results, weighted by examples. Padding is no part of one.
 class Means {
  public:
-  explicit Means(const FitOptions& options) : names_{"loss"} {
+  explicit Means(const detail::Steps& steps) : names_{"loss"}, has_classes_(steps.has_classes) {
+    const FitOptions& options = steps.options;
     for (const auto& [name, metric] : options.metrics) names_.push_back(name);
     if (options.metrics.contains("loss")) fail("fit: a metric is named loss; rename it");
     clear();
@@ -77,7 +78,8 @@ class Means {
 
   /// Returns the step's own scores.
   Scores add(const TensorList& values, int64_t examples, const LabelCounts& labels) {
-    const double weight = labels.examples_counted(static_cast<double>(examples));
+    const double weight =
+        (*has_classes_ ? labels : LabelCounts()).examples_counted(static_cast<double>(examples));
     Scores own;
     for (size_t i = 0; i < names_.size(); ++i) {
       own[names_[i]] = values[i].item<double>();
@@ -110,6 +112,7 @@ class Means {
 
  private:
   std::vector<std::string> names_;
+  std::shared_ptr<const bool> has_classes_;
 };
 
 // Batches go to the model's device first.
@@ -130,11 +133,12 @@ Step evaluation_step(const detail::Steps& steps) {
 }
 
 // Nothing if it is interrupted.
-std::optional<Scores> scores_over(const Dataset& data, const Step& step, const nn::AnyModule& model,
-                                  const FitOptions& options) {
-  const nn::ModeScope evaluating = model.in_mode(false);
+std::optional<Scores> scores_over(const Dataset& data, const Step& step,
+                                  const detail::Steps& steps) {
+  const FitOptions& options = steps.options;
+  const nn::ModeScope evaluating = steps.model.in_mode(false);
   const NoGrad no_grad;
-  Means means(options);
+  Means means(steps);
   Loader loader = loader_for(data, {.batch = options.batch, .shuffle = false}, options);
   bool is_cut_short = false;
   while (const std::optional<Sample> batch = loader.next()) {
@@ -151,7 +155,8 @@ std::optional<Scores> scores_over(const Dataset& data, const Step& step, const n
 class Run {
  public:
   Run(const detail::Steps& steps, const nn::Optimizer& optimizer, const Dataset& data)
-      : model_(&steps.model),
+      : steps_(steps),
+        model_(&steps.model),
         options_(&steps.options),
         data_(&data),
         ranks_(ranks_of(*options_)),
@@ -161,7 +166,7 @@ class Run {
                      return steps.train(optimizer, {x, y}, share, labels);
                    })),
         evaluate_(evaluation_step(steps)),
-        means_(*options_),
+        means_(steps),
         seed_(options_->seed),
         progress_{optimizer, options_->scaler ? &*options_->scaler : nullptr,
                   total_steps(data, *options_),
@@ -306,7 +311,7 @@ class Run {
       const Tensor random_state = default_generator().state();
       std::optional<Scores> scores;
       try {
-        scores = scores_over(*options_->validation, evaluate_, *model_, *options_);
+        scores = scores_over(*options_->validation, evaluate_, steps_);
       } catch (const Error&) {  // A bad held-out sample must not cost the epoch.
         default_generator().state().assign(random_state);
         write_checkpoints();
@@ -411,6 +416,7 @@ class Run {
     }
   }
 
+  detail::Steps steps_;
   const nn::AnyModule* model_;
   const FitOptions* options_;
   const Dataset* data_;
@@ -436,8 +442,8 @@ FitResult fit(const nn::AnyModule& model, const nn::Optimizer& optimizer, const 
 
 Scores evaluate(const nn::AnyModule& model, const ScoreFunction& loss, const Dataset& data,
                 const FitOptions& options) {
-  return scores_over(data, evaluation_step({model, loss, options}), model, options)
-      .value_or(Scores());
+  const detail::Steps steps{model, loss, options};
+  return scores_over(data, evaluation_step(steps), steps).value_or(Scores());
 }
 
 int64_t total_steps(const Dataset& data, const FitOptions& options) {

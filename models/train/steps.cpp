@@ -131,6 +131,7 @@ TensorList Steps::evaluate(const Sample& batch) const {
     const Autocast precision(options.autocast ? options.autocast : autocast_dtype());
     return model(batch.input);
   }();
+  *has_classes = output.numel() > batch.target.numel();
   TensorList scores{one_number("loss", loss(output, batch.target))};
   const NoGrad no_grad;
   for (const auto& [name, metric] : options.metrics)
@@ -157,7 +158,7 @@ TensorList Steps::train(const nn::Optimizer& optimizer, const Sample& batch, dou
     const double weight =
         share * static_cast<double>(part.input.size(0)) / static_cast<double>(batch.input.size(0));
     for (Tensor& score : own) {
-      if (labels.defined()) {
+      if (labels.defined() && *has_classes) {
         score = weighted_by_labels(score, counted_labels(part.target) * (share != 0), labels);
       } else if (weight != 1 || ranks != nullptr) {
         score = score * weight;

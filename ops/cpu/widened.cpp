@@ -7,12 +7,13 @@
 #include "tandem/ops/internal/kernels.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 namespace {
 
-constexpr size_t max_operands = 10;
+constexpr size_t max_operands = 16;
 
 // Casts by way of `rounding`.
 SharedKernel conversion(const KernelRequest& like, const Spec& from, DType rounding,
@@ -46,6 +47,8 @@ class WidenedKernel final : public Kernel {
  public:
   WidenedKernel(const KernelRequest& request, PrepareKernel prepare)
       : inputs_(request.inputs.size()), outputs_(request.outputs.size()) {
+    if (inputs_ + outputs_ > max_operands)
+      fail("{}: a 16-bit kernel takes at most {} operands", request.op.name, max_operands);
     // A contraction's weight is rounded to the dtype of its input.
     const auto rounding = [&](size_t i) {
       return request.inputs[request.op.contraction && i == 1 ? 0 : i].dtype();

@@ -77,6 +77,7 @@ TEST_CASE("no output replaces an input, by any path, nor weights unasked") {
   rows(folder, small_fit + "--steps 1 --checkpoint c");
   folder.write("r.json", bench(folder, small_fit + "--steps 1 --json").out);
   folder.write("m.onnx", "model");
+  folder.write("m.onnx.data", "model");
   folder.write("m.weights", "model");
   folder.write("text", std::string(300, 'a'));
   folder.write("index", R"({"weight_map": {"w": "text"}})");
@@ -97,6 +98,7 @@ TEST_CASE("no output replaces an input, by any path, nor weights unasked") {
            "fit m.onnx --data synthetic --checkpoint m.onnx", "export m.onnx --output ./m.onnx",
            "fit gpt-tiny --data text --checkpoint text",
            small_fit + "--weights c --checkpoint link",
+           small_fit + "--weights c --log-dir new --checkpoint new/../link",
            "fit mlp --data data --checkpoint data/a/a.png", "run mlp --weights c --output hard",
            "run mlp --weights link --output output=data/../c", "run mlp --weights c --save-case c",
            "run mlp --input x.npy --output x.npy", "run m.onnx --output /Relu_output_0=m.onnx",
@@ -105,6 +107,7 @@ TEST_CASE("no output replaces an input, by any path, nor weights unasked") {
     check_refused(folder, command + " --overwrite", {"would replace"});
   for (const std::string& command : std::vector<std::string>{
            small_fit + "--checkpoint c", small_fit + "--checkpoint text",
+           small_fit + "--log-dir new --checkpoint new/../c", "run mlp --output m.onnx.data",
            small_fit + "--resume c --checkpoint d", "run mlp --output c", "export mlp --output c",
            "run mlp --save-case c", "report r.json --output c", "run mlp --output m.onnx",
            "export yolov3-tiny --output m.weights"})

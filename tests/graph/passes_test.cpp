@@ -181,6 +181,20 @@ TEST_CASE("a name's control characters are printed as escapes") {
         std::string::npos);
 }
 
+TEST_CASE("a convolution with 16-bit weights takes a whole prologue and epilogue") {
+  const td::nn::BatchNorm2d before(16);
+  const td::nn::BatchNorm2d after(16);
+  before.eval();
+  after.eval();
+  const Variable weight(td::cast(td::randn({16, 16, 1, 1}), td::bf16));
+  const auto block = [&](const Tensor& x) {
+    const td::Autocast wide(td::f32);
+    return td::relu6(after(td::conv2d(td::relu(before(x)), weight)) + x) + x;
+  };
+  const Tensor x = td::with_memory_order(td::randn({2, 16, 5, 5}), {0, 2, 3, 1});
+  CHECK(relative_error(td::trace(block)(x), block(x)) < 1e-6);
+}
+
 TEST_CASE("the verifier rejects broken graphs") {
   td::Graph good;
   td::trace([](const Tensor& x) { return td::sum(td::exp(x)); }, keeping(good))(td::ones({3}));

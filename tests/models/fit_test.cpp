@@ -315,3 +315,15 @@ TEST_CASE("a checkpoint takes a mask with -inf, but no such weight") {
   check_error([&] { td::save_checkpoint({{"mask", mask}}, {}, folder / "saved", {}); },
               {"infinity"});
 }
+
+TEST_CASE("a regression's integer target of -100 is no padding") {
+  const Tensor points = td::randn({4, 5}, td::f32, td::Generator(1));
+  const Tensor targets = td::reshape(td::tensor({-100, -100, 3, -100}), {4, 1});
+  const td::TensorDataset data(points, targets);
+  const auto squared = [](const Tensor& y, const Tensor& t) { return td::mean(td::square(y - t)); };
+  const nn::Linear model(5, 1);
+  const auto loss = doctest::Approx(squared(model(points), targets).item<double>());
+  CHECK(td::evaluate(model, squared, data, {.batch = 2}).at("loss") == loss);
+  const nn::SGD sgd(model.parameters(), 0.01);
+  CHECK(td::fit(model, sgd, squared, data, {.batch = 2, .accumulate = 2}).step_losses[0] == loss);
+}

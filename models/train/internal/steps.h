@@ -23,6 +23,9 @@ struct Steps {
   const nn::AnyModule& model;
   const ScoreFunction& loss;
   const FitOptions& options;
+  /// Whether the output has scores of several classes for each target, once a step has run. Only
+  /// then is a target a label, which may be padding.
+  std::shared_ptr<bool> has_classes = std::make_shared<bool>(false);
 
   /// `batch` is this rank's, and has the weight `share` among all ranks'. If any rank's has
   /// padding, `labels` is the count of them all, and scores are weighted by labels.
