@@ -195,6 +195,9 @@ class Program final : public detail::OnnxProgram {
     report(plan_.dropped_weights,
            "were folded away or left out by the exporter, so they do not train; export with "
            "optimize=False");
+    report(plan_.folded_weights,
+           "were folded into other values by the exporter, so they train wrongly or not at all; "
+           "export with optimize=False");
   }
 
   // Gives the device for the results.

@@ -10,6 +10,16 @@ std::string_view take_until(std::string_view& text, std::string_view ends) {
   return taken;
 }
 
+// A call's result is named after its op, as view_2, and a value inside a call is named like val_7.
+bool names_rearrangement(std::string_view name) {
+  constexpr auto ops = std::to_array<std::string_view>(
+      {"t", "numpy_t", "m_t", "transpose", "permute", "view", "view_as", "_unsafe_view", "reshape",
+       "flatten", "unflatten", "squeeze", "unsqueeze", "clone", "contiguous", "alias", "to",
+       "_to_copy", "type_as"});
+  return name.starts_with("val_") ||
+         std::ranges::count(ops, name.substr(0, name.find_last_not_of("_0123456789") + 1)) != 0;
+}
+
 }  // namespace
 
 // The signature has lines such as: p_fc_weight: PARAMETER target='fc.weight'
@@ -61,16 +71,31 @@ std::vector<const TorchNotes::Member*> TorchNotes::arguments_of(std::string_view
 }
 
 // The note is such as: ['fc.weight', 'val_3']
-std::vector<const TorchNotes::Member*> TorchNotes::sources_of(
-    const std::string& initializer) const {
+std::vector<std::string_view> TorchNotes::history_of(const std::string& initializer) const {
   const auto found = document_.folded_from.find(initializer);
   if (found == document_.folded_from.end()) return {};
   std::string_view list = found->second;
+  std::vector<std::string_view> names;
+  for (take_until(list, "'"); !list.empty(); take_until(list, "'"))
+    names.push_back(take_until(list, "'"));
+  return names;
+}
+
+std::vector<const TorchNotes::Member*> TorchNotes::sources_of(
+    const std::string& initializer) const {
   std::vector<const Member*> members;
-  for (take_until(list, "'"); !list.empty(); take_until(list, "'")) {
-    if (const Member* source = member(take_until(list, "'"))) members.push_back(source);
+  for (const std::string_view name : history_of(initializer)) {
+    if (const Member* source = member(name)) members.push_back(source);
   }
   return members;
+}
+
+bool TorchNotes::is_rearranged(const std::string& initializer) const {
+  return sources_of(initializer).size() == 1 &&
+         (initializer.starts_with("expand") || names_rearrangement(initializer)) &&
+         std::ranges::all_of(history_of(initializer), [&](std::string_view name) {
+           return member(name) != nullptr || names_rearrangement(name);
+         });
 }
 
 bool TorchNotes::is_folded_constant(const std::string& initializer) const {

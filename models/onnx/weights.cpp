@@ -1,5 +1,7 @@
 // Which uses of an initializer are one weight. PyTorch's exporter stores equal tensors once, but
 // notes on each node the call that it comes from, and that names the weights as they were.
+#include <ranges>
+
 #include "tandem/models/onnx/internal/plan.h"
 #include "tandem/models/onnx/internal/torch_notes.h"
 #include "tandem/ops/compare.h"
@@ -38,6 +40,33 @@ struct Use {
   Owner owner = {};
 };
 
+// The older exporter names a node like /fc/Gemm, or /fc_1/MatMul in the layer's next call.
+std::string_view call_of(const Node& node) {
+  return node.name.starts_with('/') ? std::string_view(node.name).substr(0, node.name.rfind('/'))
+                                    : std::string_view();
+}
+
+std::string_view layer_of(const Node& node) {
+  const std::string_view call = call_of(node);
+  const size_t last = call.find_last_not_of("0123456789");
+  return last != call.npos && call[last] == '_' ? call.substr(0, last) : call;
+}
+
+// A layer that a batch norm was folded into is noted as the norm's call.
+bool is_fused_norm(const Node& node) {
+  const std::string_view call = node.torch_call;
+  return (node.op == "Gemm" || node.op.starts_with("Conv")) &&
+         call.substr(0, call.find("(args")).find("batch_norm") != call.npos;
+}
+
+bool is_transpose(const Tensor& a, const Tensor& b) {
+  if (!a.defined() || !b.defined() || a.rank() == 0 || a.numel() == 0) return false;
+  const Tensor transposed = transpose(a);
+  return transposed.shape() == b.shape() && transposed.dtype() == b.dtype() &&
+         all(slice(transposed, 0, 0, 1) == slice(b, 0, 0, 1)).item<bool>() &&
+         all(transposed == b).item<bool>();
+}
+
 class Separator {
  public:
   Separator(Plan& plan, const Document& document)
@@ -60,22 +89,16 @@ class Separator {
       }
     }
     for (const auto& [id, uses] : by_value) separate(id, uses);
+    find_folds();
     for (const auto& [member, ids] : forms_) {
       if (ids.size() != 2 || !member->is_parameter) continue;
       const size_t first = plan_.values[ids[1]].name == member->name ? 1 : 0;
       restore_tie(ids[first], ids[1 - first]);
     }
-    for (const Step& step : plan_.steps) {
-      if (step.node.op == "Gather" && !step.inputs.empty() &&
-          plan_.values[step.inputs[0]].is_weight)
-        tables_.insert(step.inputs[0]);
-    }
-    for (size_t id = 1, count = plan_.values.size(); id < count; ++id) {
-      restore_token(id);
-      if (notes_.is_empty()) find_tie(id);
-    }
+    for (size_t id = 1, count = plan_.values.size(); id < count; ++id) restore_token(id);
+    if (notes_.is_empty()) find_ties();
+    name_lost_weights();
     plan_.steps.insert(plan_.steps.begin(), first_steps_.begin(), first_steps_.end());
-    plan_.dropped_weights = notes_.dropped();
   }
 
  private:
@@ -118,17 +141,23 @@ class Separator {
     return uses;
   }
 
+  // Whether the exporter computed new numbers from a parameter.
+  bool is_expression(const std::string& name) const {
+    return std::ranges::any_of(notes_.sources_of(name), &Member::is_parameter) &&
+           !notes_.is_rearranged(name);
+  }
+
   // For the uses in the nodes of one call. Those that still have a member's name are that member,
   // and the others follow in order.
-  void find_owners(std::vector<Use>& uses, const std::vector<const Member*>& members) const {
+  void find_owners(std::vector<Use>& uses, const std::vector<const Member*>& members) {
     std::multiset<const Member*> unnamed(members.begin(), members.end());
     std::vector<Use*> open;
     for (Use& use : uses) {
       const auto found = unnamed.find(notes_.member(plan_.values[use.value].name));
-      if (found == unnamed.end()) {
-        open.push_back(&use);
-      } else {
+      if (found != unnamed.end()) {
         use.owner = {Kind::member, {unnamed.extract(found).value()}};
+      } else if (!is_expression(plan_.values[use.value].name)) {
+        open.push_back(&use);
       }
     }
     std::vector<const Member*> left;
@@ -140,13 +169,16 @@ class Separator {
         return notes_.is_folded_constant(plan_.values[use->value].name);
       });
     }
+    const bool is_fused = !open.empty() && is_fused_norm(plan_.steps[open[0]->step].node);
+    if (is_fused || open.size() < left.size()) unmatched_.insert(left.begin(), left.end());
+    const bool is_exact = !is_fused && open.size() == left.size();
     std::map<size_t, Owner> by_value;  // For a member that the nodes read twice.
     for (size_t i = 0; i < open.size() && !left.empty(); ++i) {
       const bool is_repeat = open.size() > left.size() && by_value.contains(open[i]->value);
       if (is_repeat) continue;
       by_value[open[i]->value] = open[i]->owner =
-          open.size() == left.size() ? Owner{Kind::member, {left[i]}}
-                                     : Owner{Kind::call, {left.front(), left.back()}, i};
+          is_exact ? Owner{Kind::member, {left[i]}}
+                   : Owner{Kind::call, {left.front(), left.back()}, i};
     }
     for (Use& use : uses) {
       if (use.owner.kind != Kind::unknown) by_value.try_emplace(use.value, use.owner);
@@ -194,7 +226,12 @@ class Separator {
     const bool is_guess = std::ranges::any_of(uses, [](const Use* use) {
       return use->owner.kind == Kind::unknown || use->owner.kind == Kind::statistic;
     });
-    value.may_be_merged = is_guess && uses.front()->step != uses.back()->step && !is_own_file_ &&
+    const bool is_one_layer = std::ranges::all_of(uses | std::views::drop(1), [&](const Use* use) {
+      const Node& node = plan_.steps[use->step].node;
+      const std::string_view first = call_of(plan_.steps[uses[0]->step].node);
+      return use->step == uses[0]->step || (layer_of(node) == first && call_of(node) != first);
+    });
+    value.may_be_merged = is_guess && !is_one_layer && !is_own_file_ &&
                           (member != nullptr || notes_.is_empty() || !notes_.dropped().empty());
     if (member != nullptr) {
       // One that the exporter computed may have another layout than the member.
@@ -208,6 +245,55 @@ class Separator {
                                  : owner.kind == Kind::unknown && !value.may_be_merged &&
                                        notes_.is_folded_constant(value.name);
     if (is_constant) value.role = Role::statistic;
+  }
+
+  // Of the initializers that come from parameters, one that is only rearranged is a form of its
+  // own.
+  void find_folds() {
+    std::set<size_t> seen;
+    for (const auto& [member, ids] : forms_) seen.insert(ids.begin(), ids.end());
+    std::vector<size_t> read = plan_.results;
+    for (const Step& step : plan_.steps)
+      read.insert(read.end(), step.inputs.begin(), step.inputs.end());
+    for (const size_t id : read) {
+      const Value& value = plan_.values[id];
+      // An i64 comes from a parameter's shape.
+      if (!seen.insert(id).second || !value.stored.defined() || value.stored.dtype() == i64)
+        continue;
+      const std::vector<const Member*> sources = notes_.sources_of(value.name);
+      if (const Member* named = notes_.member(value.name)) {
+        forms_[named].push_back(id);
+      } else if (value.is_weight && notes_.is_rearranged(value.name)) {
+        forms_[sources[0]].push_back(id);
+      } else {
+        folded_.insert(sources.begin(), sources.end());
+      }
+    }
+  }
+
+  // The parameters that are not exactly one weight, now that the ties are back.
+  void name_lost_weights() {
+    for (const auto& [member, ids] : forms_) {
+      int64_t copies = 0;
+      for (const size_t id : ids) {
+        const Value& value = plan_.values[id];
+        if (!value.is_weight) continue;
+        const bool is_repeated = value.name != member->name && value.name.starts_with("expand") &&
+                                 value.stored.rank() > 0;
+        copies += is_repeated ? value.stored.size(0) : 1;
+      }
+      if (copies > 1) folded_.insert(member);
+    }
+    for (const Member* member : folded_) {
+      if (member->is_parameter) plan_.folded_weights.push_back(member->name);
+    }
+    plan_.dropped_weights = notes_.dropped();
+    for (const Member* member : unmatched_) {
+      if (member->is_parameter && !forms_.contains(member) && !folded_.contains(member))
+        plan_.dropped_weights.push_back(member->name);
+    }
+    std::ranges::sort(plan_.folded_weights);
+    std::ranges::sort(plan_.dropped_weights);
   }
 
   // Has each run compute the value `id`, which was stored.
@@ -226,33 +312,44 @@ class Separator {
 
   // A weight that is tied to its own transpose, as an embedding to its decoder, is stored twice.
   void restore_tie(size_t kept, size_t copy) {
-    const Tensor& original = plan_.values[kept].stored;
-    const Tensor& stored = plan_.values[copy].stored;
-    if (!original.defined() || !stored.defined() || plan_.values[copy].input >= 0) return;
-    const Tensor transposed = transpose(original);
-    if (transposed.shape() == stored.shape() && transposed.dtype() == stored.dtype() &&
-        all(slice(transposed, 0, 0, 1) == slice(stored, 0, 0, 1)).item<bool>() &&
-        all(transposed == stored).item<bool>())
+    if (plan_.values[copy].input < 0 &&
+        is_transpose(plan_.values[kept].stored, plan_.values[copy].stored))
       derive(copy, "Transpose", {kept});
   }
 
   // The older exporter makes no notes, but its name for a weight that it transposed gives that
-  // away. Unless all its numbers are the same, that equals an embedding only if they are tied.
-  void find_tie(size_t id) {
-    const auto is_transposed = [&](size_t own) {
-      return plan_.values[own].name.starts_with("onnx::MatMul");
-    };
-    const auto is_matrix = [&](size_t own) {
-      const Value& value = plan_.values[own];
-      return value.is_weight && value.stored.rank() == 2 && value.stored.numel() != 0;
-    };
-    if (tables_.empty() || !is_transposed(id) || !is_matrix(id)) return;
-    const Tensor stored = plan_.values[id].stored;
-    for (const size_t table : tables_) {
-      if (is_matrix(table) && !is_transposed(table) &&
-          plan_.values[table].stored.numel() == stored.numel() &&
-          (max(stored) != min(stored)).item<bool>())
-        restore_tie(table, id);
+  // away.
+  void find_ties() {
+    std::vector<Use> copies;
+    std::vector<Use> originals;
+    for (const Use& use : uses_in(0, plan_.steps.size())) {
+      const Value& value = plan_.values[use.value];
+      const std::string& op = plan_.steps[use.step].node.op;
+      if (value.stored.rank() != 2) continue;
+      if (value.name.starts_with("onnx::MatMul")) {
+        copies.push_back(use);
+      } else if ((op == "Gather" && use.position == 0) || (op == "Gemm" && use.position == 1)) {
+        originals.push_back(use);
+      }
+    }
+    for (const Use& copy : copies) {
+      for (const Use& original : originals) find_tie(original, copy);
+    }
+  }
+
+  // Unless all its numbers are the same, a copy equals an embedding only if they are tied. Two
+  // linear layers may also be clones.
+  void find_tie(const Use& original, const Use& copy) {
+    const Tensor stored = plan_.values[copy.value].stored;
+    if (!is_transpose(plan_.values[original.value].stored, stored)) return;
+    const Node& node = plan_.steps[original.step].node;
+    const bool is_one_layer =
+        !layer_of(node).empty() && layer_of(node) == layer_of(plan_.steps[copy.step].node);
+    if (!is_one_layer && (max(stored) == min(stored)).item<bool>()) return;
+    if (is_one_layer || node.op == "Gather") {
+      restore_tie(original.value, copy.value);
+    } else {
+      plan_.values[original.value].may_be_copy = plan_.values[copy.value].may_be_copy = true;
     }
   }
 
@@ -268,6 +365,7 @@ class Separator {
     const Shape& shape = value.stored.shape();
     plan_.values.push_back({.name = sources[0]->name, .stored = token, .is_weight = true});
     plan_.values.push_back({.name = "", .stored = tensor(Integers(shape.begin(), shape.end()))});
+    std::ranges::replace(forms_[sources[0]], id, plan_.values.size() - 2);
     derive(id, "Expand", {plan_.values.size() - 2, plan_.values.size() - 1});
   }
 
@@ -275,7 +373,8 @@ class Separator {
   TorchNotes notes_;
   bool is_own_file_;
   std::map<std::pair<const Member*, int64_t>, size_t> biases_;
-  std::set<size_t> tables_;  // The weights that rows are picked from.
+  std::set<const Member*> folded_;
+  std::set<const Member*> unmatched_;  // A call takes them, but its nodes have no weight for them.
   std::vector<Step> first_steps_;
   std::map<const Member*, std::vector<size_t>> forms_;  // The values that stand for each.
 };

@@ -9,6 +9,25 @@ void train(const td::nn::AnyModule& model, td::Mode mode = td::Mode::eager) {
           {.mode = mode, .batch = 2, .epochs = 3});
 }
 
+// The warnings from training x * `name`, which the exporter computed from `history`.
+std::string warnings_of_fold(const std::string& name, const std::string& history,
+                             const Tensor& folded, bool also_reads_w = false) {
+  const Warnings warnings;
+  const std::string added = also_reads_w ? "w" : "b";
+  train(load_noted(
+      {.opset = 20,
+       .inputs = {open_value("x")},
+       .outputs = {open_value("y")},
+       .initializers = {{name, folded},
+                        {"b", td::randn({3})},
+                        {also_reads_w ? "w" : "unused", td::randn({3})}},
+       .nodes = {{"Mul", "", {"x", name}, {"h"}, {}}, {"Add", "", {"h", added}, {"y"}, {}}},
+       .torch_signature = "p_w: PARAMETER target='w'\np_b: PARAMETER target='b'\n"
+                          "b_m: BUFFER target='m'\n",
+       .folded_from = {{name, history}}}));
+  return warnings.text;
+}
+
 }  // namespace
 
 TEST_CASE("weights that PyTorch's exporter merged train apart") {
@@ -108,6 +127,70 @@ TEST_CASE("the older exporter's transposed copies are tied again, or named in tr
   CHECK(names_in(model) == "onnx::MatMul_2 onnx::MatMul_3 table ");
   train(model);
   CHECK(warnings.text.find("'onnx::MatMul_2', 'onnx::MatMul_3' are copies") != std::string::npos);
+}
+
+TEST_CASE("training names a parameter that was folded into an expression, but not a reshaped one") {
+  const Tensor row = td::randn({1, 3});
+  for (const std::string& text : {warnings_of_fold("mul", "['m', 'w']", row),
+                                  warnings_of_fold("exp", "['w']", td::tensor(2.F)),
+                                  warnings_of_fold("slice_1", "['w', 'val_0']", row),
+                                  warnings_of_fold("val_3", "['sigmoid', 'w']", row),
+                                  warnings_of_fold("expand", "['val_0', 'w']", td::randn({2, 3})),
+                                  warnings_of_fold("exp", "['w']", row, true),
+                                  warnings_of_fold("view", "['w']", row, true)}) {
+    CHECK(text.find("weights 'w' were folded into") != std::string::npos);
+    CHECK(text.find("optimize=False") != std::string::npos);
+  }
+  CHECK(warnings_of_fold("view_2", "['w', 'val_0']", row).empty());
+  CHECK(warnings_of_fold("val_1", "['t', 'w']", row).empty());
+  CHECK(warnings_of_fold("expand", "['val_0', 'w']", td::concat({row, row})).empty());
+}
+
+TEST_CASE("training names a batch norm that was folded into the layer before it") {
+  const Warnings warnings;
+  const td::OnnxModel model = load_noted(
+      {.opset = 20,
+       .inputs = {open_value("x")},
+       .outputs = {open_value("y")},
+       .initializers = {{"fc.weight", td::randn({3, 3})}, {"fc.bias", td::randn({3})}},
+       .nodes = {{"Gemm",
+                  "",
+                  {"x", "fc.weight", "fc.bias"},
+                  {"y"},
+                  {},
+                  "%y = call_function[target=torch.ops.aten.batch_norm.default](args = (%h, %p_g, "
+                  "%b_m))"}},
+       .torch_signature = "p_w: PARAMETER target='fc.weight'\np_b: PARAMETER target='fc.bias'\n"
+                          "p_g: PARAMETER target='gain'\nb_m: BUFFER target='mean'\n"});
+  CHECK(names_in(model) == "fc.bias fc.weight ");
+  train(model);
+  CHECK(warnings.text.find("weights 'gain' were folded away") != std::string::npos);
+}
+
+TEST_CASE("the older exporter's two forms of one linear layer are tied, and those of two named") {
+  const Warnings warnings;
+  const Tensor weight = td::randn({3, 3}) / 4;
+  Document document{
+      .opset = 17,
+      .inputs = {open_value("x")},
+      .outputs = {open_value("y")},
+      .initializers = {{"a.weight", weight},
+                       {"a.bias", td::zeros({3})},
+                       {"onnx::MatMul_1", td::transpose(weight)}},
+      .nodes = {{"Gemm", "/a/Gemm", {"x", "a.weight", "a.bias"}, {"g"}, {{"transB", int64_t{1}}}},
+                {"MatMul", "/a_1/MatMul", {"g", "onnx::MatMul_1"}, {"h"}, {}},
+                {"Add", "/a_1/Add", {"a.bias", "h"}, {"y"}, {}}},
+      .producer = "pytorch"};
+  const td::OnnxModel model = load(document);
+  CHECK(names_in(model) == "a.bias a.weight ");
+  const Tensor x = td::randn({2, 3});
+  CHECK(relative_error(model(x), td::linear(td::linear(x, weight), weight)) < 1e-6);
+  train(model);
+  CHECK(warnings.text.empty());
+
+  document.nodes[1].name = "/b/MatMul";
+  train(load(document));
+  CHECK(warnings.text.find("'a.weight', 'onnx::MatMul_1' are copies") != std::string::npos);
 }
 
 TEST_CASE("an export keeps a tie, and its constants do not become weights") {

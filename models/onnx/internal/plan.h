@@ -47,6 +47,7 @@ struct Plan {
   std::vector<size_t> results;
   size_t branches = 1;
   std::vector<std::string> dropped_weights;  ///< The exporter left them out.
+  std::vector<std::string> folded_weights;   ///< It stored what it computed from them.
 };
 
 /// Throws if the document is damaged, or if anything in it is unsupported.

@@ -24,12 +24,18 @@ class TorchNotes {
   bool is_folded_constant(const std::string& initializer) const;
   /// The members that the exporter computed this initializer from.
   std::vector<const Member*> sources_of(const std::string& initializer) const;
+  /// Whether the exporter computed this initializer from one member, and only by moving or
+  /// repeating its numbers.
+  bool is_rearranged(const std::string& initializer) const;
   /// The parameters that do not show in the file: as an initializer, a source of one, or an
   /// argument.
   const std::vector<std::string>& dropped() const { return dropped_; }
   bool is_empty() const { return by_name_.empty(); }
 
  private:
+  /// The names of all the values that the exporter computed this initializer from.
+  std::vector<std::string_view> history_of(const std::string& initializer) const;
+
   const Document& document_;
   std::map<std::string, Member, std::less<>> by_name_;
   std::map<std::string, const Member*, std::less<>> by_placeholder_;
