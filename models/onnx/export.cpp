@@ -26,13 +26,30 @@ bool are_alike(const Graph& a, const Graph& b) {
          a.results == b.results;
 }
 
+// The arguments have no values, which `specialize` would put down to a ShapesOnly scope.
+Graph traced_by_shapes(detail::FlatFunction function, const detail::Flat& arguments) {
+  try {
+    return detail::trace_graph(function, arguments);
+  } catch (const Error& error) {
+    constexpr std::string_view reader = "specialize: ";
+    const std::string_view text = error.what();
+    const size_t end = text.find(" has no values");
+    if (!text.starts_with(reader) || end == text.npos) throw;
+    fail(
+        "export_onnx: the function reads its {} argument on the host, as specialize does, and as "
+        "an imported model does for a shape, an axis, a Range or a Pad, so the file would hold "
+        "for one value only; make it a constant, or give that input an initializer",
+        text.substr(reader.size(), end - reader.size()));
+  }
+}
+
 Graph traced(detail::FlatFunction function, detail::Flat arguments, std::optional<int64_t> batch) {
   for (Tensor& argument : arguments.tensors) {
     Shape shape = argument.shape();
     if (batch && !shape.empty()) shape[0] = *batch;
     argument = detail::stand_in(Spec(argument.dtype(), shape, argument.device()));
   }
-  Graph graph = detail::trace_graph(function, arguments);
+  Graph graph = traced_by_shapes(function, arguments);
   if (std::ranges::any_of(graph.variables, &Graph::Capture::is_written)) {
     fail(
         "export_onnx: the function writes a Variable or draws random numbers, and a frozen graph "

@@ -99,14 +99,14 @@ std::vector<Case> reduction_cases() {
       {"cumsum", [](X a, X b) { return td::cumsum(pairs(a, b), -1, true); }},
       {"logsumexp", [](X a, X b) { return td::logsumexp(pairs(a, b), -1); }, 1e-6},
       {"softmax", [](X a, X b) { return td::softmax(pairs(a, b)); }},
-      {"log_softmax", [](X a, X b) { return td::log_softmax(pairs(a, b)); }, 1e-6},
+      {"log_softmax", [](X a, X b) { return td::log_softmax(pairs(a, b)); }, 1e-15},
       {"cross_entropy",
        [](X a, X b) {
          return td::cross_entropy(pairs(a, b),
                                   td::where(b == 1, td::ignored_label, td::cast(a > 2, td::i64)),
                                   td::Reduction::none);
        },
-       1e-6},
+       1e-15},
       {"layer_norm", [](X a, X b) { return td::layer_norm(pairs(a, b), filled(a, {2}, 1)); }, 1e-6},
       {"batch_norm",
        [](X a, X) {

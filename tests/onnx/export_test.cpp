@@ -1,5 +1,5 @@
 // Round trips. bench/peers/check_zoo.py has ONNX Runtime read the exports.
-#include "tandem/tests/support/checks.h"
+#include "tandem/tests/onnx/support.h"
 
 namespace {
 
@@ -100,4 +100,28 @@ TEST_CASE("what depends on the batch size by more than a shape cannot be symboli
   refused([](const Tensor& x) { return td::slice(x, 0, 0, x.size(0) / 2); },
           "does not grow in step");
   refused([](const Tensor& x) { return x.size(0) > 8 ? x : -x; }, "ops change");
+}
+
+TEST_CASE("an exported log_softmax keeps a result near 0, whatever a runtime's operator gives") {
+  const ScratchFolder folder;
+  const Tensor x = td::tensor({1e-10F, -20.F, 3.F, 3.F, 0.F, -inf}, {3, 2});
+  td::export_onnx(folder / "f.onnx", {}, [](const Tensor& own) { return td::log_softmax(own); }, x);
+  Document document = td::onnx_format::read_document(folder / "f.onnx");
+  for (Node& node : document.nodes) {
+    node.is_safeguard = false;
+    if (node.op == "LogSoftmax") node.op = "Softmax";
+  }
+  check_output(load(document), {x},
+               td::tensor({-2.0611536e-9F, -20.F, -0.6931472F, -0.6931472F, 0.F, -inf}, {3, 2}));
+}
+
+TEST_CASE("an export that reads an argument on the host says so") {
+  const ScratchFolder folder;
+  const td::OnnxModel model = load({.opset = 18,
+                                    .inputs = {open_value("end")},
+                                    .outputs = {open_value("y")},
+                                    .initializers = {{"one", td::tensor(1.F)}},
+                                    .nodes = {{"Range", "", {"one", "end", "one"}, {"y"}, {}}}});
+  check_error([&] { td::export_onnx(folder / "f.onnx", {}, model, td::tensor(4.F)); },
+              {"reads its f32[] argument on the host", "make it a constant"});
 }

@@ -151,13 +151,19 @@ std::string at_limit(const Site& s) {
   return s("Where", {s("Equal", {count, s.number(1)}), limit, x});
 }
 
-// In f64, ONNX Runtime keeps a NaN from spreading along the row.
+// Runtimes round the sum to f32, which loses all of a result near 0, and may keep a NaN from
+// spreading along the row. So the safeguards work out the result anew, with the sum in f64.
 std::string log_softmax(const Site& s) {
   const bool takes_limit = s.node.attrs[0] != 0;
-  std::string y = s("LogSoftmax", {takes_limit ? at_limit(s) : s[0]}, {{"axis", int64_t{-1}}});
-  if (s.dtype != f64) return y;
+  const std::string x = takes_limit ? at_limit(s) : s[0];
+  const std::string plain = s("LogSoftmax", {x}, {{"axis", int64_t{-1}}});
   const Site guard = s.safeguard();
-  return guard("Where", {any_along(guard, nan_flags(guard, y), -1), s.number(NAN), y});
+  const std::string row = s.list({-1});
+  const std::string shifted = guard("Sub", {x, guard("ReduceMax", {x, row})});
+  const std::string powers = guard.cast(guard("Exp", {shifted}), s.dtype, f64);
+  const std::string log_sum =
+      guard.cast(guard("Log", {guard("ReduceSum", {powers, row})}), f64, s.dtype);
+  return guard("Where", {s.in(boolean).number(true), guard("Sub", {shifted, log_sum}), plain});
 }
 
 std::string running_sum(const Site& s) {
@@ -184,7 +190,7 @@ std::vector<Translation> reduction_translations() {
       position_of("argmax", "ArgMax"),
       position_of("argmin", "ArgMin"),
       {"softmax", [](S s) { return s("Softmax", {s[0]}, {{"axis", int64_t{-1}}}); }},
-      {"log_softmax", log_softmax},
+      {"log_softmax", log_softmax, formula},
       {"cumsum", running_sum},
       {"top_indices", top_indices, test, Translation::all},
   };
