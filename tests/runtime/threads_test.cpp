@@ -157,7 +157,9 @@ TEST_CASE("a destructor at exit may draw and queue ops") {
   }));
 }
 
-TEST_CASE("a child can compute, wherever in its ops another thread was at the fork") {
+// The locks of AddressSanitizer's allocator do not survive a fork.
+TEST_CASE("a child can compute, wherever in its ops another thread was at the fork" *
+          doctest::skip(is_sanitized())) {
   const Tensor w = td::ones({32, 32});
   const auto traced = td::trace([&](const Tensor& x) { return td::matmul(x, w); });
   const auto computes = [&](int64_t width) {
