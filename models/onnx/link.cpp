@@ -1,6 +1,7 @@
 // Resolves a document's names, and lays the branches of each If out in line.
 #include <fmt/ranges.h>
 
+#include <ranges>
 #include <unordered_map>
 
 #include "tandem/models/onnx/internal/plan.h"
@@ -56,8 +57,8 @@ class Linker {
 
   size_t find(const std::string& name) const {
     if (name.empty()) return 0;
-    for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
-      if (const auto found = scope->find(name); found != scope->end()) return found->second;
+    for (const auto& scope : std::views::reverse(scopes_)) {
+      if (const auto found = scope.find(name); found != scope.end()) return found->second;
     }
     fail("is damaged: it uses '{}' before defining it", name);
   }

@@ -50,7 +50,7 @@ TEST_CASE("no flag of any command reads a number as another") {
           !(type.starts_with("INT") || type.starts_with("UINT") || type.starts_with("FLOAT")))
         continue;
       ++count;
-      check_refused(folder, command + " " + flag + " 0,001", {flag, "comma"});
+      check_refused(folder, (command + " ").append(flag).append(" 0,001"), {flag, "comma"});
     }
   }
   CHECK(count > 70);

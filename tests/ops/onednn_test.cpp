@@ -16,6 +16,7 @@ bool keeps_to_its_workspace(const td::Graph& graph, const td::Node& node) {
     memory.push_back(td::zeros({bytes}, td::u8) + 1);
     pointers.push_back(const_cast<void*>(memory.back().data()));
   };
+  specs.reserve(node.inputs.size());
   for (const td::ValueId input : node.inputs) specs.push_back(graph.values[input]);
   const td::Spec output = graph.values[node.outputs[0]];
   const td::KernelPtr kernel =

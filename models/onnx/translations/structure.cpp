@@ -124,8 +124,8 @@ std::string product(const Site& s, const Operands& given) {
   const Tensor& weight = given.known(1);
   const bool is_transposed = weight.defined() && !s.spec(1).is_row_major();
   const int64_t rank = s.spec(0).rank();
-  if (!is_float(s.dtype) || s.spec(1).rank() != 2 ||
-      !((rank == 2 && is_transposed) || (has_bias && s.dtype == f16))) {
+  const bool suits_gemm = (rank == 2 && is_transposed) || (has_bias && s.dtype == f16);
+  if (!is_float(s.dtype) || s.spec(1).rank() != 2 || !suits_gemm) {
     const std::string y = s("MatMul", {given[0], given[1]});
     return has_bias ? s("Add", {y, given[2]}) : y;
   }
