@@ -48,7 +48,7 @@ void Recording::record(const Op& op, Inputs inputs, const Attrs& attrs,
           inputs, [&](TensorRef input) { return slot_of(input->impl().id) == untracked; })) {
     return;
   }
-  auto& [slots, entries, operands, words, scopes, custom_gradients] = calls_;
+  auto& [slots, entries, operands, words, payloads, scopes, custom_gradients] = calls_;
   const Entry entry{&op,
                     operands.size(),
                     calls_.store(attrs),

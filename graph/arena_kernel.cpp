@@ -30,7 +30,7 @@ ArenaKernel::ArenaKernel(const Schedule& schedule, std::span<const BufferId> out
 
 void ArenaKernel::plan(std::vector<Address>& addresses, bool poisons_dead_memory) {
   const std::vector<int> last = last_uses(*schedule_, schedule_->steps);
-  const int64_t alignment = schedule_->device.is_cpu() ? 64 : Backend::alignment;
+  const int64_t alignment = backend_of(schedule_->device).traits.alignment;
   std::vector<BufferId> planned;
   std::vector<Lifetime> lifetimes;
   std::vector<bool> is_seen(last.size());
@@ -66,11 +66,7 @@ void ArenaKernel::plan(std::vector<Address>& addresses, bool poisons_dead_memory
 void ArenaKernel::poison(std::byte* arena, int before_step) const {
   for (const DeadBytes& dead :
        std::ranges::equal_range(poison_, before_step - 1, {}, &DeadBytes::after_step)) {
-    if (schedule_->device.is_cpu()) {
-      std::fill_n(arena + dead.offset, dead.bytes, std::byte{0xff});
-    } else {
-      backend_of(schedule_->device).fill(arena + dead.offset, 0xff, dead.bytes);
-    }
+    backend_of(schedule_->device).fill(arena + dead.offset, 0xff, dead.bytes);
   }
 }
 

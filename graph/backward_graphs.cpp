@@ -62,7 +62,7 @@ std::shared_ptr<const BackwardGraphs::Compiled> BackwardGraphs::compiled_for(con
     graph.results.push_back(all[i]);
     compiled->positions.push_back(i);
   }
-  passes::remove_dead_code(graph);
+  passes::run(graph, passes::remove_dead_code);
   compiled->executable = std::make_shared<const Executable>(std::move(graph), options_);
   const std::scoped_lock lock(mutex_);
   if (compiled_.size() == options_.max_traces) compiled_.erase(compiled_.begin());

@@ -15,7 +15,7 @@ CapturedArena::CapturedArena(const ArenaKernel& kernel, const Schedule& schedule
                              std::span<const BufferId> outside, size_t inputs)
     : kernel_(&kernel),
       device_(schedule.device),
-      backend_(&backend_of(device_)),
+      backend_(&accelerator_of(device_)),
       inputs_(inputs),
       addresses_(outside.size() + 1) {
   std::vector<bool> is_in_place(schedule.buffers.size());

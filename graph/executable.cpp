@@ -40,8 +40,8 @@ void copy_assigned_parts(Graph& graph) {
 }
 
 Schedule compile(Graph graph, const TraceOptions& options) {
-  copy_assigned_parts(graph);
   passes::place_on_one_device(graph);
+  copy_assigned_parts(graph);
   passes::optimise(graph, options);
   Schedule schedule = lower(graph, options);
   if (options.reuse_in_place) reuse_in_place(schedule);
@@ -128,10 +128,10 @@ Executable::Executable(Graph graph, const TraceOptions& options)
     // Variables get their new values before a queued call has run, so it must not be able to fail.
     can_be_queued_ =
         !writes_variables() || std::ranges::none_of(schedule_.steps, &Schedule::Step::may_fail);
-    if (!schedule_.device.is_cpu()) {
+    if (backend_of(schedule_.device).traits.has_queue) {
       captured_ =
           std::make_unique<CapturedArena>(*arena_kernel_, schedule_, tensors_, input_count_);
-      can_be_queued_ = false;  // The device has a queue of its own.
+      can_be_queued_ = false;
     }
   } else {
     add_tensors(Home::arena);

@@ -2,7 +2,6 @@
 // their final values. Every value is defined once, and nodes are in an order that can run.
 #pragma once
 
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -10,9 +9,6 @@
 #include "tandem/runtime/variable.h"
 
 namespace tandem {
-namespace detail {
-struct Program;
-}  // namespace detail
 
 /// An index into Graph::values.
 using ValueId = int;
@@ -26,7 +22,6 @@ struct Node {
   /// It depends only on constants and on Variables that the graph never writes, so it is rerun
   /// only when one of those changes.
   bool in_prelude = false;
-  std::shared_ptr<const detail::Program> program = nullptr;  ///< Of a fused node.
 };
 
 struct Graph {
@@ -49,7 +44,10 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<ValueId> results;
 
-  ValueId add_value(const Spec& spec);
+  ValueId add_value(const Spec& spec) {
+    values.push_back(spec);
+    return static_cast<ValueId>(values.size()) - 1;
+  }
 };
 
 /// Throws unless every value is defined once and before its uses, every node's outputs are what

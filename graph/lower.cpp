@@ -15,7 +15,7 @@ using Step = Schedule::Step;
 Key recipe_of(const Signature& call) {
   const auto [threads, library, winograd, tf32, deterministic] =
       call.op.elementwise ? Settings() : context.settings;
-  return Key(reinterpret_cast<intptr_t>(&call.op), call.attrs.words(), call.inputs, float_mode(),
+  return Key(reinterpret_cast<intptr_t>(&call.op), call.attrs.key(), call.inputs, float_mode(),
              threads, library, winograd, tf32, deterministic);
 }
 

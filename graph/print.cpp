@@ -5,9 +5,6 @@
 #include <unordered_map>
 
 #include "tandem/graph/graph.h"
-#include "tandem/ops/internal/attributes.h"
-#include "tandem/ops/internal/epilogue.h"
-#include "tandem/ops/internal/fused.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/text.h"
 
@@ -18,19 +15,11 @@ namespace {
 struct Line {
   std::string operation;
   std::vector<ValueId> inputs, outputs;
-  std::string detail;  // Attributes, or a fused program, which takes several lines.
+  std::string attributes;
+  std::string payload;  // It takes lines of its own.
   std::string scope;
   bool in_prelude = false;
 };
-
-std::string epilogue_text(int64_t flags) {
-  std::vector<const char*> steps;
-  if ((flags & Prologue::scale_shift_relu) != 0) steps.push_back("prologue");
-  for (const detail::EpilogueStep& step : detail::epilogue_steps) {
-    if ((flags & step.flag) != 0) steps.push_back(step.name);
-  }
-  return steps.empty() ? "none" : fmt::format("{}", fmt::join(steps, "+"));
-}
 
 std::string attrs_text(const Op& op, std::span<const int64_t> words) {
   std::string text;
@@ -46,8 +35,6 @@ std::string attrs_text(const Op& op, std::span<const int64_t> words) {
       text += to_string(static_cast<DType>(words[0]));
     } else if (kind == "device") {
       text += to_string(Device::from_word(words[0]));
-    } else if (kind == "epilogue") {
-      text += epilogue_text(words[0]);
     } else if (kind.empty()) {
       text += std::to_string(words[0]);
     } else {
@@ -59,28 +46,11 @@ std::string attrs_text(const Op& op, std::span<const int64_t> words) {
   return text;
 }
 
-std::string program_text(const Program& program) {
-  const auto names = [&](const std::vector<int>& values) {
-    std::string text;
-    for (const int value : values) {
-      text += fmt::format("{}{}{}", text.empty() ? "" : ", ", value < program.inputs ? "in" : "t",
-                          value < program.inputs ? value : value - program.inputs);
-    }
-    return text;
-  };
-  std::string text;
-  for (size_t i = 0; i < program.steps.size(); ++i) {
-    text += fmt::format("\n    t{} = {}({})", i, program.steps[i].op->name,
-                        names(program.steps[i].operands));
-  }
-  return text + "\n    yield " + names(program.outputs);
-}
-
 std::vector<Line> lines_of(const Graph& graph) {
   std::vector<Line> lines;
   const auto add = [&](std::string operation, std::vector<ValueId> inputs,
                        std::vector<ValueId> outputs) {
-    lines.push_back({std::move(operation), std::move(inputs), std::move(outputs), "", ""});
+    lines.push_back({std::move(operation), std::move(inputs), std::move(outputs), "", "", ""});
   };
   for (size_t i = 0; i < graph.arguments.size(); ++i)
     add(fmt::format("argument {}", i), {}, {graph.arguments[i]});
@@ -92,10 +62,10 @@ std::vector<Line> lines_of(const Graph& graph) {
         {value});
   }
   for (const Node& node : graph.nodes) {
-    lines.push_back(
-        {node.op->name, node.inputs, node.outputs,
-         node.program ? program_text(*node.program) : attrs_text(*node.op, node.attrs.words()),
-         detail::printable(node.scope), node.in_prelude});
+    lines.push_back({node.op->name, node.inputs, node.outputs,
+                     attrs_text(*node.op, node.attrs.words()),
+                     node.attrs.payload ? node.attrs.payload->text() : "",
+                     detail::printable(node.scope), node.in_prelude});
   }
   for (size_t i = 0; i < graph.variables.size(); ++i) {
     if (graph.variables[i].is_written())
@@ -137,8 +107,7 @@ std::string to_string(const Graph& graph) {
     head += line.operation;
     if (!line.inputs.empty()) head += "(" + list(line.inputs, false) + ")";
     const std::string comment = line.scope.empty() ? "" : "  # " + line.scope;
-    text += line.detail.starts_with('\n') ? fmt::format("{}{}{}\n", head, comment, line.detail)
-                                          : fmt::format("{}{}{}\n", head, line.detail, comment);
+    text += fmt::format("{}{}{}{}\n", head, line.attributes, comment, line.payload);
   }
   return text;
 }
@@ -150,8 +119,8 @@ std::string to_dot(const Graph& graph) {
   for (size_t i = 0; i < lines.size(); ++i) {
     const Line& line = lines[i];
     const bool is_edge_of_graph = line.inputs.empty() || line.outputs.empty();
-    const std::string label =
-        (line.scope.empty() ? "" : line.scope + "\n") + line.operation + line.detail;
+    const std::string label = (line.scope.empty() ? "" : line.scope + "\n") + line.operation +
+                              line.attributes + line.payload;
     text += fmt::format("  n{} [label=\"{}\"{}{}];\n", i, dot_escaped(label),
                         is_edge_of_graph ? ", style=rounded" : "",
                         line.in_prelude ? ", style=dashed" : "");

@@ -1,5 +1,5 @@
 #include "tandem/graph/graph.h"
-#include "tandem/graph/passes/analysis.h"
+#include "tandem/graph/passes/rewriter.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/prepare.h"
 

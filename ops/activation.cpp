@@ -1,59 +1,73 @@
 #include "tandem/ops/activation.h"
 
-#include <numbers>
-
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/internal/bounds.h"
-#include "tandem/ops/internal/elementwise_calls.h"
+#include "tandem/ops/internal/exponential.h"
+#include "tandem/ops/internal/formula.h"
 #include "tandem/ops/math.h"
 
 namespace tandem {
 
+using namespace formulas;
 using detail::apply_to_floats;
-using detail::from_output;
+using Kind = detail::Traits::Kind;
 
-constinit const Op ops::relu = from_output(
-    "relu", [](const Tensor& g, const Tensor& y) { return apply(relu_gradient, {g, y}); });
+// One pass, because every convolution's backward pass runs it.
+constexpr Op relu_gradient_op = elementwise<2>(
+    "relu_gradient", [](auto g, auto y) { return where(y <= 0, 0, g); },
+    {{reads_input(1)},
+     [](GradientCall& call) {
+       call.give(0, [&] { return apply(relu_gradient_op, {call.upstream(), call.input(1)}); });
+     }},
+    {.shape = float_elementwise_shape, .kind = Kind::gate});
 
-// where(y <= 0, 0, g) in one pass, because every convolution's backward pass runs it.
-constinit const Op ops::relu_gradient = detail::builtin_elementwise(
-    "relu_gradient", float_elementwise_shape, {reads_input(1)}, [](GradientCall& call) {
-      call.give(0, [&] { return apply(relu_gradient, {call.upstream(), call.input(1)}); });
-    });
-
-// Inputs: (x, slope) and (g, x, slope). The slope is always a plain number, so it needs no
-// gradient.
-constinit const Op ops::leaky_relu = detail::builtin_elementwise(
-    "leaky_relu", detail::float_numeric_shape, {reads_input(0) | reads_input(1)},
-    [](GradientCall& call) {
-      call.give(0, [&] {
-        return apply(leaky_relu_gradient, {call.upstream(), call.input(0), call.input(1)});
-      });
-    });
-
-constinit const Op ops::leaky_relu_gradient = detail::builtin_elementwise(
-    "leaky_relu_gradient", detail::float_numeric_shape, {reads_input(1) | reads_input(2)},
-    [](GradientCall& call) {
-      call.give(0, [&] {
-        return apply(leaky_relu_gradient, {call.upstream(), call.input(1), call.input(2)});
-      });
-    });
-
-constinit const Op ops::sigmoid =
-    from_output("sigmoid", [](const Tensor& g, const Tensor& y) { return g * (y * (1 - y)); });
-
-constinit const Op ops::tanh = from_output(
-    "tanh", [](const Tensor& g, const Tensor& y) { return g * (1 - tandem::square(y)); });
-
+constexpr auto rectified = []<class V>(V x) { return maximum(V(0), x); };
+constinit const Op ops::relu = elementwise<1>(
+    "relu", rectified,
+    from_output([](const Tensor& g, const Tensor& y) { return apply(relu_gradient_op, {g, y}); }),
+    {.kind = Kind::rectifier});
 Tensor relu(const Tensor& x) { return apply_to_floats(ops::relu, x); }
-Tensor sigmoid(const Tensor& x) { return apply_to_floats(ops::sigmoid, x); }
-Tensor tanh(const Tensor& x) { return apply_to_floats(ops::tanh, x); }
 
 Tensor relu6(const Tensor& x) { return detail::capped_at(relu(x), 6, detail::TieGoesTo::bound); }
 
+// In these two, the slope is always a plain number, so it needs no gradient.
+constexpr Op leaky_relu_gradient_op = elementwise<3>(
+    "leaky_relu_gradient", [](auto g, auto x, auto slope) { return where(x <= 0, g * slope, g); },
+    {{reads_input(1) | reads_input(2)}, [](GradientCall& call) {
+       call.give(0, [&] {
+         return apply(leaky_relu_gradient_op, {call.upstream(), call.input(1), call.input(2)});
+       });
+     }});
+
+constexpr auto leaked = [](auto x, auto slope) { return where(x <= 0, x * slope, x); };
+constinit const Op ops::leaky_relu = elementwise<2>(
+    "leaky_relu", leaked, {{reads_input(0) | reads_input(1)}, [](GradientCall& call) {
+                             call.give(0, [&] {
+                               return apply(leaky_relu_gradient_op,
+                                            {call.upstream(), call.input(0), call.input(1)});
+                             });
+                           }});
 Tensor leaky_relu(const Tensor& x, double slope) {
   return detail::apply_arithmetic(ops::leaky_relu, x, slope, detail::Needs::floats);
 }
+
+constexpr Op sigmoid_op =
+    elementwise<1>("sigmoid", Approximation{[](auto x) {
+                     const auto small = exponential(-abs(x));
+                     return where(x < 0, small, 1) / (small + 1);
+                   }},
+                   from_output([](const Tensor& g, const Tensor& y) { return g * (y * (1 - y)); }));
+Tensor sigmoid(const Tensor& x) { return apply_to_floats(sigmoid_op, x); }
+
+constexpr Op tanh_op = elementwise<1>(
+    "tanh", Approximation{[]<class V>(V x) {
+      auto [n, excess] = split_exp(between(abs(x), 0, 20) * 2);
+      const V scale = power_of_two(n);
+      const V grown = fma(scale, excess, scale - 1);
+      return copy_sign(grown / (grown + 2), x);
+    }},
+    from_output([](const Tensor& g, const Tensor& y) { return g * (1 - square(y)); }));
+Tensor tanh(const Tensor& x) { return apply_to_floats(tanh_op, x); }
 
 Tensor silu(const Tensor& x) {
   const Tensor wide = detail::widened(x);
@@ -82,6 +96,11 @@ Tensor softplus(const Tensor& x) {
   const DType dtype = detail::at_least(detail::Needs::floats, x.dtype());
   const Tensor wide = cast(x, compute_dtype(dtype));
   return cast(relu(wide) + log1p(exp(-leaky_relu(wide, -1))), dtype);
+}
+
+OpList families::activations() {
+  return {&ops::relu,  &relu_gradient_op, &ops::leaky_relu, &leaky_relu_gradient_op,
+          &sigmoid_op, &tanh_op};
 }
 
 }  // namespace tandem

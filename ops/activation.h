@@ -19,7 +19,7 @@ Tensor gelu_tanh(const Tensor& x);
 Tensor softplus(const Tensor& x);
 
 namespace ops {
-extern const Op relu, relu_gradient, leaky_relu, leaky_relu_gradient, sigmoid, tanh;
+extern const Op relu, leaky_relu;
 }  // namespace ops
 
 }  // namespace tandem

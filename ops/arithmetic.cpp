@@ -4,7 +4,7 @@
 
 #include "tandem/ops/compare.h"
 #include "tandem/ops/internal/bounds.h"
-#include "tandem/ops/internal/elementwise_calls.h"
+#include "tandem/ops/internal/formula.h"
 #include "tandem/ops/math.h"
 
 namespace tandem {
@@ -12,19 +12,33 @@ namespace {
 
 using detail::apply_arithmetic;
 using detail::apply_binary;
-using detail::builtin_elementwise;
-using detail::float_numeric_shape;
 using detail::Needs;
-using detail::numeric_shape;
 using detail::TieGoesTo;
+using formulas::elementwise;
+using enum formulas::Takes;
 
 constexpr ReadsByInput reads_the_other{reads_input(1), reads_input(0)};
 constexpr Reads both_inputs = reads_input(0) | reads_input(1);
+
+void add_gradient(GradientCall& call) {
+  call.set(0, call.upstream());
+  call.set(1, call.upstream());
+}
+
+void subtract_gradient(GradientCall& call) {
+  call.set(0, call.upstream());
+  call.give(1, [&] { return -call.upstream(); });
+}
 
 // The rules hand a saved input straight to an op, as it may be an f32 number beside 16-bit tensors.
 void multiply_gradient(GradientCall& call) {
   call.give(0, [&] { return apply(ops::multiply, {call.upstream(), call.input(1)}); });
   call.give(1, [&] { return apply(ops::multiply, {call.upstream(), call.input(0)}); });
+}
+
+void multiply_add_gradient(GradientCall& call) {
+  multiply_gradient(call);
+  call.set(2, call.upstream());
 }
 
 void divide_gradient(GradientCall& call) {
@@ -47,9 +61,11 @@ Tensor times_log(const Tensor& power, const Tensor& base) {
   return cast(power * logs, power.dtype());
 }
 
+Tensor pow_slope(const Tensor& base, const Tensor& exponent);
+
 void pow_gradient(GradientCall& call) {
   const Tensor& base = call.input(0);
-  call.give(0, [&] { return call.upstream() * apply(ops::pow_slope, {base, call.input(1)}); });
+  call.give(0, [&] { return call.upstream() * pow_slope(base, call.input(1)); });
   call.give(1, [&] { return call.upstream() * times_log(call.output(), base); });
 }
 
@@ -60,13 +76,20 @@ void pow_slope_gradient(GradientCall& call) {
   const auto finish = [&](const Tensor& slope) {
     return cast(call.upstream() * slope, call.upstream().dtype());
   };
-  call.give(0, [&] {
-    return finish(exponent * apply(ops::pow_slope, {where(exponent == 0, 1, base), lower}));
-  });
+  call.give(0, [&] { return finish(exponent * pow_slope(where(exponent == 0, 1, base), lower)); });
   call.give(1, [&] {
     const Tensor power = pow(base, lower);
     return finish(multiply_add(times_log(power, base), exponent, power));
   });
+}
+
+// An op of its own, so that it is 0 for an exponent of 0 and still has its true derivatives there.
+constexpr Op pow_slope_op =
+    elementwise<2>("pow_slope", [](auto a, auto b) { return where(b == 0, 0, b * pow(a, b - 1)); },
+                   {{both_inputs, both_inputs}, pow_slope_gradient});
+
+Tensor pow_slope(const Tensor& base, const Tensor& exponent) {
+  return apply(pow_slope_op, {base, exponent});
 }
 
 // With no attribute, a tie shares the gradient.
@@ -88,12 +111,32 @@ void extremum_gradient(GradientCall& call) {
 }
 
 template <bool Largest>
-constexpr Op extremum(const char* name) {
-  Op op = builtin_elementwise(name, detail::same_dtype_shape, {both_inputs, both_inputs},
-                              extremum_gradient<Largest>);
-  op.attribute_names = "tie_goes_to_bound";
-  return op;
+constexpr Op extremum(const char* name, auto formula, const char* expression) {
+  return elementwise<2, numbers>(name, formula,
+                                 {{both_inputs, both_inputs}, extremum_gradient<Largest>},
+                                 {expression, detail::same_dtype_shape, {}, "tie_goes_to_bound"});
 }
+
+// The hardware traps on an integer divisor of 0, and on the lowest value over -1.
+template <bool GivesRemainder, class Number>
+Number divided(Number a, Number b) {
+  using T = typename Number::Held;
+  const T x = a.held;
+  const T y = b.held;
+  if constexpr (std::is_floating_point_v<T>) {
+    return {std::in_place, GivesRemainder ? std::fmod(x, y) : std::trunc(x / y)};
+  } else {
+    if (y == 0) return 0;
+    if (std::cmp_equal(y, -1)) return GivesRemainder ? 0 : -a;
+    return {std::in_place, static_cast<T>(GivesRemainder ? x % y : x / y)};
+  }
+}
+
+// Within the definition of `ops::pow`, that name would be the op.
+constexpr auto power_of = [](auto a, auto b) { return pow(a, b); };
+constexpr auto larger_of = [](auto a, auto b) { return maximum(a, b); };
+constexpr auto smaller_of = [](auto a, auto b) { return minimum(a, b); };
+constexpr auto magnitude_of = [](auto x) { return abs(x); };
 
 const Attrs& attrs_of(TieGoesTo tie) {
   static const std::array both{Attrs::of(TieGoesTo::value), Attrs::of(TieGoesTo::bound)};
@@ -103,60 +146,54 @@ const Attrs& attrs_of(TieGoesTo tie) {
 }  // namespace
 
 constinit const Op ops::add =
-    builtin_elementwise("add", numeric_shape, reads_nothing, [](GradientCall& call) {
-      call.set(0, call.upstream());
-      call.set(1, call.upstream());
-    });
+    elementwise<2, numbers>("add", std::plus(), {reads_nothing, add_gradient}, {"a + b"});
 
-constinit const Op ops::subtract =
-    builtin_elementwise("subtract", numeric_shape, reads_nothing, [](GradientCall& call) {
-      call.set(0, call.upstream());
-      call.give(1, [&] { return -call.upstream(); });
-    });
+constinit const Op ops::subtract = elementwise<2, numbers>(
+    "subtract", std::minus(), {reads_nothing, subtract_gradient}, {"a - b"});
 
-constinit const Op ops::multiply =
-    builtin_elementwise("multiply", numeric_shape, reads_the_other, multiply_gradient);
+constinit const Op ops::multiply = elementwise<2, numbers>(
+    "multiply", std::multiplies(), {reads_the_other, multiply_gradient}, {"a * b"});
 
 constinit const Op ops::divide =
-    builtin_elementwise("divide", float_numeric_shape,
-                        {reads_input(1), reads_input(1) | reads_output()}, divide_gradient);
+    elementwise<2>("divide", std::divides(),
+                   {{reads_input(1), reads_input(1) | reads_output()}, divide_gradient}, {"a / b"});
 
-constinit const Op ops::pow = builtin_elementwise(
-    "pow", float_numeric_shape, {both_inputs, both_inputs | reads_output()}, pow_gradient);
+constinit const Op ops::pow = elementwise<2>(
+    "pow", power_of, {{both_inputs, both_inputs | reads_output()}, pow_gradient}, {"pow(a, b)"});
 
-// An op of its own, so that it is 0 for an exponent of 0 and still has its true derivatives there.
-constinit const Op ops::pow_slope = builtin_elementwise(
-    "pow_slope", float_numeric_shape, {both_inputs, both_inputs}, pow_slope_gradient);
-
-constinit const Op ops::truncate_divide{
-    .name = "truncate_divide", .shape = numeric_shape, .elementwise = true, .stops_gradient = true};
+constinit const Op ops::truncate_divide =
+    elementwise<2, numbers>("truncate_divide", [](auto a, auto b) { return divided<false>(a, b); },
+                            {}, {"truncated_quotient(a, b)"});
 
 constinit const Op ops::fmod =
-    builtin_elementwise("fmod", numeric_shape, {0, both_inputs}, fmod_gradient);
+    elementwise<2, numbers>("fmod", [](auto a, auto b) { return divided<true>(a, b); },
+                            {{0, both_inputs}, fmod_gradient}, {"truncated_remainder(a, b)"});
 
-constinit const Op ops::multiply_add =
-    builtin_elementwise("multiply_add", numeric_shape, reads_the_other, [](GradientCall& call) {
-      multiply_gradient(call);
-      call.set(2, call.upstream());
-    });
+constinit const Op ops::maximum = extremum<true>("maximum", larger_of, "a >= b || a != a ? a : b");
 
-constinit const Op ops::maximum = extremum<true>("maximum");
-constinit const Op ops::minimum = extremum<false>("minimum");
+constinit const Op ops::minimum =
+    extremum<false>("minimum", smaller_of, "a <= b || a != a ? a : b");
 
-constinit const Op ops::negative =
-    builtin_elementwise("negative", numeric_shape, reads_nothing,
-                        [](GradientCall& call) { call.set(0, -call.upstream()); });
+constinit const Op ops::negative = elementwise<1, numbers>(
+    "negative", std::negate(),
+    {reads_nothing, [](GradientCall& call) { call.set(0, -call.upstream()); }}, {"-a"});
 
-constinit const Op ops::abs = builtin_elementwise(
-    "abs", numeric_shape, {reads_input(0)},
-    [](GradientCall& call) { call.set(0, call.upstream() * tandem::sign(call.input(0))); });
+constinit const Op ops::abs = elementwise<1, numbers>(
+    "abs", magnitude_of,
+    formulas::from_input([](const Tensor& g, const Tensor& x) { return g * sign(x); }),
+    {"a <= 0 ? 0 - a : a"});
 
-constinit const Op ops::sign{
-    .name = "sign", .shape = numeric_shape, .elementwise = true, .stops_gradient = true};
+constinit const Op ops::multiply_add = elementwise<3, numbers>(
+    "multiply_add", [](auto a, auto b, auto c) { return (a * b) + c; },
+    {reads_the_other, multiply_add_gradient}, {.kind = detail::Traits::Kind::affine});
 
-constinit const Op ops::square = builtin_elementwise(
-    "square", numeric_shape, {reads_input(0)},
-    [](GradientCall& call) { call.set(0, call.input(0) * (call.upstream() * 2)); });
+constexpr Op sign_op = elementwise<1, numbers>("sign", []<class Number>(Number x) {
+  return where(x > 0, 1, where(x < 0, -Number(1), where(x == 0, 0, x)));
+});
+
+constexpr Op square_op = elementwise<1, numbers>(
+    "square", [](auto x) { return x * x; },
+    formulas::from_input([](const Tensor& g, const Tensor& x) { return x * (g * 2); }));
 
 Tensor add(const Operand& a, const Operand& b) { return apply_arithmetic(ops::add, a, b); }
 Tensor subtract(const Operand& a, const Operand& b) {
@@ -204,7 +241,13 @@ Tensor clip(const Tensor& x, const Operand& low, const Operand& high) {
 
 Tensor negative(const Tensor& x) { return apply(ops::negative, {x}); }
 Tensor abs(const Tensor& x) { return apply(ops::abs, {x}); }
-Tensor sign(const Tensor& x) { return apply(ops::sign, {x}); }
-Tensor square(const Tensor& x) { return apply(ops::square, {x}); }
+Tensor sign(const Tensor& x) { return apply(sign_op, {x}); }
+Tensor square(const Tensor& x) { return apply(square_op, {x}); }
+
+OpList families::arithmetic() {
+  return {&ops::add,     &ops::subtract,        &ops::multiply, &ops::divide,       &ops::pow,
+          &pow_slope_op, &ops::truncate_divide, &ops::fmod,     &ops::multiply_add, &ops::maximum,
+          &ops::minimum, &ops::negative,        &ops::abs,      &sign_op,           &square_op};
+}
 
 }  // namespace tandem

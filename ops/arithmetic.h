@@ -44,10 +44,7 @@ inline Tensor& operator*=(Tensor& a, const Operand& b) { return a = multiply(a, 
 inline Tensor& operator/=(Tensor& a, const Operand& b) { return a = divide(a, b); }
 
 namespace ops {
-extern const Op add, subtract, multiply, divide, pow, truncate_divide, fmod, multiply_add, maximum,
-    minimum, negative, abs, sign, square;
-/// (base, exponent) -> the derivative of `pow` by its base.
-extern const Op pow_slope;
+extern const Op multiply_add;
 }  // namespace ops
 
 }  // namespace tandem

@@ -30,8 +30,4 @@ inline Tensor operator<=(const Operand& a, const Operand& b) { return less_equal
 inline Tensor operator>(const Operand& a, const Operand& b) { return greater(a, b); }
 inline Tensor operator>=(const Operand& a, const Operand& b) { return greater_equal(a, b); }
 
-namespace ops {
-extern const Op equal, not_equal, less, less_equal, where;
-}  // namespace ops
-
 }  // namespace tandem

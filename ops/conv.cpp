@@ -2,7 +2,7 @@
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/internal/attributes.h"
-#include "tandem/ops/internal/epilogue.h"
+#include "tandem/ops/internal/fusion.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
@@ -11,9 +11,6 @@ namespace tandem {
 namespace {
 
 using detail::as_kernel_image;
-
-constexpr const char* attribute_names =
-    "then:epilogue kernel:2 stride:2 padding:4 dilation:2 groups image:2";
 
 std::vector<Spec> conv_shape(const Signature& call) {
   const Spec& x = call.inputs[0];
@@ -34,7 +31,7 @@ std::vector<Spec> conv_shape(const Signature& call) {
   }
   const Size2d size = attrs.window.positions("conv2d", x);
   const Spec output = detail::image_spec(x, {x.shape()[0], channels, size.height, size.width});
-  detail::check_epilogue(call, output, channels);
+  detail::check_fusion(call, output);
   return {output};
 }
 
@@ -43,7 +40,7 @@ std::vector<Spec> input_gradient_shape(const Signature& call) {
   const int64_t channels = call.inputs[1].shape()[1] * attrs.groups;
   const Spec output = detail::image_spec(
       call.inputs[0], {call.inputs[0].shape()[0], channels, attrs.image.height, attrs.image.width});
-  detail::check_epilogue(call, output, channels);
+  detail::check_fusion(call, output);
   return {output};
 }
 
@@ -52,15 +49,13 @@ std::vector<Spec> weight_gradient_shape(const Signature& call) {
   const auto attrs = call.attrs.as<ConvAttrs>();
   const Shape shape{call.inputs[1].shape()[1], x.shape()[1] / attrs.groups,
                     attrs.window.size.height, attrs.window.size.width};
-  detail::check_epilogue(call, call.inputs[1], shape[0]);
+  detail::check_fusion(call, call.inputs[1]);
   return {Spec(x.dtype(), shape, x.device())};
 }
 
-// Applies one of the three ops with the geometry of a recorded call, and no epilogue.
+// Applies one of the three ops with the geometry of a recorded call.
 Tensor sibling(const Op& op, const GradientCall& call, const Tensor& a, const Tensor& b) {
-  Attrs attrs = call.attrs();
-  attrs[0] = 0;
-  return apply(op, {a, b}, attrs);
+  return apply(op, {a, b}, call.attrs());
 }
 
 Tensor gradient_of_weight(const GradientCall& call, const Tensor& image, const Tensor& upstream) {
@@ -95,30 +90,41 @@ int64_t conv_flops(const Signature& call, const Spec& output) {
   return 2 * (gives_weight ? output : call.inputs[1]).numel() * pixels[0] * pixels[2] * pixels[3];
 }
 
+// The programs read any strides.
+bool reads_slice(const Attrs& attrs, size_t input) {
+  const auto* fusion = attrs.find<detail::Fusion>();
+  return fusion != nullptr && (input == 0 ? fusion->prologue.has_value() : input > 1);
+}
+
+Tensor sample(const Op& op, const TensorList& x) {
+  if (&op == &ops::conv2d) return conv2d(x[0], x[1], {}, {.padding = 1});
+  return apply(op, {x[0], x[1]}, Attrs::of(ConvAttrs{{3, 1, 1, 1}, 1, x[0].size(2)}));
+}
+
 constexpr Op convolution(const char* name, ShapeRule shape, GradientRule gradient,
-                         std::optional<detail::Contraction> contraction) {
+                         detail::Traits traits) {
+  traits.kind = detail::Traits::Kind::weighted_sum;
   return {.name = name,
-          .attribute_names = attribute_names,
+          .attribute_names = "kernel:2 stride:2 padding:4 dilation:2 groups image:2",
           .shape = shape,
-          .reads_slice =
-              [](const Attrs& attrs, size_t input) {
-                return input == 0 && (attrs[0] & Prologue::scale_shift_relu) != 0;
-              },
-          .contraction = contraction,
+          .reads_slice = reads_slice,
+          .traits = traits,
           .flops = conv_flops,
           .gradient = gradient,
-          .reads = {reads_input(1), reads_input(0)}};
+          .reads = {reads_input(1), reads_input(0)},
+          .sample = {traits.channel_axis ? "image filters" : "image image", sample}};
 }
 
 }  // namespace
 
 constinit const Op ops::conv2d =
-    convolution("conv2d", conv_shape, conv_gradient, detail::Contraction{1, 0});
+    convolution("conv2d", conv_shape, conv_gradient, {.channel_axis = 1});
 constinit const Op ops::conv2d_input_gradient =
     convolution("conv2d_input_gradient", input_gradient_shape, input_gradient_gradient,
-                detail::Contraction{1, 1});
-constinit const Op ops::conv2d_weight_gradient = convolution(
-    "conv2d_weight_gradient", weight_gradient_shape, weight_gradient_gradient, std::nullopt);
+                {.channel_axis = 1, .gradient_of = &conv2d});
+constinit const Op ops::conv2d_weight_gradient =
+    convolution("conv2d_weight_gradient", weight_gradient_shape, weight_gradient_gradient,
+                {.gradient_of = &conv2d, .by_input = 1});
 
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
               const ConvOptions& options) {
@@ -127,13 +133,9 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
   if (weight.rank() != 4) {
     fail("conv2d: the weight is {}; reshape it to [out,in/groups,height,width]", weight.spec());
   }
-  const Attrs attrs = Attrs::of(ConvAttrs{.epilogue = bias.defined() ? Epilogue::bias : 0,
-                                          .window = {{weight.shape()[2], weight.shape()[3]},
-                                                     options.stride,
-                                                     options.padding,
-                                                     options.dilation},
-                                          .groups = options.groups,
-                                          .image = {x.shape()[2], x.shape()[3]}});
+  const Window window{
+      {weight.shape()[2], weight.shape()[3]}, options.stride, options.padding, options.dilation};
+  const Attrs attrs = Attrs::of(ConvAttrs{window, options.groups, {x.shape()[2], x.shape()[3]}});
   const Tensor image = as_kernel_image(cast(x, dtype));
   if (!bias.defined()) return apply(ops::conv2d, {image, weight}, attrs);
   return apply(ops::conv2d, {image, weight, contiguous(cast(bias, dtype))}, attrs);
@@ -164,8 +166,12 @@ Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bia
   if (places.height != x.size(2) || places.width != x.size(3))
     fail("{}: the output padding must be 0 or more, and less than the stride", name);
   const Tensor y = apply(ops::conv2d_input_gradient, {as_kernel_image(cast(x, dtype)), weight},
-                         Attrs::of(ConvAttrs{0, window, groups, image}));
+                         Attrs::of(ConvAttrs{window, groups, image}));
   return bias.defined() ? y + reshape(cast(bias, dtype), {y.size(1), 1, 1}) : y;
+}
+
+OpList families::convolutions() {
+  return {&ops::conv2d, &ops::conv2d_input_gradient, &ops::conv2d_weight_gradient};
 }
 
 }  // namespace tandem

@@ -98,7 +98,8 @@ constexpr Op at_offsets(const char* name, GradientRule gradient) {
                 return std::vector{with_length(call.inputs.back(), call.attrs)};
               },
           .gradient = gradient,
-          .reads = {0, reads_input(0), reads_input(0)}};
+          .reads = {0, reads_input(0), reads_input(0)},
+          .sample = {"zero vector 0 1 n"}};
 }
 
 }  // namespace
@@ -107,20 +108,23 @@ constinit const Op ops::check_indices{
     .name = "check_indices",
     .attribute_names = "reader size",
     .shape = [](const Signature& call) { return std::vector{call.inputs[0]}; },
-    .may_fail = true};
+    .may_fail = true,
+    .sample = {"indices 0 n"}};
 
 constinit const Op ops::gather{.name = "gather",
                                .attribute_names = "axis",
                                .shape = gather_shape,
                                .gradient = gather_gradient,
-                               .reads = {reads_input(1)}};
+                               .reads = {reads_input(1)},
+                               .sample = {"vector indices 0"}};
 
 constinit const Op ops::scatter_add{
     .name = "scatter_add",
     .attribute_names = "axis",
     .shape = [](const Signature& call) { return std::vector{call.inputs[0].dense()}; },
     .gradient = scatter_add_gradient,
-    .reads = {0, 0, reads_input(1)}};
+    .reads = {0, 0, reads_input(1)},
+    .sample = {"vector indices vector 0"}};
 
 constinit const Op ops::slice_at = at_offsets("slice_at", slice_at_gradient);
 constinit const Op ops::sum_slices = at_offsets("sum_slices", sum_slices_gradient);
@@ -194,6 +198,10 @@ Tensor detail::sum_slices(TensorSpan begins, TensorSpan pieces, int axis, int64_
   const PoolVector<TensorRef> inputs(operands.begin(), operands.end());
   return cast(apply(ops::sum_slices, inputs, Attrs::of(SliceAtAttrs{axis, step, size})),
               pieces[0].dtype());
+}
+
+OpList families::indexing() {
+  return {&ops::check_indices, &ops::gather, &ops::scatter_add, &ops::slice_at, &ops::sum_slices};
 }
 
 }  // namespace tandem

@@ -45,7 +45,8 @@ constinit const Op ops::concat{.name = "concat",
                                .attribute_names = "axis",
                                .shape = concat_shape,
                                .gradient = concat_gradient,
-                               .reads = reads_nothing};
+                               .reads = reads_nothing,
+                               .sample = {"vector vector 0"}};
 
 Tensor concat(TensorSpan tensors, int axis) {
   if (tensors.empty()) fail("concat: got no tensors; pass at least one");
@@ -91,5 +92,7 @@ Tensor pad(const Tensor& x, const std::vector<std::pair<int64_t, int64_t>>& widt
   }
   return result;
 }
+
+OpList families::joins() { return {&ops::concat}; }
 
 }  // namespace tandem

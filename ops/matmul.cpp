@@ -1,7 +1,6 @@
 #include "tandem/ops/matmul.h"
 
-#include "tandem/ops/internal/attributes.h"
-#include "tandem/ops/internal/epilogue.h"
+#include "tandem/ops/internal/fusion.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/view.h"
 
@@ -28,12 +27,12 @@ std::vector<Spec> matmul_shape(const Signature& call) {
   shape->push_back(a.shape()[a.rank() - 2]);
   shape->push_back(b.shape().back());
   const Spec output(a.dtype(), *shape, a.device());
-  detail::check_epilogue(call, output, shape->back());
+  detail::check_fusion(call, output);
   return {output};
 }
 
 // In the dtype of `a`.
-Tensor multiplied(const Tensor& a, const Tensor& b) { return apply(ops::matmul, {a, b}, {0}); }
+Tensor multiplied(const Tensor& a, const Tensor& b) { return apply(ops::matmul, {a, b}); }
 
 // The gradient of `b`, laid out like `b` so that an update reads both in one order.
 Tensor rhs_gradient(const Spec& b, Tensor a, Tensor upstream) {
@@ -64,20 +63,21 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
   if (a.rank() == 1) return squeeze(product(name, expand_dims(a, 0), b, bias), -2);
   const DType dtype = detail::contraction_dtype(name, a, b, bias);
   if (!bias.defined()) return multiplied(cast(a, dtype), b);
-  return apply(ops::matmul, {cast(a, dtype), b, contiguous(cast(bias, dtype))}, {Epilogue::bias});
+  return apply(ops::matmul, {cast(a, dtype), b, contiguous(cast(bias, dtype))});
 }
 
 }  // namespace
 
 constinit const Op ops::matmul{
     .name = "matmul",
-    .attribute_names = "then:epilogue",
     .shape = matmul_shape,
-    .contraction = detail::Contraction{.output_channel_axis = -1, .weight_channel_axis = -1},
+    .traits = {.channel_axis = -1},
     .flops = [](const Signature& call,
                 const Spec& output) { return 2 * output.numel() * call.inputs[0].shape().back(); },
     .gradient = matmul_gradient,
-    .reads = {reads_input(1), reads_input(0)}};
+    .reads = {reads_input(1), reads_input(0)},
+    .sample = {"matrix matrix",
+               [](const Op&, const TensorList& x) { return tandem::matmul(x[0], x[1]); }}};
 
 Tensor matmul(const Tensor& a, const Tensor& b) { return product("matmul", a, b, {}); }
 
@@ -90,5 +90,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   }
   return product("linear", x, transpose(weight), bias);
 }
+
+OpList families::products() { return {&ops::matmul}; }
 
 }  // namespace tandem

@@ -2,9 +2,8 @@
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/create.h"
-#include "tandem/ops/elementwise.h"
 #include "tandem/ops/internal/attributes.h"
-#include "tandem/ops/internal/rules.h"
+#include "tandem/ops/internal/formula.h"
 #include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/reduce.h"
@@ -132,27 +131,35 @@ constexpr Reads training_reads =
 constinit const Op ops::batch_norm_training{
     .name = "batch_norm_training",
     .attribute_names = "eps:real",
-
     .expand = expand_training,
     .gradient = training_gradient,
-    .reads = {training_reads, training_reads, training_reads}};
+    .reads = {training_reads, training_reads, training_reads},
+    .sample = {"image channels channels", [](const Op&, const TensorList& x) {
+                 return tandem::batch_norm_training(x[0], x[1], x[2]).output;
+               }}};
 
-constinit const Op ops::normalise{
-    .name = "normalise",
-    .shape = normalise_shape,
-    .elementwise = true,
-    .gradient = normalise_gradient,
-    .reads = {reads_input(2), reads_input(2), reads_input(0) | reads_input(1)}};
+constinit const Op ops::normalise = formulas::elementwise<4>(
+    "normalise",
+    [](auto x, auto centre, auto scale, auto shift) { return ((x - centre) * scale) + shift; },
+    {{reads_input(2), reads_input(2), reads_input(0) | reads_input(1)}, normalise_gradient},
+    {.shape = normalise_shape, .kind = detail::Traits::Kind::affine});
 
-constinit const Op ops::channel_moments{.name = "channel_moments",
-                                        .attribute_names = "eps:real",
-                                        .shape = per_channel<4>,
-                                        .reads_slice = any_input};
+constinit const Op ops::channel_moments{
+    .name = "channel_moments",
+    .attribute_names = "eps:real",
+    .shape = per_channel<4>,
+    .reads_slice = any_input,
+    .traits = {.is_for_training = true},
+    .sample = {"image", [](const Op& op, const TensorList& x) { return apply<4>(op, {x[0]})[1]; }}};
 
-constinit const Op ops::channel_sums{.name = "channel_sums",
-                                     .shape = per_channel<2>,
-                                     .reads_slice = any_input,
-                                     .gradient = channel_sums_gradient};
+constinit const Op ops::channel_sums{
+    .name = "channel_sums",
+    .shape = per_channel<2>,
+    .reads_slice = any_input,
+    .gradient = channel_sums_gradient,
+    .sample = {"image image channels", [](const Op& op, const TensorList& x) {
+                 return apply<2>(op, {x[0], x[1], x[2]})[1];
+               }}};
 
 Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance, const Tensor& weight,
                   const Tensor& bias, double eps) {
@@ -184,6 +191,10 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, dou
   const Tensor scale = detail::inverse_deviation(centred, axes, eps);
   const Tensor unit = multiply_add(centred, scale, -(mean(centred, axes, true) * scale));
   return cast(bias.defined() ? multiply_add(unit, weight, bias) : unit * weight, x.dtype());
+}
+
+OpList families::norms() {
+  return {&ops::batch_norm_training, &ops::normalise, &ops::channel_moments, &ops::channel_sums};
 }
 
 }  // namespace tandem

@@ -43,14 +43,6 @@ void routed_gradient(GradientCall& call) {
   });
 }
 
-constexpr Op pooling(const char* name, ShapeRule shape, GradientRule gradient, Reads reads) {
-  return {.name = name,
-          .attribute_names = "size:2 stride:2 padding:4 dilation:2 count_include_pad image:2",
-          .shape = shape,
-          .gradient = gradient,
-          .reads = {reads}};
-}
-
 Tensor pool(const Op& op, const Tensor& x, Size2d size, const PoolOptions& options) {
   detail::require_image(op.name, x.spec());
   const PoolAttrs attrs{{size, options.stride.value_or(size), options.padding, 1},
@@ -59,18 +51,39 @@ Tensor pool(const Op& op, const Tensor& x, Size2d size, const PoolOptions& optio
   return apply(op, {as_kernel_image(x)}, Attrs::of(attrs));
 }
 
+Tensor sample(const Op& op, const TensorList& x) {
+  if (x.size() == 1) return pool(op, x[0], 3, {1, 1});
+  return apply(op, {x[0], x[1]}, Attrs::of(PoolAttrs{{3, 1, 1, 1}, 1, x[0].size(2)}));
+}
+
+constexpr Op pooling(const char* name, ShapeRule shape, GradientRule gradient, Reads reads,
+                     detail::Traits traits) {
+  return {.name = name,
+          .attribute_names = "size:2 stride:2 padding:4 dilation:2 count_include_pad image:2",
+          .shape = shape,
+          .traits = traits,
+          .gradient = gradient,
+          .reads = {reads},
+          .sample = {reads == reads_input(1) ? "image image" : "image", sample}};
+}
+
+using Kind = detail::Traits::Kind;
+
 }  // namespace
 
 constinit const Op ops::max_pool2d =
-    pooling("max_pool2d", pooled_shape, routed_gradient<max_pool2d_gradient>, reads_input(0));
-constinit const Op ops::max_pool2d_gradient = pooling(
-    "max_pool2d_gradient", unpooled_shape, routed_gradient<max_pool2d_select>, reads_input(1));
+    pooling("max_pool2d", pooled_shape, routed_gradient<max_pool2d_gradient>, reads_input(0),
+            {.kind = Kind::largest});
+constinit const Op ops::max_pool2d_gradient =
+    pooling("max_pool2d_gradient", unpooled_shape, routed_gradient<max_pool2d_select>,
+            reads_input(1), {.kind = Kind::largest, .gradient_of = &max_pool2d});
 constinit const Op ops::max_pool2d_select = pooling(
-    "max_pool2d_select", pooled_shape, routed_gradient<max_pool2d_gradient>, reads_input(1));
-constinit const Op ops::avg_pool2d =
-    pooling("avg_pool2d", pooled_shape, linear_gradient<avg_pool2d_gradient>, 0);
+    "max_pool2d_select", pooled_shape, routed_gradient<max_pool2d_gradient>, reads_input(1), {});
+constinit const Op ops::avg_pool2d = pooling(
+    "avg_pool2d", pooled_shape, linear_gradient<avg_pool2d_gradient>, 0, {.kind = Kind::mean});
 constinit const Op ops::avg_pool2d_gradient =
-    pooling("avg_pool2d_gradient", unpooled_shape, linear_gradient<avg_pool2d>, 0);
+    pooling("avg_pool2d_gradient", unpooled_shape, linear_gradient<avg_pool2d>, 0,
+            {.kind = Kind::mean, .gradient_of = &avg_pool2d, .is_for_training = true});
 
 Tensor max_pool2d(const Tensor& x, Size2d size, const PoolOptions& options) {
   return pool(ops::max_pool2d, x, size, options);
@@ -78,6 +91,11 @@ Tensor max_pool2d(const Tensor& x, Size2d size, const PoolOptions& options) {
 
 Tensor avg_pool2d(const Tensor& x, Size2d size, const PoolOptions& options) {
   return pool(ops::avg_pool2d, x, size, options);
+}
+
+OpList families::pools() {
+  return {&ops::max_pool2d, &ops::avg_pool2d, &ops::avg_pool2d_gradient, &ops::max_pool2d_gradient,
+          &ops::max_pool2d_select};
 }
 
 }  // namespace tandem

@@ -12,11 +12,15 @@ namespace tandem {
 namespace {
 
 constexpr Op random_op(const char* name) {
-  return {
-      .name = name, .attribute_names = "as:dtype shape:list", .shape = [](const Signature& call) {
-        const Shape shape(call.attrs.words().subspan(1));
-        return std::vector{Spec(static_cast<DType>(call.attrs[0]), shape, call.inputs[0].device())};
-      }};
+  return {.name = name,
+          .attribute_names = "as:dtype shape:list",
+          .shape =
+              [](const Signature& call) {
+                const Shape shape(call.attrs.words().subspan(1));
+                return std::vector{
+                    Spec(static_cast<DType>(call.attrs[0]), shape, call.inputs[0].device())};
+              },
+          .sample = {"state f32 n"}};
 }
 
 Tensor draw(const char* name, const Op& op, const Shape& shape, DType dtype,
@@ -78,5 +82,7 @@ Tensor dropout(const Tensor& x, double p, const Generator& generator) {
   // One product with `x` has the cheaper gradient, but 16 bits cannot hold the scale.
   return compute_dtype(x.dtype()) == x.dtype() ? x * (kept * scale) : x * kept * scale;
 }
+
+OpList families::draws() { return {&ops::random_uniform, &ops::random_normal}; }
 
 }  // namespace tandem

@@ -120,17 +120,20 @@ void extreme_gradient(GradientCall& call) {
   call.set(0, where(wins, cast(share, x.dtype()), 0));
 }
 
+Tensor reduce(const Op& op, const Tensor& x, const Axes& axes, bool keepdims) {
+  const ReduceAttrs attrs{axes.mask(op.name, x.spec()), keepdims ? 1 : 0};
+  return apply(op, {x}, Attrs::of(attrs));
+}
+
 constexpr Op reduction(const char* name, ShapeRule shape, GradientRule gradient, Reads reads) {
   return {.name = name,
           .attribute_names = "axis_mask keepdims eps:real",
           .shape = shape,
           .gradient = gradient,
-          .reads = {reads}};
-}
-
-Tensor reduce(const Op& op, const Tensor& x, const Axes& axes, bool keepdims) {
-  const ReduceAttrs attrs{axes.mask(op.name, x.spec()), keepdims ? 1 : 0};
-  return apply(op, {x}, Attrs::of(attrs));
+          .reads = {reads},
+          .sample = {"vector", [](const Op& op, const TensorList& x) {
+                       return reduce(op, x[0], {}, false);
+                     }}};
 }
 
 Tensor index_of_extreme(const Op& op, const Tensor& x, std::optional<int> axis, bool keepdims) {
@@ -244,6 +247,12 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape) {
     if (axis < added || shape[axis - added] != x.shape()[axis]) axes.push_back(axis);
   }
   return reshape(sum(x, axes), shape);
+}
+
+OpList families::reductions() {
+  return {&ops::sum,         &ops::mean, &ops::variance, &ops::inverse_deviation,
+          &ops::sum_squares, &ops::max,  &ops::min,      &ops::argmax,
+          &ops::argmin};
 }
 
 }  // namespace tandem

@@ -27,10 +27,13 @@ constinit const Op ops::cumsum{
         [](GradientCall& call) {
           call.set(0, tandem::cumsum(call.upstream(), -1, call.attrs()[0] == 0));
         },
-    .reads = reads_nothing};
+    .reads = reads_nothing,
+    .sample = {"vector 0"}};
 
-constinit const Op ops::top_indices{
-    .name = "top_indices", .attribute_names = "k largest", .shape = top_indices_shape};
+constinit const Op ops::top_indices{.name = "top_indices",
+                                    .attribute_names = "k largest",
+                                    .shape = top_indices_shape,
+                                    .sample = {"vector 1 1"}};
 
 Tensor cumsum(const Tensor& x, int axis, bool reverse) {
   const DType dtype = is_float(x.dtype()) ? x.dtype() : i64;
@@ -47,5 +50,7 @@ TopK topk(const Tensor& x, int64_t k, int axis, bool largest) {
       swapaxes(apply(ops::top_indices, {as_rows("topk", x, axis)}, {k, largest ? 1 : 0}), axis, -1);
   return {apply(ops::gather, {x, indices}, {axis}), std::move(indices)};
 }
+
+OpList families::sequences() { return {&ops::cumsum, &ops::top_indices}; }
 
 }  // namespace tandem

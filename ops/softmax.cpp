@@ -13,8 +13,6 @@
 namespace tandem {
 namespace {
 
-std::vector<Spec> same_spec(const Signature& call) { return {call.inputs[0]}; }
-
 void softmax_gradient(GradientCall& call) {
   const Tensor& y = call.output();
   call.set(0, y * (call.upstream() - sum(call.upstream() * y, -1, true)));
@@ -32,16 +30,19 @@ Tensor along_axis(const Op& op, const Tensor& x, int axis) {
   return cast(apply(op, {contiguous(detail::widened(x))}), x.dtype());
 }
 
+constexpr Op over_rows(const char* name, GradientRule gradient) {
+  return {.name = name,
+          .attribute_names = "takes_limit",
+          .shape = [](const Signature& call) { return std::vector{call.inputs[0]}; },
+          .gradient = gradient,
+          .reads = {reads_output()},
+          .sample = {"vector"}};
+}
+
 }  // namespace
 
-constinit const Op ops::softmax{
-    .name = "softmax", .shape = same_spec, .gradient = softmax_gradient, .reads = {reads_output()}};
-
-constinit const Op ops::log_softmax{.name = "log_softmax",
-                                    .attribute_names = "takes_limit",
-                                    .shape = same_spec,
-                                    .gradient = log_softmax_gradient,
-                                    .reads = {reads_output()}};
+constinit const Op ops::softmax = over_rows("softmax", softmax_gradient);
+constinit const Op ops::log_softmax = over_rows("log_softmax", log_softmax_gradient);
 
 Tensor softmax(const Tensor& x, int axis) { return along_axis(ops::softmax, x, axis); }
 
@@ -69,5 +70,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, Reduction reduc
   if (reduction == Reduction::none) return squeeze(losses, -1);
   return reduction == Reduction::sum ? sum(losses) : sum(losses) / sum(counts);
 }
+
+OpList families::softmaxes() { return {&ops::softmax, &ops::log_softmax}; }
 
 }  // namespace tandem

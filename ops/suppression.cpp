@@ -1,8 +1,6 @@
 #include "tandem/ops/suppression.h"
 
-#include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/dispatch.h"
-#include "tandem/runtime/internal/format.h"
+#include "tandem/ops/internal/rules.h"
 
 namespace tandem {
 namespace {
@@ -22,14 +20,20 @@ std::vector<Spec> suppression_shape(const Signature& call) {
 
 }  // namespace
 
-constinit const Op ops::non_max_suppression{.name = "non_max_suppression",
-                                            .attribute_names = "score:real iou:real most",
-                                            .shape = suppression_shape};
+constinit const Op ops::non_max_suppression{
+    .name = "non_max_suppression",
+    .attribute_names = "score:real iou:real most",
+    .shape = suppression_shape,
+    .sample = {"boxes scores", [](const Op&, const TensorList& x) {
+                 return tandem::non_max_suppression(x[0], x[1]);
+               }}};
 
 Tensor non_max_suppression(const Tensor& boxes, const Tensor& scores,
                            const SuppressionOptions& options) {
   return apply(ops::non_max_suppression,
                {contiguous(cast(boxes, f32)), contiguous(cast(scores, f32))}, Attrs::of(options));
 }
+
+OpList families::suppressions() { return {&ops::non_max_suppression}; }
 
 }  // namespace tandem

@@ -92,26 +92,32 @@ constinit const Op reshape{
         [](GradientCall& call) {
           call.set(0, tandem::reshape(call.upstream(), call.input_spec(0).shape()));
         },
-    .reads = reads_nothing};
+    .reads = reads_nothing,
+    .sample = {"vector 1 n"}};
 
 constinit const Op transpose{.name = "transpose",
                              .attribute_names = "axes:list",
                              .view = transpose_view,
                              .gradient = transpose_gradient,
-                             .reads = reads_nothing};
+                             .reads = reads_nothing,
+                             .sample = {"vector 0"}};
 
 constinit const Op broadcast_to{
     .name = "broadcast_to",
     .attribute_names = "shape:list",
     .view = broadcast_view,
     .gradient = [](GradientCall& call) { call.set(0, call.upstream()); },
-    .reads = reads_nothing};
+    .reads = reads_nothing,
+    .sample = {"vector 2 n"}};
 
 constinit const Op slice{.name = "slice",
                          .attribute_names = "axis begin length step",
                          .view = slice_view,
                          .gradient = slice_gradient,
-                         .reads = reads_nothing};
+                         .reads = reads_nothing,
+                         .sample = {"vector", [](const Op&, const TensorList& x) {
+                                      return tandem::slice(x[0], 0, x[0].numel() / 2, x[0].numel());
+                                    }}};
 
 }  // namespace ops
 
@@ -224,6 +230,10 @@ std::vector<Tensor> split_sizes(const Tensor& x, const std::vector<int64_t>& siz
         axis, x.spec(), size);
   }
   return pieces;
+}
+
+OpList families::views() {
+  return {&ops::reshape, &ops::transpose, &ops::broadcast_to, &ops::slice};
 }
 
 }  // namespace tandem

@@ -150,18 +150,17 @@ void deallocate(void* block, size_t bytes) noexcept { pool_deallocate(block, byt
 
 }  // namespace detail
 
-MemoryStats memory_stats(Device device) {
-  if (!device.is_cpu()) return backend_of(device).memory_stats();
+MemoryStats memory_stats(Device device) { return backend_of(device).memory_stats(); }
+void reset_peak_memory(Device device) { backend_of(device).reset_peak_memory(); }
+void trim_memory_cache(Device device) { backend_of(device).trim_memory_cache(); }
+
+MemoryStats Cpu::memory_stats() {
   auto& pool = detail::shared_pool();
   const std::scoped_lock lock(pool.mutex);
   return pool.stats;
 }
 
-void reset_peak_memory(Device device) {
-  if (!device.is_cpu()) {
-    backend_of(device).reset_peak_memory();
-    return;
-  }
+void Cpu::reset_peak_memory() {
   auto& pool = detail::shared_pool();
   const std::scoped_lock lock(pool.mutex);
   pool.stats.peak_bytes = pool.stats.in_use_bytes;
@@ -174,11 +173,7 @@ size_t set_memory_cache_limit(size_t bytes) {
   return std::exchange(pool.cache_limit, bytes);
 }
 
-void trim_memory_cache(Device device) {
-  if (!device.is_cpu()) {
-    backend_of(device).trim_memory_cache();
-    return;
-  }
+void Cpu::trim_memory_cache() {
   detail::flush_local_lists();
   auto& pool = detail::shared_pool();
   const std::scoped_lock lock(pool.mutex);

@@ -4,16 +4,39 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <memory>
 #include <span>
 #include <type_traits>
 
-#include "tandem/runtime/dims.h"
 #include "tandem/runtime/error.h"
+#include "tandem/runtime/key.h"
 
 namespace tandem {
+namespace detail {
 
-/// An op's static arguments: a few 64-bit words, compared bit by bit. A value that changes from
-/// call to call belongs in an input, because each new Attrs prepares a new kernel.
+/// An attribute that is more than words, such as a program. It never changes, so copies share it.
+struct Payload {
+  explicit Payload(Key key) : key(std::move(key)) {}
+  virtual ~Payload() = default;
+  /// For a printed graph. Each of its lines starts with a newline.
+  virtual std::string text() const = 0;
+
+  Key key;  ///< Its whole value, by which it is hashed and compared.
+};
+
+/// Any value that has a `key()` and a `text()`.
+template <class T>
+struct PayloadOf final : Payload {
+  explicit PayloadOf(T given) : Payload(given.key()), value(std::move(given)) {}
+  std::string text() const override { return value.text(); }
+
+  T value;
+};
+
+}  // namespace detail
+
+/// An op's static arguments: a few 64-bit words, compared bit by bit, and perhaps a payload. A
+/// value that changes from call to call belongs in an input, as each new Attrs prepares a kernel.
 class Attrs {
  public:
   static constexpr int capacity = 16;
@@ -50,17 +73,37 @@ class Attrs {
   int64_t operator[](int index) const { return words_[index]; }
   int64_t& operator[](int index) { return words_[index]; }
 
+  /// The same words, with `value` as the payload.
+  template <class T>
+  Attrs with(T value) const {
+    Attrs attrs = *this;
+    attrs.payload = std::make_shared<const detail::PayloadOf<T>>(std::move(value));
+    return attrs;
+  }
+
+  /// The payload, or null unless it is a T.
+  template <class T>
+  const T* find() const {
+    const auto* held = dynamic_cast<const detail::PayloadOf<T>*>(payload.get());
+    return held != nullptr ? &held->value : nullptr;
+  }
+
+  Key key() const { return Key(words(), payload ? payload->key : Key()); }
+
   friend bool operator==(const Attrs& a, const Attrs& b) {
     return a.size_ == b.size_ &&
            (a.size_ == 0 ||
-            std::equal(a.words_.data(), a.words_.data() + a.size_, b.words_.data()));
+            std::equal(a.words_.data(), a.words_.data() + a.size_, b.words_.data())) &&
+           (a.payload == b.payload || (a.payload && b.payload && a.payload->key == b.payload->key));
   }
+
+  std::shared_ptr<const detail::Payload> payload;
 
  private:
   int size_ = 0;
   std::array<int64_t, capacity> words_{};
 };
 
-inline constexpr Attrs no_attrs;
+extern const Attrs no_attrs;
 
 }  // namespace tandem

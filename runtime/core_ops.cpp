@@ -51,14 +51,18 @@ constinit const Op cast{.name = "cast",
                               call.set(0,
                                        tandem::cast(call.upstream(), call.input_spec(0).dtype()));
                             },
-                        .reads = reads_nothing};
+                        .reads = reads_nothing,
+                        .expression = "a",
+                        .sample = {"vector f64"}};
 
 constinit const Op copy{.name = "copy",
                         .attribute_names = "order:list",
                         .shape = copy_shape,
                         .elementwise = true,
                         .gradient = [](GradientCall& call) { call.set(0, call.upstream()); },
-                        .reads = reads_nothing};
+                        .reads = reads_nothing,
+                        .expression = "a",
+                        .sample = {"vector 0"}};
 
 constinit const Op transfer{
     .name = "transfer",
@@ -68,21 +72,25 @@ constinit const Op transfer{
           return std::vector{call.inputs[0].on(Device::from_word(call.attrs[0]))};
         },
     .gradient = [](GradientCall& call) { call.set(0, call.upstream()); },
-    .reads = reads_nothing};
+    .reads = reads_nothing,
+    .sample = {"vector 0"}};
 
 constinit const Op stop_gradient{.name = "stop_gradient",
                                  .view = [](const Spec& x, const Attrs&) { return View{x}; },
-                                 .stops_gradient = true};
+                                 .stops_gradient = true,
+                                 .sample = {"vector"}};
 
 constinit const Op slice_offset{.name = "slice_offset",
                                 .attribute_names = "length size",
                                 .shape = slice_offset_shape,
-                                .may_fail = true};
+                                .may_fail = true,
+                                .sample = {"zero 1 n"}};
 
 constinit const Op assign_slice{.name = "assign_slice",
                                 .attribute_names = "axis",
                                 .shape = assign_slice_shape,
-                                .stops_gradient = true};
+                                .stops_gradient = true,
+                                .sample = {"vector zero one 0"}};
 
 }  // namespace ops
 

@@ -1,12 +1,9 @@
-
-
 #include <atomic>
 #include <mutex>
 
 #include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
-#include "tandem/runtime/internal/host.h"
 #include "tandem/runtime/internal/plugin.h"
 
 // Null unless the program has linked it.
@@ -15,7 +12,7 @@
 namespace tandem {
 namespace {
 
-std::array<std::atomic<Backend*>, 256> gpus{};
+std::array<std::atomic<Accelerator*>, 256> gpus{};
 std::atomic<int> gpus_end = 0;  // One past the last that is open.
 
 }  // namespace
@@ -40,12 +37,15 @@ std::string to_string(Device device) {
   return device.is_cpu() ? "cpu" : fmt::format("cuda:{}", device.index);
 }
 
-std::string device_name(Device device) {
-  return device.is_cpu() ? detail::cpu_name() : backend_of(device).name();
-}
+std::string device_name(Device device) { return backend_of(device).name(); }
 
 Backend& backend_of(Device device) {
-  Backend* backend = device.is_cpu() ? nullptr : gpus[device.index].load(std::memory_order_acquire);
+  static constinit Cpu host;
+  return device.is_cpu() ? static_cast<Backend&>(host) : accelerator_of(device);
+}
+
+Accelerator& accelerator_of(Device device) {
+  Accelerator* backend = gpus[device.index].load(std::memory_order_acquire);
   if (backend == nullptr)
     fail("{} has no back end open; get a GPU from td::cuda", to_string(device));
   return *backend;
@@ -53,7 +53,7 @@ Backend& backend_of(Device device) {
 
 void detail::synchronize_devices() {
   for (int index = 0; index < gpus_end; ++index) {
-    if (Backend* backend = gpus[index]) backend->synchronize();
+    if (Accelerator* backend = gpus[index]) backend->synchronize();
   }
 }
 

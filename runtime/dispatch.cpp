@@ -1,4 +1,4 @@
-// The door, and behind it the eager executor.
+// The dispatcher, and behind it the eager executor.
 #include "tandem/runtime/dispatch.h"
 
 #include "tandem/runtime/internal/eager.h"
@@ -9,6 +9,9 @@
 #include "tandem/runtime/profiler.h"
 
 namespace tandem {
+
+constinit const Attrs no_attrs;
+
 namespace detail {
 namespace {
 

@@ -1,4 +1,4 @@
-// The one door that every op call goes through.
+// The dispatcher, which every op call goes through.
 #pragma once
 
 #include <array>

@@ -45,7 +45,7 @@ Spec spec_of(const DLTensor& given) {
 }
 
 void wait_for(Device device) {
-  if (!device.is_cpu()) backend_of(device).synchronize();
+  if (!device.is_cpu()) accelerator_of(device).synchronize();
 }
 
 template <class Managed>

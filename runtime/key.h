@@ -24,6 +24,8 @@ class Key {
     words_ = std::make_shared<const Words>(std::move(words));
   }
 
+  const std::vector<int64_t>& words() const { return *words_; }
+
   friend bool operator==(const Key& a, const Key& b) {
     return a.words_ == b.words_ || *a.words_ == *b.words_;
   }

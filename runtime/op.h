@@ -1,6 +1,5 @@
 // An op is one static descriptor, known by its address. Executors and passes ask its traits, so
-// adding an op changes none of them. docs/extending.md walks through one. The built-in ones, in
-// tandem::ops, may change in any release, as may all of tandem::detail.
+// adding an op changes none of them. docs/extending.md walks through one.
 #pragma once
 
 #include <array>
@@ -100,12 +99,37 @@ inline constexpr ReadsByInput reads_nothing{};
 
 namespace detail {
 
-/// Marks a matmul or convolution: an op linear in input 1, its weight, whose kernels finish with
-/// an epilogue. Attribute word 0 holds the epilogue's flags, and its operands follow the weight.
-/// Among f16, bf16 and f32, the weight may have any: the kernel rounds it to the dtype of input 0.
-struct Contraction {
-  int output_channel_axis;  ///< Negative axes count from the end.
-  int weight_channel_axis;
+struct Program;
+
+/// What the passes may assume of a built-in op.
+struct Traits {
+  /// Marks a matmul or convolution: an op linear in input 1, its weight, that may take a bias and
+  /// an epilogue. Among f16, bf16 and f32, the weight may have any: it is rounded to input 0's.
+  std::optional<int> channel_axis = std::nullopt;  ///< Of its output; -1 is the last.
+
+  enum class Kind : uint8_t {
+    other,
+    affine,        ///< Elementwise: its first input, scaled and shifted by the others.
+    rectifier,     ///< Elementwise: it never decreases, and its gradient is a gate on its result.
+    gate,          ///< Elementwise: its first input where its second is positive, and else 0.
+    weighted_sum,  ///< Of each window, as are the next two. Its attributes begin with a Window.
+    mean,
+    largest,
+  };
+  Kind kind = Kind::other;
+
+  /// For a gradient of a window op: that op, and which of its inputs the gradient is for.
+  const Op* gradient_of = nullptr;
+  int by_input = 0;
+  bool is_for_training = false;  ///< Inference never runs it.
+};
+
+/// A typical call, which `bench dispatch` times.
+struct SampleCall {
+  /// Its inputs and attribute words, as in "vector indices 0". bench/micro/op_samples.cpp reads it.
+  const char* arguments = "";
+  /// If given, it is timed in place of `apply`, to go the way that the op's public function does.
+  Tensor (*call)(const Op&, const TensorList& x) = nullptr;
 };
 
 }  // namespace detail
@@ -113,7 +137,7 @@ struct Contraction {
 struct Op {
   const char* name;
   /// Names of the attribute words, for printing, as in "axis size:2 eps:real". A name may end in
-  /// a count of words, or in :real, :dtype, :device, :epilogue or :list (all the remaining words).
+  /// a count of words, or in :real, :dtype, :device or :list (all the remaining words).
   const char* attribute_names = "";
 
   // Exactly one of these three says what the op is.
@@ -127,7 +151,7 @@ struct Op {
   /// Whether its CPU kernel takes this input as a slice of a wider image's channels. An elementwise
   /// op always does.
   bool (*reads_slice)(const Attrs&, size_t input) = nullptr;
-  std::optional<detail::Contraction> contraction = std::nullopt;  ///< For built-in ops only.
+  detail::Traits traits = {};
   /// For the profiler. By default, one for each element of the largest operand.
   int64_t (*flops)(const Signature&, const Spec& output) = nullptr;
 
@@ -135,12 +159,17 @@ struct Op {
   GradientRule gradient = nullptr;
   ReadsByInput reads{reads_all, reads_all, reads_all};
 
-  // A user's op sets these itself. Each back end fills those of the built-in ops.
+  /// A user's op brings its own. Each back end has a table of them for the built-in ops.
+  std::array<PrepareKernel, device_kinds> kernels{};
+
   /// An elementwise op's CPU routine, from the dtypes of its last input and its output.
-  mutable Routine (*routine)(DType input, DType output) = nullptr;
-  mutable std::array<PrepareKernel, device_kinds> kernels{};
-  /// An elementwise op's result on a GPU, in C, from its inputs `a`, `b`, `c` and so on.
-  mutable const char* expression = nullptr;
+  Routine (*routine)(DType input, DType output) = nullptr;
+  /// Its result on a GPU, in C, from its inputs `a`, `b`, `c` and so on.
+  const char* expression = nullptr;
+  /// Unless it is a primitive: appends its body to a program, as primitives on these values.
+  int (*formula)(detail::Program&, std::span<const int> operands, DType) = nullptr;
+
+  detail::SampleCall sample = {};
 };
 
 }  // namespace tandem

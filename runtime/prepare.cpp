@@ -58,7 +58,6 @@ Work work_of(const Signature& call, std::span<const Spec> outputs) {
 }
 
 KernelPtr prepare_kernel(const Signature& call, std::span<const Spec> outputs) {
-  static const PrepareKernel prepare_elementwise = load_cpu_backend();
   const Op& op = call.op;
   const Device device = outputs[0].device();
   if (&op == &ops::transfer) return prepare_transfer(call.inputs[0], device);
@@ -66,19 +65,16 @@ KernelPtr prepare_kernel(const Signature& call, std::span<const Spec> outputs) {
     return with_uploads(prepare_kernel({op, moved(call.inputs, device), call.attrs}, outputs),
                         call.inputs, device);
   }
-  const PrepareKernel prepare = op.kernels[static_cast<size_t>(device.kind)];
-  if (prepare == nullptr && (device.is_cpu() ? op.routine == nullptr : op.expression == nullptr)) {
+  PrepareKernel prepare = op.kernels[static_cast<size_t>(device.kind)];
+  if (prepare == nullptr) prepare = backend_of(device).kernel_for(op);
+  if (prepare == nullptr) {
     fail("{}: the op has no kernel for {}; set Op::{}", op.name, to_string(device),
          op.elementwise && !device.is_cpu() ? "expression" : "kernels");
   }
   if (std::ranges::all_of(outputs, [](const Spec& output) { return output.numel() == 0; })) {
     return make_kernel([](const Buffers&) {});
   }
-  const KernelRequest request{op,         call.inputs,   outputs,
-                              call.attrs, num_threads(), context.settings};
-  if (prepare != nullptr) return prepare(request);
-  return device.is_cpu() ? prepare_elementwise(request)
-                         : backend_of(device).prepare_elementwise(request);
+  return prepare({op, call.inputs, outputs, call.attrs, num_threads(), context.settings});
 }
 
 }  // namespace tandem::detail

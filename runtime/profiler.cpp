@@ -41,7 +41,7 @@ void Profiler::add_kernel_time(double start) {
 void Profiler::time_on_device(Device device, const std::function<void()>& run) {
   const double start = now();
   double launch = 0;
-  const double kernel = backend_of(device).time([&] {
+  const double kernel = accelerator_of(device).time([&] {
     const double launch_start = now();
     run();
     launch = now() - launch_start;

@@ -68,7 +68,7 @@ void keep_packed_form(TensorImpl& buffer, PackedForms::Form form) {
 }  // namespace
 
 void* allocate_on(Device device, size_t bytes) {
-  return device.is_cpu() ? pool_allocate(bytes) : backend_of(device).allocate(bytes);
+  return device.is_cpu() ? pool_allocate(bytes) : accelerator_of(device).allocate(bytes);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a device that gave a block is open
@@ -76,7 +76,7 @@ void deallocate_on(Device device, void* block, size_t bytes) noexcept {
   if (device.is_cpu()) {
     pool_deallocate(block, bytes);
   } else {
-    backend_of(device).deallocate(block, bytes);
+    accelerator_of(device).deallocate(block, bytes);
   }
 }
 

@@ -14,16 +14,16 @@ void move_bytes(void* target, Device to, const void* source, const Spec& spec) {
   if (to.is_cpu() && spec.device().is_cpu()) {
     std::memcpy(target, source, extent_bytes(spec));
   } else if (to.is_cpu()) {
-    backend_of(spec.device()).download(target, source, extent_bytes(spec));
+    accelerator_of(spec.device()).download(target, source, extent_bytes(spec));
   } else {
-    backend_of(to).upload(target, source, extent_bytes(spec));
+    accelerator_of(to).upload(target, source, extent_bytes(spec));
   }
 }
 
 class UploadingKernel final : public Kernel {
  public:
   UploadingKernel(KernelPtr inner, std::span<const Spec> inputs, Device device)
-      : inner_(std::move(inner)), backend_(&backend_of(device)), inputs_(inputs.size()) {
+      : inner_(std::move(inner)), backend_(&accelerator_of(device)), inputs_(inputs.size()) {
     packing = inner_->packing;
     workspace_bytes = inner_->workspace_bytes;
     for (const Overwrite pair : inner_->may_overwrite) {
@@ -32,7 +32,7 @@ class UploadingKernel final : public Kernel {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!inputs[i].device().is_cpu()) continue;
       uploads_.push_back(
-          {i, round_up(workspace_bytes, Backend::alignment), extent_bytes(inputs[i])});
+          {i, round_up(workspace_bytes, Accelerator::alignment), extent_bytes(inputs[i])});
       workspace_bytes = uploads_.back().offset + std::max<int64_t>(uploads_.back().bytes, 1);
     }
   }
@@ -58,7 +58,7 @@ class UploadingKernel final : public Kernel {
   };
 
   KernelPtr inner_;
-  Backend* backend_;
+  Accelerator* backend_;
   size_t inputs_;
   std::vector<Upload> uploads_;
 };
@@ -69,7 +69,7 @@ Device device_of(const Signature& call) {
   const auto placed = std::ranges::find_if_not(call.inputs, &Device::is_cpu, &Spec::device);
   if (placed == call.inputs.end()) return cpu();
   for (const Spec& input : call.inputs) {
-    const bool is_weight = call.op.contraction && &input == &call.inputs[1];
+    const bool is_weight = call.op.traits.channel_axis && &input == &call.inputs[1];
     const bool follows = input.device().is_cpu() && !is_weight &&
                          (!is_float(input.dtype()) || memory_extent(input) <= 1);
     if (input.device() != placed->device() && !follows) {

@@ -82,6 +82,7 @@ struct RecordedCalls {
   PoolVector<Entry> entries;  ///< Each comes after those that give its inputs.
   PoolVector<Operand> operands;
   PoolVector<int64_t> words;
+  PoolVector<std::shared_ptr<const Payload>> payloads;
   /// By entry, but only while names are wanted, so that a gradient is named after its op.
   std::vector<std::string> scopes;
   TensorList custom_gradients;  ///< Kept only in a trace.
@@ -102,7 +103,9 @@ inline size_t RecordedCalls::store(const Spec& spec) {
 
 inline size_t RecordedCalls::store(const Attrs& attrs) {
   const size_t first = words.size();
-  words.push_back(std::ssize(attrs.words()));
+  if (attrs.payload) payloads.push_back(attrs.payload);
+  // The count of words, and above it the payload's number, counted from 1.
+  words.push_back(std::ssize(attrs.words()) + (attrs.payload ? 256 * std::ssize(payloads) : 0));
   for (const int64_t word : attrs.words()) words.push_back(word);
   return first;
 }
@@ -120,7 +123,9 @@ inline bool RecordedCalls::matches(size_t word, const Spec& spec) const {
 }
 
 inline Attrs RecordedCalls::attrs_at(size_t word) const {
-  return Attrs(std::span(words).subspan(word + 1, words[word]));
+  Attrs attrs{std::span(words).subspan(word + 1, words[word] % 256)};
+  if (words[word] >= 256) attrs.payload = payloads[(words[word] / 256) - 1];
+  return attrs;
 }
 
 /// Gives the gradient of each source, undefined where no target depends on it. Unless

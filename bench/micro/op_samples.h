@@ -15,6 +15,6 @@ struct OpSample {
 };
 
 /// A sample whose largest operand has about `elements`. Throws if the op has none.
-OpSample sample_of(const std::string& op, int64_t elements);
+OpSample sample_of(const std::string& name, int64_t elements);
 
 }  // namespace tandem::bench

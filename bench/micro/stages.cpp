@@ -4,6 +4,7 @@
 
 #include "tandem/graph/internal/schedule.h"
 #include "tandem/graph/passes/passes.h"
+#include "tandem/ops/internal/primitives.h"
 #include "tandem/runtime/internal/kernel_cache.h"
 #include "tandem/runtime/internal/prepare.h"
 #include "tandem/runtime/internal/storage.h"

@@ -40,7 +40,7 @@ class CapturedArena {
 
   const ArenaKernel* kernel_;
   Device device_;
-  Backend* backend_;
+  Accelerator* backend_;
   size_t inputs_;
   std::vector<Operand> operands_;  // The arena is last.
   std::vector<void*> addresses_;

@@ -1,17 +1,11 @@
 // One sweep builds the groups. A group is open until a node outside it reads one of its values, and
 // it runs in the place of its last member. So every outside reader comes after it: no cycle forms.
-#include <map>
-
-#include "tandem/graph/passes/analysis.h"
 #include "tandem/graph/passes/passes.h"
-#include "tandem/ops/internal/fused.h"
+#include "tandem/graph/passes/programs.h"
 
 namespace tandem::passes {
 namespace {
 
-// With these bounds a group's tiles fit in L1.
-constexpr size_t max_steps = 32;
-constexpr size_t max_inputs = 28;
 constexpr int no_group = -1;
 
 struct Group {
@@ -29,7 +23,7 @@ class Grouping {
   explicit Grouping(const Graph& graph) : graph_(&graph), group_of_(graph.values.size(), no_group) {
     for (int index = 0; index < std::ssize(graph.nodes); ++index) {
       const Node& node = graph.nodes[index];
-      if (node.op->elementwise && !node.op->may_fail && !node.in_prelude) place(index);
+      if (is_fusible(node)) place(index);
       for (const ValueId input : node.inputs) {
         if (group_of_[input] != no_group && group_of_[input] != group_of_[node.outputs[0]])
           groups_[group_of_[input]].is_open = false;
@@ -37,11 +31,7 @@ class Grouping {
     }
   }
 
-  /// Null for a node that stays as it is.
-  const Group* group_of(const Node& node) const {
-    const int group = group_of_[node.outputs[0]];
-    return group == no_group || groups_[group].members.size() == 1 ? nullptr : &groups_[group];
-  }
+  const std::vector<Group>& groups() const { return groups_; }
 
  private:
   const Spec& spec_of(int node) const { return graph_->values[graph_->nodes[node].outputs[0]]; }
@@ -72,13 +62,12 @@ class Grouping {
 
   bool fits(int index, int own, int other) const {
     const Group& group = groups_[other];
-    const Spec& layout = spec_of(group.members[0]);
     const size_t own_steps = own == no_group ? 0 : groups_[own].members.size();
     const size_t own_inputs = own == no_group ? 0 : groups_[own].inputs.size();
-    return group.is_open && layout.shape() == spec_of(index).shape() &&
-           layout.strides() == spec_of(index).strides() &&
-           own_steps + group.members.size() < max_steps &&
-           own_inputs + group.inputs.size() + graph_->nodes[index].inputs.size() <= max_inputs;
+    return group.is_open && are_laid_out_alike(spec_of(group.members[0]), spec_of(index)) &&
+           own_steps + group.members.size() < max_fused_steps &&
+           own_inputs + group.inputs.size() + graph_->nodes[index].inputs.size() <=
+               detail::max_fused_inputs;
   }
 
   void merge(int from, int into) {
@@ -95,50 +84,30 @@ class Grouping {
   std::vector<Group> groups_;
 };
 
-Node fused_node(const Graph& graph, const Group& group, std::vector<int>& uses) {
-  const Node& last = graph.nodes[group.members.back()];
-  const auto program = std::make_shared<Program>();
-  program->inputs = static_cast<int>(group.inputs.size());
-  program->layout = graph.values[last.outputs[0]];
-  std::map<ValueId, int> numbers;
-  for (const ValueId input : group.inputs) numbers.emplace(input, numbers.size());
-  for (const int member : group.members) {
-    const Node& node = graph.nodes[member];
-    Program::Step step{node.op, {}, graph.values[node.outputs[0]].dtype()};
-    for (const ValueId input : node.inputs) {
-      step.operands.push_back(numbers.at(input));
-      if (step.operands.back() >= program->inputs) --uses[input];
-    }
-    program->steps.push_back(std::move(step));
-    numbers.emplace(node.outputs[0], numbers.size());
+// A value is an output if it has more uses than the group's.
+void fuse(Rewriter& graph, std::span<const NodeId> members) {
+  const NodeId last = members.back();
+  detail::Program program{graph.spec(graph.output(last))};
+  Node fused{.op = &ops::fused, .scope = graph[last].scope};
+  std::map<ValueId, int> steps;
+  append_steps(graph, members, program, steps, fused.inputs);
+  for (const NodeId member : members) graph.erase(member);
+  for (const NodeId member : members) {
+    if (graph.uses(graph.output(member)) == 0 && member != last) continue;
+    fused.outputs.push_back(graph.output(member));
+    program.outputs.push_back(steps[graph.output(member)]);
   }
-
-  Node fused{&ops::fused, Attrs::of(FusedAttrs{program.get()}), group.inputs, {}, last.scope, false,
-             program};
-  for (const int member : group.members) {
-    const ValueId value = graph.nodes[member].outputs[0];
-    if (uses[value] == 0 && member != group.members.back()) continue;
-    fused.outputs.push_back(value);
-    program->outputs.push_back(numbers.at(value));
-  }
-  return fused;
+  fused.attrs = no_attrs.with(std::move(program));
+  graph.replace(last, std::move(fused));
 }
 
 }  // namespace
 
-void fuse_elementwise(Graph& graph) {
-  const Grouping grouping(graph);
-  std::vector<int> uses = use_counts(graph);
-  std::vector<Node> nodes;
-  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
-    const Group* group = grouping.group_of(graph.nodes[index]);
-    if (group == nullptr) {
-      nodes.push_back(std::move(graph.nodes[index]));
-    } else if (index == group->members.back()) {
-      nodes.push_back(fused_node(graph, *group, uses));
-    }
+void fuse_elementwise(Rewriter& graph) {
+  const Grouping grouping(graph.graph());
+  for (const Group& group : grouping.groups()) {
+    if (group.members.size() > 1) fuse(graph, group.members);
   }
-  graph.nodes = std::move(nodes);
 }
 
 }  // namespace tandem::passes

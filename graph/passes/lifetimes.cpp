@@ -1,9 +1,8 @@
 // The passes that shorten the lives of values, so that fewer are held at once.
 #include <numeric>
 
-#include "tandem/graph/passes/analysis.h"
 #include "tandem/graph/passes/passes.h"
-#include "tandem/ops/internal/fused.h"
+#include "tandem/ops/internal/program.h"
 
 namespace tandem::passes {
 namespace {
@@ -28,9 +27,9 @@ struct Lives {
         }
       }
     }
-    for_each_exit(graph, [&](ValueId value) {
-      last_reads[roots[value]] = static_cast<int>(graph.nodes.size());
-    });
+    const auto end = static_cast<int>(graph.nodes.size());
+    for (const ValueId result : graph.results) last_reads[roots[result]] = end;
+    for (const auto& capture : graph.variables) last_reads[roots[capture.final]] = end;
   }
 
   /// The node at which most bytes are held, and those bytes.
@@ -54,7 +53,7 @@ struct Lives {
 
 // Whether running the node again at `index` keeps little alive that would be dead by then.
 bool is_cheap_to_repeat(const Node& node, int index, const Lives& lives) {
-  const bool is_elementwise = node.op->elementwise || node.op == &ops::fused;
+  const bool is_elementwise = node.op->elementwise || node.attrs.find<detail::Program>() != nullptr;
   if (!is_elementwise || node.op->may_fail || node.outputs.size() != 1) return false;
   int64_t kept = 0;
   for (const ValueId input : node.inputs) {
@@ -65,7 +64,8 @@ bool is_cheap_to_repeat(const Node& node, int index, const Lives& lives) {
 
 }  // namespace
 
-void run_releases_early(Graph& graph) {
+void run_releases_early(Rewriter& rewriter) {
+  const Graph& graph = rewriter.graph();
   // A few numbers for each Variable, such as an optimizer's step sizes.
   const int64_t negligible_bytes = 64 + (16 * std::ssize(graph.variables));
   Lives lives(graph);
@@ -97,15 +97,12 @@ void run_releases_early(Graph& graph) {
     places[index] = index > last_check && (growth < 0 || is_negligible) ? earliest : index;
     for (const ValueId input : node.inputs)
       latest_reads[lives.roots[input]] = std::max(latest_reads[lives.roots[input]], places[index]);
+    rewriter.move_after(index, places[index]);
   }
-  std::vector<int> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int index) { return places[index]; });
-  std::vector<Node> nodes = take_nodes(graph);
-  for (const int index : order) graph.nodes.push_back(std::move(nodes[index]));
 }
 
-void recompute_across_peak(Graph& graph, int64_t above_bytes) {
+void recompute_across_peak(Rewriter& rewriter, int64_t above_bytes) {
+  const Graph& graph = rewriter.graph();
   Lives lives(graph);
   const auto count = static_cast<int>(graph.nodes.size());
   const auto [peak, peak_bytes] = lives.peak(count);
@@ -120,23 +117,14 @@ void recompute_across_peak(Graph& graph, int64_t above_bytes) {
       if (index == peak || (index < peak && node.op->view != nullptr)) next_reads[input] = -1;
     }
   }
-  std::vector<std::vector<Node>> repeats(count);  // By the node that they go before.
-  std::vector<ValueId> late_forms(graph.values.size());
-  std::iota(late_forms.begin(), late_forms.end(), 0);
-  for (const Node& node : std::span(graph.nodes).first(peak)) {
-    const ValueId value = node.outputs[0];
+  for (NodeId id = 0; id < peak; ++id) {
+    const ValueId value = rewriter.output(id);
     const int next = next_reads[value];
-    if (next < 0 || lives.last_reads[value] == count || !is_cheap_to_repeat(node, next, lives))
+    if (next < 0 || lives.last_reads[value] == count ||
+        !is_cheap_to_repeat(rewriter[id], next, lives))
       continue;
-    late_forms[value] = graph.add_value(Spec(graph.values[value]));
-    repeats[next].emplace_back(node).outputs = {late_forms[value]};
     lives.last_reads[value] = peak;
-  }
-  std::vector<Node> nodes = take_nodes(graph);
-  for (int index = 0; index < count; ++index) {
-    std::ranges::move(repeats[index], std::back_inserter(graph.nodes));
-    for (ValueId& input : nodes[index].inputs) input = index > peak ? late_forms[input] : input;
-    graph.nodes.push_back(std::move(nodes[index]));
+    rewriter.replace_reads(value, rewriter.insert(next, rewriter[id], rewriter[id].inputs), peak);
   }
 }
 

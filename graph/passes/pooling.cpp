@@ -1,85 +1,148 @@
-// ReLU and its gradient commute with a max pool, after which there are fewer values. Both rewrites
-// are exact: a window's gradient goes to its largest value, which is the pooled one.
+// Rewrites that move work to the small side of a pool.
 #include <map>
 
-#include "tandem/graph/passes/analysis.h"
 #include "tandem/graph/passes/passes.h"
-#include "tandem/ops/activation.h"
-#include "tandem/ops/pool.h"
+#include "tandem/ops/internal/attributes.h"
 
 namespace tandem::passes {
 namespace {
 
-// A value's max pool, and the nodes of its backward pass, as node indices.
-struct Pooled {
-  int relu = -1, pool = -1, spread = -1, mask = -1;
-};
+bool is_forward(const Rewriter& graph, NodeId id, Kind kind) {
+  return graph.is(id, kind) && graph[id].op->traits.gradient_of == nullptr;
+}
 
-std::map<ValueId, Pooled> find_pooled(const Graph& graph, const std::vector<int>& uses) {
-  std::map<ValueId, Pooled> found;
-  for (int i = 0; i < std::ssize(graph.nodes); ++i) {
-    const Node& node = graph.nodes[i];
-    if (node.op == &ops::relu) found[node.outputs[0]].relu = i;
-    if (node.op == &ops::max_pool2d && found[node.inputs[0]].pool < 0)
-      found[node.inputs[0]].pool = i;
-    if (node.op != &ops::max_pool2d_gradient && node.op != &ops::relu_gradient) continue;
-    Pooled& entry = found[node.inputs[1]];
-    if (entry.pool < 0 || entry.mask >= 0) continue;
-    if (node.op == &ops::max_pool2d_gradient) {
-      if (node.attrs == graph.nodes[entry.pool].attrs) entry.spread = i;
-    } else if (entry.spread >= 0 && node.inputs[0] == graph.nodes[entry.spread].outputs[0] &&
-               uses[node.inputs[0]] == 1 &&
-               graph.values[graph.nodes[entry.spread].inputs[0]] ==
-                   graph.values[graph.nodes[entry.pool].outputs[0]]) {
-      entry.mask = i;
+bool is_backward(const Rewriter& graph, NodeId id, Kind kind) {
+  return graph.is(id, kind) && !is_forward(graph, id, kind);
+}
+
+// A pixel that no window covers still reaches the plain gradients if it is NaN.
+bool covers_image(const PoolAttrs& pool) {
+  const Window& w = pool.window;
+  return w.is_unpadded() &&
+         std::ranges::all_of(std::array{&Size2d::height, &Size2d::width}, [&](auto side) {
+           return w.stride.*side <= w.size.*side &&
+                  (pool.image.*side - w.size.*side) % w.stride.*side == 0;
+         });
+}
+
+// A node to take another's place.
+Node reading(Node node, std::vector<ValueId> inputs) {
+  node.inputs = std::move(inputs);
+  node.outputs.clear();
+  return node;
+}
+
+// An average pool mixes only pixels, and a 1x1 convolution only channels, so either may go first.
+class PointwiseMover {
+ public:
+  explicit PointwiseMover(Rewriter& graph) : graph_(&graph) {}
+
+  void move_forward(NodeId pool, NodeId convolution) {
+    std::vector<ValueId> inputs = (*graph_)[convolution].inputs;
+    inputs[0] = pooled(pool, (*graph_)[pool], inputs[0]);
+    graph_->replace(pool, on_small_side(convolution, inputs));
+  }
+
+  // `gradient` is one of the convolution's, and reads `spread`, which is the pool's.
+  void move_backward(NodeId gradient, Node spread) {
+    const ValueId upstream = spread.inputs[0];
+    const std::vector<ValueId> inputs = (*graph_)[gradient].inputs;
+    if ((*graph_)[gradient].op->traits.by_input == 0) {
+      const Node small = on_small_side(gradient, {upstream, inputs[1]});
+      graph_->replace(gradient, reading(spread, {graph_->insert(gradient, small, small.inputs)}));
+    } else {
+      spread.op = spread.op->traits.gradient_of;
+      graph_->replace(gradient,
+                      on_small_side(gradient, {pooled(gradient, spread, inputs[0]), upstream}));
     }
   }
-  std::erase_if(found, [](const auto& entry) { return entry.second.pool < 0; });
-  return found;
+
+ private:
+  ValueId pooled(NodeId before, const Node& pool, ValueId image) {
+    const auto [found, is_new] = pooled_.try_emplace(Key(image, pool.attrs.words()));
+    if (is_new) found->second = graph_->insert(before, pool, {image});
+    return found->second;
+  }
+
+  Node on_small_side(NodeId convolution, const std::vector<ValueId>& inputs) const {
+    Node node = reading((*graph_)[convolution], inputs);
+    auto attrs = node.attrs.as<ConvAttrs>();
+    attrs.image = {graph_->spec(inputs[0]).shape()[2], graph_->spec(inputs[0]).shape()[3]};
+    node.attrs = Attrs::of(attrs);
+    return node;
+  }
+
+  Rewriter* graph_;
+  std::map<Key, ValueId> pooled_;
+};
+
+// The gradient of this max pool that only a gate on the pool's image reads, if there is one.
+NodeId gated_gradient(const Rewriter& graph, NodeId pool) {
+  const ValueId image = graph[pool].inputs[0];
+  for (const NodeId id : graph.readers(image)) {
+    if (id < pool || graph[id].op->traits.gradient_of != graph[pool].op) continue;
+    const NodeId gate = graph.only_reader(graph.output(id));
+    if (graph[id].attrs == graph[pool].attrs && graph[id].inputs[1] == image &&
+        graph.spec(graph[id].inputs[0]) == graph.spec(graph.output(pool)) &&
+        graph.is(gate, Kind::gate) && graph[gate].inputs[1] == image)
+      return id;
+  }
+  return no_node;
 }
 
 }  // namespace
 
-void pool_before_relu(Graph& graph) {
-  const std::vector<int> uses = use_counts(graph);
-  std::vector<Node>& nodes = graph.nodes;
-  const std::map<ValueId, Pooled> found = find_pooled(graph, uses);
-  if (found.empty()) return;
-  // Each pair of nodes trades places and operands. Both go where the later one was.
-  std::vector<std::vector<Node>> placed(nodes.size());
-  const auto replace = [&](int first, int second, const Node& early, const Node& late) {
-    nodes[first].op = nodes[second].op = nullptr;
-    placed[second] = {early, late};
-  };
-  for (const auto& [value, at] : found) {
-    Node pool = nodes[at.pool];
-    const ValueId pooled = pool.outputs[0];
-    const Spec small = graph.values[pooled];
-    const bool sinks = at.relu >= 0 && uses[value] == (at.mask >= 0 ? 3 : 1) &&
-                       graph.values[nodes[at.relu].inputs[0]] == graph.values[value];
-    const ValueId image = sinks ? nodes[at.relu].inputs[0] : value;
-    if (at.mask >= 0) {
-      Node spread = nodes[at.spread];
-      Node mask = nodes[at.mask];
-      spread.outputs = std::exchange(mask.outputs, {graph.add_value(small)});
-      mask.inputs = {spread.inputs[0], pooled};
-      spread.inputs = {mask.outputs[0], image};
-      replace(at.spread, at.mask, mask, spread);
+void pool_before_pointwise(Rewriter& graph) {
+  if (!graph.backend().traits.is_channels_last) return;
+  // A forward pass that rounds differently flips some ReLUs, which moves gradients far more than it
+  // moves results. So in training only the backward pass, which is linear, changes.
+  const bool trains = std::ranges::any_of(
+      graph.nodes(), [&](NodeId id) { return graph[id].op->traits.is_for_training; });
+  const auto window = [&](NodeId id) { return graph[id].attrs.as<Window>(); };
+  PointwiseMover mover(graph);
+  for (const NodeId id : graph.nodes()) {
+    const DType dtype = graph.spec(graph.output(id)).dtype();
+    if (compute_dtype(dtype) != dtype) continue;  // It would be rounded at other places.
+    const ValueId operand = graph[id].inputs[graph[id].op->traits.by_input];
+    const NodeId source = graph.producer(operand);
+    if (!trains && is_forward(graph, id, Kind::mean) && window(id).is_unpadded() &&
+        is_forward(graph, source, Kind::weighted_sum) && window(source).is_pointwise() &&
+        graph.uses(operand) == 1) {
+      mover.move_forward(id, source);
+      graph.erase(source);
+    } else if (is_backward(graph, id, Kind::weighted_sum) && window(id).is_pointwise() &&
+               is_backward(graph, source, Kind::mean) &&
+               covers_image(graph[source].attrs.as<PoolAttrs>())) {
+      mover.move_backward(id, graph[source]);
+      graph.erase_if_unused(source);
+    }
+  }
+}
+
+// Both rewrites are exact: a window's gradient goes to its largest value, which is the pooled one.
+void pool_before_relu(Rewriter& graph) {
+  for (const NodeId pool : graph.nodes()) {
+    if (!is_forward(graph, pool, Kind::largest)) continue;
+    const ValueId value = graph[pool].inputs[0];
+    const NodeId rectifier = graph.producer(value);
+    const NodeId spread = gated_gradient(graph, pool);
+    const bool sinks = graph.is(rectifier, Kind::rectifier) &&
+                       graph.uses(value) == (spread != no_node ? 3 : 1) &&
+                       graph.spec(graph[rectifier].inputs[0]) == graph.spec(value);
+    const ValueId image = sinks ? graph[rectifier].inputs[0] : value;
+    if (spread != no_node) {
+      const NodeId gate = graph.only_reader(graph.output(spread));
+      const ValueId gated =
+          graph.insert(gate, graph[gate], {graph[spread].inputs[0], graph.output(pool)});
+      graph.replace(gate, reading(graph[spread], {gated, image}));
+      graph.erase(spread);
     }
     if (sinks) {
-      Node relu = nodes[at.relu];
-      pool.inputs = {image};
-      relu.inputs = pool.outputs = {graph.add_value(small)};
-      relu.outputs = {pooled};
-      replace(at.relu, at.pool, pool, relu);
+      const ValueId pooled = graph.insert(pool, graph[pool], {image});
+      graph.replace(pool, reading(graph[rectifier], {pooled}));
+      graph.erase(rectifier);
     }
   }
-  std::vector<Node> result;
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    if (nodes[i].op != nullptr) result.push_back(std::move(nodes[i]));
-    std::ranges::move(placed[i], std::back_inserter(result));
-  }
-  nodes = std::move(result);
 }
 
 }  // namespace tandem::passes

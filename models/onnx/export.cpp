@@ -55,7 +55,7 @@ Graph traced(detail::FlatFunction function, detail::Flat arguments, std::optiona
         "export_onnx: the function writes a Variable or draws random numbers, and a frozen graph "
         "cannot; call eval() on its modules");
   }
-  passes::remove_dead_code(graph);
+  passes::run(graph, passes::remove_dead_code);
   return graph;
 }
 
@@ -313,8 +313,8 @@ void tandem::detail::export_flat(const std::filesystem::path& path,
   std::vector<Graph> graphs{traced(function, arguments, std::nullopt)};
   if (options.symbolic_batch) graphs = traced_by_batch(function, arguments);
   for (Graph& graph : graphs) {
-    passes::fold_batch_norm(graph);
-    passes::remove_dead_code(graph);
+    passes::run(graph, passes::fold_batch_norm);
+    passes::run(graph, passes::remove_dead_code);
   }
   if (graphs[0].results.empty()) fail("export_onnx: the function returns no tensor");
   write_document(path, Emitter(std::move(graphs), options).finish());

@@ -70,11 +70,7 @@ class Collective final : public Kernel {
 
   void run(const Buffers& buffers) const override {
     require_company();
-    if (device_.is_cpu()) {
-      *buffers.out<uint8_t>() = 0;
-    } else {
-      backend_of(device_).fill(buffers.outputs[0], 0, 1);
-    }
+    backend_of(device_).fill(buffers.outputs[0], 0, 1);
     for (size_t i = 1; i < specs_.size(); ++i) {
       sum(buffers.inputs[i], buffers.outputs[i], specs_[i]);
       ranks_->bytes_sent_ += specs_[i].bytes();
@@ -107,7 +103,7 @@ class Collective final : public Kernel {
       return;
     }
     if (!ranks_->device_group_) {
-      ranks_->device_group_ = backend_of(device_).join(
+      ranks_->device_group_ = accelerator_of(device_).join(
           ranks_->rank(), ranks_->size(),
           [&](std::span<std::byte> bytes) { ranks_->sum(bytes.data(), std::ssize(bytes), u8); });
     }

@@ -1,47 +1,24 @@
-// The CPU back end's entry points: one `prepare` for each kind of kernel.
+// What the CPU's kernels share.
 #pragma once
 
-#include "tandem/runtime/op.h"
+#include "tandem/ops/internal/kernels.h"
 
 namespace tandem::cpu_backend {
 
 /// Holds Highway to the instruction sets that the environment allows. Call it before it picks one.
 void limit_vectors();
 
-/// Fills Op::routine of the built-in elementwise ops.
-void install_routines();
+/// Each file of kernels ends with one of these.
+using AddKernels = void(KernelTable&);
+AddKernels add_contractions, add_draws, add_gathers, add_norms, add_pools, add_reductions,
+    add_sequences, add_slices, add_softmaxes, add_suppressions;
 
-/// The op's routine for these dtypes: a vector one where it exists, otherwise Op::routine's.
-Routine find_routine(const Op& op, DType input, DType output);
+/// The routine of a cast, or of a copy.
+Routine conversion(DType input, DType output);
 
-/// The f32 routine for this CPU's widest vectors, or null if `op` has none.
-Routine vector_routine(const Op& op);
-/// The same for a cast between f32 and a 16-bit float.
-Routine vector_conversion(DType input, DType output);
-
-KernelPtr prepare_elementwise(const KernelRequest& request);
-KernelPtr prepare_fused(const KernelRequest& request);
-
-/// sum and mean.
-KernelPtr prepare_sum(const KernelRequest& request);
-/// variance, inverse_deviation and sum_squares.
-KernelPtr prepare_squares(const KernelRequest& request);
-KernelPtr prepare_extreme(const KernelRequest& request);
-KernelPtr prepare_index_of_extreme(const KernelRequest& request);
-KernelPtr prepare_channel_sums(const KernelRequest& request);
-KernelPtr prepare_softmax(const KernelRequest& request);
-
-KernelPtr prepare_concat(const KernelRequest& request);
-KernelPtr prepare_slice_offset(const KernelRequest& request);
-KernelPtr prepare_slice_at(const KernelRequest& request);
-KernelPtr prepare_assign_slice(const KernelRequest& request);
-KernelPtr prepare_sum_slices(const KernelRequest& request);
-KernelPtr prepare_gather(const KernelRequest& request);
-KernelPtr prepare_scatter_add(const KernelRequest& request);
-KernelPtr prepare_check_indices(const KernelRequest& request);
-KernelPtr prepare_cumsum(const KernelRequest& request);
-KernelPtr prepare_suppression(const KernelRequest& request);
-KernelPtr prepare_top_indices(const KernelRequest& request);
+/// Runs a Program on inputs of these specs.
+KernelPtr prepare_program(const detail::Program& program, std::span<const Spec> inputs,
+                          int threads);
 
 KernelPtr prepare_matmul(const KernelRequest& request);
 /// The convolution, and the gradient of its input.
@@ -50,14 +27,21 @@ KernelPtr prepare_conv(const KernelRequest& request);
 bool is_depthwise(const KernelRequest& request);
 KernelPtr prepare_depthwise(const KernelRequest& request);
 KernelPtr prepare_conv_weight_gradient(const KernelRequest& request);
-KernelPtr prepare_pool(const KernelRequest& request);
-KernelPtr prepare_random(const KernelRequest& request);
 
 /// What `prepare` gives, which knows no 16-bit float, with conversions around it if there is one.
 KernelPtr prepare_widened(const KernelRequest& request, PrepareKernel prepare);
+template <PrepareKernel Wide>
+KernelPtr also_16_bits(const KernelRequest& request) {
+  return prepare_widened(request, Wide);
+}
 
 /// A matmul or any of the three convolution ops through oneDNN; null where it has no tuned kernel.
 KernelPtr prepare_with_onednn(const KernelRequest& request);
+
+struct Range {
+  int64_t begin;
+  int64_t size;
+};
 
 /// From one pixel of a channels-last image to the next. In a slice, it is more than the channels.
 inline int64_t pixel_pitch(const Spec& image) {

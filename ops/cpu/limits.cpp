@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/limits.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
-#include "tandem/ops/cpu/vector_math.h"
+#include "tandem/ops/cpu/vectors.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();

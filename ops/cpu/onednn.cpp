@@ -6,7 +6,7 @@
 #include <omp.h>
 
 #include "tandem/ops/conv.h"
-#include "tandem/ops/cpu/gemm.h"
+#include "tandem/ops/cpu/gemm/gemm.h"
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/matmul.h"
@@ -105,6 +105,11 @@ struct Piece {
   Slice source, target;  // A weight's gradient reads both.
 };
 
+// oneDNN gets only the bias: its ReLU turns NaN into 0, and its input gradient takes no post-ops.
+Epilogue epilogue_of(const KernelRequest& request) {
+  return Epilogue(request, Epilogue::InRegisters::bias);
+}
+
 // The pieces of one product. They share a layout of the weight, which the first one chooses.
 class Pieces {
  public:
@@ -122,9 +127,10 @@ class Pieces {
 
   KernelPtr contraction(const KernelRequest& request, const Desc& plain_weight,
                         const Desc& bias) const {
-    KernelPtr kernel = make_kernel([*this, bias, flags = request.attrs[0]](
-                                       const Buffers& buffers) { contract(buffers, flags, bias); },
-                                   count() * scratch_bytes_);
+    KernelPtr kernel =
+        make_kernel([*this, bias, epilogue = epilogue_of(request)](
+                        const Buffers& buffers) { contract(buffers, epilogue, bias); },
+                    count() * scratch_bytes_);
     if (weight_ != plain_weight) {
       const Key layout('o', request.inputs[1], weight_.get_size(), weight_.get_dims(),
                        weight_.get_strides(), weight_.get_inner_blks(), weight_.get_inner_idxs());
@@ -153,21 +159,17 @@ class Pieces {
   }
   int64_t weight_pitch() const { return round_up(weight_elements(), 16); }
 
-  // The steps after the bias run as a pass of their own: oneDNN's ReLU turns NaN into 0, and its
-  // input gradient takes no post-ops.
-  void contract(const Buffers& buffers, int64_t flags, const Desc& bias) const {
+  void contract(const Buffers& buffers, const Epilogue& epilogue, const Desc& bias) const {
     parallel_for(count(), count(), [&](int64_t index, int64_t, int) {
       const auto& [primitive, source, target] = pieces_[index];
-      auto steps = Finish<float>::of(flags, buffers);
       Arguments arguments{source.of(buffers.inputs[0]),
                           target.of(buffers.outputs[0]),
                           {DNNL_ARG_WEIGHTS, at(weight_, buffers.inputs[1])}};
-      if (steps.bias != nullptr)
-        arguments.emplace(DNNL_ARG_BIAS, at(bias, std::exchange(steps.bias, nullptr)));
+      if (epilogue.has_bias())
+        arguments.emplace(DNNL_ARG_BIAS, at(bias, epilogue.in_registers<float>(buffers).bias));
       primitive.run(std::move(arguments), buffers.workspace + (index * scratch_bytes_));
       const auto elements = static_cast<int64_t>(target.desc.get_size() / sizeof(float));
-      if (flags > Epilogue::bias)
-        finish_in_place(steps, buffers.out<float>(), {target.first, elements});
+      epilogue.finish(buffers, {target.first, elements});
     });
   }
 
@@ -195,8 +197,6 @@ class Pieces {
   int64_t scratch_bytes_ = 0;
 };
 
-bool has_bias(const KernelRequest& request) { return (request.attrs[0] & Epilogue::bias) != 0; }
-
 int64_t pieces_wanted(const KernelRequest& request) {
   const int64_t flops =
       request.op.flops({request.op, request.inputs, request.attrs}, request.outputs[0]);
@@ -212,7 +212,7 @@ KernelPtr matmul(const KernelRequest& request) {
   const int64_t columns = b.shape()[1];
   const dnnl::memory::dims strides =
       a.is_row_major() ? dnnl::memory::dims{depth, 1} : dnnl::memory::dims{1, rows};
-  const Desc bias = has_bias(request) ? describe({1, columns}, Tag::ab) : Desc();
+  const Desc bias = epilogue_of(request).has_bias() ? describe({1, columns}, Tag::ab) : Desc();
   Pieces pieces(describe(b.shape(), Tag::any));
   const int64_t count = std::min(pieces_wanted(request), rows);
   for (int64_t index = 0; index < count; ++index) {
@@ -246,7 +246,7 @@ class Convolution {
     }
     plain_weight_ = describe(shape, groups > 1 ? Tag::goihw : Tag::oihw);
     any_weight_ = describe(shape, Tag::any);
-    if (has_bias(request)) bias_ = describe({output_[1]}, Tag::a);
+    if (epilogue_of(request).has_bias()) bias_ = describe({output_[1]}, Tag::a);
   }
 
   KernelPtr prepare() const {
@@ -254,7 +254,7 @@ class Convolution {
     if (window_.size.height * window_.size.width == 1 &&
         window_.stride.height * window_.stride.width != 1)
       return nullptr;
-    if (is(ops::conv2d_input_gradient) && has_bias(*request_)) return nullptr;
+    if (is(ops::conv2d_input_gradient) && !bias_.is_zero()) return nullptr;
     Pieces pieces(any_weight_);
     for (const Region& region : regions()) {
       if (!add(region, pieces)) return nullptr;

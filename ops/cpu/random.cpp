@@ -60,8 +60,6 @@ KernelPtr random_kernel(const KernelRequest& request) {
       });
 }
 
-}  // namespace
-
 KernelPtr prepare_random(const KernelRequest& request) {
   const auto make = [&]<class T>() {
     return &request.op == &ops::random_normal ? random_kernel<T, true>(request)
@@ -70,6 +68,12 @@ KernelPtr prepare_random(const KernelRequest& request) {
   const DType dtype = request.outputs[0].dtype();
   if (dtype == f16) return make.operator()<Half>();
   return dtype == bf16 ? make.operator()<BFloat16>() : visit_float(dtype, make);
+}
+
+}  // namespace
+
+void add_draws(KernelTable& table) {
+  add(table, prepare_random, {&ops::random_uniform, &ops::random_normal});
 }
 
 }  // namespace tandem::cpu_backend

@@ -1,9 +1,8 @@
 // 16-bit matmuls, convolutions, pools and channel sums, emulated: the operands are widened into the
 // workspace, the f32 kernel runs, and its results are rounded once. A long matmul does that in
 // pieces.
-#include "tandem/ops/cpu/gemm.h"
+#include "tandem/ops/cpu/gemm/gemm.h"
 #include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/internal/fused.h"
 #include "tandem/ops/internal/kernels.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/runtime/core_ops.h"
@@ -13,22 +12,16 @@
 namespace tandem::cpu_backend {
 namespace {
 
-constexpr size_t max_operands = 16;
+constexpr size_t max_operands = detail::max_fused_inputs + 1;
 
 // Casts by way of `rounding`.
-SharedKernel conversion(const KernelRequest& like, const Spec& from, DType rounding,
-                        const Spec& to) {
-  Program program{1, {{&ops::cast, {0}, rounding}}, {1}, to};
-  if (rounding != to.dtype()) {
-    program.steps.push_back({&ops::cast, {1}, to.dtype()});
-    program.outputs = {2};
-  }
-  return prepare_fused({ops::fused,
-                        {&from, 1},
-                        {&to, 1},
-                        Attrs::of(FusedAttrs{&program}),
-                        like.threads,
-                        like.settings});
+SharedKernel converter(const KernelRequest& like, const Spec& from, DType rounding,
+                       const Spec& to) {
+  detail::Program program =
+      detail::Program::of(ops::cast, {&from, 1}, to.dense(rounding, to.shape()));
+  if (rounding != to.dtype())
+    program.outputs = {program.apply(ops::cast, program.outputs, to.dtype())};
+  return prepare_program(program, {&from, 1}, like.threads);
 }
 
 Packing converting_first(const SharedKernel& widen, const Spec& wide, const Packing& packing,
@@ -47,25 +40,23 @@ class WidenedKernel final : public Kernel {
  public:
   WidenedKernel(const KernelRequest& request, PrepareKernel prepare)
       : inputs_(request.inputs.size()), outputs_(request.outputs.size()) {
-    if (inputs_ + outputs_ > max_operands)
-      fail("{}: a 16-bit kernel takes at most {} operands", request.op.name, max_operands);
     // A contraction's weight is rounded to the dtype of its input.
     const auto rounding = [&](size_t i) {
-      return request.inputs[request.op.contraction && i == 1 ? 0 : i].dtype();
+      return request.inputs[request.op.traits.channel_axis && i == 1 ? 0 : i].dtype();
     };
     std::vector<Spec> wide;
     for (size_t i = 0; i < inputs_; ++i) {
       const Spec& input = request.inputs[i];
-      const bool stays = input.dtype() == f32 && rounding(i) == f32;
+      const bool stays = input.dtype() == rounding(i) && compute_dtype(rounding(i)) == rounding(i);
       wide.push_back(stays ? input : input.dense(f32, input.shape()));
       if (stays || input.numel() == 0) continue;
       staged_[i].kernel =
-          conversion(request, input, rounding(i) == input.dtype() ? f32 : rounding(i), wide[i]);
+          converter(request, input, rounding(i) == input.dtype() ? f32 : rounding(i), wide[i]);
     }
     for (const Spec& output : request.outputs) {
       wide.push_back(output.dense(f32, output.shape()));
       if (output.dtype() != f32)
-        staged_[wide.size() - 1].kernel = conversion(request, wide.back(), output.dtype(), output);
+        staged_[wide.size() - 1].kernel = converter(request, wide.back(), output.dtype(), output);
     }
     inner_ = prepare({request.op, std::span(wide).first(inputs_), std::span(wide).last(outputs_),
                       request.attrs, request.threads, request.settings});
@@ -132,7 +123,7 @@ KernelPtr by_rows(const KernelRequest& request, PrepareKernel prepare, int64_t p
   std::vector<Spec> inputs(request.inputs.begin(), request.inputs.end());
   std::vector<int64_t> pitches(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (i == 1 || inputs[i].rank() != 2) continue;
+    if (i == 1 || inputs[i].rank() != 2 || inputs[i].shape()[0] == 1) continue;
     pitches[i] = byte_offset(inputs[i], 0, 1);
     inputs[i] = shortened(inputs[i], 0, length);
   }
@@ -164,7 +155,7 @@ class ByDepth final : public Kernel {
         b_(request.inputs[1]),
         length_(length),
         sums_(f32, request.outputs[0].shape()),
-        narrow_(conversion(request, sums_, request.outputs[0].dtype(), request.outputs[0])),
+        narrow_(converter(request, sums_, request.outputs[0].dtype(), request.outputs[0])),
         sums_pitch_(round_up(sums_.bytes(), 64)) {
     int64_t packed_bytes = 0;
     int64_t own_bytes = 0;
@@ -226,7 +217,7 @@ KernelPtr in_pieces(const KernelRequest& request, PrepareKernel prepare, KernelP
     return by_rows(request, prepare, ceil_div(a[0], rows));
   // B's panels are padded.
   const int64_t depth = length_for(a[0] + round_up(columns, panel_width()));
-  if (a[1] > 4 * depth && request.attrs[0] == 0 && !whole->packing)
+  if (a[1] > 4 * depth && request.inputs.size() == 2 && !request.attrs.payload && !whole->packing)
     return std::make_unique<ByDepth>(request, prepare, depth);
   return whole;
 }
@@ -235,7 +226,10 @@ KernelPtr in_pieces(const KernelRequest& request, PrepareKernel prepare, KernelP
 
 KernelPtr prepare_widened(const KernelRequest& request, PrepareKernel prepare) {
   const auto is_narrow = [](const Spec& x) { return compute_dtype(x.dtype()) != x.dtype(); };
-  if (std::ranges::none_of(request.inputs, is_narrow)) return prepare(request);
+  // An epilogue reads any dtype.
+  if (!is_narrow(request.inputs[0]) &&
+      (request.inputs.size() == 1 || !is_narrow(request.inputs[1])))
+    return prepare(request);
   KernelPtr whole = std::make_unique<WidenedKernel>(request, prepare);
   if (&request.op != &ops::matmul || request.outputs[0].rank() != 2) return whole;
   return in_pieces(request, prepare, std::move(whole));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tandem/ops/cuda/kernels.h"
+#include "tandem/ops/internal/fusion.h"
 
 namespace tandem::cuda_backend {
 
@@ -25,8 +26,8 @@ class ContractionKernel : public Kernel {
   /// Converts the operand if it must, and gives its address.
   const void* operand(const Buffers& buffers, int input) const;
 
-  /// Has `finish` do these steps of the epilogue.
-  void finish_with(const KernelRequest& request, int64_t steps);
+  /// Has `finish` run the steps that are left. Even a ReLU is ours: the libraries' turn NaN into 0.
+  void finish_with(const detail::StepMatcher& steps);
   void finish(const Buffers& buffers) const;
 
   Gpu* gpu;
@@ -35,7 +36,7 @@ class ContractionKernel : public Kernel {
   std::array<SharedKernel, 2> conversions_;
   std::array<int64_t, 2> offsets_{};
   SharedKernel epilogue_;
-  std::vector<size_t> epilogue_inputs_;
+  size_t inputs_ = 0;
 };
 
 }  // namespace tandem::cuda_backend

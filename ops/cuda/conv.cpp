@@ -1,4 +1,6 @@
 // The three convolution ops through cuDNN.
+#include "tandem/ops/conv.h"
+
 #include "tandem/ops/cuda/contraction.h"
 #include "tandem/ops/cuda/conv_plan.h"
 #include "tandem/ops/internal/attributes.h"
@@ -16,12 +18,10 @@ struct Cudnn {
   // Layers of one shape, in any thread and mode, share a plan.
   std::shared_ptr<const ConvPlan> plan_for(const ConvProblem& problem) {
     const Settings& settings = problem.settings;
-    ConvAttrs geometry = problem.attrs;
-    geometry.epilogue = 0;
     std::string key =
         fmt::format("{} {} {} {} {} {} {}", problem.op->name, problem.spec(0), problem.spec(1),
                     problem.order, settings.tf32, settings.deterministic, settings.winograd);
-    key.append(reinterpret_cast<const char*>(&geometry), sizeof(geometry));
+    key.append(reinterpret_cast<const char*>(&problem.attrs), sizeof(problem.attrs));
     const std::scoped_lock lock(mutex);
     std::erase_if(plans, [](const auto& entry) { return entry.second.expired(); });
     std::shared_ptr<const ConvPlan> plan = plans[key].lock();
@@ -40,7 +40,7 @@ class Convolution final : public ContractionKernel {
  public:
   explicit Convolution(const KernelRequest& request)
       : ContractionKernel(request), problem_(request) {
-    finish_with(request, request.attrs[0]);
+    finish_with(detail::StepMatcher(request));
     if (request.inputs[0].numel() == 0 || request.inputs[1].numel() == 0) return;
     for (const int input : {0, 1}) take_as(request, input, problem_.spec(problem_.roles()[input]));
     if (const Spec made = problem_.spec(problem_.roles()[2]); made != request.outputs[0]) {
@@ -93,10 +93,15 @@ class Convolution final : public ContractionKernel {
   int64_t result_offset_ = 0, library_offset_ = 0;
 };
 
-}  // namespace
-
 KernelPtr prepare_conv(const KernelRequest& request) {
   return std::make_unique<Convolution>(request);
+}
+
+}  // namespace
+
+void add_convolutions(KernelTable& table) {
+  add(table, prepare_conv,
+      {&ops::conv2d, &ops::conv2d_input_gradient, &ops::conv2d_weight_gradient});
 }
 
 }  // namespace tandem::cuda_backend

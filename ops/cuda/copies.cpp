@@ -5,6 +5,8 @@
 #include "tandem/ops/cuda/launch.h"
 #include "tandem/ops/index.h"
 #include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/join.h"
+#include "tandem/runtime/core_ops.h"
 
 namespace tandem::cuda_backend {
 namespace {
@@ -56,8 +58,6 @@ Copy whole_copy(const KernelRequest& request) {
           request.outputs[0],
           {request.inputs[0].strides(), request.outputs[0].strides()}};
 }
-
-}  // namespace
 
 KernelPtr prepare_concat(const KernelRequest& request) {
   const Spec& output = request.outputs[0];
@@ -169,6 +169,17 @@ KernelPtr prepare_scatter_add(const KernelRequest& request) {
     params.target.data = buffers.outputs[0];
     add.launch(&params, params.space.count * params.partitions);
   });
+}
+
+}  // namespace
+
+void add_copies(KernelTable& table) {
+  add(table, prepare_concat, {&ops::concat});
+  add(table, prepare_slice_at, {&ops::slice_at});
+  add(table, prepare_assign_slice, {&ops::assign_slice});
+  add(table, prepare_sum_slices, {&ops::sum_slices});
+  add(table, prepare_gather, {&ops::gather});
+  add(table, prepare_scatter_add, {&ops::scatter_add});
 }
 
 }  // namespace tandem::cuda_backend

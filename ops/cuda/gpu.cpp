@@ -1,7 +1,6 @@
 #include "tandem/ops/cuda/gpu.h"
 
 #include "tandem/ops/cuda/compiler.h"
-#include "tandem/ops/cuda/kernels.h"
 
 namespace tandem::cuda_backend {
 namespace {
@@ -122,10 +121,6 @@ std::function<void()> Gpu::capture(const std::function<void()>& work) {
     const CurrentGpu replaying(index_);
     check(cudaGraphLaunch(owned.get(), stream_), "cudaGraphLaunch");
   };
-}
-
-KernelPtr Gpu::prepare_elementwise(const KernelRequest& request) {
-  return cuda_backend::prepare_elementwise(request);
 }
 
 }  // namespace tandem::cuda_backend

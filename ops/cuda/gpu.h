@@ -6,14 +6,14 @@
 
 namespace tandem::cuda_backend {
 
-class Gpu final : public Backend {
+class Gpu final : public Accelerator {
  public:
   /// It is this thread's current GPU.
   explicit Gpu(int index);
 
   /// The one that a kernel is being prepared for.
   static Gpu& of(const KernelRequest& request) {
-    return static_cast<Gpu&>(backend_of(request.outputs[0].device()));
+    return static_cast<Gpu&>(accelerator_of(request.outputs[0].device()));
   }
 
   int index() const { return index_; }
@@ -54,7 +54,7 @@ class Gpu final : public Backend {
   std::function<void()> capture(const std::function<void()>& work) override;
   std::unique_ptr<detail::DeviceGroup> join(int rank, int size,
                                             const HostSum& sum_on_host) override;
-  KernelPtr prepare_elementwise(const KernelRequest& request) override;
+  PrepareKernel kernel_for(const Op& op) const override;
 
  private:
   static constexpr size_t max_constants = 16384;

@@ -1,13 +1,14 @@
 // Matmul through cuBLASLt. Its matrices are column-major, so a row-major C = A B is computed as
 // C^T = B^T A^T: our B is its first operand.
+#include "tandem/ops/matmul.h"
+
 #include <cublasLt.h>
 
 #include <map>
 
 #include "tandem/ops/cuda/contraction.h"
 #include "tandem/ops/cuda/launch.h"
-#include "tandem/ops/internal/attributes.h"
-#include "tandem/ops/internal/epilogue.h"
+#include "tandem/ops/internal/primitives.h"
 
 namespace tandem::cuda_backend {
 namespace {
@@ -110,35 +111,34 @@ class CublasMatmul final : public ContractionKernel {
     layouts_ = {b.layout(dtype_, batch), a.layout(dtype_, batch), c.layout(dtype_, batch)};
 
     // The library adds the residual, and the bias if it can do so at any alignment.
-    const int64_t flags = request.attrs[0];
-    if ((flags & Epilogue::residual) != 0)
-      residual_ = detail::epilogue_input(flags, Epilogue::residual);
-    fuses_bias_ = (flags & Epilogue::bias) != 0;
+    using enum detail::StepMatcher::Operand;
+    detail::StepMatcher next(request);
     const CurrentGpu current(gpu->index());
-    fuses_bias_ = fuses_bias_ && search(size_of(dtype_), 0).has_value();
-    if ((flags & (fuses_bias_ ? Epilogue::scale : Epilogue::bias)) != 0)
-      residual_.reset();  // It comes after those.
-    finish_with(request, flags & ~(fuses_bias_ ? Epilogue::bias : 0) &
-                             ~(residual_ ? Epilogue::residual : 0));
+    if (next.take(ops::add, per_channel, {&bias_}) && !search(size_of(dtype_), 0)) {
+      next = detail::StepMatcher(request);
+      bias_ = 0;
+    }
+    next.take(ops::add, like_output, {&residual_});
+    finish_with(next);
     library_bytes_ =
-        static_cast<int64_t>(choice(Backend::alignment, max_workspace_bytes).workspaceSize);
+        static_cast<int64_t>(choice(Accelerator::alignment, max_workspace_bytes).workspaceSize);
     library_offset_ = reserve(library_bytes_);
   }
 
   void run(const Buffers& buffers) const override {
     const void* a = operand(buffers, 0);
     const void* b = buffers.inputs[1];
-    const void* bias = fuses_bias_ ? buffers.inputs[2] : nullptr;
+    const void* bias = bias_ != 0 ? buffers.inputs[bias_] : nullptr;
     void* output = buffers.outputs[0];
-    const void* addend = residual_ ? buffers.inputs[*residual_] : output;
-    const std::array<double, 2> wide{1, residual_ ? 1.0 : 0.0};
-    const std::array<float, 2> narrow{1, residual_ ? 1.F : 0.F};
+    const void* addend = residual_ != 0 ? buffers.inputs[residual_] : output;
+    const std::array<double, 2> wide{1, residual_ != 0 ? 1.0 : 0.0};
+    const std::array<float, 2> narrow{1, residual_ != 0 ? 1.F : 0.F};
     const auto factor = [&](size_t i) {
       return dtype_ == f64 ? static_cast<const void*>(&wide[i]) : &narrow[i];
     };
     const CurrentGpu current(gpu->index());
     const auto chosen =
-        choice(alignment_of({a, b, bias, addend, output}, Backend::alignment), library_bytes_);
+        choice(alignment_of({a, b, bias, addend, output}, Accelerator::alignment), library_bytes_);
     check(cublasLtMatmul(handle_, describe(bias).get(), factor(0), b, layouts_[0].get(), a,
                          layouts_[1].get(), factor(1), addend, layouts_[2].get(), output,
                          layouts_[2].get(), &chosen.algo,
@@ -171,7 +171,7 @@ class CublasMatmul final : public ContractionKernel {
     Description description(made);
     set<int32_t>(description, CUBLASLT_MATMUL_DESC_TRANSA, operations_[0]);
     set<int32_t>(description, CUBLASLT_MATMUL_DESC_TRANSB, operations_[1]);
-    if (!fuses_bias_) return description;
+    if (bias_ == 0) return description;
     set<uint32_t>(description, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     set<const void*>(description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
     return description;
@@ -218,8 +218,7 @@ class CublasMatmul final : public ContractionKernel {
   cublasComputeType_t compute_;
   std::array<cublasOperation_t, 2> operations_{};
   std::array<Layout, 3> layouts_;
-  bool fuses_bias_ = false;
-  std::optional<size_t> residual_;
+  int bias_ = 0, residual_ = 0;  // The inputs that the library adds, or 0.
   int64_t library_offset_ = 0, library_bytes_ = 0;
   mutable std::mutex mutex_;
   mutable std::map<int64_t, cublasLtMatmulHeuristicResult_t> choices_;  // By alignment.
@@ -230,7 +229,7 @@ class PlainMatmul final : public ContractionKernel {
  public:
   explicit PlainMatmul(const KernelRequest& request)
       : ContractionKernel(request), bytes_(request.outputs[0].bytes()) {
-    finish_with(request, request.attrs[0]);
+    finish_with(detail::StepMatcher(request));
     if (request.inputs[0].numel() == 0) return;
     const Spec& output = request.outputs[0];
     const int last = output.rank() - 1;
@@ -269,12 +268,14 @@ class PlainMatmul final : public ContractionKernel {
   std::optional<Function> product_;
 };
 
-}  // namespace
-
 KernelPtr prepare_matmul(const KernelRequest& request) {
   if (!is_float(request.outputs[0].dtype()) || request.inputs[0].numel() == 0)
     return std::make_unique<PlainMatmul>(request);
   return std::make_unique<CublasMatmul>(request);
 }
+
+}  // namespace
+
+void add_products(KernelTable& table) { add(table, prepare_matmul, {&ops::matmul}); }
 
 }  // namespace tandem::cuda_backend

@@ -5,6 +5,7 @@
 #include "tandem/ops/internal/attributes.h"
 
 namespace tandem::cuda_backend {
+namespace {
 
 KernelPtr prepare_pool(const KernelRequest& request) {
   const Op* op = &request.op;
@@ -37,6 +38,14 @@ KernelPtr prepare_pool(const KernelRequest& request) {
     params.output = buffers.outputs[0];
     pool.launch(&params, params.count);
   });
+}
+
+}  // namespace
+
+void add_pools(KernelTable& table) {
+  add(table, prepare_pool,
+      {&ops::max_pool2d, &ops::max_pool2d_gradient, &ops::max_pool2d_select, &ops::avg_pool2d,
+       &ops::avg_pool2d_gradient});
 }
 
 }  // namespace tandem::cuda_backend

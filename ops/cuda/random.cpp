@@ -5,6 +5,7 @@
 #include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cuda_backend {
+namespace {
 
 KernelPtr prepare_random(const KernelRequest& request) {
   const DType dtype = request.outputs[0].dtype();
@@ -19,6 +20,12 @@ KernelPtr prepare_random(const KernelRequest& request) {
     const RandomParams params{buffers.inputs[0], buffers.outputs[0], count};
     draw.launch(&params, ceil_div(count, per_block));
   });
+}
+
+}  // namespace
+
+void add_draws(KernelTable& table) {
+  add(table, prepare_random, {&ops::random_uniform, &ops::random_normal});
 }
 
 }  // namespace tandem::cuda_backend

@@ -3,13 +3,11 @@
 
 #include <bit>
 
-#include "tandem/ops/arithmetic.h"
-#include "tandem/ops/compare.h"
 #include "tandem/ops/cuda/kernels.h"
 #include "tandem/ops/cuda/launch.h"
 #include "tandem/ops/index.h"
 #include "tandem/ops/internal/attributes.h"
-#include "tandem/ops/internal/fused.h"
+#include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/norm.h"
@@ -63,8 +61,9 @@ class Reduction {
       : Reduction(gpu, rule, x, x, mask) {}
 
   int64_t workspace_bytes() const {
-    return splits_ == 1 ? 0
-                        : round_up(params_.kept.count * splits_ * state_bytes, Backend::alignment);
+    return splits_ == 1
+               ? 0
+               : round_up(params_.kept.count * splits_ * state_bytes, Accelerator::alignment);
   }
 
   struct Operands {
@@ -128,8 +127,6 @@ KernelPtr one_reduction(const KernelRequest& request, std::string_view rule,
       },
       reduce.workspace_bytes());
 }
-
-}  // namespace
 
 KernelPtr prepare_sum(const KernelRequest& request) {
   const Spec& x = request.inputs[0];
@@ -199,22 +196,23 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
   Shape rows = x.shape();
   rows[rows.size() - 1] = 1;
   const Spec row_values(dtype, rows, x.device());
-  Program program{3, {{&ops::subtract, {0, 1}, dtype}}, {}, x};
-  if (logarithm) {
-    program.steps.push_back({&ops::subtract, {3, 2}, dtype});
-  } else {
-    program.steps.insert(program.steps.end(),
-                         {{&ops::exp, {3}, dtype}, {&ops::divide, {4, 2}, dtype}});
-  }
+  const std::array specs{x, row_values, row_values};
+  detail::Program program{x};
+  const int element = program.load(0, dtype);
+  const int most = program.load(1, dtype);
+  const int total = program.load(2, dtype);
+  const auto step = [&](const Op& op, std::vector<int> operands) {
+    return program.apply(op, std::move(operands), &op == &ops::equal ? boolean : dtype);
+  };
+  const int shifted = step(ops::subtract, {element, most});
+  int result = logarithm ? step(ops::subtract, {shifted, total})
+                         : step(ops::divide, {step(ops::exp, {shifted}), total});
   const Int takes_limit = request.attrs[0];
-  if (takes_limit != 0) {  // An infinite largest value must not be taken from itself.
-    program.steps.insert(program.steps.end(), {{&ops::equal, {0, 1}, boolean},
-                                               {&ops::negative, {2}, dtype},
-                                               {&ops::where, {5, 6, 4}, dtype}});
-  }
-  program.outputs = {2 + static_cast<int>(program.steps.size())};
-  const SharedKernel normalise =
-      prepare_program(gpu, program, std::array{x, row_values, row_values});
+  if (takes_limit != 0)  // An infinite largest value must not be taken from itself.
+    result =
+        step(ops::where, {step(ops::equal, {element, most}), step(ops::negative, {total}), result});
+  program.outputs = {result};
+  const SharedKernel normalise = prepare_program(gpu, program, specs);
   const auto body = [=, row_bytes = row_values.bytes()](const Buffers& buffers) {
     std::byte* largest = buffers.workspace + sums.workspace_bytes();
     sums({{buffers.inputs[0]}, {largest, largest + row_bytes}, {logarithm ? 1 : 0, takes_limit}},
@@ -256,6 +254,18 @@ KernelPtr prepare_cumsum(const KernelRequest& request) {
     const ScanParams params{buffers.inputs[0], buffers.outputs[0], count / length, length, reverse};
     scan.launch(&params, params.rows);
   });
+}
+
+}  // namespace
+
+void add_reductions(KernelTable& table) {
+  add(table, prepare_sum, {&ops::sum, &ops::mean});
+  add(table, prepare_squares, {&ops::variance, &ops::inverse_deviation, &ops::sum_squares});
+  add(table, prepare_first, {&ops::max, &ops::min, &ops::argmax, &ops::argmin, &ops::top_indices});
+  add(table, prepare_channel_sums, {&ops::channel_moments, &ops::channel_sums});
+  add(table, prepare_softmax, {&ops::softmax, &ops::log_softmax});
+  add(table, prepare_check, {&ops::check_indices, &ops::slice_offset});
+  add(table, prepare_cumsum, {&ops::cumsum});
 }
 
 }  // namespace tandem::cuda_backend

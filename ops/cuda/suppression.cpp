@@ -6,6 +6,7 @@
 #include "tandem/ops/cuda/launch.h"
 
 namespace tandem::cuda_backend {
+namespace {
 
 KernelPtr prepare_suppression(const KernelRequest& request) {
   const Function suppress(Gpu::of(request), "suppression.cuh", "SuppressionParams", "suppress(p);");
@@ -26,6 +27,12 @@ KernelPtr prepare_suppression(const KernelRequest& request) {
                     std::clamp<int64_t>(shape[1] * shape[2] / 8, 1, block_threads));
   };
   return make_kernel(body, scores.numel() * int64_t{sizeof(int)});
+}
+
+}  // namespace
+
+void add_suppressions(KernelTable& table) {
+  add(table, prepare_suppression, {&ops::non_max_suppression});
 }
 
 }  // namespace tandem::cuda_backend

@@ -6,27 +6,6 @@
 
 namespace tandem {
 
-/// The flags in word 0 of a contraction's attributes, applied in this order.
-struct Epilogue {
-  static constexpr int64_t bias = 1;  ///< Adds one value per output channel.
-  /// These two multiply by, then add, one value per output channel. They come only together, and
-  /// after a bias.
-  static constexpr int64_t scale = 2;
-  static constexpr int64_t shift = 4;
-  static constexpr int64_t residual = 8;  ///< Adds a tensor laid out like the output.
-  static constexpr int64_t relu = 16;
-  static constexpr int64_t leaky_relu = 32;  ///< Takes the slope, as one number.
-  static constexpr int64_t cap = 64;         ///< The minimum with one number.
-  static constexpr int64_t skip = 128;       ///< Adds a tensor as `residual` does, but last.
-};
-
-/// A further flag in that word, for a 1x1 f32 convolution on the CPU or its weight's gradient. The
-/// image is read as `relu((x - centre) * scale + shift)`, with three more operands of one value per
-/// channel.
-struct Prologue {
-  static constexpr int64_t scale_shift_relu = 256;
-};
-
 struct Window {
   Size2d size;
   Size2d stride;
@@ -36,11 +15,18 @@ struct Window {
   /// How many places the window has in an NCHW `image`. Throws, naming `op`, if it has none or if
   /// a setting is out of range.
   Size2d positions(const char* op, const Spec& image) const;
+
+  bool is_unpadded() const {
+    return (padding.top | padding.bottom | padding.left | padding.right) == 0;
+  }
+  /// Whether each place sees only its own pixel.
+  bool is_pointwise() const {
+    return is_unpadded() && size.height * size.width == 1 && stride.height * stride.width == 1;
+  }
 };
 
 /// Shared by the convolution and its two gradients, which are each other's gradients too.
 struct ConvAttrs {
-  int64_t epilogue = 0;
   Window window;
   int64_t groups = 1;
   Size2d image;

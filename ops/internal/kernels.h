@@ -1,7 +1,7 @@
 // What the back ends share.
 #pragma once
 
-#include "tandem/runtime/op.h"
+#include "tandem/runtime/internal/backend.h"
 
 namespace tandem {
 
@@ -12,9 +12,9 @@ inline void convert(const Kernel& kernel, const void* source, void* target) {
   kernel.run({&source, &target, nullptr});
 }
 
-template <DeviceKind Kind>
-void install_on(PrepareKernel prepare, std::initializer_list<const Op*> ops) {
-  for (const Op* op : ops) op->kernels[static_cast<size_t>(Kind)] = prepare;
+/// Gives each of the ops this kernel.
+inline void add(KernelTable& table, PrepareKernel prepare, std::initializer_list<const Op*> ops) {
+  for (const Op* op : ops) table[op] = prepare;
 }
 
 }  // namespace tandem

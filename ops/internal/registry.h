@@ -1,12 +1,21 @@
 #pragma once
 
-#include <span>
+#include <vector>
 
 #include "tandem/runtime/op.h"
 
 namespace tandem {
 
+using OpList = std::vector<const Op*>;
+
 /// Every built-in op.
-std::span<const Op* const> registered_ops();
+OpList registered_ops();
+
+/// Each family's source ends with its list.
+namespace families {
+OpList activations(), arithmetic(), comparisons(), math(), products(), convolutions(), pools(),
+    norms(), reductions(), softmaxes(), sequences(), indexing(), joins(), views(), draws(),
+    suppressions();
+}  // namespace families
 
 }  // namespace tandem

@@ -1,6 +1,7 @@
 // Checks and adapters that several families of ops share.
 #pragma once
 
+#include "tandem/ops/internal/registry.h"
 #include "tandem/runtime/autocast.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"

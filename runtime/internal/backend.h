@@ -1,11 +1,11 @@
-// What the executors need of a device other than the CPU. All of a device's work goes through one
-// queue, in the order of the calls, from whichever thread. A call returns once its work is queued.
+// What the executors and the passes need of a device.
 #pragma once
 
 #include <functional>
+#include <map>
 
 #include "tandem/runtime/allocator.h"
-#include "tandem/runtime/kernel.h"
+#include "tandem/runtime/op.h"
 
 namespace tandem {
 
@@ -21,31 +21,73 @@ class DeviceGroup {
 
 }  // namespace detail
 
+/// How each built-in op that is not elementwise is prepared.
+using KernelTable = std::map<const Op*, PrepareKernel>;
+
+/// A back end is never destroyed.
 class Backend {
  public:
-  /// Of every block, and of every workspace in an arena.
-  static constexpr int64_t alignment = 256;
+  struct Traits {
+    int64_t alignment;  ///< Of every block, and of every workspace in an arena.
+    /// A call returns once its work is queued, and a kernel that may fail waits for all before it.
+    bool has_queue;
+    /// Its image kernels keep channels innermost, and those with `reads_slice` take a few of them.
+    bool is_channels_last;
+  };
 
-  Backend() = default;
+  explicit constexpr Backend(Traits traits) : traits(traits) {}
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
-  virtual ~Backend() = default;
 
   virtual std::string name() const = 0;
+
+  /// Null if it has no kernel for the op, which brings none of its own.
+  virtual PrepareKernel kernel_for(const Op& op) const = 0;
+  /// Whether its kernel for this call can run the call's prologue.
+  virtual bool takes_prologue(const Signature& /*call*/) const { return false; }
+
+  virtual MemoryStats memory_stats() = 0;
+  virtual void reset_peak_memory() = 0;
+  virtual void trim_memory_cache() = 0;
+  virtual void fill(void* target, uint8_t byte, size_t bytes) = 0;
+
+  const Traits traits;
+
+ protected:
+  ~Backend() = default;
+};
+
+/// Its memory is in allocator.cpp, and its kernels in ops/cpu/.
+class Cpu final : public Backend {
+ public:
+  constexpr Cpu() : Backend({.alignment = 64, .has_queue = false, .is_channels_last = true}) {}
+
+  std::string name() const override;
+  PrepareKernel kernel_for(const Op& op) const override;
+  bool takes_prologue(const Signature& call) const override;
+  MemoryStats memory_stats() override;
+  void reset_peak_memory() override;
+  void trim_memory_cache() override;
+  void fill(void* target, uint8_t byte, size_t bytes) override { std::memset(target, byte, bytes); }
+};
+
+/// A device with its own memory. All its work goes through one queue, in the order of the calls,
+/// from whichever thread.
+class Accelerator : public Backend {
+ public:
+  static constexpr int64_t alignment = 256;
+
+  Accelerator() : Backend({.alignment = alignment, .has_queue = true, .is_channels_last = false}) {}
 
   /// A block may be freed as soon as the last work on it is queued.
   virtual void* allocate(size_t bytes) = 0;
   virtual void deallocate(void* block, size_t bytes) noexcept = 0;
-  virtual MemoryStats memory_stats() = 0;
-  virtual void reset_peak_memory() = 0;
-  virtual void trim_memory_cache() = 0;
 
   /// `host` may change once this returns.
   virtual void upload(void* target, const void* host, size_t bytes) = 0;
   /// Waits for all the work before it.
   virtual void download(void* host, const void* source, size_t bytes) = 0;
   virtual void copy(void* target, const void* source, size_t bytes) = 0;
-  virtual void fill(void* target, uint8_t byte, size_t bytes) = 0;
   /// A lasting address that holds `bits`, or null once too many have been asked for.
   virtual const void* constant(uint64_t bits) = 0;
 
@@ -62,12 +104,13 @@ class Backend {
   virtual std::unique_ptr<detail::DeviceGroup> join(int rank, int size,
                                                     const HostSum& sum_on_host) = 0;
 
-  /// For any op that has an Op::expression.
-  virtual KernelPtr prepare_elementwise(const KernelRequest& request) = 0;
+ protected:
+  ~Accelerator() = default;
 };
 
-/// Throws unless the device has been opened.
+/// These throw unless the device has been opened.
 Backend& backend_of(Device device);
+Accelerator& accelerator_of(Device device);
 
 namespace detail {
 
@@ -77,5 +120,5 @@ void synchronize_devices();
 }  // namespace detail
 }  // namespace tandem
 
-/// The entry of tandem::cuda. Its result is never destroyed.
-extern "C" tandem::Backend* tandem_open_cuda(int index);
+/// The entry of tandem::cuda.
+extern "C" tandem::Accelerator* tandem_open_cuda(int index);

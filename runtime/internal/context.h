@@ -69,7 +69,7 @@ inline bool is_recording() {
          context.newest_recorder->serial() > context.paused_through;
 }
 
-/// Puts `tracer` at the door while it lives, with the tapes outside paused. Null suspends a trace.
+/// Hands every op to `tracer` while it lives, with the tapes outside paused. Null suspends a trace.
 class TracerScope {
  public:
   explicit TracerScope(Tracer* tracer)

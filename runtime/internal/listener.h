@@ -1,4 +1,4 @@
-// Who may listen at the door: any number of recorders (tapes), and below them one tracer.
+// Who may listen to the dispatcher: any number of recorders (tapes), and below them one tracer.
 #pragma once
 
 #include <cstdint>

@@ -23,8 +23,4 @@ Work work_of(const Signature& call, std::span<const Spec> outputs);
 /// Prepares the kernel under this thread's settings.
 KernelPtr prepare_kernel(const Signature& call, std::span<const Spec> outputs);
 
-/// Defined by the CPU back end: fills the slots of the built-in ops once, and returns the function
-/// that prepares any elementwise op from its routine.
-PrepareKernel load_cpu_backend();
-
 }  // namespace tandem::detail

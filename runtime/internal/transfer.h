@@ -1,4 +1,4 @@
-// Moving values between the CPU and a device, below the door.
+// Moving values between the CPU and a device, below the dispatcher.
 #pragma once
 
 #include "tandem/runtime/op.h"

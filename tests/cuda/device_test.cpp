@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "tandem/ops/internal/registry.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/tests/support/checks.h"
 
 namespace {
@@ -18,9 +19,7 @@ const td::Op host_only_op = td::elementwise_op<1>("host_only", [](auto a) { retu
 TEST_CASE("every op has a CUDA kernel, and one that has none is an error") {
   for (const td::Op* op : td::registered_ops()) {
     if (op->shape == nullptr || op == &td::ops::transfer) continue;
-    CHECK_MESSAGE((op->expression != nullptr ||
-                   op->kernels[static_cast<size_t>(td::DeviceKind::cuda)] != nullptr),
-                  op->name);
+    CHECK_MESSAGE(td::backend_of(td::default_device()).kernel_for(*op) != nullptr, op->name);
   }
   const Tensor x = td::tensor({3.F});
   for (const td::Mode mode : modes) {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <random>
 
-#include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/internal/fusion.h"
 #include "tandem/tests/support/checks.h"
 
 namespace {
@@ -35,8 +35,8 @@ int64_t count(const td::Graph& graph, const std::string& op) {
 
 int64_t count_prologues(const td::Graph& graph) {
   return std::ranges::count_if(graph.nodes, [](const td::Node& node) {
-    return std::string(node.op->name).starts_with("conv2d") &&
-           (node.attrs[0] & td::Prologue::scale_shift_relu) != 0;
+    const auto* fusion = node.attrs.find<td::detail::Fusion>();
+    return fusion != nullptr && fusion->prologue;
   });
 }
 
@@ -118,7 +118,7 @@ TEST_CASE("batch norm and ReLU become the prologue of 1x1 convolutions that alon
   }
 }
 
-TEST_CASE("concats that grow fill one tensor, unless a reader needs a stage dense") {
+TEST_CASE("concats that grow fill one tensor, unless a reader needs one of them dense") {
   const auto grown = [](const std::function<Tensor(const Tensor&)>& layer) {
     return [=](Tensor x) {
       for (int i = 0; i < 4; ++i) x = td::concat({x, layer(x)}, 1);

@@ -59,45 +59,46 @@ TEST_CASE("batch norm folds into a convolution or a dense layer that only it rea
   norm.eval();
   CHECK(compiled([&](const Tensor& x) { return td::relu(norm(conv(x))); }, image()) == "conv2d");
   CHECK(compiled([&](const Tensor& x) { return norm(dense(x)); }, td::randn({3, 100})) == "matmul");
-  CHECK(compiled([&](const Tensor& x) { return norm(conv(x)) * conv(x); }, image()) ==
-        "conv2d fused");
-  CHECK(compiled([&](const Tensor& x) { return norm(td::relu(conv(x))); }, image()) ==
-        "conv2d normalise");
-  const Tensor by_column = td::randn({3});
-  CHECK(compiled([&](const Tensor& x) { return td::multiply_add(conv(x), by_column, by_column); },
-                 image()) == "conv2d multiply_add");
-  CHECK(compiled([&](const Tensor& x,
-                     const Tensor& scale) { return td::multiply_add(conv(x), scale, scale); },
-                 image(), td::randn({6, 1, 1})) == "conv2d multiply_add");
+  CHECK(compiled([&](const Tensor& x) { return norm(conv(x)) * conv(x); }, image()) == "conv2d");
+  CHECK(compiled([&](const Tensor& x) { return norm(td::relu(conv(x))); }, image()) == "conv2d");
+  CHECK(compiled([&](const Tensor& x) { return norm(conv(x)) / td::sum(conv(x)); }, image()) ==
+        "conv2d sum fused");
 }
 
-TEST_CASE(
-    "a bias, a residual, an activation and a skip join the product before them, in that order "
-    "only") {
+TEST_CASE("any short formula joins the product before it, if nothing else reads its parts") {
+  static constinit const td::Op bump =
+      td::elementwise_op<2>("bump", [](auto a, auto b) { return std::hypot(a, b); });
   const Tensor w = td::randn({4, 4, 3, 3});
   const Tensor bias = td::randn({4, 1, 1});
   const auto conv = [&](const Tensor& x) { return td::conv2d(x, w, {}, {.padding = 1}); };
+  const auto kernels = [&](const std::function<Tensor(const Tensor&, const Tensor&)>& formula) {
+    return compiled([&](const Tensor& x) { return formula(conv(x), x); }, image());
+  };
+  using T = const Tensor&;
   for (const td::KernelLibrary library :
        {td::has_onednn() ? td::KernelLibrary::onednn : td::KernelLibrary::builtin,
         td::KernelLibrary::automatic}) {
     td::set_kernel_library(library);
-    CHECK(compiled([&](const Tensor& x) { return td::relu(conv(x) + bias + x); }, image()) ==
-          "conv2d");
-    CHECK(compiled([&](const Tensor& x) { return conv(td::exp(x)) + td::exp(x) - 1; }, image()) ==
-          "exp conv2d subtract");
-    CHECK(compiled([&](const Tensor& x) { return conv(x) + td::exp(x) - 1; }, image()) ==
-          "exp conv2d subtract");
-    CHECK(compiled([&](const Tensor& x) { return td::relu6(conv(x)) + x; }, image()) == "conv2d");
-    CHECK(compiled([&](const Tensor& x) { return td::leaky_relu(conv(x) + bias) + x; }, image()) ==
-          "conv2d");
-    CHECK(compiled([&](const Tensor& x) { return td::relu(conv(x)) + bias; }, image()) ==
-          "conv2d add");
-    CHECK(compiled([&](const Tensor& x) { return td::minimum(conv(x), bias); }, image()) ==
-          "conv2d minimum");
-    CHECK(compiled([&](const Tensor& x) { return conv(x) + td::transpose(x, {0, 1, 3, 2}); },
-                   image()) == "conv2d add");
-    CHECK(compiled([](const Tensor& a, const Tensor& b) { return td::relu(b + td::matmul(a, a)); },
-                   td::randn({300, 300}), td::randn({300})) == "matmul");
+    CHECK(kernels([&](T y, T x) { return td::relu(y + bias + x); }) == "conv2d");
+    CHECK(kernels([&](T y, T x) { return td::relu6(y) + x; }) == "conv2d");
+    CHECK(kernels([&](T y, T x) { return td::leaky_relu(y + bias) + x; }) == "conv2d");
+    CHECK(kernels([&](T y, T x) { return y * td::sigmoid(x) - 1; }) == "conv2d");
+    CHECK(kernels([&](T y, T) { return td::silu(td::relu(y) + bias); }) == "conv2d");
+    CHECK(kernels([&](T y, T x) { return td::where(y > x, y, bias); }) == "conv2d");
+    CHECK(kernels([&](T y, T x) { return td::apply(bump, {y, x}); }) == "conv2d");
+    CHECK(kernels([&](T y, T x) { return y + td::transpose(x, {0, 1, 3, 2}); }) == "conv2d");
+    CHECK(kernels([&](T y, T x) { return td::exp(y) * td::tanh(conv(x + 1)); }) ==
+          "conv2d add conv2d");
+
+    CHECK(kernels([&](T y, T) { return td::exp(y) / td::sum(y); }) == "conv2d sum fused");
+    CHECK(kernels([&](T y, T) { return td::relu(y) / td::sum(td::relu(y)); }) ==
+          "conv2d sum divide");
+    CHECK(kernels([&](T y, T) { return td::cast(td::exp(y), td::f64); }) == "conv2d cast");
+
+    const td::nn::Linear dense(300, 70);
+    CHECK(compiled([&](T x) { return td::gelu(dense(x)); }, td::randn({3, 50, 300})) == "matmul");
+    CHECK(compiled([](T a, T b) { return td::relu(b + td::matmul(a, a)); }, td::randn({300, 300}),
+                   td::randn({300})) == "matmul");
   }
 }
 
@@ -148,7 +149,7 @@ TEST_CASE("a graph prints as text and Graphviz, with its scopes, after each pass
   td::Graph last;
   const auto function = [&](const Tensor& x) {
     const td::NameScope scope("a \"net\"");
-    return td::exp(model(x) * 2);
+    return td::exp(td::sum(model(x)) * 2);
   };
   td::trace(function, {.on_pass = [&](const std::string& pass, const td::Graph& graph) {
               passes.push_back(pass);
@@ -161,14 +162,19 @@ TEST_CASE("a graph prints as text and Graphviz, with its scopes, after each pass
 %2: f32[2,3] = variable 1
 %3: f32[] = constant 2
 prelude %4: f32[3,2] = transpose(%2) axes=[1,0]  # a "net"/0/0
-%5: f32[1,2] = matmul(%0, %4, %1) then=bias+relu  # a "net"/0/0
-%6: f32[1,2] = fused(%5, %3)  # a "net"
+%5: f32[1,2] = matmul(%0, %4, %1)  # a "net"/0/0
+  epilogue
+    t0 = relu(product)
+    yield t0
+%6: f32[] = sum(%5) axis_mask=3 keepdims=0  # a "net"
+%7: f32[] = fused(%6, %3)  # a "net"
     t0 = multiply(in0, in1)
     t1 = exp(t0)
     yield t1
-return(%6)
+return(%7)
 )");
-  CHECK(td::to_dot(last).find(R"(n5 [label="a \"net\"/0/0\lmatmul then=bias+relu\l"];)") !=
+  CHECK(td::to_dot(last).find(
+            R"(n5 [label="a \"net\"/0/0\lmatmul\l  epilogue\l    t0 = relu(product)\l)") !=
         std::string::npos);
 }
 

@@ -49,14 +49,14 @@ std::vector<Case> elementwise_cases() {
       {"logical_and", td::logical_and},
       {"pow_slope", [](X a, X b) { return td::apply(td::ops::pow_slope, {a, b}); }}};
   for (const auto& [name, call] : std::map<std::string, Tensor (*)(X)>{
-           {"relu", td::relu},        {"relu6", td::relu6},       {"sigmoid", td::sigmoid},
-           {"tanh", td::tanh},        {"silu", td::silu},         {"gelu_tanh", td::gelu_tanh},
-           {"abs", td::abs},          {"negative", td::negative}, {"softplus", td::softplus},
-           {"sign", td::sign},        {"square", td::square},     {"sqrt", td::sqrt},
-           {"rsqrt", td::rsqrt},      {"exp", td::exp},           {"log", td::log},
-           {"log1p", td::log1p},      {"sin", td::sin},           {"cos", td::cos},
-           {"erf", td::erf},          {"floor", td::floor},       {"isnan", td::isnan},
-           {"isfinite", td::isfinite}})
+           {"relu", td::relu},         {"relu6", td::relu6},       {"sigmoid", td::sigmoid},
+           {"tanh", td::tanh},         {"silu", td::silu},         {"gelu_tanh", td::gelu_tanh},
+           {"abs", td::abs},           {"negative", td::negative}, {"softplus", td::softplus},
+           {"sign", td::sign},         {"square", td::square},     {"sqrt", td::sqrt},
+           {"rsqrt", td::rsqrt},       {"exp", td::exp},           {"log", td::log},
+           {"log1p", td::log1p},       {"sin", td::sin},           {"cos", td::cos},
+           {"erf", td::erf},           {"floor", td::floor},       {"isnan", td::isnan},
+           {"isfinite", td::isfinite}, {"expm1", td::expm1},       {"tan", td::tan}})
     cases.push_back({name, [call](X a, X) { return call(a); }});
   using Binary = Tensor (*)(const td::Operand&, const td::Operand&);
   for (const auto& [name, call] :
@@ -67,6 +67,7 @@ std::vector<Case> elementwise_cases() {
                                      {"pow", td::pow},
                                      {"truncate_divide", td::truncate_divide},
                                      {"fmod", td::fmod},
+                                     {"atan2", td::atan2},
                                      {"maximum", td::maximum},
                                      {"minimum", td::minimum},
                                      {"equal", td::equal},

@@ -106,6 +106,23 @@ TEST_CASE("the steps inside an operator are wide enough") {
   check("Pow", {half({-1}), integers({2049})}, half({-1}));
 }
 
+TEST_CASE("inverse and hyperbolic functions keep their digits over their whole range") {
+  const std::map<std::string, double (*)(double)> meanings{
+      {"Asin", std::asin}, {"Acos", std::acos},   {"Atan", std::atan},   {"Sinh", std::sinh},
+      {"Cosh", std::cosh}, {"Asinh", std::asinh}, {"Acosh", std::acosh}, {"Atanh", std::atanh}};
+  for (const td::DType dtype : {td::f16, td::f32, td::f64}) {
+    const Tensor sizes = floats(
+        {0, 1e-20, 1e-4, 0.5, 0.999999, 1, 1.000001, 3, 89, 710, 2e9, 3e38, 1e308, HUGE_VAL, NAN},
+        dtype);
+    const Tensor x = td::concat({sizes, -sizes});
+    for (const auto& [op, meaning] : meanings) {
+      Values expected = values(x);
+      std::ranges::transform(expected, expected.begin(), meaning);
+      check(op, {x}, floats(expected, dtype));
+    }
+  }
+}
+
 TEST_CASE("integers and remainders are exact") {
   check("Div", {integers({odd, -7}), integers({1, 2})}, integers({odd, -3}));
   check("Mod", {integers({odd, -7, 7}), integers({2, 3, -3})}, integers({1, 2, -2}));

@@ -111,12 +111,18 @@ void add_functions(std::vector<OpCase>& cases) {
           unary(
               "rsqrt", td::rsqrt, [](double x) { return 1 / std::sqrt(x); }, 0.1),
           unary("exp", td::exp, [](double x) { return std::exp(x); }),
+          unary("expm1", td::expm1, [](double x) { return std::expm1(x); }),
           unary(
               "log", td::log, [](double x) { return std::log(x); }, 0.1),
           unary(
               "log1p", td::log1p, [](double x) { return std::log1p(x); }, -0.9),
           unary("sin", td::sin, [](double x) { return std::sin(x); }),
           unary("cos", td::cos, [](double x) { return std::cos(x); }),
+          unary(
+              "tan", [](const Tensor& x) { return td::tan(x / 2); },
+              [](double x) { return std::tan(x / 2); }),
+          rough_at_zero(
+              binary("atan2", td::atan2, [](double y, double x) { return std::atan2(y, x); })),
           unary("erf", td::erf, [](double x) { return std::erf(x); }),
           rough_at_zero(unary("floor", td::floor, [](double x) { return std::floor(x); })),
           rough_at_zero(unary("relu", td::relu, [](double x) { return std::max(x, 0.0); })),

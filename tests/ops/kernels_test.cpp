@@ -218,7 +218,7 @@ TEST_CASE("every kernel's epilogue matches the separate ops in f64") {
     INFO(entry.image, entry.weight);
     const auto finished = [&](const Tensors& in) {
       const Tensor sums = td::conv2d(in[0], in[1], in[2], entry.options);
-      return td::minimum(td::leaky_relu(sums + (in[3] + 1), 0.25), 9) + (in[3] * 2);
+      return td::minimum(td::leaky_relu(sums + in[3], 0.25), 9) + in[3];
     };
     Tensors in{td::randn(entry.image), td::randn(entry.weight), td::randn({entry.weight[0]})};
     in.push_back(td::sin(td::conv2d(in[0], in[1], {}, entry.options)));
@@ -235,8 +235,52 @@ TEST_CASE("every kernel's epilogue matches the separate ops in f64") {
           td::trace([&](const Tensors& x) { return td::negative(finished(x)); }, options);
       // Winograd's bound, which is relative to the sums.
       CHECK(td::max(td::abs(traced(in) + finished(wide))).item<double>() <= 1e-5 * largest_sum);
-      CHECK(kernels_in(graph).ends_with("conv2d negative"));
+      CHECK(kernels_in(graph).ends_with("conv2d"));
       CHECK(td::all(td::isnan(traced(Tensors{in[0], in[1], in[2] + poison, in[3]}))).item<bool>());
+    }
+  }
+}
+
+TEST_CASE("every kernel runs a formula of any operands as eager does") {
+  using Product = std::function<Tensor(const Tensor&, const Tensor&)>;
+  const auto convolution = [](const td::ConvOptions& options) -> Product {
+    return [=](const Tensor& x, const Tensor& w) { return td::conv2d(x, w, {}, options); };
+  };
+  const Product transposed = [](const Tensor& x, const Tensor& w) {
+    return td::conv_transpose2d(x, w, {}, {.stride = 2});
+  };
+  const std::vector<std::tuple<Shape, Shape, Product>> cases{
+      {{130, 300}, {300, 530}, td::matmul},
+      {{3, 1, 70}, {70, 1100}, td::matmul},
+      {{2, 3, 9, 5}, {3, 5, 7}, td::matmul},
+      {{3, 140000}, {140000, 2}, td::matmul},  // In slabs.
+      {{70000, 40}, {40, 24}, td::matmul},     // In 16 bits, by pieces.
+      {{1, 16, 14, 13}, {272, 16, 3, 3}, convolution({.padding = 1})},
+      {{2, 16, 41, 38}, {32, 16, 3, 3}, convolution({.padding = 1})},
+      {{2, 12, 9, 11}, {18, 4, 3, 3}, convolution({.stride = 2, .groups = 3})},
+      {{2, 55, 11, 19}, {55, 1, 3, 3}, convolution({.padding = 1, .groups = 55})},
+      {{2, 5, 6, 7}, {5, 19, 3, 3}, transposed}};
+  for (const auto& [left, right, product] : cases) {
+    for (const td::DType dtype : {td::f32, td::f64, td::bf16}) {
+      INFO(left, right, to_string(dtype));
+      td::set_num_threads(dtype == td::f64 ? 1 : 3);
+      const auto random = [&](const Shape& shape) { return td::cast(td::randn(shape), dtype); };
+      // One large value sends some of Winograd's outputs to the plain sum.
+      const Tensor spike = td::where(td::rand(left) < 1e-3, 1e4, 1);
+      Tensors in{td::cast(random(left) * spike, dtype), random(right)};
+      const Tensor sums = product(in[0], in[1]);
+      Shape column = sums.shape();
+      column[column.size() - 1] = 1;
+      in.insert(in.end(), {td::sin(sums), random(column), random({sums.size(-1)}) > 0});
+      const auto function = [&product = product](const Tensors& x) {
+        const Tensor y = td::gelu(td::relu(product(x[0], x[1])) - 1);
+        return td::where(x[4], td::floor(y) * x[3], td::multiply_add(y, y, x[2]));
+      };
+      td::Graph graph;
+      td::TraceOptions options = keeping(graph);
+      options.poison_dead_memory = true;
+      CHECK(relative_error(td::trace(function, options)(in), function(in)) == 0);
+      CHECK(kernels_in(graph).find("fused") == std::string::npos);
     }
   }
 }

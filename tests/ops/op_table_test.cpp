@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <random>
-#include <regex>
 #include <set>
 
 #include "tandem/ops/internal/registry.h"
@@ -324,7 +323,7 @@ TEST_CASE("a bad call names the op, the values and the remedy") {
   for (const BadCall& bad : table().bad_calls) check_error(bad.call, bad.error);
 }
 
-TEST_CASE("every declared op is reached by the table") {
+TEST_CASE("the table reaches every op, and every op is listed") {
   // The random ops have no reference, assign_slice is a Variable's, and transfer needs a device;
   // each has tests of its own.
   std::set<std::string> reached{"random_uniform", "random_normal", "assign_slice", "transfer"};
@@ -348,24 +347,12 @@ TEST_CASE("every declared op is reached by the table") {
     td::trace(run, {.on_pass = note_nodes})(sample(entry, td::f32, 2));
   });
 
-  int declared = 0;
-  const std::regex declaration(R"(extern const Op ([^;]+);)");
-  const std::regex identifier(R"(\w+)");
-  for (const char* layer : {"/runtime", "/ops", "/ops/internal"}) {
-    for (const auto& file :
-         std::filesystem::directory_iterator(std::string(TANDEM_SOURCE_DIR) + layer)) {
-      if (file.path().extension() != ".h") continue;
-      const std::string text = read_file(file);
-      for (std::sregex_iterator list(text.begin(), text.end(), declaration), end; list != end;
-           ++list) {
-        for (std::sregex_iterator name((*list)[1].first, (*list)[1].second, identifier);
-             name != end; ++name, ++declared) {
-          CHECK_MESSAGE(reached.contains(name->str()), name->str(), " has no case in the op table");
-        }
-      }
-    }
+  std::set<std::string> listed;
+  for (const td::Op* op : td::registered_ops()) {
+    listed.insert(op->name);
+    CHECK_MESSAGE(reached.contains(op->name), std::string(op->name),
+                  " has no case in the op table");
   }
-  CHECK(std::cmp_equal(declared, reached.size()));
-  for (const td::Op* op : td::registered_ops()) reached.erase(op->name);
-  CHECK_MESSAGE(reached.empty(), "an op is missing from ops/registry.cpp");
+  for (const std::string& name : reached)
+    CHECK_MESSAGE(listed.contains(name), name, " is missing from its family's list");
 }

@@ -107,10 +107,27 @@ Tensor hard_sigmoid(const Tensor& x, double slope, double offset) {
   return detail::capped_at(relu(multiply_add(x, slope, offset)), 1, TieGoesTo::bound);
 }
 
-// With t = tanh(x / 2), exp(x) - 1 is 2t / (1 - t), which keeps its digits near 0.
 Tensor elu(const Tensor& x, double alpha) {
-  const Tensor t = tanh(detail::capped_at(x, 0, TieGoesTo::value) * 0.5);
-  return where(x > 0, x, t / (1 - t) * (2 * alpha));
+  return where(x > 0, x, expm1(detail::capped_at(x, 0, TieGoesTo::value)) * alpha);
+}
+
+Tensor cosine_from_sine(const Tensor& x) { return sqrt((1 - x) * (1 + x)); }
+
+// These go by half of `x`, as exp(x) overflows before they do.
+Tensor twice_sinh_of_half(const Tensor& x) { return expm1(x * 0.5) - expm1(x * -0.5); }
+Tensor cosh_of_half(const Tensor& x) { return (exp(x * 0.5) + exp(x * -0.5)) * 0.5; }
+Tensor hyperbolic_cosine(const Tensor& x) {
+  const Tensor twice = twice_sinh_of_half(x);
+  return multiply_add(twice, twice * 0.5, 1);
+}
+
+// Past the cap, it grows as the logarithm does, so no square overflows.
+Tensor inverse_sinh(const Tensor& x) {
+  constexpr double cap = 0x1p30;
+  const Tensor side = cast(where(x < 0, -1, 1), x.dtype());
+  const Tensor size = minimum(x * side, cap);
+  const Tensor beyond = log(maximum(x * side / cap, 1));
+  return side * (log1p(size + square(size) / (sqrt(square(size) + 1) + 1)) + beyond);
 }
 
 Tensor is_infinite(const Call& c) {
@@ -151,6 +168,15 @@ std::vector<Operator> elementwise_operators() {
       unary("Log", 1, log),
       unary("Sin", 7, sin),
       unary("Cos", 7, cos),
+      unary("Tan", 7, tan),
+      formula("Asin", 7, "", [](X x, C) { return atan2(x, cosine_from_sine(x)); }),
+      formula("Acos", 7, "", [](X x, C) { return atan2(cosine_from_sine(x), x); }),
+      unary("Atan", 7, [](X x) { return atan2(x, 1); }),
+      formula("Sinh", 9, "", [](X x, C) { return twice_sinh_of_half(x) * cosh_of_half(x); }),
+      formula("Cosh", 9, "", [](X x, C) { return hyperbolic_cosine(x); }),
+      formula("Asinh", 9, "", [](X x, C) { return inverse_sinh(x); }),
+      formula("Acosh", 9, "", [](X x, C) { return inverse_sinh(sqrt((x - 1) * 0.5)) * 2; }),
+      formula("Atanh", 9, "", [](X x, C) { return (log1p(x) - log1p(-x)) * 0.5; }),
       unary("Erf", 9, [](X x) { return cast(erf(x), x.dtype()); }),
       unary("Tanh", 1, tanh),
       unary("Sigmoid", 1, sigmoid),

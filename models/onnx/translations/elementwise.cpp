@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 
 #include "tandem/models/onnx/internal/translation.h"
 
@@ -55,6 +56,49 @@ std::string log1p(const Site& s) {
   const std::string rounded = s("Add", {small, one});
   const std::string lost = s("Sub", {small, s("Sub", {rounded, one})});
   return s("Add", {s("Log", {s("Add", {x, one})}), s("Div", {lost, rounded})});
+}
+
+// To first order, it adds back what rounding took from exp(x).
+std::string expm1(const Site& s) {
+  const std::string x = s[0];
+  const std::string small = s("Where", {s("Less", {s("Abs", {x}), s.number(1)}), x, s.number(0)});
+  const std::string rounded = s("Exp", {small});
+  const std::string lost = s("Mul", {rounded, s("Sub", {small, s("Log", {rounded})})});
+  return s("Sub", {lost, s("Sub", {s.number(1), s("Exp", {x})})});
+}
+
+// ONNX Runtime has no Tan for f64.
+std::string tan(const Site& s) {
+  const std::string x = s[0];
+  return s.dtype == f64 ? s("Div", {s("Sin", {x}), s("Cos", {x})}) : s("Tan", {x});
+}
+
+// 1 or -1. The reciprocal tells -0 from 0.
+std::string side_of(const Site& s, const std::string& x) {
+  const std::string is_negative = s("Less", {s("Add", {x, s("Reciprocal", {x})}), s.number(0)});
+  return s("Where", {is_negative, s.number(-1), s.number(1)});
+}
+
+// The angle from the nearest axis, in the upper half of the plane. Two zeros or two infinities have
+// no quotient, so their signs stand in for them.
+std::string atan2(const Site& s) {
+  const std::string x = s[1];
+  const std::string y_side = side_of(s, s[0]);
+  const std::string x_side = side_of(s, x);
+  const std::string height = s("Mul", {s[0], y_side});
+  const std::string width = s("Abs", {x});
+  const std::string is_steep = s("Greater", {height, width});
+  const std::string is_undefined =
+      s("And", {s("Equal", {height, width}), s("IsNaN", {s("Div", {height, width})})});
+  const auto pick = [&](const std::string& sign, const std::string& steep,
+                        const std::string& flat) {
+    return s("Where", {is_undefined, sign, s("Where", {is_steep, steep, flat})});
+  };
+  const std::string rise = pick(s("Sign", {height}), s("Neg", {x}), height);
+  const std::string run = pick(x_side, height, x);
+  const std::string quarters = s("Where", {is_steep, s.number(1), s("Sub", {s.number(1), x_side})});
+  const std::string axis = s("Mul", {quarters, s.number(std::numbers::pi / 2)});
+  return s("Mul", {s("Add", {axis, s("Atan", {s("Div", {rise, run})})}), y_side});
 }
 
 // It is 0 for an exponent of 0, whatever the base.
@@ -137,6 +181,9 @@ std::vector<Translation> elementwise_translations() {
       {"square", [](S s) { return s("Mul", {s[0], s[0]}); }},
       {"rsqrt", [](S s) { return s("Reciprocal", {s("Sqrt", {s[0]})}); }, formula},
       {"log1p", log1p, formula},
+      {"expm1", expm1, formula},
+      {"tan", tan},
+      {"atan2", atan2, formula},
       {"multiply_add", [](S s) { return s("Add", {s("Mul", {s[0], s[1]}), s[2]}); }, formula},
       {"normalise", [](S s) { return s("Add", {s("Mul", {s("Sub", {s[0], s[1]}), s[2]}), s[3]}); },
        formula},

@@ -4,7 +4,9 @@
 #include "tandem/models/onnx/internal/translation.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
+#include "tandem/ops/create.h"
 #include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/internal/fusion.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
 
@@ -36,30 +38,36 @@ struct Operands {
   }
 };
 
-// A batch norm in the epilogue goes into the weights, unless they would overflow.
+// The only epilogue is a batch norm: perhaps a centre, then a scale and a shift. It goes into the
+// weights, unless they would overflow.
 template <std::string (*Write)(const Site&, const Operands&)>
 std::string contraction(const Site& s) {
-  if ((s.node.attrs[0] & Epilogue::scale) == 0) return Write(s, {s, s.node.inputs.size()});
-  const auto axes = s.node.op->contraction.value_or(detail::Contraction());
-  const int64_t channels = s.spec(3).numel();
-  const auto along = [&](int axis, const Spec& spec) {
-    Shape shape = Shape::filled(spec.rank(), 1);
-    shape[resolve_axis("export_onnx", axis, spec)] = channels;
-    return shape;
-  };
+  const auto fusion = detail::Fusion::of(s.node.attrs, s.node.inputs.size());
+  const size_t own = fusion.has_bias ? 3 : 2;
+  if (!fusion.epilogue) return Write(s, {s, own});
+  std::vector<size_t> norm;
+  for (const int value : std::span(fusion.epilogue->steps.back().operands).subspan(1))
+    norm.push_back(fusion.epilogue->steps[value].input);
+  const size_t scale = norm[norm.size() - 2];
+
   const auto known = [&](size_t input) { return s.out.known(s.node.inputs[input]); };
-  if (is_float(s.dtype) && known(1).defined() && known(2).defined() && known(3).defined() &&
-      known(4).defined() && known(1).size(axes.weight_channel_axis) == channels) {
-    const Tensor weight = known(1) * reshape(known(3), along(axes.weight_channel_axis, s.spec(1)));
-    const Tensor bias = multiply_add(known(2), known(3), known(4));
+  bool can_fold = is_float(s.dtype);
+  for (size_t input = 1; input < s.node.inputs.size(); ++input) can_fold &= known(input).defined();
+  const bool is_transposed = s.node.op->traits.gradient_of != nullptr;
+  const int axis = s.node.op->traits.channel_axis == -1 ? s.spec(1).rank() - 1 : int{is_transposed};
+  Shape along = Shape::filled(s.spec(1).rank(), 1);
+  along[axis] = s.spec(scale).numel();
+  if (can_fold && known(1).size(axis) == along[axis]) {
+    const Tensor weight = known(1) * reshape(known(scale), along);
+    Tensor bias = fusion.has_bias ? known(2) : zeros_like(flatten(known(scale)));
+    if (norm.size() == 3) bias -= flatten(known(norm[0]));
+    bias = multiply_add(bias, flatten(known(scale)), flatten(known(norm.back())));
     if (all(isfinite(weight)).item<bool>() && all(isfinite(bias)).item<bool>())
       return Write(s, {s, 3, {Tensor(), weight, bias}});
   }
-  const Shape shape = along(axes.output_channel_axis, s.result());
-  const auto per_channel = [&](size_t input) {
-    return s("Reshape", {s[input], s.list(Integers(shape.begin(), shape.end()))});
-  };
-  return s("Add", {s("Mul", {Write(s, {s, 3}), per_channel(3)}), per_channel(4)});
+  const std::string product = Write(s, {s, own});
+  const std::string centred = norm.size() == 3 ? s("Sub", {product, s[norm[0]]}) : product;
+  return s("Add", {s("Mul", {centred, s[scale]}), s[norm.back()]});
 }
 
 Attributes attributes_of(const Window& window) {
@@ -71,7 +79,7 @@ Attributes attributes_of(const Window& window) {
 
 template <bool IsTransposed>
 std::string convolution(const Site& s, const Operands& given) {
-  const auto [epilogue, window, groups, image] = s.node.attrs.as<ConvAttrs>();
+  const auto [window, groups, image] = s.node.attrs.as<ConvAttrs>();
   Names operands;
   for (size_t i = 0; i < given.count; ++i) operands.push_back(given[i]);
   Attributes attributes = attributes_of(window);

@@ -86,6 +86,26 @@ __device__ void store(const void* data, Int offset, From value) {
   static_cast<T*>(const_cast<void*>(data))[offset] = narrow<T>(value);
 }
 
+// The primitives that work on a float's bits.
+__device__ inline float power_of_two(float n) {
+  return __uint_as_float(__float_as_uint(n + (0x1p23F + 127)) << 23);
+}
+__device__ inline double power_of_two(double n) {
+  return __longlong_as_double((__double_as_longlong(n + (0x1p52 + 1023)) + 0ULL) << 52);
+}
+__device__ inline float exponent_of(float x) {
+  return static_cast<int>(__float_as_uint(x) >> 23) - 127;
+}
+__device__ inline double exponent_of(double x) {
+  return static_cast<int>((__double_as_longlong(x) + 0ULL) >> 52) - 1023;
+}
+__device__ inline float significand_of(float x) {
+  return __uint_as_float((__float_as_uint(x) & 0x7fffffU) | 0x3f800000U);
+}
+__device__ inline double significand_of(double x) {
+  return __longlong_as_double((__double_as_longlong(x) & 0xfffffffffffffLL) | (1023LL << 52));
+}
+
 // An integer divisor of 0 gives 0, and the lowest value over -1 wraps.
 template <class T>
 __device__ T truncated_quotient(T a, T b) {

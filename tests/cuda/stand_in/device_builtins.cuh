@@ -16,6 +16,9 @@ void (*__syncthreads)();
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 #define UNARY(name)                                             \
@@ -27,7 +30,7 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 
 // clang-format off
 UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(erf) UNARY(floor) UNARY(tanh)
-UNARY(trunc) BINARY(pow) BINARY(hypot) BINARY(fmod)
+UNARY(tan) UNARY(trunc) BINARY(copysign) BINARY(pow) BINARY(hypot) BINARY(fmod)
 
 template <class Params> Params params_of(void (*)(Params));
 // clang-format on

@@ -46,6 +46,7 @@ Tensor with_epilogue(Machine& m, Tensor y, const Tensor& b) {
   if (m.flip()) y += m.fitted(b, y.shape());
   if (m.flip()) y = m.flip() ? td::relu(y) : td::leaky_relu(y, 0.1);
   if (m.flip()) y = td::minimum(y, 0.5);
+  if (m.draw(4) == 0) y = td::where(y > m.fitted(b, y.shape()), td::silu(y), td::atan2(y, 2));
   return m.flip() ? y + m.fitted(b, y.shape()) : y;
 }
 

@@ -1,0 +1,115 @@
+// The passes that merge a matmul or convolution with the elementwise nodes that follow it.
+#include <set>
+
+#include "tandem/graph/passes/passes.h"
+#include "tandem/graph/passes/programs.h"
+
+namespace tandem::passes {
+namespace {
+
+// The contraction takes the last member's place.
+void absorb(Rewriter& graph, NodeId contraction, std::span<const NodeId> members) {
+  Node node =
+      with_steps(graph, contraction, graph.output(contraction), members, &detail::Fusion::epilogue);
+  graph.erase(contraction);
+  for (const NodeId member : members.first(members.size() - 1)) graph.erase(member);
+  graph.replace(members.back(), std::move(node));
+}
+
+// The longest run of elementwise nodes after a contraction of which only the last value is used.
+class EpilogueSearch {
+ public:
+  // A contraction that is still open will look for an epilogue of its own.
+  EpilogueSearch(const Rewriter& graph, NodeId contraction, const std::vector<bool>& is_open)
+      : graph_(&graph),
+        is_open_(&is_open),
+        product_(graph.output(contraction)),
+        values_{product_},
+        inputs_(graph[contraction].inputs.size()) {}
+
+  std::vector<NodeId> members() {
+    const Rewriter& graph = *graph_;
+    size_t complete = 0;
+    std::set<NodeId> waiting;
+    for (ValueId newest = product_; !graph.is_exit(newest);) {
+      for (const NodeId reader : graph.readers(newest)) waiting.insert(reader);
+      if (waiting.empty() || !take(waiting.extract(waiting.begin()).value(), 0)) break;
+      newest = graph.output(members_.back());
+      // A longer update could not write its Variable in place.
+      if (graph.is_assigned(newest) && members_.size() > 1) break;
+      if (waiting.empty() && graph.spec(newest) == graph.spec(product_)) complete = members_.size();
+    }
+    members_.resize(complete);
+    return members_;
+  }
+
+ private:
+  // An invariant product is better left in the prelude than run on every call.
+  bool suits(NodeId id) const {
+    const ValueId output = graph_->output(id);
+    return is_fusible((*graph_)[id]) &&
+           are_laid_out_alike(graph_->spec(output), graph_->spec(product_)) &&
+           graph_->is_invariant(output) == graph_->is_invariant(product_);
+  }
+
+  // It takes the nodes that only this one reads too, or each would be a pass over memory.
+  bool take(NodeId id, size_t depth) {
+    if (!suits(id) || members_.size() + depth >= max_fused_steps - 2) return false;
+    for (const ValueId input : (*graph_)[id].inputs) {
+      if (values_.contains(input)) continue;
+      const NodeId source = graph_->producer(input);
+      if (source != no_node && graph_->uses(input) == 1 && suits(source)) {
+        if (!take(source, depth + 1)) return false;
+        continue;
+      }
+      const bool has_own_turn =
+          source != no_node && (*is_open_)[source] && !graph_->is_invariant(input);
+      if (has_own_turn || ++inputs_ > detail::max_fused_inputs) return false;
+      values_.insert(input);
+    }
+    members_.push_back(id);
+    values_.insert(graph_->output(id));
+    return true;
+  }
+
+  const Rewriter* graph_;
+  const std::vector<bool>* is_open_;
+  ValueId product_;
+  std::set<ValueId> values_;  // That the members compute or load.
+  size_t inputs_;
+  std::vector<NodeId> members_;
+};
+
+}  // namespace
+
+// The weights stay as they are. Scaled, they could overflow where no result does.
+void fold_batch_norm(Rewriter& graph) {
+  for (const NodeId id : graph.nodes()) {
+    const std::optional<int> axis = graph[id].op->traits.channel_axis;
+    if (!axis || graph[id].attrs.payload) continue;
+    const Spec& product = graph.spec(graph.output(id));
+    const NodeId norm = graph.only_reader(graph.output(id));
+    const auto suits = [&](ValueId value) {
+      return graph.is_invariant(value) && detail::is_per_channel(graph.spec(value), product, *axis);
+    };
+    if (graph.is(norm, Kind::affine) && graph[norm].inputs[0] == graph.output(id) &&
+        graph.spec(graph.output(norm)) == product &&
+        compute_dtype(product.dtype()) == product.dtype() &&
+        std::ranges::all_of(std::span(graph[norm].inputs).subspan(1), suits))
+      absorb(graph, id, {&norm, 1});
+  }
+}
+
+void fuse_epilogues(Rewriter& graph) {
+  std::vector<bool> is_open;
+  for (const NodeId id : graph.nodes())
+    is_open.push_back(graph[id].op->traits.channel_axis.has_value());
+  for (const NodeId id : graph.nodes()) {
+    if (!is_open[id]) continue;
+    is_open[id] = false;
+    const std::vector<NodeId> members = EpilogueSearch(graph, id, is_open).members();
+    if (!members.empty()) absorb(graph, id, members);
+  }
+}
+
+}  // namespace tandem::passes

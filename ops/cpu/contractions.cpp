@@ -1,0 +1,56 @@
+// The choice of a matmul's or a convolution's kernel.
+#include "tandem/ops/cpu/conv/patches.h"
+#include "tandem/ops/cpu/conv/winograd.h"
+#include "tandem/ops/matmul.h"
+
+namespace tandem {
+namespace cpu_backend {
+namespace {
+
+// A grouped convolution is many products too narrow for the GEMM core's register tile.
+bool prefers_onednn(const KernelRequest& request) {
+  if (request.settings.library != KernelLibrary::automatic)
+    return request.settings.library == KernelLibrary::onednn;
+  return &request.op != &ops::matmul && request.attrs.as<ConvAttrs>().groups > 1 &&
+         !is_depthwise(request);
+}
+
+template <PrepareKernel Builtin>
+KernelPtr onednn_or(const KernelRequest& request) {
+  if constexpr (TANDEM_ONEDNN != 0) {
+    if (prefers_onednn(request)) {
+      if (KernelPtr kernel = prepare_with_onednn(request)) return kernel;
+    }
+  }
+  return Builtin(request);
+}
+
+KernelPtr own_conv(const KernelRequest& request) {
+  if (is_depthwise(request)) return prepare_depthwise(request);
+  const std::optional<winograd::Form> form = winograd::best_form(request);
+  return form ? winograd::prepare_conv(request, *form) : prepare_conv(request);
+}
+
+KernelPtr own_weight_gradient(const KernelRequest& request) {
+  return (winograd::best_form(request) ? winograd::prepare_weight_gradient
+                                       : prepare_conv_weight_gradient)(request);
+}
+
+}  // namespace
+
+void add_contractions(KernelTable& table) {
+  add(table, also_16_bits<onednn_or<prepare_matmul>>, {&ops::matmul});
+  add(table, also_16_bits<onednn_or<own_conv>>, {&ops::conv2d, &ops::conv2d_input_gradient});
+  add(table, also_16_bits<onednn_or<own_weight_gradient>>, {&ops::conv2d_weight_gradient});
+}
+
+}  // namespace cpu_backend
+
+bool Cpu::takes_prologue(const Signature& call) const {
+  if (&call.op != &ops::conv2d && &call.op != &ops::conv2d_weight_gradient) return false;
+  const auto attrs = call.attrs.as<ConvAttrs>();
+  return kernel_library() != KernelLibrary::onednn && attrs.window.is_pointwise() &&
+         attrs.groups == 1 && cpu_backend::Prologue::of(call).is_recognised();
+}
+
+}  // namespace tandem

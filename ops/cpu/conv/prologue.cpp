@@ -1,0 +1,73 @@
+// Packs pixels through batch norm and ReLU. Highway compiles this file once per instruction set.
+#include "tandem/ops/activation.h"
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/cpu/conv/patches.h"
+#include "tandem/ops/norm.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "tandem/ops/cpu/conv/prologue.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+#include "tandem/ops/cpu/vectors.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace tandem::cpu_backend::HWY_NAMESPACE {
+namespace {
+
+struct Operands {
+  const float *centre, *scale, *shift;
+};
+
+template <class D>
+HWY_INLINE void activate(D d, const float* x, Operands by, int64_t c, float* y) {
+  auto value = hn::LoadU(d, x + c);
+  if (by.centre != nullptr) value = hn::Sub(value, hn::LoadU(d, by.centre + c));
+  value = hn::Add(hn::Mul(value, hn::LoadU(d, by.scale + c)), hn::LoadU(d, by.shift + c));
+  hn::StoreU(rectified(value), d, y + c);
+}
+
+void activate_rows(const Prologue& prologue, const Buffers& buffers, int64_t pixel_pitch,
+                   Range pixels, Range channels, float* target, int64_t pitch) {
+  const auto at = [&](int input) { return buffers.in<float>(input) + channels.begin; };
+  const Operands by{prologue.centre != 0 ? at(prologue.centre) : nullptr, at(prologue.scale),
+                    at(prologue.shift)};
+  const float* x = at(0) + (pixels.begin * pixel_pitch);
+  for (int64_t row = 0; row < pixels.size; ++row, x += pixel_pitch, target += pitch) {
+    int64_t c = 0;
+#pragma GCC unroll 4
+    for (; c + lanes <= channels.size; c += lanes) activate(Tag{}, x, by, c, target);
+    for (; c < channels.size; ++c) activate(hn::CappedTag<float, 1>(), x, by, c, target);
+  }
+}
+
+}  // namespace
+}  // namespace tandem::cpu_backend::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tandem::cpu_backend {
+
+HWY_EXPORT(activate_rows);
+
+Prologue Prologue::of(const Signature& call) {
+  using enum detail::StepMatcher::Operand;
+  const detail::Fusion fusion = detail::Fusion::of(call.attrs, call.inputs.size());
+  if (!fusion.prologue || call.inputs[0].dtype() != f32) return {};
+  detail::StepMatcher next(*fusion.prologue, {call.inputs.begin(), call.inputs.end()}, 1);
+  Prologue own;
+  const bool matches =
+      (next.take(ops::normalise, per_channel, {&own.centre, &own.scale, &own.shift}) ||
+       next.take(ops::multiply_add, per_channel, {&own.scale, &own.shift})) &&
+      next.take(ops::relu) && !next.rest();
+  return matches ? own : Prologue();
+}
+
+void Prologue::copy(const Buffers& buffers, int64_t pixel_pitch, Range pixels, Range channels,
+                    float* target, int64_t pitch) const {
+  HWY_DYNAMIC_DISPATCH(activate_rows)(*this, buffers, pixel_pitch, pixels, channels, target, pitch);
+}
+
+}  // namespace tandem::cpu_backend
+#endif

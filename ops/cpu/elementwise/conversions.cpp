@@ -1,0 +1,104 @@
+// The routines of cast and copy. Highway compiles this file once per instruction set.
+#include <cmath>
+#include <cstring>
+
+#include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/elementwise.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "tandem/ops/cpu/elementwise/conversions.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+#include "tandem/ops/cpu/vectors.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace tandem::cpu_backend::HWY_NAMESPACE {
+namespace {
+
+// The compiler vectorises this for bf16. For f16 it only finishes what the instructions leave.
+template <class From, class To>
+void convert(const void* const* inputs, void* output, int64_t count) {
+  const auto* in = static_cast<const From*>(inputs[0]);
+  auto* out = static_cast<To*>(output);
+  int64_t i = 0;
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON
+  const hn::ScalableTag<float> wide;
+  const hn::Rebind<hwy::float16_t, decltype(wide)> narrow;
+  for (; (std::is_same_v<From, Half> || std::is_same_v<To, Half>) && i + lanes <= count;
+       i += lanes) {
+    if constexpr (std::is_same_v<From, Half>) {
+      const auto halves = hn::LoadU(narrow, reinterpret_cast<const hwy::float16_t*>(in + i));
+      hn::StoreU(hn::PromoteTo(wide, halves), wide, out + i);
+    } else if constexpr (std::is_same_v<To, Half>) {
+      hn::StoreU(hn::DemoteTo(narrow, hn::LoadU(wide, in + i)), narrow,
+                 reinterpret_cast<hwy::float16_t*>(out + i));
+    }
+  }
+#endif
+  for (; i < count; ++i) out[i] = static_cast<To>(in[i]);
+}
+
+Routine find_conversion(DType input, DType output) {
+  if (input == f32 && output == f16) return convert<float, Half>;
+  if (input == f32 && output == bf16) return convert<float, BFloat16>;
+  if (input == f16 && output == f32) return convert<Half, float>;
+  return input == bf16 && output == f32 ? convert<BFloat16, float> : nullptr;
+}
+
+}  // namespace
+}  // namespace tandem::cpu_backend::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tandem::cpu_backend {
+namespace {
+
+HWY_EXPORT(find_conversion);
+
+// Compilers vectorise bytes but not bools, so a bool is handled as the byte 0 or 1.
+template <class T>
+using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
+
+template <class To>
+struct Convert {
+  template <class From>
+  Stored<To> operator()(From value) const {
+    if constexpr (std::is_class_v<From>) {
+      return (*this)(static_cast<float>(value));
+    } else if constexpr (std::is_class_v<To>) {
+      return To(static_cast<float>(value));
+    } else if constexpr (std::is_integral_v<To> && !std::is_same_v<To, bool> &&
+                         std::is_floating_point_v<From>) {
+      using Limits = std::numeric_limits<To>;
+      if (value >= static_cast<From>(Limits::max())) return Limits::max();
+      if (value <= static_cast<From>(Limits::min())) return Limits::min();
+      return std::isnan(value) ? To{0} : static_cast<To>(value);
+    } else {
+      return static_cast<To>(value);
+    }
+  }
+};
+
+}  // namespace
+
+Routine conversion(DType input, DType output) {
+  if (input == output) {
+    return visit_bits(size_of(input), []<class T>() -> Routine {
+      return [](const void* const* inputs, void* target, int64_t count) {
+        std::memmove(target, inputs[0], count * sizeof(T));
+      };
+    });
+  }
+  if (const Routine vectorised = HWY_DYNAMIC_DISPATCH(find_conversion)(input, output))
+    return vectorised;
+  return visit_dtype(input, [&]<class From>() {
+    return visit_dtype(output, []<class To>() {
+      return detail::scalar_routine<Convert<To>, 1, Stored<To>, Stored<From>>();
+    });
+  });
+}
+
+}  // namespace tandem::cpu_backend
+#endif

@@ -1,0 +1,253 @@
+#include "tandem/ops/cpu/elementwise/interpreter.h"
+
+#include <cstring>
+
+#include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/rounding.h"
+#include "tandem/runtime/parallel.h"
+
+namespace tandem::cpu_backend {
+namespace {
+
+constexpr int max_registers = 256;
+constexpr int64_t scratch_bytes = 32 << 10;
+
+constexpr int64_t tile_multiple = 64;
+constexpr int64_t long_row = 64;
+constexpr int64_t elements_beyond_cache = 128 << 10;
+
+template <class T>
+void gather_tile(const T* source, int64_t row_stride, int64_t column_stride, int64_t rows,
+                 int64_t columns, T* tile) {
+  for (int64_t row = 0; row < rows; ++row, source += row_stride, tile += columns) {
+    if (column_stride == 0) {
+      std::fill_n(tile, columns, *source);
+    } else if (column_stride == 1) {
+      std::memcpy(tile, source, columns * sizeof(T));
+    } else {
+      for (int64_t i = 0; i < columns; ++i) tile[i] = source[i * column_stride];
+    }
+  }
+}
+
+Loops loops_over(const detail::Program& program, std::span<const Spec> inputs) {
+  std::vector<Strides> strides;
+  for (const int input : program.loaded_inputs())
+    strides.push_back(broadcast_strides(inputs[input], program.layout.rank()));
+  return {program.layout.shape(), program.layout.memory_order(), strides};
+}
+
+}  // namespace
+
+Interpreter::Interpreter(const detail::Program& program, std::span<const Spec> inputs)
+    : code_(program, inputs), loops_(loops_over(program, inputs)) {
+  const int64_t bytes_per_element = assign_scratch();
+  tile_ = std::max(scratch_bytes / bytes_per_element / tile_multiple, int64_t{1}) * tile_multiple;
+  if (bytes_per_element * tile_ > scratch_bytes ||
+      code_.element_bytes.size() + code_.numbers.size() > max_registers) {
+    fail("fused: a program of {} steps is too large", code_.instructions.size());
+  }
+  tile_columns_ = std::min(tile_, loops_.size(0));
+  tile_rows_ = std::min(tile_ / tile_columns_, loops_.size(1));
+  for (int r = 0; r < code_.inputs(); ++r) {
+    runs_by_rows_ |= loops_.size(0) >= long_row && loops_.stride(r, 0) == 1 &&
+                     loops_.stride(r, 1) > loops_.size(0);
+  }
+  if (code_.instructions.size() > 1 && loops_.count() >= elements_beyond_cache) {
+    streamed_ = code_.outputs;
+    for (int r = 0; r < code_.inputs(); ++r) {
+      if (loops_.stride(r, 0) == 1 &&
+          (loops_.size(1) == 1 || loops_.stride(r, 1) == loops_.size(0)))
+        streamed_.push_back(r);
+    }
+  }
+}
+
+// Gives every input, and every intermediate while it lives, a place in the scratch. Returns the
+// bytes per element of the tile that all registers touch.
+int64_t Interpreter::assign_scratch() {
+  const std::vector<int>& last = code_.last_readers;
+  const auto registers = static_cast<int>(last.size());
+  std::vector<int> holders;
+  int64_t bytes = 0;
+  scratch_offsets_.resize(registers);
+  for (int r = 0; r < registers; ++r) {
+    const bool is_intermediate = r >= code_.inputs() && std::ranges::count(code_.outputs, r) == 0;
+    const auto free = std::ranges::find_if(holders, [&](int holder) {
+      return last[holder] <= r && code_.element_bytes[holder] == code_.element_bytes[r];
+    });
+    if (is_intermediate && free != holders.end()) {
+      scratch_offsets_[r] = scratch_offsets_[std::exchange(*free, r)];
+      continue;
+    }
+    scratch_offsets_[r] = std::exchange(bytes, bytes + code_.element_bytes[r]);
+    if (is_intermediate) holders.push_back(r);
+  }
+  return bytes;
+}
+
+// Whole rows of one plane, or else part of a row.
+Interpreter::Tile Interpreter::tile_at(int64_t first, int64_t most) const {
+  const int64_t width = loops_.size(0);
+  const int64_t line = first < width ? 0 : first / width;
+  const int64_t plane = line < loops_.size(1) ? 0 : line / loops_.size(1);
+  const int64_t row = line - (plane * loops_.size(1));
+  const int64_t column = first - (line * width);
+  const int64_t columns = std::min({tile_columns_, width - column, most});
+  int64_t rows = columns == width ? std::min(tile_rows_, loops_.size(1) - row) : 1;
+  if (rows * columns > most) rows = most / columns;
+  return {plane, row, column, rows, columns};
+}
+
+// What an input's scratch holds. A broadcast input is often the same for every tile.
+struct Interpreter::Gathered {
+  const std::byte* source;
+  int64_t count;
+};
+
+const void* Interpreter::load(const void* input, int r, const Tile& tile, std::byte* scratch,
+                              Gathered& gathered) const {
+  const int64_t row_stride = loops_.stride(r, 1);
+  const int64_t column_stride = loops_.stride(r, 0);
+  const int64_t offset =
+      loops_.offset(r, tile.plane, 2) + (tile.row * row_stride) + (tile.column * column_stride);
+  const std::byte* source =
+      static_cast<const std::byte*>(input) + (offset * code_.element_bytes[r]);
+  if (column_stride == 1 && (runs_by_rows_ || tile.rows == 1 || row_stride == tile.columns))
+    return source;
+  if (gathered.source != source || gathered.count < tile.rows * tile.columns) {
+    gathered = {source, tile.rows * tile.columns};
+    visit_bits(code_.element_bytes[r], [&]<class T>() {
+      gather_tile(reinterpret_cast<const T*>(source), row_stride, column_stride, tile.rows,
+                  tile.columns, reinterpret_cast<T*>(scratch));
+    });
+  }
+  return scratch;
+}
+
+// The routines touch main memory in bursts, which the hardware does not see coming. So between
+// them, each operand that is read or written in place has one share of its next tile fetched.
+void Interpreter::prefetch_share(const void* const* registers, int64_t count, int64_t share) const {
+  const auto shares = std::ssize(code_.segments);
+  for (const int r : streamed_) {
+    const int64_t bytes = count * code_.element_bytes[r];
+    const int64_t share_bytes = ceil_div(bytes, shares);
+    const auto* next = static_cast<const std::byte*>(registers[r]) + bytes + (share * share_bytes);
+    for (int64_t offset = 0; offset < share_bytes; offset += 64) __builtin_prefetch(next + offset);
+  }
+}
+
+void Interpreter::run(const void* first_input, const Buffers& buffers,
+                      std::span<const Range> runs) const {
+  alignas(64) std::array<std::byte, scratch_bytes> scratch;
+  std::array<const void*, max_registers> registers;
+  std::array<Gathered, max_registers> gathered;
+  const auto scratch_of = [&](size_t r) { return scratch.data() + (scratch_offsets_[r] * tile_); };
+  const int inputs = code_.inputs();
+  std::fill_n(gathered.begin(), inputs, Gathered{});
+  size_t next = inputs;
+  for (; next < scratch_offsets_.size(); ++next) registers[next] = scratch_of(next);
+  for (const float& number : code_.numbers) registers[next++] = &number;
+
+  const auto run_tile = [&](int64_t first, const Tile& tile) {
+    for (int r = 0; r < inputs; ++r) {
+      const int source = code_.sources[r];
+      registers[r] = load(source == 0 ? first_input : buffers.inputs[source], r, tile,
+                          scratch_of(r), gathered[r]);
+    }
+    for (size_t output = 0; output < code_.outputs.size(); ++output) {
+      const int r = code_.outputs[output];
+      registers[r] = buffers.out<std::byte>(output) + (first * code_.element_bytes[r]);
+    }
+    if (runs_by_rows_) {
+      run_rows(registers.data(), tile);
+      return;
+    }
+    for (int64_t i = 0; i < std::ssize(code_.segments); ++i) {
+      if (code_.segments.size() > 1) prefetch_share(registers.data(), tile.rows * tile.columns, i);
+      run_segment(code_.segments[i], registers.data(), tile.rows * tile.columns);
+    }
+  };
+  for (const auto [begin, size] : runs) {
+    for (int64_t first = begin; first < begin + size;) {
+      const Tile tile = tile_at(first, begin + size - first);
+      run_tile(first, tile);
+      first += tile.rows * tile.columns;
+    }
+  }
+}
+
+// For an input with gaps between long rows, such as a slice of channels, which is read where it
+// lies.
+void Interpreter::run_rows(const void** registers, const Tile& tile) const {
+  const auto step = [&](int r, int64_t elements) {
+    registers[r] =
+        static_cast<const std::byte*>(registers[r]) + (elements * code_.element_bytes[r]);
+  };
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    // The hardware does not fetch ahead across the gaps.
+    for (int r = 0; r < code_.inputs(); ++r) {
+      if (loops_.stride(r, 0) != 1 || loops_.stride(r, 1) <= tile.columns) continue;
+      const auto* ahead = static_cast<const std::byte*>(registers[r]) +
+                          (2 * loops_.stride(r, 1) * code_.element_bytes[r]);
+      for (int64_t offset = 0; offset < tile.columns * code_.element_bytes[r]; offset += 64)
+        __builtin_prefetch(ahead + offset);
+    }
+    for (const Segment& segment : code_.segments) run_segment(segment, registers, tile.columns);
+    for (int r = 0; r < code_.inputs(); ++r)
+      step(r, loops_.stride(r, 0) == 1 ? loops_.stride(r, 1) : tile.columns);
+    for (const int r : code_.outputs) step(r, tile.columns);
+  }
+}
+
+// The routines do what threaded code leaves.
+void Interpreter::run_segment(const Segment& segment, const void* const* registers,
+                              int64_t count) const {
+  const int64_t done =
+      segment.handlers.empty()
+          ? 0
+          : run_threaded(segment.handlers.data(), registers, count,
+                         code_.segments.size() == 1 ? streamed_ : std::span<const int>());
+  const auto rest_of = [&](int r) {
+    return static_cast<std::byte*>(const_cast<void*>(registers[r])) + (done * sizeof(float));
+  };
+  for (int index = segment.begin; index < segment.end && done < count; ++index) {
+    const Instruction& instruction = code_.instructions[index];
+    std::array<const void*, max_arity> operands;
+    for (size_t i = 0; i < instruction.operands.size(); ++i)
+      operands[i] = rest_of(instruction.operands[i]);
+    instruction.routine(operands.data(), rest_of(code_.inputs() + index), count - done);
+  }
+}
+
+KernelPtr prepare_program(const detail::Program& program, std::span<const Spec> inputs,
+                          int threads) {
+  const Interpreter interpreter(program, inputs);
+  const Code& code = interpreter.code();
+  const Spec& layout = program.layout;
+  const int64_t count = layout.numel();
+  const int64_t tile = interpreter.tile_elements();
+  const int parts =
+      useful_parts(threads, count * std::ssize(code.instructions), ceil_div(count, tile));
+  const bool laid_out_alike = std::ranges::all_of(inputs, [&](const Spec& input) {
+    return input.numel() == count && broadcast_strides(input, layout.rank()) == layout.strides();
+  });
+  KernelPtr kernel;
+  if (code.instructions.size() == 1 && laid_out_alike && parts == 1) {
+    // Nothing to tile: this is the whole cost of a small eager op.
+    kernel = make_kernel([routine = code.instructions[0].routine, count](const Buffers& buffers) {
+      routine(buffers.inputs, buffers.outputs[0], count);
+    });
+  } else {
+    kernel = make_kernel([=, tiles = ceil_div(count, tile)](const Buffers& buffers) {
+      parallel_for(parts, tiles, [&](int64_t begin, int64_t end, int) {
+        const Range run{begin * tile, std::min(end * tile, count) - (begin * tile)};
+        interpreter.run(buffers.inputs[0], buffers, {&run, 1});
+      });
+    });
+  }
+  kernel->may_overwrite = code.safe_overwrites();
+  return kernel;
+}
+
+}  // namespace tandem::cpu_backend

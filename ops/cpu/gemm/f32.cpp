@@ -1,0 +1,164 @@
+// The f32 register tile: up to six rows of C by one panel, held in vector registers for a whole
+// block's depth. Highway compiles this file once per instruction set.
+#include <array>
+#include <utility>
+
+#include "tandem/ops/cpu/gemm/gemm.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "tandem/ops/cpu/gemm/f32.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+#include "tandem/ops/cpu/gemm/epilogue_vectors.h"
+#include "tandem/runtime/internal/rounding.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace tandem::cpu_backend::HWY_NAMESPACE {
+namespace {
+
+// Six rows of sums, a row of B and a broadcast fill 15 of AVX2's 16 registers, or 29 of 32.
+constexpr int panel_vectors = HWY_ARCH_X86 && lanes < 16 ? 2 : 4;
+constexpr int64_t width = panel_vectors * lanes;
+constexpr int64_t unroll = 2;
+// In one unrolled pass. With this many, two tiles fetch every cache line of the next panel.
+constexpr int64_t prefetches = std::max<int64_t>(unroll * width / 32, 1);
+
+struct Tile {
+  int64_t row, column, columns;
+  const float* panel;
+  const float* prefetch;  // Part of the next panel, which is often still in main memory.
+  int64_t prefetch_step;
+};
+
+// Index counts the tile's vectors row by row. Folds over it unroll every loop, so each sum has a
+// register of its own. With a pointer for every three rows, each address takes one instruction.
+template <int Vectors, int... Index>
+HWY_INLINE void accumulate(std::array<Vector, sizeof...(Index)>& sums,
+                           std::array<const float*, 2>& a, int64_t row_stride, int64_t step,
+                           const float*& b) {
+  const std::array rows{take_step(a[0], step), take_step(a[1], step)};
+  const float* columns = take_step(b, width);
+  ((sums[Index] =
+        hn::MulAdd(hn::Set(Tag{}, rows[Index / Vectors / 3][Index / Vectors % 3 * row_stride]),
+                   hn::LoadU(Tag{}, columns + (Index % Vectors * lanes)), sums[Index])),
+   ...);
+}
+
+template <int Vectors, int... Index>
+HWY_INLINE void prefetch_tile(const float* matrix, const int64_t* row_offsets, int64_t column) {
+  constexpr int64_t line = 16;
+  ((Index % Vectors * lanes % line == 0 ? __builtin_prefetch(matrix + row_offsets[Index / Vectors] +
+                                                             column + (Index % Vectors * lanes))
+                                        : void()),
+   ...);
+}
+
+template <int Vectors, int... Index>
+void run_tile(const Block<float>& block, const Tile& tile) {
+  const int64_t* row_offsets = block.row_offsets + tile.row;
+  prefetch_tile<Vectors, Index...>(block.c, row_offsets, tile.column);
+  for (const float* operand : {block.finish.addend, block.finish.skip}) {
+    if (operand != nullptr && operand != block.c)
+      prefetch_tile<Vectors, Index...>(operand, row_offsets, tile.column);
+  }
+
+  std::array<Vector, sizeof...(Index)> sums{(static_cast<void>(Index), hn::Zero(Tag{}))...};
+  const int64_t row_stride = block.a.row_stride;
+  const int64_t step = block.a.column_stride;
+  std::array a{block.a.data + (tile.row * row_stride),
+               block.a.data + ((tile.row + 3) * row_stride)};
+  const float* b = tile.panel;
+  const float* prefetch = tile.prefetch;
+  const int64_t prefetch_step = tile.prefetch_step;
+#pragma GCC unroll 1
+  for (int64_t left = block.depth / unroll; left > 0; --left) {
+    for (int64_t i = 0; i < prefetches; ++i)
+      __builtin_prefetch(take_step(prefetch, prefetch_step), 0, 2);
+    accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
+    accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
+  }
+  if (block.depth % unroll != 0) accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
+
+  asm volatile("" ::: "memory");  // The addresses are found again, not kept through the loop.
+  if (tile.columns == Vectors * lanes) {
+    finish_tile<Vectors, Index...>(Tag{}, sums, block.finish, block.c, row_offsets, tile.column);
+  } else {
+    std::array<float, tile_rows * width> spilled;
+    (hn::StoreU(sums[Index], Tag{},
+                &spilled[(Index / Vectors * width) + (Index % Vectors * lanes)]),
+     ...);
+    for (size_t row = 0; row < sizeof...(Index) / Vectors; ++row)
+      finish_row(&spilled[row * width], tile.columns, block.finish, block.c, row_offsets[row],
+                 tile.column);
+  }
+}
+
+using TileFunction = void (*)(const Block<float>&, const Tile&);
+
+template <int Vectors, int... Index>
+constexpr TileFunction tile_function(std::integer_sequence<int, Index...> /*vectors*/) {
+  return run_tile<Vectors, Index...>;
+}
+
+// One function for each count of rows and of vectors.
+template <int... Shape>
+constexpr std::array<TileFunction, sizeof...(Shape)> tile_functions(
+    std::integer_sequence<int, Shape...> /*shapes*/) {
+  return {tile_function<(Shape % panel_vectors) + 1>(
+      std::make_integer_sequence<int, ((Shape / panel_vectors) + 1) *
+                                          ((Shape % panel_vectors) + 1)>{})...};
+}
+
+// A panel stays in L1 while every row of the block passes by it.
+void multiply_block(const Block<float>& block) {
+  static constexpr auto functions =
+      tile_functions(std::make_integer_sequence<int, tile_rows * panel_vectors>{});
+  const int64_t tiles = ceil_div(block.rows, tile_rows);
+  if (tiles == 0) return;
+  const float* next_b = block.next_b != nullptr ? block.next_b : block.b + (block.depth * width);
+  auto [first, second] = block.upcoming;
+  const int64_t lines =
+      ceil_div(first.lines() + second.lines(), tiles * ceil_div(block.columns, width));
+  Tile tile{0, 0, 0, block.b, nullptr, ceil_div(unroll * width, tiles * prefetches)};
+  for (; tile.column < block.columns; tile.column += width, tile.panel += block.panel_stride) {
+    tile.columns = std::min(width, block.columns - tile.column);
+    const bool is_last = tile.column + width >= block.columns;
+    tile.prefetch = is_last ? next_b : tile.panel + block.panel_stride;
+    for (tile.row = 0; tile.row < block.rows;) {
+      // One or two rows cannot hide the adder's latency, so seven or eight are halved.
+      const int64_t left = block.rows - tile.row;
+      const int64_t rows =
+          left > tile_rows && left <= tile_rows + 2 ? 4 : std::min(left, tile_rows);
+      functions[((rows - 1) * panel_vectors) + ((tile.columns - 1) / lanes)](block, tile);
+      (first.lines() > 0 ? first : second).fetch(lines);
+      tile.row += rows;
+      tile.prefetch += block.depth / unroll * prefetches * tile.prefetch_step;
+    }
+  }
+}
+
+int64_t columns_per_panel() { return width; }
+
+const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace
+}  // namespace tandem::cpu_backend::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tandem::cpu_backend {
+
+HWY_EXPORT(multiply_block);
+HWY_EXPORT(columns_per_panel);
+HWY_EXPORT(target_name);
+
+void multiply(const Block<float>& block) { HWY_DYNAMIC_DISPATCH(multiply_block)(block); }
+
+int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(columns_per_panel)(); }
+
+const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
+
+}  // namespace tandem::cpu_backend
+#endif

@@ -1,0 +1,195 @@
+// The GEMM core that matmul and all three convolution ops share. C = A B is cut into blocks that
+// fit in L2. B is packed in panels one register tile wide; A is read in place, or packed per block.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "tandem/ops/cpu/gemm/epilogue.h"
+#include "tandem/ops/cpu/tasks.h"
+#include "tandem/runtime/internal/rounding.h"
+
+namespace tandem::cpu_backend {
+
+inline constexpr int64_t tile_rows = 6;
+inline constexpr int64_t max_block_rows = 20 * tile_rows;
+inline constexpr int64_t max_block_columns = 512;
+inline constexpr int64_t max_block_depth = 256;
+
+/// The columns in a panel of B. It follows from the CPU's vector registers.
+int64_t panel_width();
+const char* instruction_set();
+
+/// Piece `index` of [0, total) cut into `pieces` nearly even ones, at multiples of `unit`.
+constexpr Range piece_of(int64_t total, int64_t pieces, int64_t index, int64_t unit = 1) {
+  const int64_t units = ceil_div(total, unit);
+  const int64_t begin = units * index / pieces * unit;
+  return {begin, std::min(total, units * (index + 1) / pieces * unit) - begin};
+}
+
+template <class T>
+struct MatrixView {
+  const T* data;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+/// Memory that will be needed next, to be fetched a little at a time while the arithmetic runs. It
+/// is only a hint, and may reach past its tensor.
+class Upcoming {
+ public:
+  Upcoming() = default;
+  template <class T>
+  Upcoming(const T* first, int64_t count)
+      : address_(reinterpret_cast<const char*>(first)),
+        lines_(ceil_div(count * int64_t{sizeof(T)}, line)) {}
+
+  /// A smaller tensor is probably in a cache, where fetching ahead only costs time.
+  static bool pays_for(int64_t elements) { return elements >= 2 << 20; }
+
+  Upcoming share(int64_t shares, int64_t index) const {
+    const Range own = piece_of(lines_, shares, index);
+    return {address_ + (own.begin * line), own.size * line};
+  }
+  int64_t lines() const { return lines_; }
+
+  /// Fetches up to this many of the lines that are left.
+  void fetch(int64_t lines) {
+    for (; lines > 0 && lines_ > 0; --lines, --lines_, address_ += line)
+      __builtin_prefetch(address_, 0, 2);
+  }
+
+ private:
+  static constexpr int64_t line = 64;
+
+  const char* address_ = nullptr;
+  int64_t lines_ = 0;
+};
+
+template <class T>
+struct Block {
+  int64_t rows, columns, depth;
+  MatrixView<T> a;
+  const T* b;  ///< The first panel, at the block's first depth.
+  int64_t panel_stride;
+  T* c;
+  const int64_t* row_offsets;  ///< Where each row of C starts.
+  Finish<T> finish;
+  const T* next_b =
+      nullptr;  ///< The panel to fetch ahead, unless it is the first at the next depth.
+  std::array<Upcoming, 2> upcoming{};
+};
+
+/// f32 runs on our register tiles; the other types on Eigen.
+void multiply(const Block<float>& block);
+void multiply(const Block<double>& block);
+void multiply(const Block<int32_t>& block);
+void multiply(const Block<int64_t>& block);
+
+/// Some columns of one contiguous row times an unpacked B, which has a stride of 1.
+struct RowProduct {
+  const float* a;
+  MatrixView<float> b;
+  int64_t depth;
+  Range columns;
+  float* c;
+  int64_t row_offset;
+  Finish<float> finish;
+};
+void multiply(const RowProduct& product);
+
+/// `copy_matrix` for contiguous columns, and at least four of them and of rows.
+void copy_transposed(const float* source, int64_t source_pitch, int64_t rows, int64_t columns,
+                     float* target, int64_t pitch);
+
+/// Writes a matrix row by row, `pitch` apart.
+template <class T>
+void copy_matrix(MatrixView<T> source, int64_t rows, int64_t columns, T* target, int64_t pitch) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (source.row_stride == 1 && std::min(rows, columns) >= 4) {
+      copy_transposed(source.data, source.column_stride, rows, columns, target, pitch);
+      return;
+    }
+  }
+  const int64_t whole = source.column_stride == 1 ? columns / 16 * 16 : 0;
+  for (int64_t i = 0; i < rows; ++i, source.data += source.row_stride, target += pitch) {
+    for (int64_t j = 0; j < whole; j += 16)
+      std::memcpy(target + j, source.data + j, 16 * sizeof(T));
+    for (int64_t j = whole; j < columns; ++j) target[j] = source.data[j * source.column_stride];
+  }
+}
+
+/// Writes `depth` rows of up to `width` columns of `b` as rows of one panel, padded with zeros.
+template <class T>
+void pack_panel(MatrixView<T> b, int64_t depth, int64_t columns, int64_t width, T* panel) {
+  if (columns < width) std::fill_n(panel, depth * width, T{0});
+  copy_matrix(b, depth, std::min(columns, width), panel, width);
+}
+
+/// A row pitch for packed operands. An odd number of cache lines keeps rows in different sets.
+constexpr int64_t staging_pitch(int64_t columns) { return (ceil_div(columns, 16) | 1) * 16; }
+
+/// How a batch of equal products is cut into tasks, and the loop that runs one task.
+class Tiling {
+ public:
+  struct Task {
+    int64_t product;
+    Range rows, columns;
+  };
+
+  Tiling(int64_t products, int64_t rows, int64_t columns, int64_t depth, int threads);
+
+  int parts() const { return parts_; }
+
+  bool stores_partial_sums() const { return depth_blocks_ > 1; }
+
+  int64_t panel_stride() const { return depth_ * width_; }
+  int64_t panels() const { return ceil_div(columns_, width_); }
+  /// Elements that one thread needs to stage a block of A, as it is or transposed.
+  int64_t staging_elements() const;
+
+  /// Calls `body(task, part)` for every task, in parallel.
+  template <class Body>
+  void for_each_task(const Body& body) const {
+    share_tasks(parts_, products_ * row_blocks_ * column_blocks_,
+                [&](int64_t index, int part) { body(task(index), part); });
+  }
+
+  /// Computes the task's block of C. `load_a(depths)` gives A's block, and `b` is the packed B.
+  template <class T, class LoadA>
+  void run(const Task& task, const LoadA& load_a, const T* b, T* c, const int64_t* row_offsets,
+           Finish<T> finish, Upcoming upcoming = {}) const {
+    b += task.columns.begin / width_ * panel_stride();
+    c += task.columns.begin;
+    finish = finish.from_column(task.columns.begin);
+    for (int64_t step = 0; step < depth_blocks_; ++step) {
+      const Range depths = piece_of(depth_, depth_blocks_, step, 16);
+      multiply(Block<T>{task.rows.size,
+                        task.columns.size,
+                        depths.size,
+                        load_a(depths),
+                        b + (depths.begin * width_),
+                        panel_stride(),
+                        c,
+                        row_offsets,
+                        finish.for_piece(step, depth_blocks_, c),
+                        nullptr,
+                        {upcoming.share(depth_blocks_, step)}});
+    }
+  }
+
+ private:
+  Task task(int64_t index) const;
+
+  int64_t products_, rows_, columns_, depth_, width_;
+  int parts_;
+  bool shares_out_columns_;
+  int64_t row_blocks_, column_blocks_, depth_blocks_;
+};
+
+/// How many threads are worth starting for this many multiply-adds.
+inline int parts_for_product(int threads, double multiply_adds) {
+  return useful_parts(threads, static_cast<int64_t>(std::min(multiply_adds / 8, 1e15)));
+}
+
+}  // namespace tandem::cpu_backend

@@ -1,0 +1,51 @@
+#include "tandem/ops/cpu/gemm/gemm.h"
+#include "tandem/runtime/internal/rounding.h"
+
+namespace tandem::cpu_backend {
+
+Tiling::Tiling(int64_t products, int64_t rows, int64_t columns, int64_t depth, int threads)
+    : products_(products),
+      rows_(rows),
+      columns_(columns),
+      depth_(depth),
+      width_(panel_width()),
+      // Few rows still stream all of B, so they count as a whole tile.
+      parts_(parts_for_product(threads,
+                               static_cast<double>(products * std::max(rows, tile_rows) * columns) *
+                                   static_cast<double>(depth))),
+      shares_out_columns_(columns > rows),
+      row_blocks_(ceil_div(rows, max_block_rows)),
+      column_blocks_(ceil_div(columns, max_block_columns)),
+      depth_blocks_(std::max<int64_t>(ceil_div(depth, max_block_depth), 1)) {
+  // Threads divide the larger operand and each read all of the smaller one.
+  if (parts_ == 1) return;
+  constexpr int64_t least_rows = 4 * tile_rows;
+  constexpr int64_t least_columns = 64;
+  int64_t& blocks = shares_out_columns_ ? column_blocks_ : row_blocks_;
+  const int64_t others = products * (shares_out_columns_ ? row_blocks_ : column_blocks_);
+  const int64_t most = shares_out_columns_ ? columns / least_columns : rows / least_rows;
+  blocks = std::max(
+      blocks, std::min(ceil_div(tasks_per_part * parts_, std::max<int64_t>(others, 1)), most));
+  if (products % parts_ != 0)
+    blocks = std::min(round_up(blocks, parts_),
+                      shares_out_columns_ ? panels() : ceil_div(rows, tile_rows));
+}
+
+int64_t Tiling::staging_elements() const {
+  const int64_t rows = std::min(rows_, max_block_rows);
+  const int64_t depth = std::min(depth_, max_block_depth);
+  return std::max(rows * staging_pitch(depth), depth * staging_pitch(rows));
+}
+
+Tiling::Task Tiling::task(int64_t index) const {
+  const int64_t blocks = row_blocks_ * column_blocks_;
+  if (blocks == 1)
+    return {index, {0, rows_}, {0, columns_}};  // A tiny product feels the divisions.
+  const int64_t block = index % blocks;
+  const int64_t row_block = shares_out_columns_ ? block % row_blocks_ : block / column_blocks_;
+  const int64_t column_block = shares_out_columns_ ? block / row_blocks_ : block % column_blocks_;
+  return {index / blocks, piece_of(rows_, row_blocks_, row_block, tile_rows),
+          piece_of(columns_, column_blocks_, column_block, width_)};
+}
+
+}  // namespace tandem::cpu_backend

@@ -1,0 +1,99 @@
+// Gather and scatter-add: the same walk over the indices, in opposite directions.
+#include "tandem/ops/cpu/index/strided_copy.h"
+#include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/index.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/ops/softmax.h"
+
+namespace tandem::cpu_backend {
+namespace {
+
+// Pairs each element of `listed`, which is shaped like the indices, with the element of `indexed`
+// that its index names. It runs on one thread, so the order of sums is fixed.
+class IndexWalk {
+ public:
+  IndexWalk(const KernelRequest& request, const Spec& indexed, const Spec& listed)
+      : axis_stride_(indexed.strides()[request.attrs[0]]),
+        loops_(listed.shape(), all_axes(listed.rank()),
+               {request.inputs[1].strides(), strides_off_axis(indexed, request.attrs[0]),
+                listed.strides()}) {}
+
+  template <class Visit>
+  void operator()(const int64_t* indices, const Visit& visit) const {
+    const int64_t indexed_step = loops_.stride(1);
+    const int64_t listed_step = loops_.stride(2);
+    loops_.for_each_run<3>(0, loops_.count(), [&](const auto& offsets, int64_t length) {
+      // One index often serves a whole row, as in an embedding.
+      const int64_t shared = loops_.stride(0) == 0 ? length : 1;
+      for (int64_t i = 0; i < length; i += shared) {
+        const int64_t first =
+            offsets[1] + (indices[offsets[0] + (i * loops_.stride(0))] * axis_stride_);
+        for (int64_t j = i; j < i + shared; ++j) {
+          visit(first + (j * indexed_step), offsets[2] + (j * listed_step));
+        }
+      }
+    });
+  }
+
+ private:
+  static Strides strides_off_axis(const Spec& indexed, int64_t axis) {
+    Strides strides = indexed.strides();
+    strides[axis] = 0;
+    return strides;
+  }
+
+  int64_t axis_stride_;
+  Loops loops_;
+};
+
+KernelPtr prepare_check_indices(const KernelRequest& request) {
+  return make_kernel([count = request.inputs[0].numel(),
+                      range = request.attrs.as<IndexRange>()](const Buffers& buffers) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t index = buffers.in<int64_t>(0)[i];
+      if (index >= range.lowest() && index < range.size) {
+        buffers.out<int64_t>()[i] = index < 0 ? index + range.size : index;
+      } else if (index == ignored_label && range.takes_padding()) {
+        buffers.out<int64_t>()[i] = index;
+      } else {
+        range.refuse(index, i);
+      }
+    }
+  });
+}
+
+KernelPtr prepare_gather(const KernelRequest& request) {
+  const IndexWalk walk(request, request.inputs[0], request.outputs[0]);
+  return visit_bits(size_of(request.inputs[0].dtype()), [&]<class T>() {
+    return make_kernel([walk](const Buffers& buffers) {
+      walk(buffers.in<int64_t>(1),
+           [x = buffers.in<T>(0), out = buffers.out<T>()](int64_t indexed, int64_t listed) {
+             out[listed] = x[indexed];
+           });
+    });
+  });
+}
+
+KernelPtr prepare_scatter_add(const KernelRequest& request) {
+  const IndexWalk walk(request, request.outputs[0], request.inputs[2]);
+  const StridedCopy copy(request.inputs[0], request.outputs[0], request.threads);
+  return visit_computable(request.inputs[0].dtype(), [&]<class T>() {
+    return make_kernel([walk, copy](const Buffers& buffers) {
+      copy(buffers.inputs[0], buffers.outputs[0]);
+      walk(buffers.in<int64_t>(1),
+           [values = buffers.in<T>(2), out = buffers.out<T>()](int64_t indexed, int64_t listed) {
+             out[indexed] = static_cast<T>(out[indexed] + values[listed]);
+           });
+    });
+  });
+}
+
+}  // namespace
+
+void add_gathers(KernelTable& table) {
+  add(table, prepare_check_indices, {&ops::check_indices});
+  add(table, prepare_gather, {&ops::gather});
+  add(table, prepare_scatter_add, {&ops::scatter_add});
+}
+
+}  // namespace tandem::cpu_backend

@@ -1,0 +1,114 @@
+// The per-channel sums of batch normalisation, over channels-last rows.
+#include "tandem/ops/norm.h"
+
+#include <cmath>
+
+#include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/cpu/reduce/channel_sums.h"
+#include "tandem/ops/internal/attributes.h"
+#include "tandem/runtime/internal/rounding.h"
+#include "tandem/runtime/parallel.h"
+
+namespace tandem::cpu_backend {
+namespace {
+
+// The moments are the same two sums with g = x - centre. Centring on a few rows' mean keeps the
+// variance accurate where the mean is far larger than the spread.
+template <class T>
+void estimate_centre(const T* x, int64_t rows, int64_t channels, int64_t pitch, T* centre) {
+  const int64_t samples = std::min<int64_t>(rows, 8);
+  std::fill_n(centre, channels, T{0});
+  for (int64_t sample = 0; sample < samples; ++sample) {
+    const T* row = x + ((((2 * sample) + 1) * rows / (2 * samples)) * pitch);
+    for (int64_t c = 0; c < channels; ++c) centre[c] += row[c] / static_cast<T>(samples);
+  }
+}
+
+// One channel's distances from a centre: their mean, and that of their squares.
+struct Distances {
+  double centre, mean, mean_square;
+};
+
+// For a channel whose sums overflowed in T.
+template <class T>
+Distances distances_in_double(const T* x, int64_t rows, int64_t pitch) {
+  const auto mean_of = [&](const auto& term) {
+    double sum = 0;
+    for (int64_t row = 0; row < rows; ++row) sum += term(x[row * pitch]);
+    return sum / static_cast<double>(rows);
+  };
+  const double centre = mean_of([](double value) { return value; });
+  return {centre, 0, mean_of([&](double value) { return (value - centre) * (value - centre); })};
+}
+
+template <class T>
+void store_moments(const Buffers& buffers, int64_t channel, const Distances& from, double eps) {
+  const T mean = static_cast<T>(from.centre + from.mean);
+  const double variance = std::max(from.mean_square - (from.mean * from.mean), 0.0);
+  buffers.out<T>(0)[channel] = mean;
+  buffers.out<T>(1)[channel] = static_cast<T>(variance);
+  buffers.out<T>(2)[channel] = static_cast<T>(mean - from.centre - from.mean);
+  buffers.out<T>(3)[channel] = static_cast<T>(1 / std::sqrt(variance + eps));
+}
+
+template <class T, bool Moments>
+KernelPtr channel_sums(const KernelRequest& request) {
+  const int64_t channels = request.outputs[0].numel();
+  const int64_t rows = request.inputs[0].numel() / channels;
+  const int64_t g_pitch = pixel_pitch(request.inputs[0]);
+  const int64_t x_pitch = pixel_pitch(request.inputs[Moments ? 0 : 1]);
+  const int parts = useful_parts(request.threads, rows * channels, rows);
+  const int64_t part_bytes = round_up(2 * channels * int64_t{sizeof(double) + sizeof(T)}, 64);
+  const double eps = request.attrs.as<NormAttrs>().eps;
+  const auto body = [=](const Buffers& buffers) {
+    const auto totals_of = [&](int part) {
+      return reinterpret_cast<double*>(buffers.workspace + (part * part_bytes));
+    };
+    const T* g = buffers.in<T>(0);
+    const T* x = buffers.in<T>(Moments ? 0 : 1);
+    if constexpr (Moments) estimate_centre(x, rows, channels, x_pitch, buffers.out<T>(0));
+    const T* centre = Moments ? buffers.out<T>(0) : buffers.in<T>(2);
+    parallel_for(parts, rows, [&](int64_t begin, int64_t end, int part) {
+      double* totals = totals_of(part);
+      std::fill_n(totals, 2 * channels, 0.0);
+      add_channel_sums(
+          ChannelRows<T>{Moments ? nullptr : g + (begin * g_pitch), x + (begin * x_pitch), g_pitch,
+                         x_pitch, centre, end - begin, channels},
+          reinterpret_cast<T*>(totals + (2 * channels)), totals);
+    });
+    for (int64_t c = 0; c < channels; ++c) {
+      double first = 0;
+      double second = 0;
+      for (int part = 0; part < parts; ++part) {
+        first += totals_of(part)[c];
+        second += totals_of(part)[channels + c];
+      }
+      if constexpr (Moments) {
+        const auto count = static_cast<double>(rows);
+        store_moments<T>(buffers, c,
+                         std::isfinite(second) ? Distances{centre[c], first / count, second / count}
+                                               : distances_in_double(x + c, rows, x_pitch),
+                         eps);
+      } else {
+        buffers.out<T>(0)[c] = static_cast<T>(first);
+        buffers.out<T>(1)[c] = static_cast<T>(second);
+      }
+    }
+  };
+  return make_kernel(body, parts * part_bytes);
+}
+
+KernelPtr prepare_channel_sums(const KernelRequest& request) {
+  return visit_float(request.inputs[0].dtype(), [&]<class T>() {
+    return &request.op == &ops::channel_moments ? channel_sums<T, true>(request)
+                                                : channel_sums<T, false>(request);
+  });
+}
+
+}  // namespace
+
+void add_norms(KernelTable& table) {
+  add(table, also_16_bits<prepare_channel_sums>, {&ops::channel_moments, &ops::channel_sums});
+}
+
+}  // namespace tandem::cpu_backend

@@ -1,0 +1,88 @@
+// Highway compiles this file once per instruction set.
+#include "tandem/ops/cpu/reduce/run_sums.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "tandem/ops/cpu/reduce/run_sums.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace tandem::cpu_backend::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Doubles = hn::ScalableTag<double>;
+using Wide = hn::Vec<Doubles>;
+
+template <bool Powers>
+HWY_INLINE void add_vector(const float* values, Wide centre, Wide& first, Wide& second) {
+  Wide x = hn::PromoteTo(Doubles{}, hn::LoadU(hn::Rebind<float, Doubles>{}, values));
+  if constexpr (Powers) {
+    x = hn::Sub(x, centre);
+    second = hn::MulAdd(x, x, second);
+  }
+  first = hn::Add(first, x);
+}
+
+HWY_INLINE double total_of(Wide a, Wide b, Wide c, Wide d) {
+  return hn::GetLane(hn::SumOfLanes(Doubles{}, hn::Add(hn::Add(a, b), hn::Add(c, d))));
+}
+
+// Four sums at a time, so that no addition waits for the one before.
+template <bool Powers>
+HWY_INLINE PowerSums sums_of(const float* values, int64_t count, double centre) {
+  constexpr int64_t lanes = hn::MaxLanes(Doubles{});
+  const Wide centres = hn::Set(Doubles{}, centre);
+  const Wide zero = hn::Zero(Doubles{});
+  // NOLINTBEGIN(modernize-avoid-c-arrays): a template would drop the vectors' alignment
+  Wide first[] = {zero, zero, zero, zero};
+  Wide second[] = {zero, zero, zero, zero};
+  // NOLINTEND(modernize-avoid-c-arrays)
+  int64_t i = 0;
+  for (; i + (4 * lanes) <= count; i += 4 * lanes) {
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j)
+      add_vector<Powers>(values + i + (j * lanes), centres, first[j], second[j]);
+  }
+  for (; i + lanes <= count; i += lanes)
+    add_vector<Powers>(values + i, centres, first[0], second[0]);
+  PowerSums sums{total_of(first[0], first[1], first[2], first[3]),
+                 total_of(second[0], second[1], second[2], second[3])};
+  for (; i < count; ++i) {
+    const double x = values[i] - centre;
+    sums.first += x;
+    sums.second += x * x;
+  }
+  return sums;
+}
+
+double plain_sum(const float* values, int64_t count) {
+  return sums_of<false>(values, count, 0).first;
+}
+
+PowerSums power_sums(const float* values, int64_t count, double centre) {
+  return sums_of<true>(values, count, centre);
+}
+
+}  // namespace
+}  // namespace tandem::cpu_backend::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tandem::cpu_backend {
+
+HWY_EXPORT(plain_sum);
+HWY_EXPORT(power_sums);
+
+double run_sum(const float* values, int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(plain_sum)(values, count);
+}
+
+PowerSums run_power_sums(const float* values, int64_t count, double centre) {
+  return HWY_DYNAMIC_DISPATCH(power_sums)(values, count, centre);
+}
+
+}  // namespace tandem::cpu_backend
+#endif
