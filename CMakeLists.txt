@@ -62,7 +62,7 @@ if(TANDEM_CUDA)
   add_subdirectory(ops/cuda)
 endif()
 
-tandem_sources(data_sources models/data)
+tandem_sources(data_sources models/data models/recipes)
 tandem_library(tandem_data data ${data_sources})
 target_link_libraries(tandem_data PUBLIC tandem PRIVATE fmt::fmt JPEG::JPEG PNG::PNG ZLIB::ZLIB
   pugixml::pugixml)

@@ -1,5 +1,6 @@
-// Everything but pictures and their datasets, which are in tandem/models/data/. To call td::study,
-// link tandem::study; for td::load_onnx and td::export_onnx, tandem::onnx.
+// Everything but tandem::data, whose pictures and datasets are in tandem/models/data/, and whose
+// training recipes are in tandem/models/recipes/. To call td::study, link tandem::study; for
+// td::load_onnx and td::export_onnx, tandem::onnx.
 #pragma once
 
 #include "tandem/autodiff/check_gradients.h"

@@ -6,13 +6,14 @@ project(tandem_examples LANGUAGES CXX)
 find_package(tandem REQUIRED)
 enable_testing()
 
-foreach(example IN ITEMS linear_regression train_mlp fit tape_loop custom_op print_graph study)
+foreach(example IN ITEMS linear_regression train_mlp fit recipe tape_loop custom_op print_graph study)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE tandem::tandem)
   add_test(NAME ${example} COMMAND ${example})
 endforeach()
 
 target_link_libraries(study PRIVATE tandem::study)
+target_link_libraries(recipe PRIVATE tandem::data)
 
 add_executable(classify classify.cpp)
 target_link_libraries(classify PRIVATE tandem::data)
