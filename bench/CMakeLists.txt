@@ -2,16 +2,14 @@ find_package(CLI11 2 REQUIRED)
 find_package(benchmark REQUIRED)
 
 # Apart from `main`, so that tests can call the commands.
-tandem_sources(bench_sources micro report suites training workloads)
-file(GLOB commands CONFIGURE_DEPENDS *.cpp)
-list(FILTER commands EXCLUDE REGEX "/main\\.cpp$")
-add_library(bench_objects OBJECT ${commands} ${bench_sources})
+tandem_sources(bench_sources cli commands micro report suites support workloads)
+add_library(bench_objects OBJECT ${bench_sources})
 tandem_warnings(bench_objects)
 tandem_sanitize(bench_objects)
 target_link_libraries(bench_objects PUBLIC tandem_study tandem_data fmt::fmt CLI11::CLI11
   nlohmann_json::nlohmann_json benchmark::benchmark)
 target_compile_definitions(bench_objects PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(processes.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(support/processes.cpp PROPERTIES COMPILE_DEFINITIONS
   "TANDEM_PYTHON=\"${PROJECT_SOURCE_DIR}/.deps/peers/bin/python\";TANDEM_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\"")
 
 add_executable(bench main.cpp)

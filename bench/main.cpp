@@ -8,11 +8,10 @@
 #include <cstdio>
 #include <thread>
 
-#include "tandem/bench/command_line.h"
-#include "tandem/bench/commands.h"
-#include "tandem/bench/outputs.h"
-#include "tandem/bench/terminal.h"
-#include "tandem/bench/workloads/onnx.h"
+#include "tandem/bench/cli/command_line.h"
+#include "tandem/bench/support/outputs.h"
+#include "tandem/bench/support/terminal.h"
+#include "tandem/models/recipes/recipe.h"
 #include "tandem/runtime/autocast.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/profiler.h"
@@ -23,60 +22,57 @@ namespace {
 
 int error_output = STDERR_FILENO;
 
-void apply_settings(const Flags& flags) {
+void apply_settings(const Execution& execution) {
   const std::map<std::string, KernelLibrary> libraries{{"automatic", KernelLibrary::automatic},
                                                        {"builtin", KernelLibrary::builtin},
                                                        {"onednn", KernelLibrary::onednn}};
-  if (flags.threads != 0) set_num_threads(flags.threads);
-  set_tf32(flags.tf32 == "on");
-  set_deterministic(flags.deterministic == "on");
-  set_winograd(flags.winograd == "on");
-  set_dispatch_delay(flags.dispatch_delay);
-  set_kernel_library(libraries.at(flags.kernel_library));
+  if (execution.threads != 0) set_num_threads(execution.threads);
+  set_tf32(execution.tf32 == "on");
+  set_deterministic(execution.deterministic == "on");
+  set_winograd(execution.winograd == "on");
+  set_dispatch_delay(execution.dispatch_delay);
+  set_kernel_library(libraries.at(execution.kernel_library));
   set_warning_handler([](const std::string& message) {
     std::fprintf(stderr, "bench: warning: %s\n", printable_message(message).c_str());
   });
-  if (is_emulated(float_dtype(flags.dtype)))
-    warn(flags.dtype + " is emulated: values are rounded to it, but the arithmetic is f32");
+  if (is_emulated(float_dtype(execution.dtype)))
+    warn(execution.dtype + " is emulated: values are rounded to it, but the arithmetic is f32");
   std::signal(SIGXFSZ, SIG_IGN);  // A write past a size limit then fails like one to a full disk.
 }
 
 // Only the first rank prints, until another fails.
-void join_ranks(Flags& flags) {
-  flags.communicator = &mpi_world();
-  if (flags.is_first_rank()) return;
+void join_ranks(Session& session) {
+  session.communicator = &mpi_world();
+  if (session.is_first_rank()) return;
   error_output = dup(STDERR_FILENO);
   if (std::freopen("/dev/null", "w", stdout) == nullptr ||
       std::freopen("/dev/null", "w", stderr) == nullptr)
     throw Error("/dev/null cannot be opened");
 }
 
-void run_command(Flags& flags) {
-  const Command command = parse_command_line(flags);
-  const bool can_share = command == fit_command || command == keras_suite;
-  if (can_share && is_mpi_launched()) join_ranks(flags);
-  const OutputGuard outputs(command, flags);
-  const DeviceScope placement(
-      flags.device == "cpu"
-          ? cpu()
-          : cuda(flags.device == "cuda" ? flags.own_gpu() : std::stoi(flags.device.substr(5))));
-  apply_settings(flags);
-  if (!can_share && is_mpi_launched())
+// `files` outlives it, for the report of a failure.
+void carry_out(Session& session, Files& files) {
+  const Command command = parse_command_line(session);
+  const Execution& execution = session.execution;
+  if (command.shares_work && is_mpi_launched()) join_ranks(session);
+  files = command.files(session);
+  const OutputGuard outputs(session.is_first_rank() ? files : Files());
+  const DeviceScope placement(execution.device == "cpu"
+                                  ? cpu()
+                                  : cuda(execution.device == "cuda"
+                                             ? session.own_gpu()
+                                             : std::stoi(execution.device.substr(5))));
+  apply_settings(execution);
+  if (!command.shares_work && is_mpi_launched())
     warn("only `fit` and `suite keras` share work among ranks; each runs this command alone");
-  const Autocast precision(flags.autocast());
-  command(flags);
+  const Autocast precision(execution.autocast());
+  command.run(session);
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
     throw Error("the results could not be written to standard output");
 }
 
 // What a file holds may fail far from where it was read.
-std::string with_files(std::string message, const Flags& flags) {
-  std::vector<std::string> files = flags.inputs;
-  files.insert(files.end(),
-               {flags.weights, flags.labels,
-                flags.fit.resume && flags.fit.resume->empty() ? flags.fit.checkpoint
-                                                              : flags.fit.resume.value_or("")});
-  if (is_model_file(flags.workload)) files.push_back(flags.workload);
+std::string with_files(std::string message, std::vector<std::string> files) {
   std::erase(files, "");
   if (files.empty() || std::ranges::any_of(files, [&](const std::string& file) {
         return message.find(file) != std::string::npos;
@@ -94,17 +90,17 @@ void wait_until_read(int pipe) {
 
 // Most failures strike every rank. The first then ends the job while the others wait, so that it
 // is told once.
-int report_failure(const std::string& reason, int status, const Flags& flags) {
+int report_failure(const std::string& reason, int status, const Session& session) {
   const std::string message = printable_message(reason);
-  if (flags.is_first_rank()) {
+  if (session.is_first_rank()) {
     dprintf(error_output, "bench: %s\n", message.c_str());
   } else {
     std::this_thread::sleep_for(std::chrono::seconds(1));
-    dprintf(error_output, "bench: rank %d: %s\n", flags.communicator->rank(), message.c_str());
+    dprintf(error_output, "bench: rank %d: %s\n", session.communicator->rank(), message.c_str());
   }
-  if (flags.communicator != nullptr) {
+  if (session.communicator != nullptr) {
     wait_until_read(error_output);
-    flags.communicator->abort(status);
+    session.communicator->abort(status);
   }
   return status;
 }
@@ -115,18 +111,21 @@ int report_failure(const std::string& reason, int status, const Flags& flags) {
 int main(int argc, char** argv) {
   using namespace tandem::bench;
   reserve_standard_streams();
-  Flags flags;
+  Session session;
+  Files files;
   try {
-    flags.arguments.assign(argv + 1, argv + argc);
-    run_command(flags);
+    session.arguments.assign(argv + 1, argv + argc);
+    carry_out(session, files);
     return 0;
   } catch (const Exit& exit) {
     return exit.status;
   } catch (const UsageError& error) {
-    return report_failure(error.what(), 2, flags);
+    return report_failure(error.what(), 2, session);
+  } catch (const tandem::RecipeError& error) {
+    return report_failure(error.what(), 2, session);
   } catch (const std::bad_alloc&) {
-    return report_failure(with_files("out of memory", flags), 1, flags);
+    return report_failure(with_files("out of memory", files.suspects), 1, session);
   } catch (const std::exception& error) {
-    return report_failure(with_files(error.what(), flags), 1, flags);
+    return report_failure(with_files(error.what(), files.suspects), 1, session);
   }
 }

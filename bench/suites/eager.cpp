@@ -1,11 +1,11 @@
-// The benchmarks of TensorFlow 1's eager examples, ResNet50 and DenseNet.
-#include "tandem/bench/commands.h"
-#include "tandem/bench/rows.h"
+#include "tandem/bench/suites/eager.h"
+
 #include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
 #include "tandem/bench/suites/suite.h"
-#include "tandem/bench/terminal.h"
+#include "tandem/bench/support/rows.h"
+#include "tandem/bench/support/terminal.h"
 #include "tandem/bench/workloads/steps.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
@@ -49,15 +49,15 @@ std::vector<Case> labelled_cases() {
   return cases;
 }
 
-std::vector<int64_t> batches_of(const Case& one, const Flags& flags) {
-  if (flags.batch || flags.is_quick) return {flags.batch.value_or(2)};
+std::vector<int64_t> batches_of(const Case& one, const SuiteSizes& sizes) {
+  if (sizes.batch || sizes.is_quick) return {sizes.batch.value_or(2)};
   if (!one.trains) return {64};
   return one.is_whole_graph() ? std::vector<int64_t>{16, 32, 64} : std::vector<int64_t>{16, 32};
 }
 
-std::vector<Case> chosen_cases(const Flags& flags) {
+std::vector<Case> chosen_cases(const EagerSuiteOptions& options, const Session& session) {
   const std::vector<Case> all = labelled_cases();
-  for (const std::string& label : flags.suite.labels) {
+  for (const std::string& label : options.labels) {
     if (std::ranges::count(all, label, &Case::label) == 0)
       throw UsageError(fmt::format("there is no label {}; docs/suites.md lists them", label));
   }
@@ -66,14 +66,15 @@ std::vector<Case> chosen_cases(const Flags& flags) {
   };
   std::vector<Case> cases;
   for (Case one : all) {
-    if (!allows(flags.suite.labels, one.label) || !allows(flags.modes, one.mode) ||
-        (flags.given.contains("--task") && one.trains != flags.trains()))
+    if (!allows(options.labels, one.label) || !allows(session.execution.modes, one.mode) ||
+        !options.choice.has_task(one.trains))
       continue;
-    one.warmup = flags.warmup.value_or(flags.is_quick                       ? 1
-                                       : one.trains == one.is_whole_graph() ? 5
-                                                                            : 3);
-    one.iters = flags.iters.value_or(flags.is_quick ? 2 : one.trains ? 10 : 30);
-    for (const int64_t batch : batches_of(one, flags)) cases.emplace_back(one).batch = batch;
+    one.warmup = session.timing.warmup.value_or(options.sizes.is_quick               ? 1
+                                                : one.trains == one.is_whole_graph() ? 5
+                                                                                     : 3);
+    one.iters = session.timing.iters.value_or(options.sizes.is_quick ? 2 : one.trains ? 10 : 30);
+    for (const int64_t batch : batches_of(one, options.sizes))
+      cases.emplace_back(one).batch = batch;
   }
   if (cases.empty()) throw UsageError("no case has that --label, --mode and --task");
   return cases;
@@ -96,11 +97,11 @@ class RepeatedBatch final : public Dataset {
 };
 
 Subject subject_of(const Case& one, nn::AnyModule model, const zoo::ModelInfo& info,
-                   const Flags& flags) {
+                   const EagerSuiteOptions& options, const Session& session) {
   model.train(one.trains);
-  const Tensor images =
-      random_images(one.batch, image_size_for(info, flags, 64), flags.is_nhwc(), flags.seed);
-  const Forward forward = [model, is_nhwc = flags.is_nhwc()](const Tensor& x) {
+  const Tensor images = random_images(one.batch, image_size_for(info, options.sizes, 64),
+                                      session.execution.is_nhwc(), session.execution.seed);
+  const Forward forward = [model, is_nhwc = session.execution.is_nhwc()](const Tensor& x) {
     return call_model(model, x, is_nhwc);
   };
   if (!one.trains)
@@ -112,20 +113,21 @@ Subject subject_of(const Case& one, nn::AnyModule model, const zoo::ModelInfo& i
     const Tensor value = soft_cross_entropy(logits, inputs[1]);
     return regularised ? value + regularised->regularization_loss() : value;
   };
-  const Tensor labels = randint(0, info.size.classes, {one.batch}, Generator(flags.seed));
+  const Tensor labels =
+      randint(0, info.size.classes, {one.batch}, Generator(session.execution.seed));
   return training_step(
       forward, loss,
       std::make_shared<nn::SGD>(model.parameters(), one.is_whole_graph() ? 1.0 : 0.1), one.scope,
       {images, one_hot(labels, info.size.classes)});
 }
 
-struct Timing {
+struct CaseTime {
   double wall_time;
   double max_rel_error;
 };
 
 // One interval covers all the timed iterations. The first iteration is checked against eager's.
-Timing time_case(const Case& one, const Subject& subject, const Flags& flags) {
+CaseTime time_case(const Case& one, const Subject& subject, const Session& session) {
   const Step step = runnable(subject, {one.mode}).call;
   std::optional<RepeatedBatch> dataset;
   std::optional<Loader> loader;
@@ -157,57 +159,59 @@ Timing time_case(const Case& one, const Subject& subject, const Flags& flags) {
   }
   first[0] = first[0].to(device);
   const double error = max_rel_error(first, subject.step(subject.inputs));
-  if (!(error <= tolerance_for(float_dtype(flags.dtype))))
+  if (!(error <= tolerance_for(float_dtype(session.execution.dtype))))
     fail("{} differs from eager by {:.2g}, so no time is reported", one.label, error);
   if (!all(isfinite(last[0])).item<bool>())
     fail("{} ends in NaN or infinity, so no time is reported", one.label);
   return {seconds / one.iters, error};
 }
 
-Json row_of(const Case& one, const zoo::ModelInfo& info, const Timing& timing, const Flags& flags) {
+Json row_of(const Case& one, const zoo::ModelInfo& info, const CaseTime& timing,
+            const EagerSuiteOptions& options, const Session& session) {
   const double rate = static_cast<double>(one.batch) / timing.wall_time;
-  const Size2d image = image_size_for(info, flags, 64);
-  Json row = settings_row(std::string(info.name), one.mode, flags);
-  row.update({{"name", fmt::format("{}_{}_batch_{}_{}", one.label,
-                                   default_device().is_cpu() ? "cpu" : "gpu", one.batch,
-                                   flags.is_nhwc() ? "channels_last" : "channels_first")},
-              {"label", one.label},
-              {"task", one.trains ? "train" : "infer"},
-              {"batch", one.batch},
-              {"image_size", size_text(image)},
-              {"trace_scope", one.scope},
-              {"feed", one.from_host ? "host" : "device"},
-              {"quick", flags.is_quick},
-              {"warmup", one.warmup},
-              {"iters", one.iters},
-              {"wall_time", timing.wall_time},
-              {"extras", {{"examples_per_sec", rate}}},
-              {"items_per_s", rate},
-              {"max_rel_error", timing.max_rel_error}});
+  const Size2d image = image_size_for(info, options.sizes, 64);
+  Json row = settings_row(std::string(info.name), one.mode, session);
+  row.update(
+      {{"name",
+        fmt::format("{}_{}_batch_{}_{}", one.label, default_device().is_cpu() ? "cpu" : "gpu",
+                    one.batch, session.execution.is_nhwc() ? "channels_last" : "channels_first")},
+       {"label", one.label},
+       {"task", one.trains ? "train" : "infer"},
+       {"batch", one.batch},
+       {"image_size", size_text(image)},
+       {"trace_scope", one.scope},
+       {"feed", one.from_host ? "host" : "device"},
+       {"quick", options.sizes.is_quick},
+       {"warmup", one.warmup},
+       {"iters", one.iters},
+       {"wall_time", timing.wall_time},
+       {"extras", {{"examples_per_sec", rate}}},
+       {"items_per_s", rate},
+       {"max_rel_error", timing.max_rel_error}});
   return row;
 }
 
 }  // namespace
 
-void eager_suite(const Flags& given) {
-  Flags flags = given;
-  if (!flags.given.contains("--data-format") && default_device().is_cpu())
-    flags.data_format = "nhwc";
-  const std::vector<Case> cases = chosen_cases(flags);
+void eager_suite(const EagerSuiteOptions& options, const Session& given) {
+  Session session = given;
+  if (!session.given.contains("--data-format") && default_device().is_cpu())
+    session.execution.data_format = "nhwc";
+  const std::vector<Case> cases = chosen_cases(options, session);
   std::vector<std::pair<const zoo::ModelInfo*, nn::AnyModule>> models;
   double seconds = 0;
-  for (const std::string& name : flags.suite.models) {
+  for (const std::string& name : options.choice.models) {
     const zoo::ModelInfo& info =
         require_model(name == "resnet50" ? "resnet50-tf" : "densenet121-tf");
-    const Size2d image = image_size_for(info, flags, 64);
-    const Pace pace =
-        pace_of(models.emplace_back(&info, random_model(info, image, flags)).second, image);
+    const Size2d image = image_size_for(info, options.sizes, 64);
+    const Pace pace = pace_of(
+        models.emplace_back(&info, random_model(info, image, session.execution)).second, image);
     for (const Case& one : cases) {
       seconds += (one.trains ? pace.train_s : pace.infer_s) *
                  static_cast<double>(one.batch * (one.warmup + one.iters + 1));
     }
   }
-  announce(flags, seconds);
+  announce(options.sizes, seconds);
 
   Json rows = Json::array();
   Table table({"model", "name", ">iters", ">wall_time", ">examples_per_sec"});
@@ -215,15 +219,16 @@ void eager_suite(const Flags& given) {
     for (const Case& one : cases) {
       note("[{}/{}] {}, {}, batch {}", rows.size() + 1, models.size() * cases.size(), info->name,
            one.label, one.batch);
-      const Timing timing = time_case(one, subject_of(one, model.clone(), *info, flags), flags);
-      const Json& row = rows.emplace_back(row_of(one, *info, timing, flags));
+      const CaseTime timing =
+          time_case(one, subject_of(one, model.clone(), *info, options, session), session);
+      const Json& row = rows.emplace_back(row_of(one, *info, timing, options, session));
       table.add({row["workload"], row["name"], std::to_string(one.iters),
                  seconds_text(timing.wall_time),
                  fmt::format("{:.1f}", row["items_per_s"].get<double>())});
       trim_memory_cache(default_device());
     }
   }
-  print_results(flags, rows, table.text());
+  print_results(session, rows, table.text());
 }
 
 }  // namespace tandem::bench

@@ -1,6 +1,6 @@
 #include "tandem/bench/suites/suite.h"
 
-#include "tandem/bench/terminal.h"
+#include "tandem/bench/support/terminal.h"
 #include "tandem/runtime/internal/clock.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
@@ -40,9 +40,9 @@ Pace pace_of(const nn::AnyModule& model, Size2d image) {
           })};
 }
 
-void announce(const Flags& flags, double seconds) {
+void announce(const SuiteSizes& sizes, double seconds) {
   note("This will take about {}. {}", duration_text(seconds),
-       flags.is_quick ? "--quick shrinks the published sizes to end within two minutes, so "
+       sizes.is_quick ? "--quick shrinks the published sizes to end within two minutes, so "
                         "these times do not compare with published ones."
                       : "--quick runs smaller sizes within two minutes.");
 }
@@ -52,12 +52,13 @@ Tensor random_images(int64_t batch, Size2d image, bool is_nhwc, uint64_t seed) {
   return is_nhwc ? contiguous(transpose(images, {0, 2, 3, 1})) : images;
 }
 
-Size2d image_size_for(const zoo::ModelInfo& info, const Flags& flags, int64_t quick_side) {
-  return flags.image_size.value_or(flags.is_quick ? quick_side : info.size.image);
+Size2d image_size_for(const zoo::ModelInfo& info, const SuiteSizes& sizes, int64_t quick_side) {
+  return sizes.image_size.value_or(sizes.is_quick ? quick_side : info.size.image);
 }
 
-nn::AnyModule random_model(const zoo::ModelInfo& info, Size2d image, const Flags& flags) {
-  return make_model([&] { return info.make({3, image, info.size.classes}); }, flags);
+nn::AnyModule random_model(const zoo::ModelInfo& info, Size2d image, const Execution& execution) {
+  return detail::make_model([&] { return info.make({3, image, info.size.classes}); },
+                            first_weights("", execution));
 }
 
 }  // namespace tandem::bench

@@ -8,20 +8,20 @@ namespace {
 
 constexpr zoo::GptOptions size;
 
-Tensor tokens_for(const Flags& flags) {
-  if (flags.inputs.empty())
-    return randint(0, size.vocab_size, {batch_of(flags), size.max_positions},
-                   Generator(~flags.seed));
-  const Tensor tokens = load_npy(flags.inputs[0]);
+Tensor tokens_for(const WorkloadOptions& options, const Execution& execution) {
+  if (options.inputs.empty())
+    return randint(0, size.vocab_size, {batch_of(options), size.max_positions},
+                   Generator(~execution.seed));
+  const Tensor tokens = load_npy(options.inputs[0]);
   if (!is_integer(tokens.dtype()) || tokens.rank() != 2 || tokens.numel() == 0 ||
       tokens.size(1) > size.max_positions || min(tokens).item<int64_t>() < 0 ||
       max(tokens).item<int64_t>() >= size.vocab_size) {
     fail(
         "{}: holds {}, but gpt-tiny takes integers from 0 to {}, as [batch,positions] with at most "
         "{} positions",
-        flags.inputs[0], tokens.spec(), size.vocab_size - 1, size.max_positions);
+        options.inputs[0], tokens.spec(), size.vocab_size - 1, size.max_positions);
   }
-  require_batch(flags, tokens.size(0));
+  require_batch(options, tokens.size(0));
   return cast(tokens, i64).to(default_device());
 }
 
@@ -30,15 +30,17 @@ Tensor tokens_for(const Flags& flags) {
 nn::AnyModule gpt_model() { return zoo::Gpt(); }
 
 // To infer, all tokens but the last fill the cache, and each iteration decodes the last.
-Workload gpt_workload(const Flags& flags) {
-  const Tensor tokens = tokens_for(flags);
-  nn::AnyModule any = make_model(gpt_model, flags);
-  if (flags.trains())
-    return classifier_workload(any, any, tokens, tokens.shape(), size.vocab_size, flags);
+Workload gpt_workload(const WorkloadOptions& options, const Execution& execution) {
+  const Tensor tokens = tokens_for(options, execution);
+  nn::AnyModule any =
+      detail::make_model(gpt_model, first_weights(options.model.weights, execution));
+  if (options.trains())
+    return classifier_workload(any, any, tokens, tokens.shape(), size.vocab_size, options);
 
-  require_at_most_inputs(flags, 1);
+  require_at_most_inputs(options, 1);
   const zoo::Gpt model = any.as<zoo::Gpt>();
-  const zoo::Gpt::Cache cache = model.make_cache(tokens.size(0), flags.autocast().value_or(f32));
+  const zoo::Gpt::Cache cache =
+      model.make_cache(tokens.size(0), execution.autocast().value_or(f32));
   const int64_t last = tokens.size(1) - 1;
   model(slice(tokens, 1, 0, last), cache, tensor(int64_t{0}));
   const Step decode = [=](const TensorList& inputs) {
@@ -46,7 +48,7 @@ Workload gpt_workload(const Flags& flags) {
   };
   Workload workload;
   workload.options.batch = tokens.size(0);
-  workload.options.parameters = count_parameters(any.state());
+  workload.options.parameters = detail::count_parameters(any.state());
   workload.subject = {decode, {contiguous(slice(tokens, 1, last, last + 1)), tensor(last)}};
   workload.state = any.state();
   for (size_t i = 0; i < cache.size(); ++i) {

@@ -38,15 +38,17 @@ Subject q_update(const nn::AnyModule& online, const nn::AnyModule& target, doubl
 
 nn::AnyModule dqn_model() { return q_network(64, 4); }
 
-Workload dqn_workload(const Flags& flags) {
-  require_at_most_inputs(flags, 0);
-  const int64_t batch = flags.batch.value_or(default_dqn_batch);
-  const nn::AnyModule online = make_model(dqn_model, flags);
+Workload dqn_workload(const WorkloadOptions& options, const Execution& execution) {
+  require_at_most_inputs(options, 0);
+  const int64_t batch = options.batch.value_or(default_dqn_batch);
+  const nn::AnyModule online =
+      detail::make_model(dqn_model, first_weights(options.model.weights, execution));
   Workload workload{
-      {.task = "train", .batch = batch, .parameters = count_parameters(online.state())},
-      q_update(online, online.clone(), 0.9, flags.workload == "dqn-sliced", flags.trace_scope),
+      {.task = "train", .batch = batch, .parameters = detail::count_parameters(online.state())},
+      q_update(online, online.clone(), 0.9, options.model.name == "dqn-sliced",
+               options.trace_scope),
       online.state()};
-  const Generator noise(~flags.seed);
+  const Generator noise(~execution.seed);
   workload.subject.inputs = {rand({batch, 64}, f32, noise), randint(0, 4, {batch}, noise),
                              randn({batch}, f32, noise), rand({batch, 64}, f32, noise),
                              cast(rand({batch}, f32, noise) < 0.1, f32)};

@@ -19,17 +19,18 @@ Tensor chain(const Tensor& x) {
   return y + x;
 }
 
-Tensor elements_for(const Flags& flags, int64_t usual_count) {
-  if (!flags.weights.empty() || flags.trace_scope != "step") {
+Tensor elements_for(const WorkloadOptions& options, const Execution& execution,
+                    int64_t usual_count) {
+  if (!options.model.weights.empty() || options.trace_scope != "step") {
     throw UsageError(
-        fmt::format("{} has no model; leave out --weights and --trace-scope", flags.workload));
+        fmt::format("{} has no model; leave out --weights and --trace-scope", options.model.name));
   }
-  require_at_most_inputs(flags, 1);
-  const Tensor x = flags.inputs.empty()
-                       ? randn({flags.batch.value_or(usual_count)}, f32, Generator(flags.seed))
-                       : load_float_input(flags.inputs[0]);
-  require_batch(flags, x.numel());
-  return cast(x, float_dtype(flags.dtype));
+  require_at_most_inputs(options, 1);
+  const Tensor x = options.inputs.empty() ? randn({options.batch.value_or(usual_count)}, f32,
+                                                  Generator(execution.seed))
+                                          : load_float_input(options.inputs[0]);
+  require_batch(options, x.numel());
+  return cast(x, float_dtype(execution.dtype));
 }
 
 // One cell, unrolled over the steps, with PyTorch's order of gates.
@@ -63,16 +64,16 @@ struct Lstm : nn::Module<Lstm> {
 
 }  // namespace
 
-Workload chain_workload(const Flags& flags) {
-  if (flags.trains()) throw UsageError("chain has no weights; leave out --task train");
-  const Tensor x = elements_for(flags, default_chain_elements);
+Workload chain_workload(const WorkloadOptions& options, const Execution& execution) {
+  if (options.trains()) throw UsageError("chain has no weights; leave out --task train");
+  const Tensor x = elements_for(options, execution, default_chain_elements);
   return {{.batch = x.numel(), .parameters = 0},
           {[](const TensorList& inputs) { return TensorList{chain(inputs[0])}; }, {x}}};
 }
 
-Workload add_workload(const Flags& flags) {
-  const Tensor x = elements_for(flags, 1);
-  if (flags.trains() && x.numel() != 1)
+Workload add_workload(const WorkloadOptions& options, const Execution& execution) {
+  const Tensor x = elements_for(options, execution, 1);
+  if (options.trains() && x.numel() != 1)
     throw UsageError("add trains on one element; leave out --batch");
   const Step infer = [](const TensorList& inputs) { return TensorList{inputs[0] + inputs[1]}; };
   const Step train = [](const TensorList& inputs) {
@@ -81,21 +82,22 @@ Workload add_workload(const Flags& flags) {
     return TensorList{tape.gradient(inputs[0] + inputs[1], inputs[0])};
   };
   return {{.batch = x.numel(), .parameters = 0},
-          {flags.trains() ? train : infer, {x, ones_like(x)}}};
+          {options.trains() ? train : infer, {x, ones_like(x)}}};
 }
 
 nn::AnyModule lstm_model() { return Lstm(); }
 
-Workload lstm_workload(const Flags& flags) {
-  const Tensor x = flags.inputs.empty() ? randn({batch_of(flags), Lstm::steps, Lstm::features}, f32,
-                                                Generator(~flags.seed))
-                                        : load_float_input(flags.inputs[0]);
+Workload lstm_workload(const WorkloadOptions& options, const Execution& execution) {
+  const Tensor x = options.inputs.empty() ? randn({batch_of(options), Lstm::steps, Lstm::features},
+                                                  f32, Generator(~execution.seed))
+                                          : load_float_input(options.inputs[0]);
   if (x.rank() != 3 || x.size(2) != Lstm::features)
-    fail("{}: holds {}, but lstm takes [batch,steps,{}]; reshape it", flags.inputs[0], x.spec(),
+    fail("{}: holds {}, but lstm takes [batch,steps,{}]; reshape it", options.inputs[0], x.spec(),
          Lstm::features);
-  require_batch(flags, x.size(0));
-  const nn::AnyModule model = make_model(lstm_model, flags);
-  return classifier_workload(model, model, x, {x.size(0)}, Lstm::classes, flags);
+  require_batch(options, x.size(0));
+  const nn::AnyModule model =
+      detail::make_model(lstm_model, first_weights(options.model.weights, execution));
+  return classifier_workload(model, model, x, {x.size(0)}, Lstm::classes, options);
 }
 
 }  // namespace tandem::bench

@@ -60,18 +60,18 @@ Subject training_step(const Forward& forward, const Loss& loss,
 }
 
 Workload network_workload(const std::vector<nn::NamedVariable>& state, const Step& forward,
-                          TensorList inputs, const Flags& flags) {
+                          TensorList inputs, const WorkloadOptions& options) {
   const bool is_batched = !inputs.empty() && inputs[0].rank() > 0;
   Workload workload{
-      {.batch = is_batched ? inputs[0].size(0) : 1, .parameters = count_parameters(state)},
+      {.batch = is_batched ? inputs[0].size(0) : 1, .parameters = detail::count_parameters(state)},
       {forward, inputs},
       state};
-  if (!flags.trains()) return workload;
+  if (!options.trains()) return workload;
   std::vector<Variable> parameters;
   for (const auto& [name, variable] : state) {
     if (variable.trainable()) parameters.push_back(variable);
   }
-  if (parameters.empty()) fail("{}: has no weights to train", flags.workload);
+  if (parameters.empty()) fail("{}: has no weights to train", options.model.name);
   const size_t model_inputs = inputs.size();
   const Graph graph = graph_of(forward, inputs);
   LossOfAll loss = mean_squares;
@@ -84,30 +84,31 @@ Workload network_workload(const std::vector<nn::NamedVariable>& state, const Ste
   }
   workload.subject = training_subject(forward, model_inputs, loss,
                                       std::make_shared<nn::SGD>(parameters, learning_rate),
-                                      flags.trace_scope, std::move(inputs));
+                                      options.trace_scope, std::move(inputs));
   return workload;
 }
 
 Workload classifier_workload(const nn::AnyModule& model, const Forward& forward,
                              const Tensor& input, const Shape& labels_shape, int64_t classes,
-                             const Flags& flags) {
-  require_at_most_inputs(flags, flags.trains() ? 2 : 1);
-  Workload workload{
-      {.batch = input.size(0), .parameters = count_parameters(model.state())}, {}, model.state()};
-  model.train(flags.trains());
-  if (!flags.trains()) {
+                             const WorkloadOptions& options) {
+  require_at_most_inputs(options, options.trains() ? 2 : 1);
+  Workload workload{{.batch = input.size(0), .parameters = detail::count_parameters(model.state())},
+                    {},
+                    model.state()};
+  model.train(options.trains());
+  if (!options.trains()) {
     workload.subject = {[=](const TensorList& inputs) { return TensorList{forward(inputs[0])}; },
                         {input}};
     return workload;
   }
   const Tensor labels =
-      flags.inputs.size() == 2 ? load_npy(flags.inputs[1]) : randint(0, classes, labels_shape);
+      options.inputs.size() == 2 ? load_npy(options.inputs[1]) : randint(0, classes, labels_shape);
   const Loss loss = [](const Tensor& logits, const TensorList& inputs) {
     return cross_entropy(logits, inputs[1]);
   };
   workload.subject =
       training_step(forward, loss, std::make_shared<nn::SGD>(model.parameters(), learning_rate),
-                    flags.trace_scope, {input, labels});
+                    options.trace_scope, {input, labels});
   return workload;
 }
 
@@ -123,22 +124,22 @@ Tensor load_float_input(const std::string& path) {
   return cast(input, f32).to(default_device());
 }
 
-void require_at_most_inputs(const Flags& flags, size_t count) {
-  if (flags.inputs.size() > count) {
+void require_at_most_inputs(const WorkloadOptions& options, size_t count) {
+  if (options.inputs.size() > count) {
     throw UsageError(fmt::format("{} takes {} --input file(s) with --task {}, not {}",
-                                 flags.workload, count, flags.task, flags.inputs.size()));
+                                 options.model.name, count, options.task, options.inputs.size()));
   }
 }
 
-void require_batch(const Flags& flags, int64_t batch) {
-  if (flags.batch.value_or(batch) != batch) {
-    fail("{}: holds a batch of {}, but --batch is {}; leave --batch out", flags.inputs[0], batch,
-         flags.batch.value_or(0));
+void require_batch(const WorkloadOptions& options, int64_t batch) {
+  if (options.batch.value_or(batch) != batch) {
+    fail("{}: holds a batch of {}, but --batch is {}; leave --batch out", options.inputs[0], batch,
+         options.batch.value_or(0));
   }
 }
 
-int64_t batch_of(const Flags& flags) {
-  return flags.batch.value_or(flags.trains() ? default_training_batch : 1);
+int64_t batch_of(const WorkloadOptions& options) {
+  return options.batch.value_or(options.trains() ? default_training_batch : 1);
 }
 
 }  // namespace tandem::bench

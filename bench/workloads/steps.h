@@ -20,24 +20,25 @@ Subject training_step(const Forward& forward, const Loss& loss,
 /// Inference, or training with plain SGD on labels that are random or the second `--input`.
 Workload classifier_workload(const nn::AnyModule& model, const Forward& forward,
                              const Tensor& input, const Shape& labels_shape, int64_t classes,
-                             const Flags& flags);
+                             const WorkloadOptions& options);
 
 /// Inference, or training with plain SGD. Where the first output is [batch,classes], the loss is
 /// the cross-entropy of random labels; otherwise it is each float output's mean square.
 Workload network_workload(const std::vector<nn::NamedVariable>& state, const Step& forward,
-                          TensorList inputs, const Flags& flags);
+                          TensorList inputs, const WorkloadOptions& options);
 
 Tensor load_float_input(const std::string& path);
-void require_at_most_inputs(const Flags& flags, size_t count);
+void require_at_most_inputs(const WorkloadOptions& options, size_t count);
 /// Throws if `--batch` contradicts the input file.
-void require_batch(const Flags& flags, int64_t batch);
-int64_t batch_of(const Flags& flags);
+void require_batch(const WorkloadOptions& options, int64_t batch);
+int64_t batch_of(const WorkloadOptions& options);
 
-Workload chain_workload(const Flags& flags);
-Workload add_workload(const Flags& flags);
-Workload lstm_workload(const Flags& flags);
-Workload dqn_workload(const Flags& flags);
-Workload gpt_workload(const Flags& flags);
+Workload chain_workload(const WorkloadOptions& options, const Execution& execution);
+Workload add_workload(const WorkloadOptions& options, const Execution& execution);
+Workload lstm_workload(const WorkloadOptions& options, const Execution& execution);
+Workload dqn_workload(const WorkloadOptions& options, const Execution& execution);
+Workload gpt_workload(const WorkloadOptions& options, const Execution& execution);
+Workload onnx_workload(const WorkloadOptions& options, const Execution& execution);
 
 nn::AnyModule lstm_model();
 nn::AnyModule dqn_model();

@@ -2,10 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include "tandem/bench/rows.h"
-#include "tandem/bench/workloads/detectors.h"
-#include "tandem/bench/workloads/onnx.h"
+#include "tandem/bench/support/rows.h"
 #include "tandem/bench/workloads/steps.h"
+#include "tandem/models/recipes/internal/onnx_files.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
@@ -23,64 +22,67 @@ constexpr auto others = std::to_array<WorkloadInfo>({
      gpt_model},
 });
 
-Tensor model_images(const zoo::ModelInfo& info, const zoo::ModelSize& size, const Flags& flags,
+Tensor model_images(const zoo::ModelInfo& info, const zoo::ModelSize& size,
+                    const WorkloadOptions& options, const Execution& execution,
                     const Generator& generator) {
   const auto shape_for = [&](int64_t batch, Size2d image) {
-    return flags.is_nhwc() ? Shape{batch, image.height, image.width, size.channels}
-                           : Shape{batch, size.channels, image.height, image.width};
+    return execution.is_nhwc() ? Shape{batch, image.height, image.width, size.channels}
+                               : Shape{batch, size.channels, image.height, image.width};
   };
-  if (flags.inputs.empty()) {
-    const int64_t batch = batch_of(flags);
+  if (options.inputs.empty()) {
+    const int64_t batch = batch_of(options);
     const Size2d image = size.image;
     // Drawn as NCHW, so that both formats get the same pictures from one seed.
     const Tensor noise = randn({batch, size.channels, image.height, image.width}, f32, generator);
-    return flags.is_nhwc() ? contiguous(transpose(noise, {0, 2, 3, 1})) : noise;
+    return execution.is_nhwc() ? contiguous(transpose(noise, {0, 2, 3, 1})) : noise;
   }
-  Tensor images = load_float_input(flags.inputs[0]);
+  Tensor images = load_float_input(options.inputs[0]);
   const Size2d usual = size.image;
   // Grey images are often stored with no channel axis, or flat.
   if (size.channels == 1 && (images.rank() == 2 || images.rank() == 3) &&
       images.numel() / images.size(0) == usual.height * usual.width) {
     images = reshape(images, shape_for(images.size(0), usual));
   }
-  const int height_axis = flags.is_nhwc() ? 1 : 2;
+  const int height_axis = execution.is_nhwc() ? 1 : 2;
   if (images.rank() != 4 ||
       images.shape() !=
-          shape_for(images.size(0), flags.image_size.value_or(Size2d(
+          shape_for(images.size(0), options.model.image_size.value_or(Size2d(
                                         images.size(height_axis), images.size(height_axis + 1))))) {
     fail(
         "{}: holds {}, but {} takes {} input such as {}; reshape it, or change --data-format or "
         "--image-size",
-        flags.inputs[0], images.spec(), info.name, flags.data_format, shape_for(1, usual));
+        options.inputs[0], images.spec(), info.name, execution.data_format, shape_for(1, usual));
   }
-  require_batch(flags, images.size(0));
+  require_batch(options, images.size(0));
   return images;
 }
 
-Workload model_workload(const zoo::ModelInfo& info, const Flags& flags) {
-  zoo::ModelSize size = model_size(info, flags);
+Workload model_workload(const zoo::ModelInfo& info, const WorkloadOptions& options,
+                        const Execution& execution) {
+  zoo::ModelSize size = detail::model_size(info, options.model.weights, options.model.image_size);
   // Not the stream that the weights come from.
-  const Tensor images = model_images(info, size, flags, Generator(~flags.seed));
+  const Tensor images = model_images(info, size, options, execution, Generator(~execution.seed));
   const Shape& shape = images.shape();
-  const Size2d image = flags.is_nhwc() ? Size2d(shape[1], shape[2]) : Size2d(shape[2], shape[3]);
+  const Size2d image =
+      execution.is_nhwc() ? Size2d(shape[1], shape[2]) : Size2d(shape[2], shape[3]);
   size.image = image;
-  const nn::AnyModule model = make_model([&] { return info.make(size); }, flags);
-  const Forward forward = [model, is_nhwc = flags.is_nhwc()](const Tensor& x) {
+  const nn::AnyModule model = detail::make_model([&] { return info.make(size); }, first_weights(options.model.weights, execution));
+  const Forward forward = [model, is_nhwc = execution.is_nhwc()](const Tensor& x) {
     return call_model(model, x, is_nhwc);
   };
-  const Step raw_outputs = [model, is_nhwc = flags.is_nhwc()](const TensorList& inputs) {
+  const Step raw_outputs = [model, is_nhwc = execution.is_nhwc()](const TensorList& inputs) {
     TensorList outputs;
     for (const Tensor& output :
          model.outputs(is_nhwc ? transpose(inputs[0], {0, 3, 1, 2}) : inputs[0]))
       outputs.push_back(cast(output, f32));
     return outputs;
   };
-  model.train(flags.trains());
-  if (!info.is_classifier()) require_at_most_inputs(flags, 1);
+  model.train(options.trains());
+  if (!info.is_classifier()) require_at_most_inputs(options, 1);
   Workload workload =
       info.is_classifier()
-          ? classifier_workload(model, forward, images, {shape[0]}, size.classes, flags)
-          : network_workload(model.state(), raw_outputs, {images}, flags);
+          ? classifier_workload(model, forward, images, {shape[0]}, size.classes, options)
+          : network_workload(model.state(), raw_outputs, {images}, options);
   workload.options.name = info.name;
   workload.options.settings["image_size"] = size_text(image);
   return workload;
@@ -90,25 +92,28 @@ Workload model_workload(const zoo::ModelInfo& info, const Flags& flags) {
 
 std::span<const WorkloadInfo> other_workloads() { return others; }
 
-Workload make_workload(const Flags& flags) {
-  const auto* other = std::ranges::find(others, flags.workload, &WorkloadInfo::name);
-  if (other != others.end() && flags.image_size)
+Workload make_workload(const WorkloadOptions& options, const Session& session) {
+  const Execution& execution = session.execution;
+  const auto* other = std::ranges::find(others, options.model.name, &WorkloadInfo::name);
+  if (other != others.end() && options.model.image_size)
     throw UsageError(fmt::format("{} takes no images; leave out --image-size", other->name));
-  if (!flags.dims.empty() && !is_model_file(flags.workload))
+  if (!options.dims.empty() && !detail::is_model_file(options.model.name))
     throw UsageError("--dim is for an ONNX file");
-  Workload workload = other != others.end() ? other->make(flags)
-                      : is_model_file(flags.workload)
-                          ? onnx_workload(flags)
-                          : model_workload(require_model(flags.workload), flags);
-  StudyOptions& options = workload.options;
-  if (options.name.empty()) options.name = flags.workload;
-  if (flags.trains()) options.task = flags.task;
-  options.modes = flags.modes_or({Mode::eager, Mode::graph});
-  options.profile = false;
-  options.measure = {
-      .warmup = flags.warmup, .samples = flags.iters, .feeds_from_host = flags.feed == "host"};
+  Workload workload = other != others.end() ? other->make(options, execution)
+                      : detail::is_model_file(options.model.name)
+                          ? onnx_workload(options, execution)
+                          : model_workload(require_model(options.model.name), options, execution);
+  StudyOptions& study = workload.options;
+  if (study.name.empty()) study.name = options.model.name;
+  if (options.trains()) study.task = options.task;
+  study.modes = execution.modes_or({Mode::eager, Mode::graph});
+  study.profile = false;
+  study.measure = {.warmup = session.timing.warmup,
+                   .samples = session.timing.iters,
+                   .feeds_from_host = session.timing.feed == "host"};
   for (Tensor& input : workload.subject.inputs) input = input.to(default_device());
-  options.settings.merge(settings_of(flags));
+  study.settings.merge(settings_of(session, options.model.weights));
+  study.settings["trace_scope"] = options.trace_scope;
   return workload;
 }
 

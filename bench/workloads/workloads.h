@@ -4,11 +4,22 @@
 #include <span>
 #include <string>
 
-#include "tandem/bench/flags.h"
 #include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/workloads/models.h"
 
 namespace tandem::bench {
+
+struct WorkloadOptions {
+  ModelOptions model = {};
+  std::string task = "infer";
+  std::optional<int64_t> batch = {};
+  std::string trace_scope = "step";
+  std::vector<std::string> inputs = {};
+  std::map<std::string, int64_t> dims = {};
+  bool is_for_export = false;
+
+  bool trains() const { return task == "train"; }
+};
 
 struct Workload {
   StudyOptions options;
@@ -23,12 +34,12 @@ struct WorkloadInfo {
   std::string_view name;
   std::string_view input;
   std::string_view description;
-  Workload (*make)(const Flags&);
+  Workload (*make)(const WorkloadOptions&, const Execution&);
   nn::AnyModule (*model)() = nullptr;
 };
 std::span<const WorkloadInfo> other_workloads();
 
-Workload make_workload(const Flags& flags);
+Workload make_workload(const WorkloadOptions& options, const Session& session);
 
 /// The files of `flag`, by position among `names`. Each is NAME=FILE, or else takes the first place
 /// that is free.

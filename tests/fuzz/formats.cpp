@@ -4,11 +4,12 @@
 
 #include <fstream>
 
-#include "tandem/bench/commands.h"
-#include "tandem/bench/training/recipe.h"
+#include "tandem/bench/commands/diff.h"
+#include "tandem/bench/commands/report.h"
 #include "tandem/models/data/idx.h"
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/voc.h"
+#include "tandem/models/recipes/internal/settings.h"
 #include "tandem/tandem.h"
 
 namespace {
@@ -72,7 +73,7 @@ Samples checkpoint_samples(const Path& file) {
 
 void read_checkpoint(const Path& file) {
   td::zoo::stored_size(*td::zoo::find_model("mlp"), file);
-  td::bench::complete_recipe({.workload = "mlp", .fit = {.resume = file}});
+  td::detail::completed({.model = "mlp", .resume_from = file});
   train({.steps = 0, .resume = file});
 }
 
@@ -129,9 +130,8 @@ Samples result_samples(const Path& /*file*/) {
 }
 
 void read_results(const Path& file) {
-  const td::bench::Flags flags{.files = {file, file}, .output = file.parent_path() / "page.html"};
-  td::bench::report(flags);
-  td::bench::diff(flags);
+  td::bench::report_command({{file, file}, file.parent_path() / "page.html"}, {});
+  td::bench::diff_command({{file, file}}, {});
 }
 
 #if TANDEM_ONNX
