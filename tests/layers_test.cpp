@@ -10,8 +10,9 @@ TEST_CASE("a layer includes only layers below it, and a public header only publi
   for (auto layer = layers.begin(); layer != layers.end(); ++layer) {
     const std::filesystem::path root = TANDEM_SOURCE_DIR;
     for (const auto& file : std::filesystem::recursive_directory_iterator(root / *layer)) {
-      if (!file.is_regular_file() || *layer == "bench") continue;
       const std::string name = file.path().lexically_relative(root);
+      // Of bench/, tandem.h includes this one header.
+      if (!file.is_regular_file() || (*layer == "bench" && name != "bench/study/study.h")) continue;
       const bool is_public = name.ends_with(".h") && !std::regex_search(name, private_folder);
       const std::string text = read_file(file);
       for (std::sregex_iterator match(text.begin(), text.end(), include), end; match != end;

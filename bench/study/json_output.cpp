@@ -1,5 +1,6 @@
 #include "tandem/bench/study/internal/machine.h"
 #include "tandem/bench/study/internal/output.h"
+#include "tandem/bench/study/internal/profile_tables.h"
 #include "tandem/bench/study/internal/statistics.h"
 #include "tandem/models/io/internal/json.h"
 
@@ -73,12 +74,12 @@ Json profile_row(const Study& study, const Profile& profile) {
   row.update(
       {{"eager_s", profile.eager_s}, {"graph_s", profile.graph_s}, {"verdict", profile.verdict}});
   for (const auto& [cause, seconds] : profile.savings) row["savings"][cause] = seconds;
-  row["eager_ops"] = table_json(profile.eager_ops);
-  row["eager_modules"] = table_json(profile.eager_modules);
-  row["graph_ops"] = table_json(profile.graph_ops);
-  row["graph_kernels"] = table_json(profile.graph_kernels);
-  for (const auto& [bytes, rate] : profile.limits.bytes_per_s) {
-    row["limits"]["flops_per_s"] = profile.limits.flops_per_s;
+  row["eager_ops"] = table_json(profile.tables->eager_ops);
+  row["eager_modules"] = table_json(profile.tables->eager_modules);
+  row["graph_ops"] = table_json(profile.tables->graph_ops);
+  row["graph_kernels"] = table_json(profile.tables->graph_kernels);
+  for (const auto& [bytes, rate] : profile.tables->limits.bytes_per_s) {
+    row["limits"]["flops_per_s"] = profile.tables->limits.flops_per_s;
     row["limits"]["bandwidths"].push_back({{"bytes", bytes}, {"bytes_per_s", rate}});
   }
   return row;
@@ -111,12 +112,12 @@ std::string report_json(const Json& rows) {
 std::string Profile::trace_json() const {
   Json events = Json::array();
   int track = 0;
-  for (const auto* recorded : {&eager_events, &graph_events}) {
+  for (const auto* recorded : {&tables->eager_events, &tables->graph_events}) {
     events.push_back({{"name", "thread_name"},
                       {"ph", "M"},
                       {"pid", 1},
                       {"tid", ++track},
-                      {"args", {{"name", recorded == &eager_events ? "eager" : "graph"}}}});
+                      {"args", {{"name", recorded == &tables->eager_events ? "eager" : "graph"}}}});
     for (const ProfileEvent& event : *recorded) {
       const Json details{{"module", event.scope},
                          {"kernel_us", event.kernel_s * 1e6},

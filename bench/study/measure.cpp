@@ -1,5 +1,3 @@
-#include "tandem/bench/study/measure.h"
-
 #include <cmath>
 #include <ctime>
 

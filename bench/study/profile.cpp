@@ -1,5 +1,3 @@
-#include "tandem/bench/study/profile.h"
-
 #include <fmt/format.h>
 
 #include <map>
@@ -162,13 +160,15 @@ Profile profile(const Subject& subject, const MeasureOptions& options) {
   measure_savings(subject, options, result);
   const auto eager = record(subject, Mode::eager, result.eager_s);
   const auto graph = record(subject, Mode::graph, result.graph_s);
-  if (default_device().is_cpu()) result.limits = measure_limits(graph.back());
-  result.eager_ops = rows_by(op_name, eager, result.limits);
-  result.eager_modules = rows_by(module_name, eager, result.limits);
-  result.graph_ops = rows_by(op_name, graph, result.limits);
-  result.graph_kernels = rows_by(kernel_name, graph, result.limits);
-  result.eager_events = eager.back();
-  result.graph_events = graph.back();
+  const auto tables = std::make_shared<ProfileTables>();
+  if (default_device().is_cpu()) tables->limits = measure_limits(graph.back());
+  tables->eager_ops = rows_by(op_name, eager, tables->limits);
+  tables->eager_modules = rows_by(module_name, eager, tables->limits);
+  tables->graph_ops = rows_by(op_name, graph, tables->limits);
+  tables->graph_kernels = rows_by(kernel_name, graph, tables->limits);
+  tables->eager_events = eager.back();
+  tables->graph_events = graph.back();
+  result.tables = tables;
   result.verdict = verdict_of(result, eager);
   return result;
 }

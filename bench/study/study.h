@@ -1,17 +1,62 @@
 // td::study: what `bench run` and `bench profile` do, for your own function. Link tandem::study.
+// docs/bench.md describes the method and every figure.
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "tandem/bench/study/measure.h"
-#include "tandem/bench/study/profile.h"
 #include "tandem/graph/trace.h"
 
 namespace tandem {
+namespace bench {
+
+struct MeasureOptions {
+  std::optional<int> warmup = std::nullopt;        ///< Iterations. By default, until times settle.
+  std::optional<int> samples = std::nullopt;       ///< By default, as many as fit in `seconds`.
+  double seconds = 2;                              ///< For each variant.
+  std::optional<double> tolerance = std::nullopt;  ///< Of max_rel_error; by default, the dtype's.
+  bool feeds_from_host = false;  ///< Whether each iteration copies its inputs to their device.
+};
+
+struct Measurement {
+  Mode mode;
+  TensorList outputs;  ///< Of the first call.
+  double first_call_s = 0;
+  std::vector<double> warmup_s;
+  std::vector<double> samples_s;  ///< Per iteration. Sample i of every variant is from round i.
+  double median_s = 0;
+  double cpu_utilization = 0;
+  int64_t ops = 0;
+  int64_t kernels = 0;
+  int64_t peak_bytes = 0;
+  std::optional<double> max_rel_error;
+  std::optional<PlanStats> plan;
+};
+
+struct ProfileTables;
+
+/// Where a step's time goes, and what each stage of compiling it saves.
+struct Profile {
+  double eager_s = 0;
+  double graph_s = 0;
+  /// Seconds saved by each stage as it is switched on after the ones before: "dispatch",
+  /// "simplification", "folding", "fusion" and "planning". One that is within the noise may be
+  /// negative.
+  std::vector<std::pair<std::string, double>> savings;
+  /// What most of eager's time goes on: "dispatch", "memory" or "arithmetic".
+  std::string verdict;
+
+  std::shared_ptr<const ProfileTables> tables;  ///< For `text` and `json` to print.
+
+  /// The events in Chrome's trace format, which Perfetto opens.
+  std::string trace_json() const;
+};
+
+}  // namespace bench
 
 struct StudyOptions {
   std::string name;

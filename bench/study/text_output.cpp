@@ -69,10 +69,11 @@ std::string profile_text(const Study& study, const Profile& profile) {
     add("  saved by " + (cause == "dispatch" ? "removing dispatch" : cause), seconds);
   add("graph", profile.graph_s);
   return fmt::format("{}{}\n{}\n{}\n{}\n{}\nEager mode is bound by {}.\n",
-                     limits_text(profile.limits), rows_table("eager, by op", profile.eager_ops),
-                     rows_table("eager, by module", profile.eager_modules),
-                     rows_table("graph, by op", profile.graph_ops),
-                     rows_table("graph, by kernel", profile.graph_kernels), savings.text(),
+                     limits_text(profile.tables->limits),
+                     rows_table("eager, by op", profile.tables->eager_ops),
+                     rows_table("eager, by module", profile.tables->eager_modules),
+                     rows_table("graph, by op", profile.tables->graph_ops),
+                     rows_table("graph, by kernel", profile.tables->graph_kernels), savings.text(),
                      profile.verdict);
 }
 

@@ -1,5 +1,4 @@
 #include "tandem/bench/study/internal/statistics.h"
-#include "tandem/bench/study/measure.h"
 #include "tandem/tests/support/checks.h"
 
 using namespace td::bench;

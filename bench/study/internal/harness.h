@@ -1,6 +1,7 @@
 // The timing harness. docs/bench.md describes the method.
 #pragma once
 
+#include "tandem/bench/study/internal/profile_tables.h"
 #include "tandem/bench/study/study.h"
 
 namespace tandem::bench {

@@ -4,7 +4,7 @@
 #include <span>
 #include <utility>
 
-#include "tandem/bench/study/measure.h"
+#include "tandem/bench/study/study.h"
 
 namespace tandem::bench {
 

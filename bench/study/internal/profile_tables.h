@@ -1,12 +1,10 @@
-// Where a step's time goes, and what each stage of compiling it saves.
+// What a profile finds for each op, module and kernel.
 #pragma once
 
 #include <map>
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "tandem/bench/study/measure.h"
 #include "tandem/runtime/profiler.h"
 
 namespace tandem::bench {
@@ -32,16 +30,7 @@ struct MachineLimits {
   std::map<int64_t, double> bytes_per_s;
 };
 
-struct Profile {
-  double eager_s = 0;
-  double graph_s = 0;
-  /// Seconds saved by each stage as it is switched on after the ones before: "dispatch",
-  /// "simplification", "folding", "fusion" and "planning". One that is within the noise may be
-  /// negative.
-  std::vector<std::pair<std::string, double>> savings;
-  /// What most of eager's time goes on: "dispatch", "memory" or "arithmetic".
-  std::string verdict;
-
+struct ProfileTables {
   /// The largest first.
   std::vector<ProfileRow> eager_ops, eager_modules, graph_ops;
   /// Each step of the graph on its own, under its number, op and module.
@@ -49,9 +38,6 @@ struct Profile {
   MachineLimits limits;
   /// One iteration of each.
   std::vector<ProfileEvent> eager_events, graph_events;
-
-  /// The events in Chrome's trace format, which Perfetto opens.
-  std::string trace_json() const;
 };
 
 }  // namespace tandem::bench
