@@ -11,6 +11,7 @@ option(TANDEM_ONNX "Build tandem::onnx if ONNX and protobuf are found" ON)
 option(TANDEM_MPI "Build tandem::mpi if MPI is found" ON)
 option(TANDEM_BENCH "Build the bench program" ${PROJECT_IS_TOP_LEVEL})
 option(TANDEM_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TANDEM_UNITY "Compile the sources of models/ and bench/ in a few large units" ON)
 option(TANDEM_WERROR "Treat compiler warnings as errors" OFF)
 option(TANDEM_SANITIZE "Check the libraries with AddressSanitizer and UBSan" OFF)
 option(TANDEM_FUZZ "With Clang and TANDEM_SANITIZE, build the libFuzzer targets" OFF)
@@ -30,23 +31,24 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-tandem_sources(core_sources runtime ops autodiff graph models/nn models/io models/train
-  models/parallel models/zoo models/detection)
+tandem_sources(core_sources runtime ops autodiff graph)
 list(FILTER core_sources EXCLUDE REGEX "/ops/cuda/")
 if(NOT TANDEM_ONEDNN)
   list(FILTER core_sources EXCLUDE REGEX "/onednn\\.cpp$")
 endif()
 tandem_library(tandem tandem ${core_sources})
+tandem_add_unit(tandem models/nn models/parallel models/detection)
+tandem_add_unit(tandem -O1 models/zoo)
+tandem_add_unit(tandem -O1 models/io models/train)
+tandem_precompile(tandem PRIVATE <algorithm> <array> <atomic> <cmath> <functional> <map> <memory>
+  <mutex> <numeric> <optional> <set> <span> <string> <unordered_map> <vector> <fmt/format.h>)
 target_link_libraries(tandem PRIVATE OpenMP::OpenMP_CXX fmt::fmt hwy::hwy ${CMAKE_DL_LIBS}
   $<BUILD_INTERFACE:Eigen3::Eigen> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
   $<$<BOOL:${TANDEM_ONEDNN}>:DNNL::dnnl>)
 target_include_directories(tandem SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_compile_definitions(tandem PRIVATE TANDEM_ONEDNN=$<BOOL:${TANDEM_ONEDNN}>
+  TANDEM_VERSION="${PROJECT_VERSION}" TANDEM_SOVERSION="${PROJECT_VERSION_MAJOR}"
   "HWY_DISABLED_TARGETS=(~(${tandem_vector_targets}))")
-set_source_files_properties(models/train/logs.cpp PROPERTIES
-  COMPILE_DEFINITIONS TANDEM_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(runtime/plugin.cpp PROPERTIES
-  COMPILE_DEFINITIONS TANDEM_SOVERSION="${PROJECT_VERSION_MAJOR}")
 # No fused multiply-add unless written as one, so that fusion changes no rounding. Integers wrap.
 # Nothing reads errno or the floating-point exception flags, and ignoring them lets loops vectorise.
 target_compile_options(tandem PRIVATE -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math)
@@ -62,18 +64,19 @@ if(TANDEM_CUDA)
   add_subdirectory(ops/cuda)
 endif()
 
-tandem_sources(data_sources models/data models/recipes)
-tandem_library(tandem_data data ${data_sources})
+tandem_library(tandem_data data)
+tandem_add_unit(tandem_data models/data)
+tandem_add_unit(tandem_data -O1 models/recipes)
 target_link_libraries(tandem_data PUBLIC tandem PRIVATE fmt::fmt JPEG::JPEG PNG::PNG ZLIB::ZLIB
   pugixml::pugixml)
 
 if(TANDEM_ONNX)
-  tandem_sources(onnx_sources models/onnx)
-  tandem_library(tandem_onnx onnx ${onnx_sources})
+  tandem_library(tandem_onnx onnx)
+  foreach(folder IN ITEMS onnx onnx/operators onnx/translations)
+    tandem_add_unit(tandem_onnx -O1 models/${folder})
+  endforeach()
   target_link_libraries(tandem_onnx PUBLIC tandem
     PRIVATE fmt::fmt ${tandem_onnx_proto} protobuf::libprotobuf)
-  # It only calls ops, so it is built for size and a quick compile.
-  target_compile_options(tandem_onnx PRIVATE $<$<CONFIG:Release>:-O1>)
   tandem_plugin(tandem_onnx tandem_onnx_entry)
 endif()
 
@@ -84,8 +87,8 @@ if(TANDEM_MPI)
   tandem_plugin(tandem_mpi tandem_open_mpi)
 endif()
 
-tandem_sources(study_sources bench/study)
-tandem_library(tandem_study study ${study_sources})
+tandem_library(tandem_study study)
+tandem_add_unit(tandem_study bench/study)
 target_link_libraries(tandem_study PUBLIC tandem
   PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 target_compile_definitions(tandem_study PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")

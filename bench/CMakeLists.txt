@@ -2,15 +2,16 @@ find_package(CLI11 2 REQUIRED)
 find_package(benchmark REQUIRED)
 
 # Apart from `main`, so that tests can call the commands.
-tandem_sources(bench_sources cli commands micro report suites support workloads)
-add_library(bench_objects OBJECT ${bench_sources})
+add_library(bench_objects OBJECT)
+tandem_add_unit(bench_objects workloads micro)
+tandem_add_unit(bench_objects -O1 commands suites report support)
+tandem_add_unit(bench_objects -O0 cli)
 tandem_warnings(bench_objects)
 tandem_sanitize(bench_objects)
 target_link_libraries(bench_objects PUBLIC tandem_study tandem_data fmt::fmt CLI11::CLI11
   nlohmann_json::nlohmann_json benchmark::benchmark)
-target_compile_definitions(bench_objects PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(support/processes.cpp PROPERTIES COMPILE_DEFINITIONS
-  "TANDEM_PYTHON=\"${PROJECT_SOURCE_DIR}/.deps/peers/bin/python\";TANDEM_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\"")
+target_compile_definitions(bench_objects PRIVATE TANDEM_VERSION="${PROJECT_VERSION}"
+  TANDEM_PYTHON="${PROJECT_SOURCE_DIR}/.deps/peers/bin/python" TANDEM_MPIEXEC="${MPIEXEC_EXECUTABLE}")
 
 add_executable(bench main.cpp)
 tandem_warnings(bench)
@@ -22,6 +23,9 @@ if(NOT BUILD_SHARED_LIBS)
   tandem_keep_build_paths(bench)
 endif()
 install(TARGETS bench)
+
+# What `./run bench` builds on a machine with NVIDIA's driver.
+add_custom_target(bench_for_gpus DEPENDS bench $<TARGET_NAME_IF_EXISTS:tandem_cuda>)
 
 # `bench compare` looks for the peers' programs beside its own folder, built or installed.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/tandem)

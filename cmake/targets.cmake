@@ -20,6 +20,54 @@ function(tandem_sources result)
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
 
+# tandem_add_unit(TARGET [-O1|-O0] FOLDER...): compiles the sources in these folders, but not those
+# under them, as one unit. Their headers are then parsed, and their templates compiled, only once.
+# No two of them may define the same name, even in an anonymous namespace.
+#
+# A level replaces the build type's, for code whose own time does not count. Add such units last: of
+# an inline function's copies, the linker keeps the first.
+function(tandem_add_unit target)
+  set(folders ${ARGN})
+  set(level "")
+  if(ARGV1 MATCHES "^-O")
+    list(POP_FRONT folders level)
+  endif()
+  list(TRANSFORM folders APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  if(TANDEM_UNITY)
+    string(REPLACE "${PROJECT_SOURCE_DIR}/" "tandem/" paths "${sources}")
+    list(TRANSFORM paths REPLACE ".+" "#include \"\\0\"\n")
+    list(JOIN paths "" text)
+    list(GET folders 0 name)
+    set(sources ${CMAKE_CURRENT_BINARY_DIR}/units/${name}.cpp)
+    file(CONFIGURE OUTPUT ${sources} CONTENT "@text@" @ONLY)
+    # GCC takes an included source for a header, in which an anonymous namespace is suspect.
+    set_property(SOURCE ${sources} APPEND PROPERTY
+      COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  endif()
+  if(level)
+    set_property(SOURCE ${sources} APPEND PROPERTY COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:${level}>)
+    # GCC crashes on a header that was precompiled at another level.
+    set_property(SOURCE ${sources} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+  endif()
+  target_sources(${target} PRIVATE ${sources})
+endfunction()
+
+# Where a source's flags do not suit a precompiled header, GCC reads its text. Clang would stop.
+function(tandem_precompile target)
+  if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    return()
+  endif()
+  target_precompile_headers(${target} ${ARGN})
+  target_compile_options(${target} PRIVATE -Wno-error=invalid-pch)
+  # Without this, ccache passes over every source that uses one.
+  get_target_property(launcher ${target} CXX_COMPILER_LAUNCHER)
+  if(launcher MATCHES "ccache")
+    set_property(TARGET ${target} PROPERTY
+      CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${launcher})
+  endif()
+endfunction()
+
 function(tandem_warnings target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
     $<$<BOOL:${TANDEM_WERROR}>:-Werror>
@@ -81,11 +129,16 @@ function(tandem_plugin target entry)
   set_property(GLOBAL APPEND PROPERTY tandem_plugins ${target})
 endfunction()
 
-# Makes the plugins available to `program`: built beside it, or else linked into it.
+# Makes the plugins available to `program`: built beside it, or else linked into it. A shared
+# tandem::cuda is of use only with a driver, so it is built only when it is asked for, or with all.
 function(tandem_use_plugins program)
   get_property(plugins GLOBAL PROPERTY tandem_plugins)
-  if(plugins AND BUILD_SHARED_LIBS)
-    add_dependencies(${program} ${plugins})
+  if(BUILD_SHARED_LIBS)
+    foreach(plugin IN LISTS plugins)
+      if(NOT plugin STREQUAL "tandem_cuda")
+        add_dependencies(${program} ${plugin})
+      endif()
+    endforeach()
   else()
     target_link_libraries(${program} PRIVATE ${plugins})
   endif()

@@ -7,15 +7,25 @@ target_compile_definitions(test_checks PUBLIC TANDEM_SOURCE_DIR="${PROJECT_SOURC
 # Tests spend their time in the library, so they are built for a quick compile.
 target_compile_options(test_checks PUBLIC -O0)
 tandem_warnings(test_checks)
+tandem_precompile(test_checks PRIVATE <tandem/tests/support/checks.h>)
+
+function(tandem_test_flags target)
+  tandem_warnings(${target})
+  tandem_precompile(${target} REUSE_FROM test_checks)
+  # In place of a program's -fPIE, which the precompiled header does not suit.
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_compile_options(${target} PRIVATE -fPIC)
+endfunction()
 
 # Sources that several programs link.
 function(tandem_test_objects name)
   add_library(${name} OBJECT ${ARGN})
   target_link_libraries(${name} PUBLIC test_checks)
-  tandem_warnings(${name})
+  tandem_test_flags(${name})
 endfunction()
 
 tandem_test_objects(test_main support/main.cpp)
+set_target_properties(test_main PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 file(GLOB table_sources CONFIGURE_DEPENDS ops/*_cases.cpp ops/op_table_test.cpp)
 tandem_test_objects(op_table ${table_sources})
 tandem_test_objects(pitfalls pitfalls_test.cpp)
@@ -23,7 +33,7 @@ tandem_test_objects(pitfalls pitfalls_test.cpp)
 function(tandem_test name)
   add_executable(${name}_tests ${ARGN})
   target_link_libraries(${name}_tests PRIVATE test_main)
-  tandem_warnings(${name}_tests)
+  tandem_test_flags(${name}_tests)
   doctest_discover_tests(${name}_tests TEST_PREFIX "${name}: ")
 endfunction()
 

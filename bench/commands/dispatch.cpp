@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "tandem/bench/micro/op_cases.h"
 #include "tandem/bench/micro/stages.h"
 #include "tandem/bench/study/internal/runnable.h"
 #include "tandem/bench/study/internal/table.h"
@@ -29,37 +30,6 @@ std::vector<std::string> chosen_ops(const DispatchOptions& options) {
   return options.ops;
 }
 
-// The gradients of the op's float inputs, then its output, which a graph would otherwise drop. The
-// last input is the upstream gradient.
-auto with_backward(const decltype(OpSample::call)& call) {
-  return [call](const TensorList& inputs) {
-    Tape tape;
-    PoolVector<GradientSource> sources;
-    for (const Tensor& input : std::span(inputs).first(inputs.size() - 1)) {
-      if (is_float(input.dtype())) tape.watch(*sources.emplace_back(input).tensor);
-    }
-    Tensor output = call(TensorList(inputs.begin(), inputs.end() - 1));
-    TensorList results = tape.vjp({output}, {inputs.back()}, sources);
-    results.push_back(std::move(output));
-    return results;
-  };
-}
-
-MicroCase case_of(const auto& call, const TensorList& inputs, Mode mode) {
-  if (is_traced(mode)) {
-    return {[traced = trace(call, mode), inputs](int64_t count) {
-      for (int64_t i = 0; i < count; ++i) traced(inputs);
-      sync();
-    }};
-  }
-  return {[=](int64_t count) {
-    std::optional<AsyncScope> queued;
-    if (mode == Mode::async) queued.emplace();
-    for (int64_t i = 0; i < count; ++i) call(inputs);
-    sync();
-  }};
-}
-
 Json time_row(const std::string& name, Mode mode, const Session& session, int64_t elements,
               const MicroTime& time) {
   Json row = settings_row(name, mode, session);
@@ -73,14 +43,7 @@ void time_op(const std::string& name, int64_t elements, const Session& session, 
              Table& table) {
   const OpSample sample = sample_of(name, elements);
   const std::vector<Mode> modes = session.execution.modes_or({all_modes.begin(), all_modes.end()});
-  std::vector<MicroCase> cases{kernels_of(sample)};
-  for (const Mode mode : modes) cases.push_back(case_of(sample.call, sample.inputs, mode));
-  if (sample.has_gradient) {
-    TensorList inputs = sample.inputs;
-    inputs.push_back(ones_like(sample.call(sample.inputs)));
-    for (const Mode mode : modes)
-      cases.push_back(case_of(with_backward(sample.call), inputs, mode));
-  }
+  const std::vector<MicroCase> cases = cases_of(sample, modes);
   const std::vector<MicroTime> times = time_cases(cases, session.timing.iters.value_or(5), 0.004);
   std::vector<std::string> line{name, count_text(elements), seconds_text(times[0].median_s)};
   for (size_t i = 1; i < times.size(); ++i) {

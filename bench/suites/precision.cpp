@@ -15,10 +15,10 @@ namespace tandem::bench {
 namespace {
 
 // Any smaller, and the last batch norms see so few values that their gradients overflow f16.
-constexpr int64_t quick_side = 64;
+constexpr int64_t quick_precision_side = 64;
 
 // One run on one model.
-struct Case {
+struct PrecisionCase {
   std::string task;
   int64_t batch;
   Session session;
@@ -27,7 +27,7 @@ struct Case {
 };
 
 // Within a task, the first is the baseline of the rest.
-std::vector<Case> cases_to_run(const PrecisionSuiteOptions& options, Session session) {
+std::vector<PrecisionCase> cases_to_run(const PrecisionSuiteOptions& options, Session session) {
   const bool is_quick = options.sizes.is_quick;
   Execution& execution = session.execution;
   const std::vector<std::string> formats = session.given.contains("--data-format")
@@ -36,7 +36,7 @@ std::vector<Case> cases_to_run(const PrecisionSuiteOptions& options, Session ses
   const std::string narrow = execution.dtype == "bf16" ? "bf16" : "f16";
   session.timing.warmup = session.timing.warmup.value_or(is_quick ? 3 : 20);
   session.timing.iters = session.timing.iters.value_or(is_quick ? 3 : 20);
-  std::vector<Case> cases;
+  std::vector<PrecisionCase> cases;
   for (const bool trains : {false, true}) {
     if (!options.choice.has_task(trains)) continue;
     for (const std::string& dtype : {std::string("f32"), narrow}) {
@@ -52,7 +52,7 @@ std::vector<Case> cases_to_run(const PrecisionSuiteOptions& options, Session ses
 }
 
 // Training is the gradient of the logits' sum, by the weights and the images, with no update.
-Subject subject_of(const nn::AnyModule& model, Size2d image, const Case& one) {
+Subject subject_of(const nn::AnyModule& model, Size2d image, const PrecisionCase& one) {
   const Execution& execution = one.session.execution;
   model.train(one.trains());
   const Step step = [model, parameters = model.parameters(), trains = one.trains(),
@@ -72,7 +72,7 @@ Subject subject_of(const nn::AnyModule& model, Size2d image, const Case& one) {
 }
 
 Study time_one(const zoo::ModelInfo& info, const nn::AnyModule& model, Size2d image, Mode mode,
-               const Case& one) {
+               const PrecisionCase& one) {
   const Execution& execution = one.session.execution;
   const Autocast precision(execution.autocast());
   StudyOptions options;
@@ -101,7 +101,7 @@ std::string warmup_curve(const Measurement& run, double mean) {
 }  // namespace
 
 void precision_suite(const PrecisionSuiteOptions& options, const Session& session) {
-  const std::vector<Case> cases = cases_to_run(options, session);
+  const std::vector<PrecisionCase> cases = cases_to_run(options, session);
   const std::vector<Mode> modes = session.execution.modes_or({Mode::eager});
   if (session.execution.dtype == "f32" && is_emulated(f16))
     warn("f16 is emulated: values are rounded to it, but the arithmetic is f32");
@@ -110,10 +110,10 @@ void precision_suite(const PrecisionSuiteOptions& options, const Session& sessio
   double seconds = 0;
   for (const std::string& name : options.choice.models) {
     const zoo::ModelInfo& info = require_model(name);
-    const Size2d image = image_size_for(info, options.sizes, quick_side);
+    const Size2d image = image_size_for(info, options.sizes, quick_precision_side);
     const Pace pace = pace_of(
         models.emplace_back(&info, random_model(info, image, session.execution)).second, image);
-    for (const Case& one : cases) {
+    for (const PrecisionCase& one : cases) {
       const int64_t calls = std::ssize(modes) * (one.session.timing.warmup.value_or(0) +
                                                  one.session.timing.iters.value_or(0) + 2);
       seconds +=
@@ -128,12 +128,12 @@ void precision_suite(const PrecisionSuiteOptions& options, const Session& sessio
   for (const auto& [info, model] : models) {
     for (const Mode mode : modes) {
       std::map<std::string, std::pair<double, Tensor>> baselines;
-      for (const Case& one : cases) {
+      for (const PrecisionCase& one : cases) {
         const Execution& execution = one.session.execution;
         note("[{}/{}] {}, {}, {}, {}", rows.size() + 1, models.size() * modes.size() * cases.size(),
              info->name, one.task, execution.dtype, execution.data_format);
-        const Study result =
-            time_one(*info, model, image_size_for(*info, options.sizes, quick_side), mode, one);
+        const Study result = time_one(
+            *info, model, image_size_for(*info, options.sizes, quick_precision_side), mode, one);
         const Measurement& run = result.runs[0];
         const Summary summary = summarise(run.samples_s);
         const auto& [baseline_s, logits] =

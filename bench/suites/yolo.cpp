@@ -18,7 +18,7 @@ namespace {
 using detail::Problem;
 
 constexpr int64_t voc2012_training_pictures = 5717;
-constexpr double learning_rate = 1e-3;
+constexpr double yolo_learning_rate = 1e-3;
 
 std::vector<Size2d> inference_sizes(const SuiteSizes& sizes) {
   if (sizes.image_size) return {*sizes.image_size};
@@ -70,7 +70,7 @@ Recipe recipe_of(const YoloSuiteOptions& options, const Execution& execution) {
 // Each step's loss.
 std::vector<double> train_epoch(const nn::AnyModule& model, const Problem& problem, bool uses_fit,
                                 Mode mode, const Recipe& recipe) {
-  const nn::Adam adam(model.parameters(), learning_rate);
+  const nn::Adam adam(model.parameters(), yolo_learning_rate);
   const ScoreFunction loss = problem.loss(model);
   const int64_t batch = recipe.batch.value_or(1);
   if (uses_fit)

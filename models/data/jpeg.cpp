@@ -18,13 +18,13 @@ constexpr int max_scans = 500;
 constexpr int64_t max_scanned_pixels = 16 * max_image_pixels;
 
 // libjpeg reports errors by a jump, so it is called only through `guarded`.
-class Decoder {
+class JpegDecoder {
  public:
-  explicit Decoder(const InputFile& file) : file_(&file) {
+  explicit JpegDecoder(const InputFile& file) : file_(&file) {
     info.err = jpeg_std_error(&errors_);
     info.client_data = this;
     errors_.error_exit = [](j_common_ptr common) {
-      std::longjmp(static_cast<Decoder*>(common->client_data)->jump_, 1);
+      std::longjmp(static_cast<JpegDecoder*>(common->client_data)->jump_, 1);
     };
     // These warnings mean that pixels were made up.
     errors_.emit_message = [](j_common_ptr common, int level) {
@@ -35,15 +35,15 @@ class Decoder {
       }
     };
     progress_.progress_monitor = [](j_common_ptr common) {
-      if (static_cast<Decoder*>(common->client_data)->has_too_many_scans())
+      if (static_cast<JpegDecoder*>(common->client_data)->has_too_many_scans())
         common->err->error_exit(common);
     };
     guarded([&] { jpeg_create_decompress(&info); });
     info.progress = &progress_;
   }
-  ~Decoder() { jpeg_destroy_decompress(&info); }
-  Decoder(const Decoder&) = delete;
-  Decoder& operator=(const Decoder&) = delete;
+  ~JpegDecoder() { jpeg_destroy_decompress(&info); }
+  JpegDecoder(const JpegDecoder&) = delete;
+  JpegDecoder& operator=(const JpegDecoder&) = delete;
 
   /// `calls` must hold nothing that needs destroying.
   template <class Calls>
@@ -98,7 +98,7 @@ void cmyk_to_rgb(std::vector<uint8_t>& pixels, bool is_inverted) {
 }  // namespace
 
 Tensor decode_jpeg(const InputFile& file, std::string_view bytes) {
-  Decoder decoder(file);
+  JpegDecoder decoder(file);
   jpeg_decompress_struct& info = decoder.info;
   decoder.guarded([&] {
     jpeg_mem_src(&info, reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size());

@@ -8,9 +8,9 @@ namespace tandem::detail {
 namespace {
 
 // libpng reports errors by a jump, so it is called only through `guarded`.
-class Decoder {
+class PngDecoder {
  public:
-  Decoder(const InputFile& file, std::string_view bytes)
+  PngDecoder(const InputFile& file, std::string_view bytes)
       : png(png_create_read_struct(PNG_LIBPNG_VER_STRING, this, on_error,
                                    [](png_structp, const char*) {})),
         info(png_create_info_struct(png)),
@@ -18,9 +18,9 @@ class Decoder {
         unread_(bytes) {
     png_set_read_fn(png, this, on_read);
   }
-  ~Decoder() { png_destroy_read_struct(&png, &info, nullptr); }
-  Decoder(const Decoder&) = delete;
-  Decoder& operator=(const Decoder&) = delete;
+  ~PngDecoder() { png_destroy_read_struct(&png, &info, nullptr); }
+  PngDecoder(const PngDecoder&) = delete;
+  PngDecoder& operator=(const PngDecoder&) = delete;
 
   /// `calls` must hold nothing that needs destroying.
   template <class Calls>
@@ -36,12 +36,12 @@ class Decoder {
 
  private:
   static void on_error(png_structp png, const char* message) {
-    static_cast<Decoder*>(png_get_error_ptr(png))->message_ = message;
+    static_cast<PngDecoder*>(png_get_error_ptr(png))->message_ = message;
     png_longjmp(png, 1);
   }
 
   static void on_read(png_structp png, png_bytep target, size_t count) {
-    std::string_view& unread = static_cast<Decoder*>(png_get_io_ptr(png))->unread_;
+    std::string_view& unread = static_cast<PngDecoder*>(png_get_io_ptr(png))->unread_;
     if (count > unread.size()) png_error(png, "it is cut off");
     unread.remove_prefix(unread.copy(reinterpret_cast<char*>(target), count));
   }
@@ -54,7 +54,7 @@ class Decoder {
 }  // namespace
 
 Tensor decode_png(const InputFile& file, std::string_view bytes) {
-  Decoder decoder(file, bytes);
+  PngDecoder decoder(file, bytes);
   png_structp png = decoder.png;
   decoder.guarded([&] {
     // Each of a thousand of these may unpack to megabytes.

@@ -12,7 +12,7 @@ namespace {
 using detail::InputFile;
 
 constexpr std::string_view magic = "\x93NUMPY";
-constexpr uint64_t max_header_bytes = 65535;
+constexpr uint64_t max_npy_header_bytes = 65535;
 
 // By DType; bf16 has none.
 constexpr std::array<std::string_view, 8> type_codes{"b1", "u1", "i4", "i8", "f2", "", "f4", "f8"};
@@ -58,8 +58,8 @@ std::string read_header(InputFile& file) {
   if (version < 1 || version > 3)
     file.fail("has .npy version {}; versions 1 to 3 can be read", version);
   const uint64_t length = file.read_little_endian(version == 1 ? 2 : 4, "the header");
-  if (length > max_header_bytes)
-    file.fail("its header has {} bytes; the limit is {}", length, max_header_bytes);
+  if (length > max_npy_header_bytes)
+    file.fail("its header has {} bytes; the limit is {}", length, max_npy_header_bytes);
   return file.read_bytes(length, "the header");
 }
 

@@ -20,7 +20,7 @@ using nn::AnyModule;
 // That of timm's "a1" ResNet weights.
 constexpr Preprocessing imagenet{0.95, {0.485F, 0.456F, 0.406F}, {0.229F, 0.224F, 0.225F}};
 
-constexpr Preprocessing torchvision{0.875, imagenet.mean, imagenet.stddev};
+constexpr Preprocessing usual_imagenet{0.875, imagenet.mean, imagenet.stddev};
 constexpr Preprocessing signed_unit{0.875, {0.5F, 0.5F, 0.5F}, {0.5F, 0.5F, 0.5F}};
 
 constexpr ModelSize digits{1, 28, 10};
@@ -39,23 +39,23 @@ constexpr auto catalog = std::to_array<ModelInfo>({
      [](const ModelSize& size) -> AnyModule { return mlp(size.classes, size.image, size.channels); }},
     {"cnn", "two convolutions and two dense layers", digits, {}, "12",
      [](const ModelSize& size) -> AnyModule { return cnn(size.classes, size.image, size.channels); }},
-    {"vgg16", "VGG-16", photos, torchvision, "classifier.6",
+    {"vgg16", "VGG-16", photos, usual_imagenet, "classifier.6",
      [](const ModelSize& size) { return vgg16(size.classes, size.image); }},
-    {"vgg19", "VGG-19", photos, torchvision, "classifier.6",
+    {"vgg19", "VGG-19", photos, usual_imagenet, "classifier.6",
      [](const ModelSize& size) { return vgg19(size.classes, size.image); }},
     {"resnet18", "torchvision's ResNet-18", photos, imagenet, "fc", of_classes<resnet18>},
     {"resnet50-v1.5", "torchvision's ResNet-50", photos, imagenet, "fc", of_classes<resnet50_v1_5>},
-    {"resnet50", "Keras's ResNet-50", photos, torchvision, "fc", of_classes<resnet50>},
-    {"resnet152", "Keras's ResNet-152", photos, torchvision, "fc", of_classes<resnet152>},
-    {"resnet50-tf", "the ResNet-50 of TensorFlow's eager benchmark", photos, torchvision, "fc",
+    {"resnet50", "Keras's ResNet-50", photos, usual_imagenet, "fc", of_classes<resnet50>},
+    {"resnet152", "Keras's ResNet-152", photos, usual_imagenet, "fc", of_classes<resnet152>},
+    {"resnet50-tf", "the ResNet-50 of TensorFlow's eager benchmark", photos, usual_imagenet, "fc",
      [](const ModelSize& size) -> AnyModule {
        return ResNet({.origin = ResNetOptions::Origin::tensorflow, .classes = size.classes}); }},
     {"mobilenet", "MobileNet, version 1", photos, signed_unit, "fc", of_classes<mobilenet>},
-    {"densenet121", "Keras's DenseNet-121", photos, torchvision, "classifier", of_classes<densenet121>},
-    {"densenet161", "torchvision's DenseNet-161", photos, torchvision, "classifier", of_classes<densenet161>},
-    {"densenet169", "Keras's DenseNet-169", photos, torchvision, "classifier", of_classes<densenet169>},
-    {"densenet201", "Keras's DenseNet-201", photos, torchvision, "classifier", of_classes<densenet201>},
-    {"densenet121-tf", "the DenseNet of TensorFlow's eager benchmark", photos, torchvision, "classifier",
+    {"densenet121", "Keras's DenseNet-121", photos, usual_imagenet, "classifier", of_classes<densenet121>},
+    {"densenet161", "torchvision's DenseNet-161", photos, usual_imagenet, "classifier", of_classes<densenet161>},
+    {"densenet169", "Keras's DenseNet-169", photos, usual_imagenet, "classifier", of_classes<densenet169>},
+    {"densenet201", "Keras's DenseNet-201", photos, usual_imagenet, "classifier", of_classes<densenet201>},
+    {"densenet121-tf", "the DenseNet of TensorFlow's eager benchmark", photos, usual_imagenet, "classifier",
      [](const ModelSize& size) -> AnyModule {
        return DenseNet({.output_classes = size.classes, .pool_initial = true}); }},
     {"xception", "Xception", large_photos, signed_unit, "fc", of_classes<xception>},

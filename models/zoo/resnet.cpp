@@ -13,8 +13,8 @@ using enum ResNetOptions::Block;
 using enum ResNetOptions::Origin;
 using Top = ResNetOptions::Top;
 
-Conv2d conv(const ResNetOptions& options, int64_t in, int64_t out, int64_t size,
-            int64_t stride = 1) {
+Conv2d conv_for(const ResNetOptions& options, int64_t in, int64_t out, int64_t size,
+                int64_t stride = 1) {
   const init::Initializer init = options.origin == torchvision ? init::he_normal_fan_out
                                  : options.origin == keras     ? init::he_normal
                                                                : init::glorot_uniform;
@@ -23,7 +23,7 @@ Conv2d conv(const ResNetOptions& options, int64_t in, int64_t out, int64_t size,
   return layer;
 }
 
-BatchNorm2d norm(const ResNetOptions& options, int64_t channels) {
+BatchNorm2d batch_norm_for(const ResNetOptions& options, int64_t channels) {
   if (options.origin == torchvision) return BatchNorm2d(channels);
   return BatchNorm2d(channels,
                      {.eps = options.origin == keras ? 1.001e-5 : notation::keras_norm.eps,
@@ -37,16 +37,18 @@ struct ResidualBlock : Module<ResidualBlock> {
     const int64_t out = width * expansion(options);
     const int64_t early = options.origin == torchvision ? 1 : stride;
     if (options.block == basic) {
-      convs = {conv(options, in, width, 3, stride), conv(options, width, out, 3)};
+      convs = {conv_for(options, in, width, 3, stride), conv_for(options, width, out, 3)};
     } else {
-      convs = {conv(options, in, width, 1, early), conv(options, width, width, 3, stride / early),
-               conv(options, width, out, 1)};
+      convs = {conv_for(options, in, width, 1, early),
+               conv_for(options, width, width, 3, stride / early),
+               conv_for(options, width, out, 1)};
     }
-    for (const Conv2d& layer : convs) norms.push_back(norm(options, layer.weight.shape()[0]));
+    for (const Conv2d& layer : convs)
+      norms.push_back(batch_norm_for(options, layer.weight.shape()[0]));
     // At full scale, each untrained block would double the variance, and overflow f16.
     if (options.origin == keras) norms.back().weight.emplace(init::constant({out}, 0.2, f32));
     if (stride != 1 || in != out)
-      downsample = Sequential{conv(options, in, out, 1, stride), norm(options, out)};
+      downsample = Sequential{conv_for(options, in, out, 1, stride), batch_norm_for(options, out)};
   }
 
   void members(Members& m) {
@@ -71,7 +73,7 @@ struct ResidualBlock : Module<ResidualBlock> {
 }  // namespace
 
 ResNet::ResNet(const ResNetOptions& options)
-    : options(options), conv1(conv(options, 3, 64, 7, 2)), bn1(norm(options, 64)) {
+    : options(options), conv1(conv_for(options, 3, 64, 7, 2)), bn1(batch_norm_for(options, 64)) {
   if (options.top == Top::logits) fc.emplace(512 * expansion(options), options.classes);
   if (options.origin == tensorflow) conv1.same_padding = true;
   int64_t channels = 64;

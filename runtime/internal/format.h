@@ -24,9 +24,11 @@ template <class Thrown = Error, class... Args>
   throw Thrown(fmt::format(format, arguments...));
 }
 
-struct FormatWithToString : fmt::formatter<std::string> {
-  auto format(const auto& value, fmt::format_context& context) const {
-    return fmt::formatter<std::string>::format(to_string(value), context);
+/// It takes no width or alignment: fmt's code for those is half of a small source's object file.
+struct FormatWithToString {
+  static constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
+  static auto format(const auto& value, fmt::format_context& context) {
+    return fmt::format_to(context.out(), "{}", to_string(value));
   }
 };
 
