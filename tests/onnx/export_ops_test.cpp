@@ -39,15 +39,20 @@ Tensor filled(X like, const Shape& shape, double value) {
 }
 
 std::vector<Case> elementwise_cases() {
-  std::vector<Case> cases{
-      {"leaky_relu", [](X a, X) { return td::leaky_relu(a, 0.1); }},
-      {"gelu", [](X a, X) { return td::gelu(a); }, 1e-6},
-      {"multiply_add", [](X a, X b) { return td::multiply_add(a, 2, b); }},
-      {"number", [](X a, X) { return a * 1e5; }},
-      {"clip", [](X a, X b) { return td::clip(a, 1, b); }},
-      {"where", [](X a, X b) { return td::where(a < b, a, b); }},
-      {"logical_and", td::logical_and},
-      {"pow_slope", [](X a, X b) { return td::apply(td::ops::pow_slope, {a, b}); }}};
+  std::vector<Case> cases{{"leaky_relu", [](X a, X) { return td::leaky_relu(a, 0.1); }},
+                          {"gelu", [](X a, X) { return td::gelu(a); }, 1e-6},
+                          {"multiply_add", [](X a, X b) { return td::multiply_add(a, 2, b); }},
+                          {"number", [](X a, X) { return a * 1e5; }},
+                          {"clip", [](X a, X b) { return td::clip(a, 1, b); }},
+                          {"where", [](X a, X b) { return td::where(a < b, a, b); }},
+                          {"logical_and", td::logical_and},
+                          {"pow_slope", [](X a, X b) {
+                             const auto is_it = [](const td::Op* op) {
+                               return op->name == std::string("pow_slope");
+                             };
+                             const td::OpList all = td::registered_ops();
+                             return td::apply(**std::ranges::find_if(all, is_it), {a, b});
+                           }}};
   for (const auto& [name, call] : std::map<std::string, Tensor (*)(X)>{
            {"relu", td::relu},         {"relu6", td::relu6},       {"sigmoid", td::sigmoid},
            {"tanh", td::tanh},         {"silu", td::silu},         {"gelu_tanh", td::gelu_tanh},
