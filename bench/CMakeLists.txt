@@ -25,7 +25,11 @@ endif()
 install(TARGETS bench)
 
 # What `./run bench` builds on a machine with NVIDIA's driver.
-add_custom_target(bench_for_gpus DEPENDS bench $<TARGET_NAME_IF_EXISTS:tandem_cuda>)
+add_custom_target(bench_for_gpus)
+add_dependencies(bench_for_gpus bench)
+if(TANDEM_CUDA)
+  add_dependencies(bench_for_gpus tandem_cuda)
+endif()
 
 # `bench compare` looks for the peers' programs beside its own folder, built or installed.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/tandem)

@@ -55,7 +55,7 @@ endfunction()
 
 # Where a source's flags do not suit a precompiled header, GCC reads its text. Clang would stop.
 function(tandem_precompile target)
-  if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  if(CMAKE_DISABLE_PRECOMPILE_HEADERS OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     return()
   endif()
   target_precompile_headers(${target} ${ARGN})

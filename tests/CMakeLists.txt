@@ -25,7 +25,7 @@ function(tandem_test_objects name)
 endfunction()
 
 tandem_test_objects(test_main support/main.cpp)
-set_target_properties(test_main PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
+set_source_files_properties(support/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 file(GLOB table_sources CONFIGURE_DEPENDS ops/*_cases.cpp ops/op_table_test.cpp)
 tandem_test_objects(op_table ${table_sources})
 tandem_test_objects(pitfalls pitfalls_test.cpp)

@@ -3,6 +3,7 @@
 
 #include "tandem/bench/study/internal/output.h"
 #include "tandem/bench/support/session.h"
+#include "tandem/ops/window.h"
 
 namespace tandem::bench {
 

@@ -66,7 +66,8 @@ Workload model_workload(const zoo::ModelInfo& info, const WorkloadOptions& optio
   const Size2d image =
       execution.is_nhwc() ? Size2d(shape[1], shape[2]) : Size2d(shape[2], shape[3]);
   size.image = image;
-  const nn::AnyModule model = detail::make_model([&] { return info.make(size); }, first_weights(options.model.weights, execution));
+  const nn::AnyModule model = detail::make_model([&] { return info.make(size); },
+                                                 first_weights(options.model.weights, execution));
   const Forward forward = [model, is_nhwc = execution.is_nhwc()](const Tensor& x) {
     return call_model(model, x, is_nhwc);
   };

@@ -47,8 +47,8 @@ void require_same_on_all_ranks(const TrainingPlan& plan) {
   if (ranks_of(plan.recipe) == 1) return;
   const ModelDescription& description = plan.problem.description;
   std::string run = plan.recipe.resume_from.empty() ? "new" : "resumed";
-  for (const auto& [name, value] : description.settings) run += '\0' + name + '\0' + value;
-  for (const std::string& name : description.class_names) run += '\0' + name;
+  for (const auto& [name, value] : description.settings) run += fmt::format("\n{}={}", name, value);
+  for (const std::string& name : description.class_names) run += fmt::format("\n{}", name);
   if (!plan.recipe.communicator->all_equal(run))
     fail("the ranks differ in their flags, data or checkpoint; give every machine the same files");
 }
