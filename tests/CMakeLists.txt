@@ -51,6 +51,8 @@ endforeach()
 target_link_libraries(models_tests PRIVATE tandem_data JPEG::JPEG PNG::PNG ZLIB::ZLIB)
 target_include_directories(runtime_tests SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(runtime_tests PRIVATE OpenMP::OpenMP_CXX)
+# The header was precompiled without OpenMP.
+set_target_properties(runtime_tests PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 target_link_libraries(ops_tests PRIVATE op_table)
 # Narrower vectors give every kernel other panels and remainders.
 foreach(width IN ITEMS avx2 baseline)
