@@ -90,8 +90,9 @@ endif()
 tandem_library(tandem_study study)
 tandem_add_unit(tandem_study bench/study)
 target_link_libraries(tandem_study PUBLIC tandem
-  PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
-target_compile_definitions(tandem_study PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
+  PRIVATE fmt::fmt hwy::hwy $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+target_compile_definitions(tandem_study PRIVATE TANDEM_VERSION="${PROJECT_VERSION}"
+  "HWY_DISABLED_TARGETS=(~(${tandem_vector_targets}))")
 
 if(TANDEM_BENCH)
   add_subdirectory(bench)

@@ -3,8 +3,8 @@
 #include <map>
 
 #include "tandem/bench/study/internal/harness.h"
+#include "tandem/bench/study/internal/limits.h"
 #include "tandem/bench/study/internal/runnable.h"
-#include "tandem/ops/internal/limits.h"
 
 namespace tandem::bench {
 namespace {

@@ -11,18 +11,20 @@ namespace tandem {
 
 using namespace cpu_backend;
 
-void cpu_backend::limit_vectors() {
-  [[maybe_unused]] static const bool is_done = [] {
+// The first call holds Highway to what the environment allows, so it precedes every kernel.
+const char* vector_instructions() {
+  static const char* const name = [] {
     const char* given = std::getenv("TANDEM_MAX_VECTORS");
-    if (given == nullptr || *given == '\0') return true;
+    if (given == nullptr || *given == '\0') return instruction_set();
     const bool is_baseline = strcasecmp(given, "baseline") == 0;
     if (!is_baseline && strcasecmp(given, "avx2") != 0)
       fail("TANDEM_MAX_VECTORS is '{}'; set it to avx2 or baseline, or unset it", given);
     // A lower bit is a wider set.
     hwy::DisableTargets(
         (is_baseline ? HWY_STATIC_TARGET : std::min<int64_t>(HWY_AVX2, HWY_STATIC_TARGET)) - 1);
-    return true;
+    return instruction_set();
   }();
+  return name;
 }
 
 formulas::Vectors formulas::widest_vectors() {
@@ -35,16 +37,11 @@ formulas::Vectors formulas::widest_vectors() {
 
 bool is_emulated(DType dtype) { return default_device().is_cpu() && compute_dtype(dtype) != dtype; }
 
-const char* vector_instructions() {
-  limit_vectors();
-  return instruction_set();
-}
-
 std::string Cpu::name() const { return detail::cpu_name(); }
 
 PrepareKernel Cpu::kernel_for(const Op& op) const {
   static const KernelTable& table = *[] {
-    limit_vectors();
+    vector_instructions();
     auto* const all = new KernelTable;
     for (AddKernels* family :
          {add_contractions, add_draws, add_gathers, add_norms, add_pools, add_reductions,

@@ -5,9 +5,6 @@
 
 namespace tandem::cpu_backend {
 
-/// Holds Highway to the instruction sets that the environment allows. Call it before it picks one.
-void limit_vectors();
-
 /// Each file of kernels ends with one of these.
 using AddKernels = void(KernelTable&);
 AddKernels add_contractions, add_draws, add_gathers, add_norms, add_pools, add_reductions,

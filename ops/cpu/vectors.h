@@ -1,13 +1,25 @@
-// What the f32 kernels share. A file that Highway compiles once per instruction set
-// includes this after <hwy/highway.h>; the guard lets it in once for each.
-#if defined(TANDEM_VECTORS_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef TANDEM_VECTORS_H
-#undef TANDEM_VECTORS_H
-#else
-#define TANDEM_VECTORS_H
-#endif
-
+// Code that Highway compiles once for each instruction set. A source file defines
+// HWY_TARGET_INCLUDE as its own path and then includes this, once. It is read again for each set,
+// and so is this header, which therefore has no guard. HWY_ONCE marks the last reading.
+#include <hwy/foreach_target.h>
 #include <hwy/highway.h>
+
+/// These enclose the code for one instruction set, which is private to its file.
+#define TANDEM_BEGIN_PER_TARGET \
+  HWY_BEFORE_NAMESPACE();       \
+  namespace HWY_NAMESPACE {     \
+  namespace {
+#define TANDEM_END_PER_TARGET \
+  }                           \
+  }                           \
+  HWY_AFTER_NAMESPACE();
+
+/// The version of such a function for the widest vectors that the CPU and the environment allow.
+#define TANDEM_WIDEST(function)            \
+  [] {                                     \
+    HWY_EXPORT(function);                  \
+    return HWY_DYNAMIC_DISPATCH(function); \
+  }()
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu_backend::HWY_NAMESPACE {
@@ -43,5 +55,3 @@ HWY_INLINE V rectified(V x) {
 
 }  // namespace tandem::cpu_backend::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -1,20 +1,12 @@
-// An f32 convolution with one filter for each channel, a few vectors of channels at a time. Highway
-// compiles this file once per instruction set.
+// An f32 convolution with one filter for each channel, a few vectors of channels at a time.
 #include "tandem/ops/cpu/conv/patches.h"
 #include "tandem/ops/cpu/kernels.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/conv/depthwise.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
 #include "tandem/ops/cpu/gemm/epilogue_vectors.h"
-#include "tandem/ops/internal/attributes.h"
-// clang-format on
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
 
 // One output row: the taps of its filter rows that fall inside the image.
 struct Row {
@@ -92,15 +84,9 @@ void run_row(const Patches& patches, const Buffers& buffers, const Epilogue& epi
   epilogue.finish(buffers, {row.offset, x.positions * channels});
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend {
-
-HWY_EXPORT(run_row);
-
 bool is_depthwise(const KernelRequest& request) {
   if (&request.op != &ops::conv2d || request.outputs[0].dtype() != f32) return false;
   const int64_t groups = request.attrs.as<ConvAttrs>().groups;
@@ -118,7 +104,7 @@ KernelPtr prepare_depthwise(const KernelRequest& request) {
   KernelPtr kernel = make_kernel([=, parts = useful_parts(request.threads, 2 * output.numel(),
                                                           lines)](const Buffers& buffers) {
     share_tasks(parts, lines, [&](int64_t line, int) {
-      HWY_DYNAMIC_DISPATCH(run_row)(patches, buffers, epilogue, line);
+      TANDEM_WIDEST(run_row)(patches, buffers, epilogue, line);
     });
   });
   const auto pack = [patches, strides = weight.strides()](const Buffers& buffers) {
@@ -133,6 +119,6 @@ KernelPtr prepare_depthwise(const KernelRequest& request) {
   kernel->may_overwrite = epilogue.overwrites(false);
   return kernel;
 }
+#endif
 
 }  // namespace tandem::cpu_backend
-#endif

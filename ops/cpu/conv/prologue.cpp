@@ -1,20 +1,14 @@
-// Packs pixels through batch norm and ReLU. Highway compiles this file once per instruction set.
+// Packs pixels through batch norm and ReLU.
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/cpu/conv/patches.h"
 #include "tandem/ops/norm.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/conv/prologue.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
 #include "tandem/ops/cpu/vectors.h"
-// clang-format on
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
 
 struct Operands {
   const float *centre, *scale, *shift;
@@ -42,15 +36,9 @@ void activate_rows(const Prologue& prologue, const Buffers& buffers, int64_t pix
   }
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend {
-
-HWY_EXPORT(activate_rows);
-
 Prologue Prologue::of(const Signature& call) {
   using enum detail::StepMatcher::Operand;
   const detail::Fusion fusion = detail::Fusion::of(call.attrs, call.inputs.size());
@@ -66,8 +54,8 @@ Prologue Prologue::of(const Signature& call) {
 
 void Prologue::copy(const Buffers& buffers, int64_t pixel_pitch, Range pixels, Range channels,
                     float* target, int64_t pitch) const {
-  HWY_DYNAMIC_DISPATCH(activate_rows)(*this, buffers, pixel_pitch, pixels, channels, target, pitch);
+  TANDEM_WIDEST(activate_rows)(*this, buffers, pixel_pitch, pixels, channels, target, pitch);
 }
+#endif
 
 }  // namespace tandem::cpu_backend
-#endif

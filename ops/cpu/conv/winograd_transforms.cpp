@@ -1,20 +1,14 @@
 // Winograd's transforms, a vector of channels at a time. Each is one function of a line, applied
-// down the columns and along the rows. Highway compiles this file once per instruction set.
+// down the columns and along the rows.
 #include <cmath>
 
 #include "tandem/ops/cpu/conv/winograd.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/conv/winograd_transforms.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
 #include "tandem/ops/cpu/gemm/epilogue_vectors.h"
-// clang-format on
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::winograd::HWY_NAMESPACE {
-namespace {
+namespace tandem::cpu_backend::winograd {
+TANDEM_BEGIN_PER_TARGET
 
 using namespace cpu_backend::HWY_NAMESPACE;
 
@@ -300,22 +294,15 @@ Method find_method(Form form) {
   }
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::winograd::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend::winograd {
-
-HWY_EXPORT(find_method);
-HWY_EXPORT(copy_taps);
-
 void keep_taps(const float* filters, float* target, PointLayout layout, bool is_large,
                int32_t* largest) {
-  HWY_DYNAMIC_DISPATCH(copy_taps)(filters, target, layout, is_large, largest);
+  TANDEM_WIDEST(copy_taps)(filters, target, layout, is_large, largest);
 }
 
-Method method_of(Form form) { return HWY_DYNAMIC_DISPATCH(find_method)(form); }
+Method method_of(Form form) { return TANDEM_WIDEST(find_method)(form); }
+#endif
 
 }  // namespace tandem::cpu_backend::winograd
-#endif

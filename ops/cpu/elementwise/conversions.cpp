@@ -1,21 +1,15 @@
-// The routines of cast and copy. Highway compiles this file once per instruction set.
+// The routines of cast and copy.
 #include <cmath>
 #include <cstring>
 
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/elementwise.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/elementwise/conversions.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
 #include "tandem/ops/cpu/vectors.h"
-// clang-format on
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
 
 // The compiler vectorises this for bf16. For f16 it only finishes what the instructions leave.
 template <class From, class To>
@@ -47,15 +41,10 @@ Routine find_conversion(DType input, DType output) {
   return input == bf16 && output == f32 ? convert<BFloat16, float> : nullptr;
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend {
 namespace {
-
-HWY_EXPORT(find_conversion);
 
 // Compilers vectorise bytes but not bools, so a bool is handled as the byte 0 or 1.
 template <class T>
@@ -91,14 +80,13 @@ Routine conversion(DType input, DType output) {
       };
     });
   }
-  if (const Routine vectorised = HWY_DYNAMIC_DISPATCH(find_conversion)(input, output))
-    return vectorised;
+  if (const Routine vectorised = TANDEM_WIDEST(find_conversion)(input, output)) return vectorised;
   return visit_dtype(input, [&]<class From>() {
     return visit_dtype(output, []<class To>() {
       return detail::scalar_routine<Convert<To>, 1, Stored<To>, Stored<From>>();
     });
   });
 }
+#endif
 
 }  // namespace tandem::cpu_backend
-#endif

@@ -1,19 +1,12 @@
-// Highway compiles this file once per instruction set.
 #include "tandem/ops/cpu/elementwise/threaded_code.h"
 
 #include "tandem/ops/internal/primitives.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/elementwise/threaded_code.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
 #include "tandem/ops/cpu/vectors.h"
-// clang-format on
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
 
 using enum Handler::Carried;
 
@@ -127,29 +120,19 @@ int64_t run_groups(const Handler* handlers, const void* const* tiles, int64_t co
   return Eight::run(handlers, tiles, count, streamed);
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend {
-
-HWY_EXPORT(find_primitive);
-HWY_EXPORT(find_move);
-HWY_EXPORT(run_groups);
-
 Handler::Function Handler::of(const Op& op, Carried carried, bool is_number) {
-  return HWY_DYNAMIC_DISPATCH(find_primitive)(op, carried, is_number);
+  return TANDEM_WIDEST(find_primitive)(op, carried, is_number);
 }
-Handler::Function Handler::load() { return HWY_DYNAMIC_DISPATCH(find_move)(false, false); }
-Handler::Function Handler::store(bool is_last) {
-  return HWY_DYNAMIC_DISPATCH(find_move)(true, is_last);
-}
+Handler::Function Handler::load() { return TANDEM_WIDEST(find_move)(false, false); }
+Handler::Function Handler::store(bool is_last) { return TANDEM_WIDEST(find_move)(true, is_last); }
 
 int64_t run_threaded(const Handler* handlers, const void* const* tiles, int64_t count,
                      std::span<const int> streamed) {
-  return HWY_DYNAMIC_DISPATCH(run_groups)(handlers, tiles, count, streamed);
+  return TANDEM_WIDEST(run_groups)(handlers, tiles, count, streamed);
 }
+#endif
 
 }  // namespace tandem::cpu_backend
-#endif

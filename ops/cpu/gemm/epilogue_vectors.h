@@ -1,11 +1,4 @@
-// The epilogue on sums that are in vector registers. It is included as vectors.h is.
-#if defined(TANDEM_EPILOGUE_VECTORS_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef TANDEM_EPILOGUE_VECTORS_H
-#undef TANDEM_EPILOGUE_VECTORS_H
-#else
-#define TANDEM_EPILOGUE_VECTORS_H
-#endif
-
+// The epilogue on sums that are in vector registers. It is included in place of vectors.h.
 #include "tandem/ops/cpu/gemm/epilogue.h"
 #include "tandem/ops/cpu/vectors.h"
 
@@ -60,5 +53,3 @@ HWY_NOINLINE void finish_row(const float* sums, int64_t count, const Finish<floa
 
 }  // namespace tandem::cpu_backend::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -1,22 +1,15 @@
 // The f32 register tile: up to six rows of C by one panel, held in vector registers for a whole
-// block's depth. Highway compiles this file once per instruction set.
+// block's depth.
 #include <array>
 #include <utility>
 
 #include "tandem/ops/cpu/gemm/gemm.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/gemm/f32.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
 #include "tandem/ops/cpu/gemm/epilogue_vectors.h"
-#include "tandem/runtime/internal/rounding.h"
-// clang-format on
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
 
 // Six rows of sums, a row of B and a broadcast fill 15 of AVX2's 16 registers, or 29 of 32.
 constexpr int panel_vectors = HWY_ARCH_X86 && lanes < 16 ? 2 : 4;
@@ -143,22 +136,14 @@ int64_t columns_per_panel() { return width; }
 
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend {
+void multiply(const Block<float>& block) { TANDEM_WIDEST(multiply_block)(block); }
 
-HWY_EXPORT(multiply_block);
-HWY_EXPORT(columns_per_panel);
-HWY_EXPORT(target_name);
+int64_t panel_width() { return TANDEM_WIDEST(columns_per_panel)(); }
 
-void multiply(const Block<float>& block) { HWY_DYNAMIC_DISPATCH(multiply_block)(block); }
-
-int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(columns_per_panel)(); }
-
-const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
+const char* instruction_set() { return TANDEM_WIDEST(target_name)(); }
+#endif
 
 }  // namespace tandem::cpu_backend
-#endif

@@ -3,17 +3,11 @@
 // stream.
 #include "tandem/ops/cpu/gemm/gemm.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/gemm/matvec.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
 #include "tandem/ops/cpu/gemm/epilogue_vectors.h"
-// clang-format on
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
 
 constexpr int64_t chunk_columns = 1024;
 // A running sum joins the total after this many additions, so that long products round little.
@@ -98,16 +92,10 @@ void multiply_one_row(const RowProduct& product) {
   }
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend {
-
-HWY_EXPORT(multiply_one_row);
-
-void multiply(const RowProduct& product) { HWY_DYNAMIC_DISPATCH(multiply_one_row)(product); }
+void multiply(const RowProduct& product) { TANDEM_WIDEST(multiply_one_row)(product); }
+#endif
 
 }  // namespace tandem::cpu_backend
-#endif

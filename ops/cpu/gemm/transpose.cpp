@@ -1,18 +1,11 @@
-// Transposes f32 matrices in squares of four. Highway compiles this file once per instruction set.
+// Transposes f32 matrices in squares of four.
 #include "tandem/ops/cpu/gemm/gemm.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/gemm/transpose.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
-// clang-format on
+#include "tandem/ops/cpu/vectors.h"
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
 
 void transpose_squares(const float* source, int64_t source_pitch, int64_t rows, int64_t columns,
                        float* target, int64_t pitch) {
@@ -34,19 +27,13 @@ void transpose_squares(const float* source, int64_t source_pitch, int64_t rows, 
   }
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend {
-
-HWY_EXPORT(transpose_squares);
-
 void copy_transposed(const float* source, int64_t source_pitch, int64_t rows, int64_t columns,
                      float* target, int64_t pitch) {
-  HWY_DYNAMIC_DISPATCH(transpose_squares)(source, source_pitch, rows, columns, target, pitch);
+  TANDEM_WIDEST(transpose_squares)(source, source_pitch, rows, columns, target, pitch);
 }
+#endif
 
 }  // namespace tandem::cpu_backend
-#endif

@@ -1,20 +1,12 @@
-// Pooling at one place, a vector of channels at a time. Highway compiles this file once per
-// instruction set.
+// Pooling at one place, a vector of channels at a time.
 #include "tandem/ops/cpu/pool/pool.h"
 #include "tandem/ops/pool.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/pool/routines.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
-// clang-format on
+#include "tandem/ops/cpu/vectors.h"
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
 
 // The offsets of a window's pixels, row by row.
 class Taps {
@@ -101,9 +93,9 @@ void over_channels(const Buffers& buffers, const PoolPlace& given) {
   const T* x = buffers.in<T>(ImageInput);
   T* out = buffers.out<T>();
   const hn::ScalableTag<T> wide;
-  const auto lanes = static_cast<int64_t>(hn::Lanes(wide));
+  const auto step = static_cast<int64_t>(hn::Lanes(wide));
   int64_t c = 0;
-  for (; c + lanes <= place.channels; c += lanes) Rule::at(wide, first + c, x + c, out + c, place);
+  for (; c + step <= place.channels; c += step) Rule::at(wide, first + c, x + c, out + c, place);
   for (; c < place.channels; ++c) Rule::at(hn::CappedTag<T, 1>(), first + c, x + c, out + c, place);
 }
 
@@ -136,18 +128,12 @@ PoolRoutine find_pool_routine(const Op& op, DType dtype) {
   return dtype == f64 ? routine_of<double>(&op) : routine_of<float>(&op);
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend {
-
-HWY_EXPORT(find_pool_routine);
-
 PoolRoutine pool_routine(const Op& op, DType dtype) {
-  return HWY_DYNAMIC_DISPATCH(find_pool_routine)(op, dtype);
+  return TANDEM_WIDEST(find_pool_routine)(op, dtype);
 }
+#endif
 
 }  // namespace tandem::cpu_backend
-#endif

@@ -1,20 +1,12 @@
-// Highway compiles this file once per instruction set.
 #include "tandem/ops/cpu/reduce/channel_sums.h"
 
 #include <algorithm>
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/reduce/channel_sums.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
-// clang-format on
+#include "tandem/ops/cpu/vectors.h"
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
 
 // Adds `Count` rows, `spacing` apart, for one vector of channels.
 template <int Count, class D, class T>
@@ -37,9 +29,9 @@ HWY_INLINE void add_vector(D d, const ChannelRows<T>& in, int64_t row, int64_t s
 template <int Count, class T>
 HWY_INLINE void add_rows(const ChannelRows<T>& in, int64_t row, int64_t spacing, T* sums) {
   const hn::ScalableTag<T> wide;
-  constexpr int64_t lanes = hn::MaxLanes(wide);
+  constexpr int64_t step = hn::MaxLanes(wide);
   int64_t c = 0;
-  for (; c + lanes <= in.channels; c += lanes) add_vector<Count>(wide, in, row, spacing, c, sums);
+  for (; c + step <= in.channels; c += step) add_vector<Count>(wide, in, row, spacing, c, sums);
   for (; c < in.channels; ++c) add_vector<Count>(hn::CappedTag<T, 1>(), in, row, spacing, c, sums);
 }
 
@@ -66,23 +58,16 @@ void add_doubles(const ChannelRows<double>& rows, double* sums, double* totals) 
   add_all(rows, sums, totals);
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend {
-
-HWY_EXPORT(add_floats);
-HWY_EXPORT(add_doubles);
-
 void add_channel_sums(const ChannelRows<float>& rows, float* scratch, double* totals) {
-  HWY_DYNAMIC_DISPATCH(add_floats)(rows, scratch, totals);
+  TANDEM_WIDEST(add_floats)(rows, scratch, totals);
 }
 
 void add_channel_sums(const ChannelRows<double>& rows, double* scratch, double* totals) {
-  HWY_DYNAMIC_DISPATCH(add_doubles)(rows, scratch, totals);
+  TANDEM_WIDEST(add_doubles)(rows, scratch, totals);
 }
+#endif
 
 }  // namespace tandem::cpu_backend
-#endif

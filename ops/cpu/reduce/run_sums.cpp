@@ -1,18 +1,11 @@
-// Highway compiles this file once per instruction set.
 #include "tandem/ops/cpu/reduce/run_sums.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/reduce/run_sums.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
-// clang-format on
+#include "tandem/ops/cpu/vectors.h"
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
 
-namespace hn = hwy::HWY_NAMESPACE;
 using Doubles = hn::ScalableTag<double>;
 using Wide = hn::Vec<Doubles>;
 
@@ -33,7 +26,7 @@ HWY_INLINE double total_of(Wide a, Wide b, Wide c, Wide d) {
 // Four sums at a time, so that no addition waits for the one before.
 template <bool Powers>
 HWY_INLINE PowerSums sums_of(const float* values, int64_t count, double centre) {
-  constexpr int64_t lanes = hn::MaxLanes(Doubles{});
+  constexpr int64_t step = hn::MaxLanes(Doubles{});
   const Wide centres = hn::Set(Doubles{}, centre);
   const Wide zero = hn::Zero(Doubles{});
   // NOLINTBEGIN(modernize-avoid-c-arrays): a template would drop the vectors' alignment
@@ -41,13 +34,12 @@ HWY_INLINE PowerSums sums_of(const float* values, int64_t count, double centre) 
   Wide second[] = {zero, zero, zero, zero};
   // NOLINTEND(modernize-avoid-c-arrays)
   int64_t i = 0;
-  for (; i + (4 * lanes) <= count; i += 4 * lanes) {
+  for (; i + (4 * step) <= count; i += 4 * step) {
 #pragma GCC unroll 4
     for (int j = 0; j < 4; ++j)
-      add_vector<Powers>(values + i + (j * lanes), centres, first[j], second[j]);
+      add_vector<Powers>(values + i + (j * step), centres, first[j], second[j]);
   }
-  for (; i + lanes <= count; i += lanes)
-    add_vector<Powers>(values + i, centres, first[0], second[0]);
+  for (; i + step <= count; i += step) add_vector<Powers>(values + i, centres, first[0], second[0]);
   PowerSums sums{total_of(first[0], first[1], first[2], first[3]),
                  total_of(second[0], second[1], second[2], second[3])};
   for (; i < count; ++i) {
@@ -66,23 +58,16 @@ PowerSums power_sums(const float* values, int64_t count, double centre) {
   return sums_of<true>(values, count, centre);
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-namespace tandem::cpu_backend {
-
-HWY_EXPORT(plain_sum);
-HWY_EXPORT(power_sums);
-
 double run_sum(const float* values, int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(plain_sum)(values, count);
+  return TANDEM_WIDEST(plain_sum)(values, count);
 }
 
 PowerSums run_power_sums(const float* values, int64_t count, double centre) {
-  return HWY_DYNAMIC_DISPATCH(power_sums)(values, count, centre);
+  return TANDEM_WIDEST(power_sums)(values, count, centre);
 }
+#endif
 
 }  // namespace tandem::cpu_backend
-#endif

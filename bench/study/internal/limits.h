@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-namespace tandem {
+namespace tandem::bench {
 
 /// f32 operations a second, in multiply-adds that touch no memory.
 double measure_peak_flops();
@@ -12,4 +12,4 @@ double measure_peak_flops();
 /// Bytes a second, in reading a block of this size again and again.
 double measure_bandwidth(int64_t bytes);
 
-}  // namespace tandem
+}  // namespace tandem::bench

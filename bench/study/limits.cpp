@@ -1,20 +1,18 @@
-// Highway compiles this file once per instruction set.
-#include "tandem/ops/internal/limits.h"
+#include "tandem/bench/study/internal/limits.h"
 
-#include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/create.h"
+#include "tandem/runtime/internal/clock.h"
+#include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/parallel.h"
+#include "tandem/runtime/settings.h"
 
-// clang-format off
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "tandem/ops/cpu/limits.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
+#define HWY_TARGET_INCLUDE "tandem/bench/study/limits.cpp"
 #include "tandem/ops/cpu/vectors.h"
-// clang-format on
 
-HWY_BEFORE_NAMESPACE();
-namespace tandem::cpu_backend::HWY_NAMESPACE {
-namespace {
+namespace tandem::bench {
+TANDEM_BEGIN_PER_TARGET
+
+using namespace cpu_backend::HWY_NAMESPACE;
 
 HWY_INLINE void keep(Vector value) {
   [[maybe_unused]] const volatile float kept = hn::GetLane(hn::SumOfLanes(Tag{}, value));
@@ -52,26 +50,14 @@ int64_t read_memory(const float* values, int64_t count, int64_t passes) {
   return read_streams<0, 1, 2, 3, 4, 5, 6, 7>(values, count, passes);
 }
 
-}  // namespace
-}  // namespace tandem::cpu_backend::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
+TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-#include "tandem/ops/create.h"
-#include "tandem/runtime/internal/clock.h"
-#include "tandem/runtime/internal/rounding.h"
-
-namespace tandem {
-namespace cpu_backend {
-
-HWY_EXPORT(multiply_and_add);
-HWY_EXPORT(read_memory);
-
 namespace {
 
 // `work(part)` returns how much it did, which is the same for every part.
 double best_rate(const auto& work) {
-  limit_vectors();
+  vector_instructions();  // Applies TANDEM_MAX_VECTORS.
   double best = 0;
   for (int attempt = 0; attempt < 8; ++attempt) {
     int64_t each = 0;
@@ -86,26 +72,21 @@ double best_rate(const auto& work) {
   return best;
 }
 
-double peak_flops() {
-  return best_rate([](int) { return HWY_DYNAMIC_DISPATCH(multiply_and_add)(); });
+}  // namespace
+
+double measure_peak_flops() {
+  return best_rate([](int) { return TANDEM_WIDEST(multiply_and_add)(); });
 }
 
-double bandwidth(int64_t bytes) {
+double measure_bandwidth(int64_t bytes) {
   constexpr int64_t least_read = 8 << 20;
   const int64_t count = round_up(std::max<int64_t>(bytes / 4 / num_threads(), 1), 1024);
   const DeviceScope on_host(cpu());
   const Tensor block = ones({count * num_threads()});
   return best_rate([&, values = block.span<float>().data()](int part) {
-    return HWY_DYNAMIC_DISPATCH(read_memory)(values + (part * count), count,
-                                             ceil_div(least_read, count));
+    return TANDEM_WIDEST(read_memory)(values + (part * count), count, ceil_div(least_read, count));
   });
 }
-
-}  // namespace
-}  // namespace cpu_backend
-
-double measure_peak_flops() { return cpu_backend::peak_flops(); }
-double measure_bandwidth(int64_t bytes) { return cpu_backend::bandwidth(bytes); }
-
-}  // namespace tandem
 #endif
+
+}  // namespace tandem::bench
