@@ -6,7 +6,6 @@
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/internal/attention.h"
-#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/ops/reduce.h"

@@ -1,7 +1,6 @@
 #include "tandem/ops/conv.h"
 
 #include "tandem/ops/arithmetic.h"
-#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/fusion.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/reduce.h"
@@ -29,8 +28,7 @@ std::vector<Spec> conv_shape(const Signature& call) {
         "NCHW, so transpose an NHWC one, or fix the layer width",
         x, x.shape()[1], weight, attrs.groups, weight.shape()[1] * attrs.groups);
   }
-  const Size2d size = attrs.window.positions("conv2d", x);
-  const Spec output = detail::image_spec(x, {x.shape()[0], channels, size.height, size.width});
+  const Spec output = detail::image_spec(x, channels, attrs.window.positions("conv2d", x));
   detail::check_fusion(call, output);
   return {output};
 }
@@ -38,8 +36,7 @@ std::vector<Spec> conv_shape(const Signature& call) {
 std::vector<Spec> input_gradient_shape(const Signature& call) {
   const auto attrs = call.attrs.as<ConvAttrs>();
   const int64_t channels = call.inputs[1].shape()[1] * attrs.groups;
-  const Spec output = detail::image_spec(
-      call.inputs[0], {call.inputs[0].shape()[0], channels, attrs.image.height, attrs.image.width});
+  const Spec output = detail::image_spec(call.inputs[0], channels, attrs.image);
   detail::check_fusion(call, output);
   return {output};
 }

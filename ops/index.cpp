@@ -2,7 +2,6 @@
 
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
-#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/view.h"
 
@@ -68,10 +67,11 @@ void scatter_add_gradient(GradientCall& call) {
 }
 
 // Both ops give their last input's spec, with `length` items along the axis.
-Spec with_length(const Spec& x, const Attrs& attrs) {
+std::vector<Spec> with_length(const Signature& call) {
+  const Spec& x = call.inputs.back();
   Shape shape = x.shape();
-  shape[attrs.as<SliceAtAttrs>().axis] = attrs.as<SliceAtAttrs>().length;
-  return x.dense(x.dtype(), shape);
+  shape[call.attrs.as<SliceAtAttrs>().axis] = call.attrs.as<SliceAtAttrs>().length;
+  return {x.dense(x.dtype(), shape)};
 }
 
 void slice_at_gradient(GradientCall& call) {
@@ -93,10 +93,7 @@ void sum_slices_gradient(GradientCall& call) {
 constexpr Op at_offsets(const char* name, GradientRule gradient) {
   return {.name = name,
           .attribute_names = "axis step length",
-          .shape =
-              [](const Signature& call) {
-                return std::vector{with_length(call.inputs.back(), call.attrs)};
-              },
+          .shape = with_length,
           .gradient = gradient,
           .reads = {0, reads_input(0), reads_input(0)},
           .sample = {"zero vector 0 1 n"}};

@@ -2,7 +2,6 @@
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/create.h"
-#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/formula.h"
 #include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"

@@ -1,6 +1,5 @@
 #include "tandem/ops/pool.h"
 
-#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
 
 namespace tandem {
@@ -20,13 +19,12 @@ std::vector<Spec> pooled_shape(const Signature& call) {
         call.op.name, Dims{pad.top, pad.bottom, pad.left, pad.right}, window.size.height,
         window.size.width, x);
   }
-  return {detail::image_spec(x, {x.shape()[0], x.shape()[1], size.height, size.width})};
+  return {detail::image_spec(x, x.shape()[1], size)};
 }
 
 std::vector<Spec> unpooled_shape(const Signature& call) {
   const Spec& x = call.inputs[0];
-  const Size2d image = call.attrs.as<PoolAttrs>().image;
-  return {detail::image_spec(x, {x.shape()[0], x.shape()[1], image.height, image.width})};
+  return {detail::image_spec(x, x.shape()[1], call.attrs.as<PoolAttrs>().image)};
 }
 
 template <const Op& Adjoint>

@@ -2,7 +2,6 @@
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
-#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/reduce.h"

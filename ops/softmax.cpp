@@ -3,7 +3,6 @@
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/index.h"
-#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"

@@ -3,8 +3,6 @@
 
 #include "tandem/ops/cpu/gemm/gemm.h"
 #include "tandem/ops/internal/routines.h"
-#include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/host.h"
 
 namespace tandem {
@@ -40,15 +38,10 @@ bool is_emulated(DType dtype) { return default_device().is_cpu() && compute_dtyp
 std::string Cpu::name() const { return detail::cpu_name(); }
 
 PrepareKernel Cpu::kernel_for(const Op& op) const {
-  static const KernelTable& table = *[] {
-    vector_instructions();
-    auto* const all = new KernelTable;
-    for (AddKernels* family :
-         {add_contractions, add_draws, add_gathers, add_norms, add_pools, add_reductions,
-          add_sequences, add_slices, add_softmaxes, add_suppressions})
-      family(*all);
-    return all;
-  }();
+  vector_instructions();
+  static const KernelTable& table =
+      table_of({add_contractions, add_copies, add_draws, add_norms, add_pools, add_reductions,
+                add_rows, add_suppressions});
   if (const auto found = table.find(&op); found != table.end()) return found->second;
   if (op.routine == nullptr && &op != &ops::fused && &op != &ops::cast && &op != &ops::copy)
     return nullptr;

@@ -16,13 +16,15 @@ bool prefers_onednn(const KernelRequest& request) {
 }
 
 template <PrepareKernel Builtin>
-KernelPtr onednn_or(const KernelRequest& request) {
-  if constexpr (TANDEM_ONEDNN != 0) {
-    if (prefers_onednn(request)) {
-      if (KernelPtr kernel = prepare_with_onednn(request)) return kernel;
+KernelPtr contraction(const KernelRequest& given) {
+  return prepare_widened(given, [](const KernelRequest& request) {
+    if constexpr (TANDEM_ONEDNN != 0) {
+      if (prefers_onednn(request)) {
+        if (KernelPtr kernel = prepare_with_onednn(request)) return kernel;
+      }
     }
-  }
-  return Builtin(request);
+    return Builtin(request);
+  });
 }
 
 KernelPtr own_conv(const KernelRequest& request) {
@@ -39,9 +41,9 @@ KernelPtr own_weight_gradient(const KernelRequest& request) {
 }  // namespace
 
 void add_contractions(KernelTable& table) {
-  add(table, also_16_bits<onednn_or<prepare_matmul>>, {&ops::matmul});
-  add(table, also_16_bits<onednn_or<own_conv>>, {&ops::conv2d, &ops::conv2d_input_gradient});
-  add(table, also_16_bits<onednn_or<own_weight_gradient>>, {&ops::conv2d_weight_gradient});
+  add(table, contraction<prepare_matmul>, {&ops::matmul});
+  add(table, contraction<own_conv>, {&ops::conv2d, &ops::conv2d_input_gradient});
+  add(table, contraction<own_weight_gradient>, {&ops::conv2d_weight_gradient});
 }
 
 }  // namespace cpu_backend

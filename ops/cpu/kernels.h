@@ -1,14 +1,13 @@
 // What the CPU's kernels share.
 #pragma once
 
+#include "tandem/ops/cpu/tasks.h"
 #include "tandem/ops/internal/kernels.h"
 
 namespace tandem::cpu_backend {
 
-/// Each file of kernels ends with one of these.
-using AddKernels = void(KernelTable&);
-AddKernels add_contractions, add_draws, add_gathers, add_norms, add_pools, add_reductions,
-    add_sequences, add_slices, add_softmaxes, add_suppressions;
+AddKernels add_contractions, add_copies, add_draws, add_norms, add_pools, add_reductions, add_rows,
+    add_suppressions;
 
 /// The routine of a cast, or of a copy.
 Routine conversion(DType input, DType output);
@@ -27,10 +26,6 @@ KernelPtr prepare_conv_weight_gradient(const KernelRequest& request);
 
 /// What `prepare` gives, which knows no 16-bit float, with conversions around it if there is one.
 KernelPtr prepare_widened(const KernelRequest& request, PrepareKernel prepare);
-template <PrepareKernel Wide>
-KernelPtr also_16_bits(const KernelRequest& request) {
-  return prepare_widened(request, Wide);
-}
 
 /// A matmul or any of the three convolution ops through oneDNN; null where it has no tuned kernel.
 KernelPtr prepare_with_onednn(const KernelRequest& request);

@@ -7,10 +7,7 @@
 
 #include "tandem/ops/conv.h"
 #include "tandem/ops/cpu/gemm/gemm.h"
-#include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/matmul.h"
-#include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/internal/threads.h"
 
 namespace tandem::cpu_backend {

@@ -5,26 +5,16 @@
 
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/runtime/internal/philox.h"
-#include "tandem/runtime/internal/rounding.h"
-#include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {
 namespace {
-
-// As many random bits as T's significand holds, so that no value rounds up to 1.
-template <class T>
-constexpr int significand_bits = std::numeric_limits<T>::digits;
-template <>
-constexpr int significand_bits<Half> = 11;
-template <>
-constexpr int significand_bits<BFloat16> = 8;
 
 // One Philox block gives two doubles or four floats.
 template <class T, bool Normal>
 auto block_values(const std::array<uint32_t, 4>& words) {
   constexpr bool wide = std::is_same_v<T, double>;
   using Real = std::conditional_t<wide, double, float>;
-  constexpr int bits = Normal ? significand_bits<Real> : significand_bits<T>;
+  constexpr int bits = significand_bits(Normal ? dtype_of<Real>() : dtype_of<T>());
   std::array<Real, wide ? 2 : 4> values;
   for (size_t i = 0; i < values.size(); ++i) {
     uint64_t word = uint64_t{words[i]} << 32U;
@@ -49,13 +39,11 @@ KernelPtr random_kernel(const KernelRequest& request) {
         constexpr int64_t per_block = std::is_same_v<T, double> ? 2 : 4;
         const uint64_t seed = buffers.in<uint64_t>(0)[0];
         const uint64_t draw = buffers.in<uint64_t>(0)[1];
-        parallel_for(parts, ceil_div(count, per_block), [&](int64_t begin, int64_t end, int) {
-          for (int64_t block = begin; block < end; ++block) {
-            const auto values = block_values<T, Normal>(philox(seed, draw, block));
-            const int64_t first = block * per_block;
-            for (int64_t i = 0; i < std::min(per_block, count - first); ++i)
-              buffers.out<T>()[first + i] = T(values[i]);
-          }
+        parallel_each(parts, ceil_div(count, per_block), [&](int64_t block) {
+          const auto values = block_values<T, Normal>(philox(seed, draw, block));
+          const int64_t first = block * per_block;
+          for (int64_t i = 0; i < std::min(per_block, count - first); ++i)
+            buffers.out<T>()[first + i] = T(values[i]);
         });
       });
 }

@@ -12,6 +12,14 @@ namespace tandem::cpu_backend {
 /// With this many tasks for each thread, the last to finish keeps the others waiting only briefly.
 inline constexpr int64_t tasks_per_part = 6;
 
+/// Calls `body(index)` for every index below `count`, in the even ranges of `parallel_for`.
+template <class Body>
+void parallel_each(int parts, int64_t count, const Body& body) {
+  parallel_for(parts, count, [&](int64_t begin, int64_t end, int) {
+    for (int64_t index = begin; index < end; ++index) body(index);
+  });
+}
+
 /// A range of tasks that threads take from either end.
 class alignas(64) TaskQueue {
  public:

@@ -2,12 +2,7 @@
 // workspace, the f32 kernel runs, and its results are rounded once. A long matmul does that in
 // pieces.
 #include "tandem/ops/cpu/gemm/gemm.h"
-#include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/internal/kernels.h"
 #include "tandem/ops/matmul.h"
-#include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/internal/format.h"
-#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -50,60 +45,67 @@ class WidenedKernel final : public Kernel {
       const bool stays = input.dtype() == rounding(i) && compute_dtype(rounding(i)) == rounding(i);
       wide.push_back(stays ? input : input.dense(f32, input.shape()));
       if (stays || input.numel() == 0) continue;
-      staged_[i].kernel =
+      widened_[i].kernel =
           converter(request, input, rounding(i) == input.dtype() ? f32 : rounding(i), wide[i]);
     }
     for (const Spec& output : request.outputs) {
       wide.push_back(output.dense(f32, output.shape()));
       if (output.dtype() != f32)
-        staged_[wide.size() - 1].kernel = converter(request, wide.back(), output.dtype(), output);
+        widened_[wide.size() - 1].kernel = converter(request, wide.back(), output.dtype(), output);
     }
     inner_ = prepare({request.op, std::span(wide).first(inputs_), std::span(wide).last(outputs_),
                       request.attrs, request.threads, request.settings});
 
     packing = inner_->packing;
-    if (packing && staged_[packing->input].kernel) {
+    if (packing && widened_[packing->input].kernel) {
       const size_t i = packing->input;
-      packing = converting_first(std::exchange(staged_[i].kernel, nullptr), wide[i], *packing,
+      packing = converting_first(std::exchange(widened_[i].kernel, nullptr), wide[i], *packing,
                                  Key(request.inputs[i], rounding(i)));
     }
     workspace_bytes = inner_->workspace_bytes;
     for (size_t i = 0; i < wide.size(); ++i) {
-      if (!staged_[i].kernel) continue;
-      staged_[i].offset = round_up(workspace_bytes, 64);
-      workspace_bytes = staged_[i].offset + wide[i].bytes();
+      if (!widened_[i].kernel) continue;
+      widened_[i].offset = round_up(workspace_bytes, 64);
+      workspace_bytes = widened_[i].offset + wide[i].bytes();
     }
   }
 
   void run(const Buffers& buffers) const override {
     std::array<void*, max_operands> wide;
     for (size_t i = 0; i < inputs_ + outputs_; ++i) {
-      const auto& [kernel, offset] = staged_[i];
+      const auto& [kernel, offset] = widened_[i];
       void* own = i < inputs_ ? const_cast<void*>(buffers.inputs[i]) : buffers.outputs[i - inputs_];
       wide[i] = kernel ? buffers.workspace + offset : own;
       if (kernel && i < inputs_) convert(*kernel, own, wide[i]);
     }
     inner_->run({wide.data(), wide.data() + inputs_, buffers.workspace});
     for (size_t i = 0; i < outputs_; ++i) {
-      if (const SharedKernel& kernel = staged_[inputs_ + i].kernel)
+      if (const SharedKernel& kernel = widened_[inputs_ + i].kernel)
         convert(*kernel, wide[inputs_ + i], buffers.outputs[i]);
     }
   }
 
  private:
   // An operand that the f32 kernel sees in the workspace.
-  struct Staged {
+  struct Widened {
     SharedKernel kernel;
     int64_t offset = 0;
   };
 
   size_t inputs_, outputs_;
-  std::array<Staged, max_operands> staged_;  // The inputs, then the outputs.
+  std::array<Widened, max_operands> widened_;  // The inputs, then the outputs.
   KernelPtr inner_;
 };
 
 // About as much as one piece of a long matmul widens.
 constexpr int64_t piece_bytes = 4 << 20;
+
+KernelPtr piece_kernel(const KernelRequest& whole, PrepareKernel prepare,
+                       std::span<const Spec> inputs, const Spec& output) {
+  return std::make_unique<WidenedKernel>(
+      KernelRequest{whole.op, inputs, {&output, 1}, whole.attrs, whole.threads, whole.settings},
+      prepare);
+}
 
 Spec shortened(const Spec& x, int axis, int64_t size) {
   Shape shape = x.shape();
@@ -127,11 +129,7 @@ KernelPtr by_rows(const KernelRequest& request, PrepareKernel prepare, int64_t p
     pitches[i] = byte_offset(inputs[i], 0, 1);
     inputs[i] = shortened(inputs[i], 0, length);
   }
-  const Spec part = shortened(output, 0, length);
-  const auto piece = std::make_shared<const WidenedKernel>(
-      KernelRequest{
-          request.op, inputs, {&part, 1}, request.attrs, request.threads, request.settings},
-      prepare);
+  const SharedKernel piece = piece_kernel(request, prepare, inputs, shortened(output, 0, length));
   const auto body = [=](const Buffers& buffers) {
     for (int64_t index = 0; index < pieces; ++index) {
       const int64_t row = std::min(index * length, output.shape()[0] - length);
@@ -161,10 +159,7 @@ class ByDepth final : public Kernel {
     int64_t own_bytes = 0;
     for (const int64_t depth : {length, ((b_.shape()[0] - 1) % length) + 1}) {
       const std::array inputs{shortened(a_, 1, depth), shortened(b_, 0, depth)};
-      const Kernel& piece = *pieces_.emplace_back(std::make_unique<WidenedKernel>(
-          KernelRequest{
-              request.op, inputs, {&sums_, 1}, request.attrs, request.threads, request.settings},
-          prepare));
+      const Kernel& piece = *pieces_.emplace_back(piece_kernel(request, prepare, inputs, sums_));
       own_bytes = std::max(own_bytes, piece.workspace_bytes);
       if (!piece.packing) continue;
       own_bytes = std::max(own_bytes, piece.packing->kernel->workspace_bytes);

@@ -1,7 +1,5 @@
 #include "tandem/ops/cuda/contraction.h"
 
-#include "tandem/runtime/internal/rounding.h"
-
 namespace tandem::cuda_backend {
 
 int64_t ContractionKernel::reserve(int64_t bytes) {

@@ -3,7 +3,6 @@
 
 #include "tandem/ops/cuda/contraction.h"
 #include "tandem/ops/cuda/conv_plan.h"
-#include "tandem/ops/internal/attributes.h"
 
 namespace tandem::cuda_backend {
 namespace {

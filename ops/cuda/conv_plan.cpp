@@ -1,6 +1,5 @@
 #include "tandem/ops/cuda/conv_plan.h"
 
-#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/rules.h"
 
 namespace tandem::cuda_backend {

@@ -2,32 +2,24 @@
 #include <bit>
 
 #include "tandem/ops/cuda/kernels.h"
-#include "tandem/ops/cuda/launch.h"
-#include "tandem/ops/index.h"
-#include "tandem/ops/internal/attributes.h"
-#include "tandem/ops/join.h"
-#include "tandem/runtime/core_ops.h"
+#include "tandem/ops/internal/slices.h"
 
 namespace tandem::cuda_backend {
 namespace {
 
-struct Ends {
-  Strides source, target;
-  Strides index = {};  // By default, one index serves all.
-  int64_t source_step = 0, target_step = 0;
-};
-
-// Copies, or adds, the elements of `walked`, in its memory order.
 class Copy {
  public:
-  Copy(Gpu& gpu, const Spec& walked, const Ends& ends, bool adds = false)
-      : function_(gpu, "copies.cuh", "CopyParams",
+  // By default, one index serves all the elements.
+  Copy(const KernelRequest& request, const CopyLayout& layout, Strides index = {})
+      : function_(Gpu::of(request), "copies.cuh", "CopyParams",
                   fmt::format("copy<{}, {}>(p);",
-                              adds ? type_name(walked.dtype()) : bits_name(walked.dtype()), adds)) {
-    const Strides index = ends.index.empty() ? Strides::filled(walked.rank(), 0) : ends.index;
-    const Loops loops(walked.shape(), walked.memory_order(), {ends.source, ends.target, index});
+                              (layout.adds ? type_name : bits_name)(request.outputs[0].dtype()),
+                              layout.adds)) {
+    if (index.empty()) index = Strides::filled(layout.shape.size(), 0);
+    const Loops loops(layout.shape, request.outputs[0].memory_order(),
+                      {layout.source, layout.target, index});
     params_ = {space_of(loops),      strides_of(loops, 0), strides_of(loops, 1),
-               strides_of(loops, 2), ends.source_step,     ends.target_step};
+               strides_of(loops, 2), layout.source_step,   layout.target_step};
   }
 
   void operator()(const void* source, void* target, const void* index = nullptr) const {
@@ -48,88 +40,13 @@ class Copy {
   CopyParams params_;
 };
 
-Strides scaled(Strides strides, int64_t axis, int64_t factor) {
-  strides[axis] *= factor;
-  return strides;
-}
-
-Copy whole_copy(const KernelRequest& request) {
-  return {Gpu::of(request),
-          request.outputs[0],
-          {request.inputs[0].strides(), request.outputs[0].strides()}};
-}
-
-KernelPtr prepare_concat(const KernelRequest& request) {
-  const Spec& output = request.outputs[0];
-  const int64_t axis = request.attrs[0];
-  std::vector<std::pair<Copy, int64_t>> pieces;
-  int64_t begin = 0;
-  for (const Spec& input : request.inputs) {
-    pieces.emplace_back(Copy(Gpu::of(request), output.dense(output.dtype(), input.shape()),
-                             {input.strides(), output.strides()}),
-                        begin * output.strides()[axis] * size_of(output.dtype()));
-    begin += input.shape()[axis];
-  }
-  return make_kernel([pieces = std::move(pieces)](const Buffers& buffers) {
-    for (size_t i = 0; i < pieces.size(); ++i)
-      pieces[i].first(buffers.inputs[i], buffers.out<std::byte>() + pieces[i].second);
-  });
-}
-
-KernelPtr prepare_slice_at(const KernelRequest& request) {
-  const auto attrs = request.attrs.as<SliceAtAttrs>();
-  const Strides& strides = request.inputs[1].strides();
-  const Copy copy(Gpu::of(request), request.outputs[0],
-                  {.source = scaled(strides, attrs.axis, attrs.step),
-                   .target = request.outputs[0].strides(),
-                   .source_step = strides[attrs.axis]});
-  return make_kernel([copy](const Buffers& buffers) {
-    copy(buffers.inputs[1], buffers.outputs[0], buffers.inputs[0]);
-  });
-}
-
-KernelPtr prepare_assign_slice(const KernelRequest& request) {
-  const Spec& values = request.inputs[2];
-  const Strides& strides = request.outputs[0].strides();
-  const Copy copy_slice(
-      Gpu::of(request), values,
-      {.source = values.strides(), .target = strides, .target_step = strides[request.attrs[0]]});
-  KernelPtr kernel =
-      make_kernel([copy_slice, copy_all = whole_copy(request)](const Buffers& buffers) {
-        if (buffers.inputs[0] != buffers.outputs[0])
-          copy_all(buffers.inputs[0], buffers.outputs[0]);
-        copy_slice(buffers.inputs[2], buffers.outputs[0], buffers.inputs[1]);
-      });
-  kernel->may_overwrite = {{.output = 0, .input = 0}};
-  return kernel;
-}
-
-// Pieces may overlap, so each has a launch of its own.
-KernelPtr prepare_sum_slices(const KernelRequest& request) {
-  const auto attrs = request.attrs.as<SliceAtAttrs>();
-  const Spec& output = request.outputs[0];
-  std::vector<Copy> pieces;
-  for (const Spec& piece : request.inputs.subspan(1)) {
-    pieces.emplace_back(Gpu::of(request), piece,
-                        Ends{.source = piece.strides(),
-                             .target = scaled(output.strides(), attrs.axis, attrs.step),
-                             .target_step = output.strides()[attrs.axis]},
-                        true);
-  }
-  return make_kernel(
-      [pieces, gpu = &Gpu::of(request), bytes = output.bytes()](const Buffers& buffers) {
-        gpu->fill(buffers.outputs[0], 0, bytes);
-        for (size_t i = 0; i < pieces.size(); ++i)
-          pieces[i](buffers.inputs[i + 1], buffers.outputs[0], buffers.in<int64_t>(0) + i);
-      });
-}
-
 KernelPtr prepare_gather(const KernelRequest& request) {
   const Strides& strides = request.inputs[0].strides();
   const int64_t axis = request.attrs[0];
-  const Copy copy(Gpu::of(request), request.outputs[0],
-                  {scaled(strides, axis, 0), request.outputs[0].strides(),
-                   request.inputs[1].strides(), strides[axis]});
+  const Spec& output = request.outputs[0];
+  const Copy copy(request,
+                  {output.shape(), scaled(strides, axis, 0), output.strides(), strides[axis]},
+                  request.inputs[1].strides());
   return make_kernel([copy](const Buffers& buffers) {
     copy(buffers.inputs[0], buffers.outputs[0], buffers.inputs[1]);
   });
@@ -161,7 +78,8 @@ KernelPtr prepare_scatter_add(const KernelRequest& request) {
       static_cast<Int>(std::bit_floor<uint64_t>(std::max<int64_t>(wanted, 1)))};
   const Function add(gpu, "copies.cuh", "ScatterParams",
                      fmt::format("scatter_add<{}>(p);", type_name(output.dtype())));
-  return make_kernel([=, copy = whole_copy(request)](const Buffers& buffers) {
+  const Copy copy(request, CopyLayout::of(request.inputs[0], request));
+  return make_kernel([=](const Buffers& buffers) {
     copy(buffers.inputs[0], buffers.outputs[0]);
     ScatterParams params = fixed;
     params.index.data = buffers.inputs[1];
@@ -174,10 +92,7 @@ KernelPtr prepare_scatter_add(const KernelRequest& request) {
 }  // namespace
 
 void add_copies(KernelTable& table) {
-  add(table, prepare_concat, {&ops::concat});
-  add(table, prepare_slice_at, {&ops::slice_at});
-  add(table, prepare_assign_slice, {&ops::assign_slice});
-  add(table, prepare_sum_slices, {&ops::sum_slices});
+  add_slices<Copy>(table);
   add(table, prepare_gather, {&ops::gather});
   add(table, prepare_scatter_add, {&ops::scatter_add});
 }

@@ -1,8 +1,6 @@
 // A Program becomes one kernel: load the inputs, evaluate each primitive's expression and round it,
 // store the outputs.
 #include "tandem/ops/cuda/kernels.h"
-#include "tandem/ops/cuda/launch.h"
-#include "tandem/runtime/core_ops.h"
 
 namespace tandem::cuda_backend {
 namespace {
@@ -46,57 +44,48 @@ std::string body_of(const Program& given) {
       text);
 }
 
-// The bytes of an ElementwiseParams, whose counts the host knows only now.
+// It lays out an ElementwiseParams, whose counts the host knows only now.
 class ProgramKernel final : public Kernel {
  public:
   ProgramKernel(Gpu& gpu, const Program& program, std::span<const Spec> inputs)
       : sources_(program.loaded_inputs()),
-        function_(gpu, "",
-                  fmt::format("ElementwiseParams<{}, {}>", sources_.size(), program.outputs.size()),
-                  body_of(program)),
-        inputs_(sources_.size()),
         outputs_(program.outputs.size()),
-        count_(program.layout.numel()),
-        params_(outputs_at() + (outputs_ * sizeof(void*))) {
-    if (params_.size() > max_params_bytes)
-      fail("fused: a program of {} inputs is too large for a GPU", inputs_);
+        function_(gpu, "", fmt::format("ElementwiseParams<{}, {}>", sources_.size(), outputs_),
+                  body_of(program)) {
     std::vector<Strides> strides;
+    strides.reserve(sources_.size());
     for (const int source : sources_)
       strides.push_back(broadcast_strides(inputs[source], program.layout.rank()));
     const Loops loops(program.layout.shape(), program.layout.memory_order(), strides);
-    const IndexSpace space = space_of(loops);
-    std::memcpy(params_.data(), &space, sizeof(space));
-    for (size_t input = 0; input < inputs_; ++input) {
-      const Strided strided = strides_of(loops, input);
-      std::memcpy(&params_[input_at(input)], &strided, sizeof(strided));
+    space_ = space_of(loops);
+    for (size_t input = 0; input < sources_.size(); ++input) {
+      strided_.push_back(strides_of(loops, input));
       // A thread loads all of its inputs before it stores.
       for (size_t output = 0; output < outputs_; ++output)
         may_overwrite.push_back({static_cast<int>(output), sources_[input]});
     }
+    if (sizeof(space_) + std::span(strided_).size_bytes() + (outputs_ * sizeof(void*)) >
+        max_params_bytes)
+      fail("fused: a program of {} inputs is too large for a GPU", sources_.size());
   }
 
   void run(const Buffers& buffers) const override {
     alignas(8) std::array<std::byte, max_params_bytes> params;
-    std::ranges::copy(params_, params.begin());
-    for (size_t i = 0; i < inputs_; ++i)
-      std::memcpy(&params[input_at(i)], static_cast<const void*>(&buffers.inputs[sources_[i]]),
-                  sizeof(void*));
-    std::memcpy(&params[outputs_at()], static_cast<const void*>(buffers.outputs),
-                outputs_ * sizeof(void*));
-    function_.launch(params.data(), count_);
+    auto* inputs = reinterpret_cast<Strided*>(new (params.data()) IndexSpace(space_) + 1);
+    for (size_t i = 0; i < sources_.size(); ++i)
+      (new (inputs + i) Strided(strided_[i]))->data = buffers.inputs[sources_[i]];
+    std::copy_n(buffers.outputs, outputs_, reinterpret_cast<void**>(inputs + sources_.size()));
+    function_.launch(params.data(), space_.count);
   }
 
  private:
   static constexpr size_t max_params_bytes = 4096;
 
-  static size_t input_at(size_t input) { return sizeof(IndexSpace) + (input * sizeof(Strided)); }
-  size_t outputs_at() const { return input_at(inputs_); }
-
   std::vector<int> sources_;
+  size_t outputs_;
   Function function_;
-  size_t inputs_, outputs_;
-  int64_t count_;
-  std::vector<std::byte> params_;
+  IndexSpace space_;
+  std::vector<Strided> strided_;
 };
 
 }  // namespace

@@ -1,14 +1,12 @@
 // What the GPU's kernels share.
 #pragma once
 
+#include "tandem/ops/cuda/device/params.h"
 #include "tandem/ops/cuda/gpu.h"
 #include "tandem/ops/internal/kernels.h"
-#include "tandem/ops/internal/program.h"
 
 namespace tandem::cuda_backend {
 
-/// Each file of kernels ends with one of these.
-using AddKernels = void(KernelTable&);
 AddKernels add_convolutions, add_copies, add_draws, add_pools, add_products, add_reductions,
     add_suppressions;
 
@@ -17,5 +15,27 @@ KernelPtr prepare_program(Gpu& gpu, const detail::Program& program, std::span<co
 
 /// From one input to a dense output of any dtype and memory order, to which it broadcasts.
 SharedKernel conversion(Gpu& gpu, const Spec& from, const Spec& to);
+
+/// The element's type in device source.
+const char* type_name(DType dtype);
+
+IndexSpace space_of(const Loops& loops);
+/// With no data yet.
+Strided strides_of(const Loops& loops, size_t operand);
+
+/// A kernel that runs `body` on its parameter `p`, of type `params`. It may use `file`, if given.
+class Function {
+ public:
+  Function(Gpu& gpu, std::string_view file, std::string_view params, std::string_view body);
+
+  void launch(const void* params, dim3 blocks, unsigned threads) const;
+
+  /// For a body that calls `for_each_index(count, ...)`.
+  void launch(const void* params, int64_t count) const;
+
+ private:
+  Gpu* gpu_;
+  cudaKernel_t kernel_;
+};
 
 }  // namespace tandem::cuda_backend

@@ -1,7 +1,6 @@
-#include "tandem/ops/cuda/launch.h"
-
+// Our own kernels, from the host's side.
 #include "tandem/ops/cuda/compiler.h"
-#include "tandem/runtime/internal/rounding.h"
+#include "tandem/ops/cuda/kernels.h"
 
 namespace tandem::cuda_backend {
 
@@ -30,7 +29,8 @@ Strided strides_of(const Loops& loops, size_t operand) {
 Function::Function(Gpu& gpu, std::string_view file, std::string_view params, std::string_view body)
     : gpu_(&gpu),
       kernel_(
-          gpu.compiled(fmt::format("{}{}{}\nusing namespace tandem::cuda_backend;\n"
+          gpu.compiled(fmt::format("{}namespace tandem::cuda_backend {{\n{}{}}}\n"
+                                   "using namespace tandem::cuda_backend;\n"
                                    "extern \"C\" __global__ void __launch_bounds__(block_threads)\n"
                                    "run(const __grid_constant__ {} p) {{\n{}\n}}\n",
                                    device_source("params.h"), device_source("common.cuh"),

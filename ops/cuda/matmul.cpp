@@ -7,7 +7,6 @@
 #include <map>
 
 #include "tandem/ops/cuda/contraction.h"
-#include "tandem/ops/cuda/launch.h"
 #include "tandem/ops/internal/primitives.h"
 
 namespace tandem::cuda_backend {
@@ -30,24 +29,13 @@ using Description = Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
 using Preference = Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>;
 
 // The attributes' types are fixed, so each call names one.
-template <class T>
-void set(const Layout& layout, cublasLtMatrixLayoutAttribute_t name,
-         std::type_identity_t<T> value) {
-  check(cublasLtMatrixLayoutSetAttribute(layout.get(), name, &value, sizeof(T)),
-        "a matrix's attribute");
-}
-template <class T>
-void set(const Description& description, cublasLtMatmulDescAttributes_t name,
-         std::type_identity_t<T> value) {
-  check(cublasLtMatmulDescSetAttribute(description.get(), name, static_cast<void*>(&value),
-                                       sizeof(T)),
-        "a matmul's attribute");
-}
-template <class T>
-void set(const Preference& preference, cublasLtMatmulPreferenceAttributes_t name,
-         std::type_identity_t<T> value) {
-  check(cublasLtMatmulPreferenceSetAttribute(preference.get(), name, &value, sizeof(T)),
-        "a matmul's preference");
+template <class T, class Owner>
+void set(const Owner& owner, auto name, std::type_identity_t<T> value) {
+  constexpr std::tuple setters{&cublasLtMatrixLayoutSetAttribute, &cublasLtMatmulDescSetAttribute,
+                               &cublasLtMatmulPreferenceSetAttribute};
+  using Setter = cublasStatus_t (*)(typename Owner::pointer, decltype(name), const void*, size_t);
+  check(std::get<Setter>(setters)(owner.get(), name, static_cast<void*>(&value), sizeof(T)),
+        "setting an attribute of a matmul");
 }
 
 cudaDataType data_type(DType dtype) {
@@ -228,44 +216,34 @@ class CublasMatmul final : public ContractionKernel {
 class PlainMatmul final : public ContractionKernel {
  public:
   explicit PlainMatmul(const KernelRequest& request)
-      : ContractionKernel(request), bytes_(request.outputs[0].bytes()) {
+      : ContractionKernel(request),
+        product_(*gpu, "product.cuh", "ProductParams",
+                 fmt::format("product<{}>(p);", type_name(request.outputs[0].dtype()))) {
     finish_with(detail::StepMatcher(request));
-    if (request.inputs[0].numel() == 0) return;
     const Spec& output = request.outputs[0];
-    const int last = output.rank() - 1;
     Strides a = broadcast_strides(request.inputs[0], output.rank());
     Strides b = broadcast_strides(request.inputs[1], output.rank());
-    const int64_t a_step = std::exchange(a[last], 0);
-    const int64_t b_step = std::exchange(b[last - 1], 0);
+    params_.depth = request.inputs[0].shape().back();
+    params_.a_step = std::exchange(a[output.rank() - 1], 0);
+    params_.b_step = std::exchange(b[output.rank() - 2], 0);
     const Loops loops(output.shape(), all_axes(output.rank()), {a, b});
-    params_ = {space_of(loops),
-               strides_of(loops, 0),
-               strides_of(loops, 1),
-               nullptr,
-               request.inputs[0].shape().back(),
-               a_step,
-               b_step};
-    product_.emplace(*gpu, "product.cuh", "ProductParams",
-                     fmt::format("product<{}>(p);", type_name(output.dtype())));
+    params_.space = space_of(loops);
+    params_.a = strides_of(loops, 0);
+    params_.b = strides_of(loops, 1);
   }
 
   void run(const Buffers& buffers) const override {
-    if (product_) {
-      ProductParams params = params_;
-      params.a.data = buffers.inputs[0];
-      params.b.data = buffers.inputs[1];
-      params.output = buffers.outputs[0];
-      product_->launch(&params, params.space.count);
-    } else {
-      gpu->fill(buffers.outputs[0], 0, bytes_);
-    }
+    ProductParams params = params_;
+    params.a.data = buffers.inputs[0];
+    params.b.data = buffers.inputs[1];
+    params.output = buffers.outputs[0];
+    product_.launch(&params, params.space.count);
     finish(buffers);
   }
 
  private:
-  int64_t bytes_;
+  Function product_;
   ProductParams params_{};
-  std::optional<Function> product_;
 };
 
 KernelPtr prepare_matmul(const KernelRequest& request) {

@@ -1,8 +1,6 @@
 #include "tandem/ops/pool.h"
 
 #include "tandem/ops/cuda/kernels.h"
-#include "tandem/ops/cuda/launch.h"
-#include "tandem/ops/internal/attributes.h"
 
 namespace tandem::cuda_backend {
 namespace {

@@ -1,8 +1,6 @@
 #include "tandem/ops/random.h"
 
 #include "tandem/ops/cuda/kernels.h"
-#include "tandem/ops/cuda/launch.h"
-#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cuda_backend {
 namespace {
@@ -10,8 +8,7 @@ namespace {
 KernelPtr prepare_random(const KernelRequest& request) {
   const DType dtype = request.outputs[0].dtype();
   const bool is_normal = &request.op == &ops::random_normal;
-  const DType exact = is_normal ? compute_dtype(dtype) : dtype;
-  const int bits = exact == f64 ? 53 : exact == f32 ? 24 : exact == f16 ? 11 : 8;
+  const int bits = significand_bits(is_normal ? compute_dtype(dtype) : dtype);
   const Function draw(
       Gpu::of(request), "random.cuh", "RandomParams",
       fmt::format("random_values<{}, {}, {}>(p);", type_name(dtype), bits, is_normal));

@@ -4,17 +4,13 @@
 #include <bit>
 
 #include "tandem/ops/cuda/kernels.h"
-#include "tandem/ops/cuda/launch.h"
 #include "tandem/ops/index.h"
-#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/sequence.h"
 #include "tandem/ops/softmax.h"
-#include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cuda_backend {
 namespace {
@@ -28,22 +24,14 @@ int64_t power_of_two(int64_t count, int64_t most) {
   return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(count, 1, most)));
 }
 
-Loops loops_over(const Spec& x, const Spec& other, int64_t mask, bool reduced) {
-  Dims axes;
-  for (const int64_t axis : x.memory_order()) {
-    if (ReduceAttrs{mask, 0}.reduces(axis) == reduced) axes.push_back(axis);
-  }
-  return {x.shape(), axes, {x.strides(), other.strides()}};
-}
-
 // Outputs are numbered in the memory order of `x`. If a few blocks would have all the work, each
 // output is split among many, and a second launch merges their states.
 class Reduction {
  public:
   Reduction(Gpu& gpu, std::string_view rule, const Spec& x, const Spec& other, int64_t mask)
       : function_(gpu, "reduce.cuh", "ReduceParams", fmt::format("reduce<{}>(p);", rule)) {
-    const Loops kept = loops_over(x, other, mask, false);
-    const Loops reduced = loops_over(x, other, mask, true);
+    const Loops kept = reduction_loops(x, other, mask, false);
+    const Loops reduced = reduction_loops(x, other, mask, true);
     params_.kept = space_of(kept);
     params_.reduced = space_of(reduced);
     for (const size_t i : {0, 1}) {

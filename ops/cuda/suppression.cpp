@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "tandem/ops/cuda/kernels.h"
-#include "tandem/ops/cuda/launch.h"
 
 namespace tandem::cuda_backend {
 namespace {

@@ -1,6 +1,7 @@
 // Checks and adapters that several families of ops share.
 #pragma once
 
+#include "tandem/ops/internal/attributes.h"
 #include "tandem/ops/internal/registry.h"
 #include "tandem/runtime/autocast.h"
 #include "tandem/runtime/core_ops.h"
@@ -39,7 +40,9 @@ inline Dims image_order(const Spec& x) {
   return keeps_rows ? all_axes(x.rank()) : order;
 }
 
-inline Spec image_spec(const Spec& like, const Shape& shape) {
+/// As many images as `like` has.
+inline Spec image_spec(const Spec& like, int64_t channels, Size2d size) {
+  const Shape shape{like.shape()[0], channels, size.height, size.width};
   return Spec::in_order(like.dtype(), shape, image_order(like), like.device());
 }
 

@@ -1,14 +1,9 @@
 // The convolution and its input gradient on the GEMM core. The gradient is itself a convolution of
 // the upstream gradient, with the taps reversed. With a stride it splits into phases: the pixels at
 // one offset within the stride, which all see the same subset of taps.
-#include <array>
 #include <numeric>
 
 #include "tandem/ops/cpu/conv/patches.h"
-#include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/internal/attributes.h"
-#include "tandem/runtime/internal/format.h"
-#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -83,10 +78,10 @@ struct ConvPlan {
         const Tiling tiling(attrs.groups, patches.rows(), columns, patches.depth(),
                             request.threads);
         phases.push_back({y, x, patches, tiling, packed_elements});
-        packed_elements += attrs.groups * tiling.panels() * tiling.panel_stride();
+        packed_elements += attrs.groups * tiling.packed_elements();
         if (patches.is_image()) continue;
-        staging_elements = std::max(staging_elements, tiling.staging_elements());
-        staging_parts = std::max(staging_parts, tiling.parts());
+        scratch_elements = std::max(scratch_elements, tiling.scratch_elements());
+        scratch_parts = std::max(scratch_parts, tiling.parts());
       }
     }
   }
@@ -110,8 +105,8 @@ struct ConvPlan {
   bool is_gradient;
   std::vector<Phase> phases;
   int64_t packed_elements = 0;
-  int64_t staging_elements = 0;
-  int staging_parts = 0;
+  int64_t scratch_elements = 0;
+  int scratch_parts = 0;
 };
 
 template <class T>
@@ -123,18 +118,15 @@ void pack_phase(const ConvPlan& plan, const Phase& phase, const Strides& strides
   const int64_t depth_stride = strides[plan.is_gradient ? 0 : 1];
   const int64_t column_stride = strides[plan.is_gradient ? 1 : 0];
   const int64_t panels = phase.tiling.panels();
-  parallel_for(parts, plan.attrs.groups * panels, [&](int64_t begin, int64_t end, int) {
-    for (int64_t panel = begin; panel < end; ++panel) {
-      const int64_t column = panel % panels * width;
-      const T* source =
-          buffers.in<T>(0) + (panel / panels * group_stride) + (column * column_stride);
-      T* target = buffers.out<T>() + phase.packed_offset + (panel * phase.tiling.panel_stride());
-      for (int64_t y = 0; y < phase.y.reads.taps; ++y) {
-        for (int64_t x = 0; x < phase.x.reads.taps; ++x, target += channels * width) {
-          const T* tap = source + (phase.y.taps[y] * strides[2]) + (phase.x.taps[x] * strides[3]);
-          pack_panel<T>({tap, depth_stride, column_stride}, channels, plan.columns - column, width,
-                        target);
-        }
+  parallel_each(parts, plan.attrs.groups * panels, [&](int64_t panel) {
+    const int64_t column = panel % panels * width;
+    const T* source = buffers.in<T>(0) + (panel / panels * group_stride) + (column * column_stride);
+    T* target = buffers.out<T>() + phase.packed_offset + (panel * phase.tiling.panel_stride());
+    for (int64_t y = 0; y < phase.y.reads.taps; ++y) {
+      for (int64_t x = 0; x < phase.x.reads.taps; ++x, target += channels * width) {
+        const T* tap = source + (phase.y.taps[y] * strides[2]) + (phase.x.taps[x] * strides[3]);
+        pack_panel<T>({tap, depth_stride, column_stride}, channels, plan.columns - column, width,
+                      target);
       }
     }
   });
@@ -167,15 +159,14 @@ void run_phase(const ConvPlan& plan, const Phase& phase, const Buffers& buffers)
             (task.rows.begin * patches.pixel_channels) + (group * patches.channels) + depths.begin;
         return {buffers.in<T>(0) + first, patches.pixel_channels, 1};
       }
-      T* staged = reinterpret_cast<T*>(buffers.workspace) + (part * plan.staging_elements);
-      const int64_t pitch = staging_pitch(depths.size);
-      patches.stage(buffers, group, task.rows, depths, staged, pitch);
-      return {staged, pitch, 1};
+      T* packed = reinterpret_cast<T*>(buffers.workspace) + (part * plan.scratch_elements);
+      const int64_t pitch = packed_pitch(depths.size);
+      patches.im2col(buffers, group, task.rows, depths, packed, pitch);
+      return {packed, pitch, 1};
     };
     std::array<int64_t, max_block_rows> row_offsets;
     plan.fill_row_offsets(phase, task.rows, row_offsets.data());
-    const T* b =
-        buffers.in<T>(1) + phase.packed_offset + (group * tiling.panels() * tiling.panel_stride());
+    const T* b = buffers.in<T>(1) + phase.packed_offset + (group * tiling.packed_elements());
     tiling.run(task, load_a, b, buffers.out<T>() + (group * plan.columns), row_offsets.data(),
                plan.epilogue.in_registers<T>(buffers).from_column(group * plan.columns),
                task.columns.begin == 0 ? patches.after(buffers.in<T>(0), task.rows) : Upcoming());
@@ -193,7 +184,7 @@ KernelPtr prepare_conv(const KernelRequest& request) {
         [plan](const Buffers& buffers) {
           for (const Phase& phase : plan.phases) run_phase<T>(plan, phase, buffers);
         },
-        plan.staging_parts * plan.staging_elements * int64_t{sizeof(T)});
+        plan.scratch_parts * plan.scratch_elements * int64_t{sizeof(T)});
     kernel->packing = pack_weight<T>(plan, request.inputs[1], request.threads);
     kernel->may_overwrite = plan.epilogue.overwrites(std::ranges::any_of(
         plan.phases, [](const Phase& phase) { return phase.tiling.stores_partial_sums(); }));

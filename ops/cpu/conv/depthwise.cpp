@@ -1,6 +1,5 @@
 // An f32 convolution with one filter for each channel, a few vectors of channels at a time.
 #include "tandem/ops/cpu/conv/patches.h"
-#include "tandem/ops/cpu/kernels.h"
 
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/conv/depthwise.cpp"
 #include "tandem/ops/cpu/gemm/epilogue_vectors.h"

@@ -4,9 +4,6 @@
 
 #include "tandem/ops/conv.h"
 #include "tandem/ops/cpu/gemm/gemm.h"
-#include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/internal/attributes.h"
-#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 
@@ -93,8 +90,8 @@ struct Patches {
 
   /// Writes a block of one group's patch matrix, with zeros for padding.
   template <class T>
-  void stage(const Buffers& buffers, int64_t group, Range pixels, Range depths, T* block,
-             int64_t pitch) const {
+  void im2col(const Buffers& buffers, int64_t group, Range pixels, Range depths, T* block,
+              int64_t pitch) const {
     const T* image = buffers.in<T>(0);
     if constexpr (std::is_same_v<T, float>) {
       if (prologue.is_recognised()) {
@@ -111,8 +108,8 @@ struct Patches {
       const int64_t tap = k / channels;
       const int64_t first_column = ((x.origin + (tap % x.taps * x.dilation)) * pixel_channels) +
                                    (group * channels) + (k % channels);
-      stage_run(image, pixels, y.origin + (tap / x.taps * y.dilation), {first_column, length},
-                block + (k - depths.begin), pitch);
+      im2col_run(image, pixels, y.origin + (tap / x.taps * y.dilation), {first_column, length},
+                 block + (k - depths.begin), pitch);
       k += length;
     }
   }
@@ -144,8 +141,8 @@ struct Patches {
 
   // `run` is in elements of an image row, for the pixel at position 0.
   template <class T>
-  void stage_run(const T* image, Range pixels, int64_t first_row, Range run, T* target,
-                 int64_t pitch) const {
+  void im2col_run(const T* image, Range pixels, int64_t first_row, Range run, T* target,
+                  int64_t pitch) const {
     const int64_t row_elements = x.source_size * pixel_channels;
     const int64_t step = x.stride * pixel_channels;
     const Range whole = steps_within(run.begin, step, x.positions, row_elements - run.size + 1);

@@ -5,28 +5,24 @@
 #include "tandem/ops/norm.h"
 
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/conv/prologue.cpp"
-#include "tandem/ops/cpu/vectors.h"
+#include "tandem/ops/cpu/gemm/epilogue_vectors.h"
 
 namespace tandem::cpu_backend {
 TANDEM_BEGIN_PER_TARGET
 
-struct Operands {
-  const float *centre, *scale, *shift;
-};
-
 template <class D>
-HWY_INLINE void activate(D d, const float* x, Operands by, int64_t c, float* y) {
-  auto value = hn::LoadU(d, x + c);
-  if (by.centre != nullptr) value = hn::Sub(value, hn::LoadU(d, by.centre + c));
-  value = hn::Add(hn::Mul(value, hn::LoadU(d, by.scale + c)), hn::LoadU(d, by.shift + c));
-  hn::StoreU(rectified(value), d, y + c);
+HWY_INLINE void activate(D d, const float* x, const Finish<float>& by, int64_t c, float* y) {
+  constexpr int64_t row_offset = 0;
+  finish_tile<1, 0>(d, {hn::LoadU(d, x + c)}, by, y, &row_offset, c);
 }
 
 void activate_rows(const Prologue& prologue, const Buffers& buffers, int64_t pixel_pitch,
                    Range pixels, Range channels, float* target, int64_t pitch) {
   const auto at = [&](int input) { return buffers.in<float>(input) + channels.begin; };
-  const Operands by{prologue.centre != 0 ? at(prologue.centre) : nullptr, at(prologue.scale),
-                    at(prologue.shift)};
+  const Finish<float> by{.centre = prologue.centre != 0 ? at(prologue.centre) : nullptr,
+                         .scale = at(prologue.scale),
+                         .shift = at(prologue.shift),
+                         .relu = true};
   const float* x = at(0) + (pixels.begin * pixel_pitch);
   for (int64_t row = 0; row < pixels.size; ++row, x += pixel_pitch, target += pitch) {
     int64_t c = 0;

@@ -1,12 +1,8 @@
 // The weight gradient on the GEMM core: the transposed patch matrix times the upstream gradient.
-// The sum runs over pixels, so both operands are staged block by block. Threads take shares of the
+// The sum runs over pixels, so both operands are packed block by block. Threads take shares of the
 // pixels where the result is small, and shares of its columns where it is large.
-#include <array>
 
 #include "tandem/ops/cpu/conv/patches.h"
-#include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/internal/attributes.h"
-#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -39,29 +35,27 @@ class WeightGradient final : public Kernel {
       }
     }
     const int64_t pixels = std::min(block_pixels, patches_.rows());
-    a_elements_ = pixels * staging_pitch(block_rows);
-    staging_elements_ =
+    a_elements_ = pixels * packed_pitch(block_rows);
+    scratch_elements_ =
         a_elements_ + (pixels * round_up(std::min(columns_, block_columns), width_));
     workspace_bytes =
-        ((parts_ * staging_elements_) + (pixel_shares_ * result_elements())) * int64_t{sizeof(T)};
+        ((parts_ * scratch_elements_) + (pixel_shares_ * result_elements())) * int64_t{sizeof(T)};
   }
 
   void run(const Buffers& buffers) const override {
-    T* staging = reinterpret_cast<T*>(buffers.workspace);
-    T* partials = staging + (parts_ * staging_elements_);
+    T* scratch = reinterpret_cast<T*>(buffers.workspace);
+    T* partials = scratch + (parts_ * scratch_elements_);
     const int64_t tasks_per_share = groups_ * column_blocks_;
     share_tasks(parts_, pixel_shares_ * tasks_per_share, [&](int64_t task, int part) {
       const int64_t share = task / tasks_per_share;
       run_task(buffers, task % tasks_per_share / column_blocks_,
                piece_of(patches_.rows(), pixel_shares_, share),
                piece_of(columns_, column_blocks_, task % column_blocks_, width_),
-               staging + (part * staging_elements_), partials + (share * result_elements()));
+               scratch + (part * scratch_elements_), partials + (share * result_elements()));
     });
-    parallel_for(parts_, ceil_div(channels_, 16), [&](int64_t begin, int64_t end, int) {
-      for (int64_t block = begin; block < end; ++block) {
-        collect(partials, {block * 16, std::min<int64_t>(16, channels_ - (block * 16))},
-                buffers.out<T>());
-      }
+    parallel_each(parts_, ceil_div(channels_, 16), [&](int64_t block) {
+      collect(partials, {block * 16, std::min<int64_t>(16, channels_ - (block * 16))},
+              buffers.out<T>());
     });
   }
 
@@ -69,13 +63,13 @@ class WeightGradient final : public Kernel {
   int64_t result_elements() const { return patches_.depth() * channels_; }
 
   // `result` is [tap and input channel][output channel].
-  void run_task(const Buffers& buffers, int64_t group, Range share, Range columns, T* staging,
+  void run_task(const Buffers& buffers, int64_t group, Range share, Range columns, T* scratch,
                 T* result) const {
     const int64_t first_channel = (group * columns_) + columns.begin;
     const int64_t steps = std::max<int64_t>(ceil_div(share.size, block_pixels), 1);
     std::array<int64_t, block_rows> row_offsets;
     for (int64_t row = 0; row < block_rows; ++row) row_offsets[row] = row * channels_;
-    T* panels = staging + a_elements_;
+    T* panels = scratch + a_elements_;
     for (int64_t step = 0; step < steps; ++step) {
       Range pixels = piece_of(share.size, steps, step);
       pixels.begin += share.begin;
@@ -85,26 +79,20 @@ class WeightGradient final : public Kernel {
                       panels + (column * pixels.size));
       }
       const int64_t blocks = ceil_div(patches_.depth(), block_rows);
-      const Upcoming next_image = patches_.after(buffers.in<T>(0), pixels);
-      const Upcoming next_upstream(upstream + (pixels.size * channels_),
-                                   columns.size == channels_ ? pixels.size * channels_ : 0);
+      const std::array upcoming{patches_.after(buffers.in<T>(0), pixels),
+                                Upcoming(upstream + (pixels.size * channels_),
+                                         columns.size == channels_ ? pixels.size * channels_ : 0)};
       for (int64_t row = 0; row < patches_.depth(); row += block_rows) {
         const Range rows{row, std::min(block_rows, patches_.depth() - row)};
-        const int64_t pitch = staging_pitch(rows.size);
-        patches_.stage(buffers, group, pixels, rows, staging, pitch);
+        const int64_t pitch = packed_pitch(rows.size);
+        patches_.im2col(buffers, group, pixels, rows, scratch, pitch);
         T* c = result + (row * channels_) + first_channel;
-        multiply(Block<T>{rows.size,
-                          columns.size,
-                          pixels.size,
-                          {staging, 1, pitch},
-                          panels,
-                          pixels.size * width_,
-                          c,
-                          row_offsets.data(),
-                          {.addend = step == 0 ? nullptr : c},
-                          nullptr,
-                          {next_image.share(blocks, row / block_rows),
-                           next_upstream.share(blocks, row / block_rows)}});
+        multiply(Block<T>{.size = {rows.size, columns.size, pixels.size},
+                          .a = {scratch, 1, pitch},
+                          .b = {panels, pixels.size * width_},
+                          .c = {c, row_offsets.data()},
+                          .finish = {.addend = step == 0 ? nullptr : c},
+                          .upcoming = shares_of(upcoming, blocks, row / block_rows)});
       }
     }
   }
@@ -136,7 +124,7 @@ class WeightGradient final : public Kernel {
   int parts_;
   int64_t column_blocks_;
   int64_t pixel_shares_ = 1;
-  int64_t a_elements_, staging_elements_;
+  int64_t a_elements_, scratch_elements_;
 };
 
 }  // namespace

@@ -8,9 +8,6 @@
 #include <cmath>
 #include <mutex>
 
-#include "tandem/ops/internal/attributes.h"
-#include "tandem/runtime/internal/rounding.h"
-
 namespace tandem::cpu_backend::winograd {
 namespace {
 
@@ -45,9 +42,9 @@ class Convolution final : public Kernel {
   Convolution(const KernelRequest& request, Form form)
       : method_(method_of(form)),
         epilogue_(request),
-        patches_{request.inputs[0].shape(),
+        patches_{request.inputs[0].shape(), method_.patch.side,
                  method_.result.side * request.attrs.as<ConvAttrs>().window.stride.height, 0},
-        results_{request.outputs[0].shape(), method_.result.side, 0},
+        results_{request.outputs[0].shape(), method_.result.side, method_.result.side, 0},
         tiles_(results_.image, method_.result.side),
         depth_(patches_.image[1]),
         columns_(results_.image[1]),
@@ -61,10 +58,10 @@ class Convolution final : public Kernel {
         block_(shares_columns_ ? tiles_.count()
                                : ceil_div(ceil_div(tiles_.count(), tile_rows), tasks_) * tile_rows),
         chunk_(std::min(round_up(ceil_div(chunk_products, block_), 64), columns_)),
-        patch_stride_(point_stride(block_ * depth_)),
-        product_stride_(point_stride(
+        patch_stride_(packed_pitch(block_ * depth_)),
+        product_stride_(packed_pitch(
             std::max(block_ * chunk_, ceil_div(tile_rows * taps * depth_, method_.points())))),
-        filter_stride_(point_stride(depth_ * round_up(columns_, width_))),
+        filter_stride_(packed_pitch(depth_ * round_up(columns_, width_))),
         product_rows_(row_offsets(block_, chunk_)),
         zeros_(depth_) {
     const Padding2d padding = request.attrs.as<ConvAttrs>().window.padding;
@@ -129,10 +126,9 @@ class Convolution final : public Kernel {
 
   void read_patches(const Buffers& buffers, Range block, float* patches, Doubts* doubts) const {
     const bool has_uneven_filters = buffers.in<float>(1)[unevenness_offset()] != 0;
-    const int side = method_.patch.side;
     for (int64_t i = 0; i < block.size; ++i) {
       const Square patch =
-          tiles_.square(block.begin + i, patches_, side, buffers.in<float>(0), zeros_.data());
+          tiles_.square(block.begin + i, patches_, buffers.in<float>(0), zeros_.data());
       const float energy = method_.patch.run(patch.data(), depth_, patches + (i * depth_),
                                              {patch_stride_, depth_, 0});
       if (has_uneven_filters || !std::isfinite(energy)) {
@@ -140,14 +136,14 @@ class Convolution final : public Kernel {
       } else {
         doubts[i] = method_.is_even(patch, depth_, energy, ignored_)
                         ? Doubts()
-                        : doubts_of(patch, side, filter_side, stride(), depth_);
+                        : doubts_of(patch, patches_.side, filter_side, stride(), depth_);
       }
     }
   }
 
   int stride() const { return static_cast<int>(patches_.step / results_.step); }
 
-  // Writes the doubtful outputs, as a product with their windows, which it stages in `scratch`.
+  // Writes the doubtful outputs, as a product with their windows, which it packs in `scratch`.
   void write_plain_sums(const Buffers& buffers, Range block, Range columns, const Doubts* doubts,
                         bool of_empty, float* scratch) const {
     const int64_t depth = of_empty ? 0 : taps * depth_;
@@ -157,23 +153,21 @@ class Convolution final : public Kernel {
     std::array<int64_t, max_block_rows> offsets;
     int64_t rows = 0;
     const auto write_rows = [&] {
-      multiply(Block<float>{std::exchange(rows, 0),
-                            columns.size,
-                            depth,
-                            {scratch, depth, 1},
-                            buffers.in<float>(1) + taps_offset() + (columns.begin * taps * depth_),
-                            taps * depth_ * width_,
-                            buffers.out<float>() + columns.begin,
-                            offsets.data(),
-                            epilogue_.in_registers<float>(buffers).from_column(columns.begin)});
+      const float* filters = buffers.in<float>(1) + taps_offset() + (columns.begin * taps * depth_);
+      multiply(Block<float>{
+          .size = {std::exchange(rows, 0), columns.size, depth},
+          .a = {scratch, depth, 1},
+          .b = {filters, taps * depth_ * width_},
+          .c = {buffers.out<float>() + columns.begin, offsets.data()},
+          .finish = epilogue_.in_registers<float>(buffers).from_column(columns.begin)});
     };
     const int side = method_.result.side;
     for (int64_t i = 0; i < block.size; ++i) {
       const int chosen = of_empty ? doubts[i].empty : doubts[i].outputs & ~doubts[i].empty;
       if (chosen == 0) continue;
-      const Square patch = tiles_.square(block.begin + i, patches_, method_.patch.side,
-                                         buffers.in<float>(0), zeros_.data());
-      tiles_.for_each_pixel(block.begin + i, results_, side, [&](int64_t pixel, int64_t offset) {
+      const Square patch =
+          tiles_.square(block.begin + i, patches_, buffers.in<float>(0), zeros_.data());
+      tiles_.for_each_pixel(block.begin + i, results_, [&](int64_t pixel, int64_t offset) {
         if (offset < 0 || ((chosen >> pixel) & 1) == 0) return;
         const int64_t corner = ((pixel / side * method_.patch.side) + (pixel % side)) * stride();
         for (int64_t tap = 0; tap < taps && !of_empty; ++tap) {
@@ -193,32 +187,24 @@ class Convolution final : public Kernel {
   void write_results(const Buffers& buffers, Range block, Range columns, const float* patches,
                      const Doubts* doubts, float* products) const {
     const int64_t end = columns.begin + columns.size;
-    const Upcoming next_image =
-        tiles_.rows_of({block.begin + block.size, block.size}, patches_, buffers.in<float>(0));
-    const Upcoming output =
-        shares_columns_ ? Upcoming() : tiles_.rows_of(block, results_, buffers.out<float>());
+    const std::array ahead{
+        tiles_.rows_of({block.begin + block.size, block.size}, patches_, buffers.in<float>(0)),
+        shares_columns_ ? Upcoming() : tiles_.rows_of(block, results_, buffers.out<float>())};
     for (int64_t column = columns.begin; column < end; column += chunk_) {
       const int64_t count = std::min(chunk_, end - column);
+      const auto upcoming = column == 0 ? ahead : std::array<Upcoming, 2>();
       for (int64_t point = 0; point < method_.points(); ++point) {
         const float* filters = buffers.in<float>(1) + (point * filter_stride_) + (column * depth_);
-        multiply(Block<float>{block.size,
-                              count,
-                              depth_,
-                              {patches + (point * patch_stride_), depth_, 1},
-                              filters,
-                              depth_ * width_,
-                              products + (point * product_stride_),
-                              product_rows_.data(),
-                              {},
-                              filters + filter_stride_,
-                              column == 0 ? std::array{next_image.share(method_.points(), point),
-                                                       output.share(method_.points(), point)}
-                                          : std::array<Upcoming, 2>()});
+        multiply(Block<float>{.size = {block.size, count, depth_},
+                              .a = {patches + (point * patch_stride_), depth_, 1},
+                              .b = {filters, depth_ * width_, filters + filter_stride_},
+                              .c = {products + (point * product_stride_), product_rows_.data()},
+                              .upcoming = shares_of(upcoming, method_.points(), point)});
       }
       const auto finish = epilogue_.in_registers<float>(buffers).from_column(column);
       for (int64_t i = 0; i < block.size; ++i) {
         std::array<int64_t, max_points> offsets;
-        tiles_.for_each_pixel(block.begin + i, results_, method_.result.side,
+        tiles_.for_each_pixel(block.begin + i, results_,
                               [&](int64_t pixel, int64_t offset) { offsets[pixel] = offset; });
         for (unsigned left = doubts[i].outputs; left != 0; left &= left - 1)
           offsets[std::countr_zero(left)] = -1;
@@ -234,10 +220,9 @@ class Convolution final : public Kernel {
       std::array<int64_t, Epilogue::max_rows> pixels;
       size_t count = 0;
       for (; i < block.size && count + max_points <= pixels.size(); ++i) {
-        tiles_.for_each_pixel(block.begin + i, results_, method_.result.side,
-                              [&](int64_t, int64_t offset) {
-                                if (offset >= 0) pixels[count++] = offset;
-                              });
+        tiles_.for_each_pixel(block.begin + i, results_, [&](int64_t, int64_t offset) {
+          if (offset >= 0) pixels[count++] = offset;
+        });
       }
       epilogue_.finish(buffers, std::span(pixels).first(count), columns);
     }
@@ -247,7 +232,7 @@ class Convolution final : public Kernel {
   Packing pack_filters(const Spec& weight, bool is_gradient, int threads) const {
     const int64_t groups = columns_ / channel_multiple;
     const bool is_large = weight.bytes() > 1 << 16;
-    const auto body = [=, strides = weight.strides(), transform = method_.factor, depth = depth_,
+    const auto body = [=, strides = weight.strides(), method = method_, depth = depth_,
                        width = width_, stride = filter_stride_, taps_at = taps_offset(),
                        unevenness_at = unevenness_offset(),
                        parts = useful_parts(threads, 4 * weight.numel())](const Buffers& buffers) {
@@ -267,12 +252,12 @@ class Convolution final : public Kernel {
                k < std::min(end - (group * depth), depth); ++k) {
             gather_filters(source + (k * strides[is_gradient ? 0 : 1]), strides, is_gradient,
                            filters.data());
-            transform.run(pixels.data(), channel_multiple, target + panel + (k * width),
-                          {stride, width, depth * width});
-            keep_taps(filters.data(),
-                      target + taps_at + (taps * panel) + (plain_depth(0, k) * width),
-                      {channel_multiple * width, width, taps * depth * width}, is_large,
-                      own_largest.data());
+            method.factor.run(pixels.data(), channel_multiple, target + panel + (k * width),
+                              {stride, width, depth * width});
+            method.keep_taps(filters.data(),
+                             target + taps_at + (taps * panel) + (plain_depth(0, k) * width),
+                             {channel_multiple * width, width, taps * depth * width}, is_large,
+                             own_largest.data());
           }
         }
         hwy::FlushStream();

@@ -9,7 +9,6 @@
 
 #include "tandem/ops/conv.h"
 #include "tandem/ops/cpu/gemm/gemm.h"
-#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend::winograd {
 
@@ -20,14 +19,12 @@ inline constexpr int max_points = 81;
 /// Every count of channels is a multiple of this, which is whole vectors on any CPU.
 inline constexpr int64_t channel_multiple = 16;
 
-/// Where points go. Each one's channels lie in runs, `run_stride` apart.
+/// Where points go. Each one's channels lie in runs, `run_stride` apart. Points lie a
+/// `packed_pitch` apart, so that their streams fall in different cache sets.
 struct PointLayout {
   int64_t point_stride;
   int64_t run, run_stride;
 };
-
-/// An odd number of cache lines, so that the points' streams fall in different sets.
-constexpr int64_t point_stride(int64_t elements) { return staging_pitch(elements); }
 
 inline std::vector<int64_t> row_offsets(int64_t rows, int64_t pitch) {
   std::vector<int64_t> offsets(rows);
@@ -60,6 +57,11 @@ struct Method {
   /// A quick test that a patch of finite energy has no doubtful output. It looks at a few pixels,
   /// of which each window holds one, and passes over those that are `ignored`.
   bool (*is_even)(const Square& patch, int64_t channels, float energy, const float* ignored);
+  /// Copies `channel_multiple` filters, given as [tap][channel], with their taps for points. For
+  /// each tap, it raises some of that row of `largest` to the bits of the largest magnitude, in
+  /// which NaN is above all. Call `hwy::FlushStream` before another thread reads the copy.
+  void (*keep_taps)(const float* filters, float* target, PointLayout layout, bool is_large,
+                    int32_t* largest);
 
   int64_t points() const { return int64_t{patch.side} * patch.side; }
 };
@@ -71,12 +73,6 @@ enum class Form : uint8_t {
   weight_gradient,  ///< F(3x3, 4x4), whose second factor is a tile of the upstream gradient.
 };
 Method method_of(Form form);
-
-/// Copies `channel_multiple` filters, given as [tap][channel], with their taps for points. For each
-/// tap, it raises some of that row of `largest` to the bits of the largest magnitude, in which NaN
-/// is above all. Call `hwy::FlushStream` before another thread reads the copy.
-void keep_taps(const float* filters, float* target, PointLayout layout, bool is_large,
-               int32_t* largest);
 
 /// How much more energy than a window its patch may have. The window's result is then within about
 /// 1e-4 of its size.
@@ -109,30 +105,30 @@ class Tiles {
   /// The square of an image that belongs to each tile.
   struct Squares {
     Shape image;
+    int side;
     int64_t step;  ///< From one tile's square to the next.
     Size2d origin;
   };
 
   /// Calls `visit(i, offset)` for the square's pixels. Those outside the image get -1.
-  void for_each_pixel(int64_t tile, const Squares& squares, int side, const auto& visit) const {
+  void for_each_pixel(int64_t tile, const Squares& squares, const auto& visit) const {
     const int64_t channels = squares.image[1], height = squares.image[2], width = squares.image[3];
     const int64_t line = tile / columns_;
     const int64_t top = (line % rows_ * squares.step) + squares.origin.height;
     const int64_t left = (tile % columns_ * squares.step) + squares.origin.width;
     const int64_t first_row = line / rows_ * height;
-    for (int64_t y = top, i = 0; y < top + side; ++y) {
+    for (int64_t y = top, i = 0; y < top + squares.side; ++y) {
       const int64_t readable = y >= 0 && y < height ? width : 0;
-      for (int64_t x = left, offset = (((first_row + y) * width) + x) * channels; x < left + side;
-           ++x, offset += channels)
+      for (int64_t x = left, offset = (((first_row + y) * width) + x) * channels;
+           x < left + squares.side; ++x, offset += channels)
         visit(i++, x >= 0 && x < readable ? offset : -1);
     }
   }
 
   /// The tile's square of `data`, with `zeros` for the pixels outside.
-  Square square(int64_t tile, const Squares& squares, int side, const float* data,
-                const float* zeros) const {
+  Square square(int64_t tile, const Squares& squares, const float* data, const float* zeros) const {
     Square pixels;
-    for_each_pixel(tile, squares, side, [&](int64_t i, int64_t offset) {
+    for_each_pixel(tile, squares, [&](int64_t i, int64_t offset) {
       pixels[i] = offset < 0 ? zeros : data + offset;
     });
     return pixels;

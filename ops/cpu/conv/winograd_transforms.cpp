@@ -215,7 +215,7 @@ bool is_even(const Square& patch, int64_t channels, float energy, const float* i
 }
 
 // Ordinary data never reads the copy, so a large one goes past the caches.
-void copy_taps(const float* filters, float* target, PointLayout layout, bool is_large,
+void keep_taps(const float* filters, float* target, PointLayout layout, bool is_large,
                int32_t* largest) {
   const hn::RebindToSigned<Tag> bits;
 #pragma GCC unroll 9
@@ -281,27 +281,22 @@ Method find_method(Form form) {
   switch (form) {
     case Form::tiles_of_two:
       return {to_points<4, 4, two::patch>, to_points<3, 4, two::filter>,
-              from_points<4, two::result, 0, 1>, is_even<4, 1, 2>};
+              from_points<4, two::result, 0, 1>, is_even<4, 1, 2>, keep_taps};
     case Form::tiles_of_four:
       return {to_points<6, 6, four::patch>, to_points<3, 6, four::filter>,
-              from_points<6, four::result<4>, 0, 1, 2, 3>, is_even<6, 1, 3>};
+              from_points<6, four::result<4>, 0, 1, 2, 3>, is_even<6, 1, 3>, keep_taps};
     case Form::stride_of_two:
       return {to_points<9, 9, strided::patch>, to_points<3, 9, strided::filter>,
-              from_points<9, strided::result, 0, 1, 2, 3>, is_even<9, 2, 6>};
+              from_points<9, strided::result, 0, 1, 2, 3>, is_even<9, 2, 6>, keep_taps};
     default:
       return {to_points<6, 6, four::patch>, to_points<4, 6, four::tile>,
-              from_points<6, four::result<3>, 0, 1, 2>, is_even<6, 1, 3>};
+              from_points<6, four::result<3>, 0, 1, 2>, is_even<6, 1, 3>, keep_taps};
   }
 }
 
 TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-void keep_taps(const float* filters, float* target, PointLayout layout, bool is_large,
-               int32_t* largest) {
-  TANDEM_WIDEST(copy_taps)(filters, target, layout, is_large, largest);
-}
-
 Method method_of(Form form) { return TANDEM_WIDEST(find_method)(form); }
 #endif
 

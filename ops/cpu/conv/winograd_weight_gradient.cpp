@@ -3,8 +3,6 @@
 #include <cmath>
 
 #include "tandem/ops/cpu/conv/winograd.h"
-#include "tandem/ops/internal/attributes.h"
-#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend::winograd {
 namespace {
@@ -20,41 +18,6 @@ constexpr double max_energy = 1e60;
 // Sums of more channel pairs than this do not fit in L2 as points.
 constexpr int64_t cached_pairs = int64_t{64} * 64;
 
-// Each share of the tiles needs sums of its own. So there are only as many as keep those about the
-// size of the patches, and further threads share out the output channels.
-struct Shares {
-  Shares(int64_t tiles, int64_t depth, int64_t columns, int threads)
-      : tiles_(tiles), columns_(columns) {
-    const int64_t most = parts_for_product(
-        threads, static_cast<double>(tiles * points) * static_cast<double>(depth * columns));
-    tile_shares_ = std::clamp<int64_t>(2 * tiles / columns, 1, most);
-    column_shares_ = std::min(most / tile_shares_, ceil_div(columns, panel_width()));
-    parts = static_cast<int>(tile_shares_ * column_shares_);
-  }
-
-  Range tiles(int part) const { return piece_of(tiles_, tile_shares_, part % tile_shares_); }
-  Range columns(int part) const {
-    return piece_of(columns_, column_shares_, part / tile_shares_, panel_width());
-  }
-  int64_t tile_shares() const { return tile_shares_; }
-
-  // Calls `body(block)` for even blocks of the part's tiles.
-  void for_each_block(int part, int64_t most, const auto& body) const {
-    const Range own = tiles(part);
-    const int64_t blocks = ceil_div(own.size, most);
-    for (int64_t index = 0; index < blocks; ++index) {
-      const Range block = piece_of(own.size, blocks, index, tile_rows);
-      body(Range{own.begin + block.begin, block.size});
-    }
-  }
-
-  int parts;
-
- private:
-  int64_t tiles_, columns_;
-  int64_t tile_shares_, column_shares_;
-};
-
 // At each point, the patches' transpose times the upstream tiles, summed over all tiles. A tile
 // that would spoil those sums is left out, and added by the plain sum to a further one for each
 // tap.
@@ -65,48 +28,58 @@ class WeightGradient final : public Kernel {
         image_(request.inputs[0].shape()),
         upstream_(request.inputs[1].shape()),
         tiles_(upstream_, method_.factor.side),
-        shares_(tiles_.count(), image_[1], upstream_[1], request.threads),
         block_(image_[1] * upstream_[1] <= cached_pairs ? 8 * tile_rows : most_block_tiles),
-        patch_pitch_(staging_pitch(image_[1])),
-        patch_stride_(point_stride(block_ * patch_pitch_)),
-        tile_stride_(point_stride(block_ * chunk_columns)),
-        sum_stride_(point_stride(image_[1] * upstream_[1])),
+        patch_pitch_(packed_pitch(image_[1])),
+        patch_stride_(packed_pitch(block_ * patch_pitch_)),
+        tile_stride_(packed_pitch(block_ * chunk_columns)),
+        sum_stride_(packed_pitch(image_[1] * upstream_[1])),
         sum_rows_(row_offsets(image_[1], upstream_[1])),
         zeros_(std::max(image_[1], chunk_columns)) {
     const Padding2d padding = request.attrs.as<ConvAttrs>().window.padding;
-    origin_ = {-padding.top, -padding.left};
+    patches_ = {image_, method_.patch.side, method_.factor.side, {-padding.top, -padding.left}};
+    upstream_tiles_ = {upstream_, method_.factor.side, method_.factor.side, 0};
+    // Each share of the tiles needs sums of its own. So there are only as many as keep those about
+    // the size of the patches, and further threads share out the output channels.
+    const int64_t most =
+        parts_for_product(request.threads, static_cast<double>(tiles_.count() * points) *
+                                               static_cast<double>(image_[1] * upstream_[1]));
+    tile_shares_ = std::clamp<int64_t>(2 * tiles_.count() / upstream_[1], 1, most);
+    column_shares_ = std::min(most / tile_shares_, ceil_div(upstream_[1], panel_width()));
+    parts_ = static_cast<int>(tile_shares_ * column_shares_);
     workspace_bytes =
-        (((shares_.parts * part_elements()) + (shares_.tile_shares() * sum_elements())) *
-         int64_t{sizeof(float)}) +
-        shares_.parts;
+        (((parts_ * part_elements()) + (tile_shares_ * sum_elements())) * int64_t{sizeof(float)}) +
+        parts_;
   }
 
   void run(const Buffers& buffers) const override {
-    auto* staging = reinterpret_cast<float*>(buffers.workspace);
-    float* sums = staging + (shares_.parts * part_elements());
-    auto* has_plain_sums = reinterpret_cast<bool*>(sums + (shares_.tile_shares() * sum_elements()));
-    const auto sums_of = [&](int part) {
-      return sums + (part % shares_.tile_shares() * sum_elements());
-    };
-    parallel_for(shares_.parts, shares_.parts, [&](int64_t, int64_t, int part) {
+    auto* scratch = reinterpret_cast<float*>(buffers.workspace);
+    float* sums = scratch + (parts_ * part_elements());
+    auto* has_plain_sums = reinterpret_cast<bool*>(sums + (tile_shares_ * sum_elements()));
+    const auto sums_of = [&](int part) { return sums + (part % tile_shares_ * sum_elements()); };
+    parallel_for(parts_, parts_, [&](int64_t, int64_t, int part) {
       has_plain_sums[part] = false;
-      shares_.for_each_block(part, block_, [&](Range block) {
-        add_block(buffers, block, shares_.columns(part), block.begin == shares_.tiles(part).begin,
-                  staging + (part * part_elements()), sums_of(part), has_plain_sums[part]);
-      });
+      const Range own = piece_of(tiles_.count(), tile_shares_, part % tile_shares_);
+      const int64_t blocks = ceil_div(own.size, block_);
+      for (int64_t index = 0; index < blocks; ++index) {
+        const Range block = piece_of(own.size, blocks, index, tile_rows);
+        add_block(buffers, {own.begin + block.begin, block.size}, columns_of(part),
+                  block.begin == 0, scratch + (part * part_elements()), sums_of(part),
+                  has_plain_sums[part]);
+      }
     });
-    parallel_for(shares_.parts, image_[1], [&](int64_t begin, int64_t end, int) {
-      for (int64_t channel = begin; channel < end; ++channel) {
-        collect(sums, channel, buffers.out<float>());
-        for (int part = 0; part < shares_.parts; ++part) {
-          if (has_plain_sums[part])
-            collect_plain(sums_of(part), channel, shares_.columns(part), buffers.out<float>());
-        }
+    parallel_each(parts_, image_[1], [&](int64_t channel) {
+      collect(sums, channel, buffers.out<float>());
+      for (int part = 0; part < parts_; ++part) {
+        if (has_plain_sums[part])
+          collect_plain(sums_of(part), channel, columns_of(part), buffers.out<float>());
       }
     });
   }
 
  private:
+  Range columns_of(int part) const {
+    return piece_of(upstream_[1], column_shares_, part / tile_shares_, panel_width());
+  }
   int64_t part_elements() const {
     return (points * (patch_stride_ + tile_stride_)) +
            (tile_pixels * (patch_pitch_ + chunk_columns));
@@ -117,12 +90,10 @@ class WeightGradient final : public Kernel {
   }
 
   Square patch_of(const Buffers& buffers, int64_t tile) const {
-    return tiles_.square(tile, {image_, method_.factor.side, origin_}, method_.patch.side,
-                         buffers.in<float>(0), zeros_.data());
+    return tiles_.square(tile, patches_, buffers.in<float>(0), zeros_.data());
   }
   Square upstream_of(const Buffers& buffers, int64_t tile, Range chunk) const {
-    return tiles_.square(tile, {upstream_, method_.factor.side, 0}, method_.factor.side,
-                         buffers.in<float>(1) + chunk.begin, zeros_.data());
+    return tiles_.square(tile, upstream_tiles_, buffers.in<float>(1) + chunk.begin, zeros_.data());
   }
 
   // A tile's rounding grows with the product of its two energies. Below this, it is small beside
@@ -150,11 +121,11 @@ class WeightGradient final : public Kernel {
            doubts_of(upstream, method_.factor.side, 1, 1, columns).outputs != 0;
   }
 
-  void add_plain_sums(const Square& patch, const Square& upstream, Range chunk, float* staging,
+  void add_plain_sums(const Square& patch, const Square& upstream, Range chunk, float* scratch,
                       float* sums) const {
     const int64_t width = panel_width();
     const int side = method_.factor.side;
-    float* panels = staging + (tile_pixels * patch_pitch_);
+    float* panels = scratch + (tile_pixels * patch_pitch_);
     std::array<int64_t, tile_pixels> corners;
     int64_t count = 0;
     for (int64_t pixel = 0; pixel < tile_pixels; ++pixel) {
@@ -167,17 +138,13 @@ class WeightGradient final : public Kernel {
     for (int64_t tap = 0; tap < taps; ++tap) {
       const int64_t step = (tap / filter_side * method_.patch.side) + (tap % filter_side);
       for (int64_t i = 0; i < count; ++i)
-        std::copy_n(patch[corners[i] + step], image_[1], staging + (i * patch_pitch_));
+        std::copy_n(patch[corners[i] + step], image_[1], scratch + (i * patch_pitch_));
       float* c = sums + plain_row(tap, 0) + chunk.begin;
-      multiply(Block<float>{image_[1],
-                            chunk.size,
-                            count,
-                            {staging, 1, patch_pitch_},
-                            panels,
-                            tile_pixels * width,
-                            c,
-                            sum_rows_.data(),
-                            {.partial = c}});
+      multiply(Block<float>{.size = {image_[1], chunk.size, count},
+                            .a = {scratch, 1, patch_pitch_},
+                            .b = {panels, tile_pixels * width},
+                            .c = {c, sum_rows_.data()},
+                            .finish = {.partial = c}});
     }
   }
 
@@ -192,8 +159,6 @@ class WeightGradient final : public Kernel {
                  float* sums, bool& has_plain_sums) const {
     const int64_t width = panel_width();
     float* tiles = patches + (points * patch_stride_);
-    const Tiles::Squares of_image{image_, method_.factor.side, origin_};
-    const Tiles::Squares of_upstream{upstream_, method_.factor.side, 0};
     Square nothing;
     nothing.fill(zeros_.data());
     const auto read_patch = [&](int64_t i, const Square& pixels) {
@@ -206,8 +171,8 @@ class WeightGradient final : public Kernel {
       if (!std::isfinite(patch_energies[i])) read_patch(i, nothing);
     }
     const Range next{block.begin + block.size, block.size};
-    const Upcoming next_image = tiles_.rows_of(next, of_image, buffers.in<float>(0));
-    const Upcoming next_upstream = tiles_.rows_of(next, of_upstream, buffers.in<float>(1));
+    std::array upcoming{tiles_.rows_of(next, patches_, buffers.in<float>(0)),
+                        tiles_.rows_of(next, upstream_tiles_, buffers.in<float>(1))};
     for (int64_t done = 0; done < columns.size; done += chunk_columns) {
       const Range chunk{columns.begin + done, std::min(chunk_columns, columns.size - done)};
       const auto read_tile = [&](int64_t i, const Square& pixels) {
@@ -233,20 +198,14 @@ class WeightGradient final : public Kernel {
       }
       for (int64_t point = 0; point < points; ++point) {
         float* c = sums + (point * sum_stride_) + chunk.begin;
-        multiply(Block<float>{image_[1],
-                              chunk.size,
-                              block.size,
-                              {patches + (point * patch_stride_), 1, patch_pitch_},
-                              tiles + (point * tile_stride_),
-                              block.size * width,
-                              c,
-                              sum_rows_.data(),
-                              {.addend = is_first ? nullptr : c},
-                              nullptr,
-                              done == 0 ? std::array{next_image.share(points, point),
-                                                     next_upstream.share(points, point)}
-                                        : std::array<Upcoming, 2>()});
+        multiply(Block<float>{.size = {image_[1], chunk.size, block.size},
+                              .a = {patches + (point * patch_stride_), 1, patch_pitch_},
+                              .b = {tiles + (point * tile_stride_), block.size * width},
+                              .c = {c, sum_rows_.data()},
+                              .finish = {.addend = is_first ? nullptr : c},
+                              .upcoming = shares_of(upcoming, points, point)});
       }
+      upcoming = {};
     }
   }
 
@@ -257,7 +216,7 @@ class WeightGradient final : public Kernel {
     for (int64_t tap = 0; tap < taps; ++tap) offsets[tap] = tap * chunk_columns;
     for (int64_t first = 0; first < upstream_[1]; first += chunk_columns) {
       const int64_t count = std::min(chunk_columns, upstream_[1] - first);
-      for (int64_t share = 0; share < shares_.tile_shares(); ++share) {
+      for (int64_t share = 0; share < tile_shares_; ++share) {
         method_.result.run(sums + (share * sum_elements()) + sum_rows_[channel] + first,
                            sum_stride_, count, filters.data(), offsets.data(),
                            {.addend = share == 0 ? nullptr : filters.data()});
@@ -277,9 +236,10 @@ class WeightGradient final : public Kernel {
 
   Method method_;
   Shape image_, upstream_;
-  Size2d origin_;
+  Tiles::Squares patches_, upstream_tiles_;
   Tiles tiles_;
-  Shares shares_;
+  int64_t tile_shares_, column_shares_;
+  int parts_;
   int64_t block_, patch_pitch_, patch_stride_, tile_stride_, sum_stride_;
   std::vector<int64_t> sum_rows_;
   std::vector<float> zeros_;

@@ -1,7 +1,5 @@
 // The f32 register tile: up to six rows of C by one panel, held in vector registers for a whole
 // block's depth.
-#include <array>
-#include <utility>
 
 #include "tandem/ops/cpu/gemm/gemm.h"
 
@@ -50,10 +48,10 @@ HWY_INLINE void prefetch_tile(const float* matrix, const int64_t* row_offsets, i
 
 template <int Vectors, int... Index>
 void run_tile(const Block<float>& block, const Tile& tile) {
-  const int64_t* row_offsets = block.row_offsets + tile.row;
-  prefetch_tile<Vectors, Index...>(block.c, row_offsets, tile.column);
+  const int64_t* row_offsets = block.c.row_offsets + tile.row;
+  prefetch_tile<Vectors, Index...>(block.c.data, row_offsets, tile.column);
   for (const float* operand : {block.finish.addend, block.finish.skip}) {
-    if (operand != nullptr && operand != block.c)
+    if (operand != nullptr && operand != block.c.data)
       prefetch_tile<Vectors, Index...>(operand, row_offsets, tile.column);
   }
 
@@ -66,24 +64,25 @@ void run_tile(const Block<float>& block, const Tile& tile) {
   const float* prefetch = tile.prefetch;
   const int64_t prefetch_step = tile.prefetch_step;
 #pragma GCC unroll 1
-  for (int64_t left = block.depth / unroll; left > 0; --left) {
+  for (int64_t left = block.size.depth / unroll; left > 0; --left) {
     for (int64_t i = 0; i < prefetches; ++i)
       __builtin_prefetch(take_step(prefetch, prefetch_step), 0, 2);
     accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
     accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
   }
-  if (block.depth % unroll != 0) accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
+  if (block.size.depth % unroll != 0) accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
 
   asm volatile("" ::: "memory");  // The addresses are found again, not kept through the loop.
   if (tile.columns == Vectors * lanes) {
-    finish_tile<Vectors, Index...>(Tag{}, sums, block.finish, block.c, row_offsets, tile.column);
+    finish_tile<Vectors, Index...>(Tag{}, sums, block.finish, block.c.data, row_offsets,
+                                   tile.column);
   } else {
     std::array<float, tile_rows * width> spilled;
     (hn::StoreU(sums[Index], Tag{},
                 &spilled[(Index / Vectors * width) + (Index % Vectors * lanes)]),
      ...);
     for (size_t row = 0; row < sizeof...(Index) / Vectors; ++row)
-      finish_row(&spilled[row * width], tile.columns, block.finish, block.c, row_offsets[row],
+      finish_row(&spilled[row * width], tile.columns, block.finish, block.c.data, row_offsets[row],
                  tile.column);
   }
 }
@@ -108,26 +107,28 @@ constexpr std::array<TileFunction, sizeof...(Shape)> tile_functions(
 void multiply_block(const Block<float>& block) {
   static constexpr auto functions =
       tile_functions(std::make_integer_sequence<int, tile_rows * panel_vectors>{});
-  const int64_t tiles = ceil_div(block.rows, tile_rows);
+  const int64_t tiles = ceil_div(block.size.rows, tile_rows);
   if (tiles == 0) return;
-  const float* next_b = block.next_b != nullptr ? block.next_b : block.b + (block.depth * width);
+  const float* next_b =
+      block.b.next != nullptr ? block.b.next : block.b.first + (block.size.depth * width);
   auto [first, second] = block.upcoming;
   const int64_t lines =
-      ceil_div(first.lines() + second.lines(), tiles * ceil_div(block.columns, width));
-  Tile tile{0, 0, 0, block.b, nullptr, ceil_div(unroll * width, tiles * prefetches)};
-  for (; tile.column < block.columns; tile.column += width, tile.panel += block.panel_stride) {
-    tile.columns = std::min(width, block.columns - tile.column);
-    const bool is_last = tile.column + width >= block.columns;
-    tile.prefetch = is_last ? next_b : tile.panel + block.panel_stride;
-    for (tile.row = 0; tile.row < block.rows;) {
+      ceil_div(first.lines() + second.lines(), tiles * ceil_div(block.size.columns, width));
+  Tile tile{0, 0, 0, block.b.first, nullptr, ceil_div(unroll * width, tiles * prefetches)};
+  for (; tile.column < block.size.columns;
+       tile.column += width, tile.panel += block.b.panel_stride) {
+    tile.columns = std::min(width, block.size.columns - tile.column);
+    const bool is_last = tile.column + width >= block.size.columns;
+    tile.prefetch = is_last ? next_b : tile.panel + block.b.panel_stride;
+    for (tile.row = 0; tile.row < block.size.rows;) {
       // One or two rows cannot hide the adder's latency, so seven or eight are halved.
-      const int64_t left = block.rows - tile.row;
+      const int64_t left = block.size.rows - tile.row;
       const int64_t rows =
           left > tile_rows && left <= tile_rows + 2 ? 4 : std::min(left, tile_rows);
       functions[((rows - 1) * panel_vectors) + ((tile.columns - 1) / lanes)](block, tile);
       (first.lines() > 0 ? first : second).fetch(lines);
       tile.row += rows;
-      tile.prefetch += block.depth / unroll * prefetches * tile.prefetch_step;
+      tile.prefetch += block.size.depth / unroll * prefetches * tile.prefetch_step;
     }
   }
 }

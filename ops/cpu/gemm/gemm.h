@@ -2,12 +2,9 @@
 // fit in L2. B is packed in panels one register tile wide; A is read in place, or packed per block.
 #pragma once
 
-#include <cstdint>
 #include <cstring>
 
 #include "tandem/ops/cpu/gemm/epilogue.h"
-#include "tandem/ops/cpu/tasks.h"
-#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 
@@ -48,6 +45,7 @@ class Upcoming {
   static bool pays_for(int64_t elements) { return elements >= 2 << 20; }
 
   Upcoming share(int64_t shares, int64_t index) const {
+    if (lines_ == 0) return {};
     const Range own = piece_of(lines_, shares, index);
     return {address_ + (own.begin * line), own.size * line};
   }
@@ -66,25 +64,34 @@ class Upcoming {
   int64_t lines_ = 0;
 };
 
+inline std::array<Upcoming, 2> shares_of(const std::array<Upcoming, 2>& both, int64_t shares,
+                                         int64_t index) {
+  return {both[0].share(shares, index), both[1].share(shares, index)};
+}
+
 template <class T>
 struct Block {
-  int64_t rows, columns, depth;
+  struct {
+    int64_t rows, columns, depth;
+  } size;
   MatrixView<T> a;
-  const T* b;  ///< The first panel, at the block's first depth.
-  int64_t panel_stride;
-  T* c;
-  const int64_t* row_offsets;  ///< Where each row of C starts.
+  struct {
+    const T* first;  ///< The first panel, at the block's first depth.
+    int64_t panel_stride;
+    const T* next = nullptr;  ///< The panel to fetch ahead. By default, the first's next depth.
+  } b;
+  struct {
+    T* data;
+    const int64_t* row_offsets;  ///< Where each row starts.
+  } c;
   Finish<T> finish;
-  const T* next_b =
-      nullptr;  ///< The panel to fetch ahead, unless it is the first at the next depth.
   std::array<Upcoming, 2> upcoming{};
 };
 
 /// f32 runs on our register tiles; the other types on Eigen.
 void multiply(const Block<float>& block);
-void multiply(const Block<double>& block);
-void multiply(const Block<int32_t>& block);
-void multiply(const Block<int64_t>& block);
+template <class T>
+void multiply(const Block<T>& block);
 
 /// Some columns of one contiguous row times an unpacked B, which has a stride of 1.
 struct RowProduct {
@@ -127,7 +134,7 @@ void pack_panel(MatrixView<T> b, int64_t depth, int64_t columns, int64_t width, 
 }
 
 /// A row pitch for packed operands. An odd number of cache lines keeps rows in different sets.
-constexpr int64_t staging_pitch(int64_t columns) { return (ceil_div(columns, 16) | 1) * 16; }
+constexpr int64_t packed_pitch(int64_t columns) { return (ceil_div(columns, 16) | 1) * 16; }
 
 /// How a batch of equal products is cut into tasks, and the loop that runs one task.
 class Tiling {
@@ -145,8 +152,10 @@ class Tiling {
 
   int64_t panel_stride() const { return depth_ * width_; }
   int64_t panels() const { return ceil_div(columns_, width_); }
-  /// Elements that one thread needs to stage a block of A, as it is or transposed.
-  int64_t staging_elements() const;
+  /// Of one matrix of B.
+  int64_t packed_elements() const { return panels() * panel_stride(); }
+  /// Elements that one thread needs to pack a block of A, as it is or transposed.
+  int64_t scratch_elements() const;
 
   /// Calls `body(task, part)` for every task, in parallel.
   template <class Body>
@@ -164,17 +173,12 @@ class Tiling {
     finish = finish.from_column(task.columns.begin);
     for (int64_t step = 0; step < depth_blocks_; ++step) {
       const Range depths = piece_of(depth_, depth_blocks_, step, 16);
-      multiply(Block<T>{task.rows.size,
-                        task.columns.size,
-                        depths.size,
-                        load_a(depths),
-                        b + (depths.begin * width_),
-                        panel_stride(),
-                        c,
-                        row_offsets,
-                        finish.for_piece(step, depth_blocks_, c),
-                        nullptr,
-                        {upcoming.share(depth_blocks_, step)}});
+      multiply(Block<T>{.size = {task.rows.size, task.columns.size, depths.size},
+                        .a = load_a(depths),
+                        .b = {b + (depths.begin * width_), panel_stride()},
+                        .c = {c, row_offsets},
+                        .finish = finish.for_piece(step, depth_blocks_, c),
+                        .upcoming = {upcoming.share(depth_blocks_, step)}});
     }
   }
 

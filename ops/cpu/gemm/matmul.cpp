@@ -1,8 +1,5 @@
-#include <array>
 
 #include "tandem/ops/cpu/gemm/gemm.h"
-#include "tandem/ops/cpu/kernels.h"
-#include "tandem/ops/internal/loops.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -18,36 +15,46 @@ struct MatrixLayout {
   int64_t rows, columns, row_stride, column_stride;
 };
 
+// Writes some rows of some matrices of B as the tiling's panels. `batch` steps through B.
+template <class T>
+void pack_matrices(const T* data, const MatrixLayout& b, const Loops& batch, Range matrices,
+                   Range depths, const Tiling& tiling, int parts, T* packed) {
+  const int64_t width = panel_width();
+  parallel_each(parts, matrices.size * tiling.panels(), [&](int64_t panel) {
+    const int64_t column = panel % tiling.panels() * width;
+    const T* source = data + batch.offset(0, matrices.begin + (panel / tiling.panels())) +
+                      (depths.begin * b.row_stride) + (column * b.column_stride);
+    pack_panel<T>({source, b.row_stride, b.column_stride}, depths.size, b.columns - column, width,
+                  packed + (panel * tiling.panel_stride()));
+  });
+}
+
 template <class T>
 Packing pack_rhs(const Spec& b, const Tiling& tiling, int threads) {
   const Loops batch(b.shape(), all_axes(b.rank() - 2), {b.strides()});
   const MatrixLayout matrix(b);
-  const int64_t panels = batch.count() * tiling.panels();
-  const int parts = useful_parts(threads, b.numel(), panels);
-  const auto body = [=, width = panel_width()](const Buffers& buffers) {
-    parallel_for(parts, panels, [&](int64_t begin, int64_t end, int) {
-      for (int64_t panel = begin; panel < end; ++panel) {
-        const int64_t column = panel % tiling.panels() * width;
-        const T* source = buffers.in<T>(0) + batch.offset(0, panel / tiling.panels()) +
-                          (column * matrix.column_stride);
-        pack_panel<T>({source, matrix.row_stride, matrix.column_stride}, matrix.rows,
-                      matrix.columns - column, width,
-                      buffers.out<T>() + (panel * tiling.panel_stride()));
-      }
-    });
+  const int parts = useful_parts(threads, b.numel(), batch.count() * tiling.panels());
+  const auto body = [=](const Buffers& buffers) {
+    pack_matrices(buffers.in<T>(0), matrix, batch, {0, batch.count()}, {0, matrix.rows}, tiling,
+                  parts, buffers.out<T>());
   };
-  return {1, panels * tiling.panel_stride() * int64_t{sizeof(T)}, Key('m', b), make_kernel(body)};
+  return {1, batch.count() * tiling.packed_elements() * int64_t{sizeof(T)}, Key('m', b),
+          make_kernel(body)};
 }
 
-// For each product of the batch, the offset of A and the number of B's packed matrix.
-Loops batch_loops(const KernelRequest& request) {
+// For each product of the batch, the offsets of its matrices in these operands.
+Loops batch_loops(const KernelRequest& request, std::initializer_list<Spec> operands) {
   const Spec& output = request.outputs[0];
-  Shape rhs_matrices = request.inputs[1].shape();
-  rhs_matrices[rhs_matrices.size() - 1] = rhs_matrices[rhs_matrices.size() - 2] = 1;
-  return {output.shape(),
-          all_axes(output.rank() - 2),
-          {broadcast_strides(request.inputs[0], output.rank()),
-           broadcast_strides(Spec(u8, rhs_matrices), output.rank())}};
+  std::vector<Strides> strides;
+  for (const Spec& operand : operands) strides.push_back(broadcast_strides(operand, output.rank()));
+  return {output.shape(), all_axes(output.rank() - 2), strides};
+}
+
+// Its offsets are the numbers of B's matrices.
+Spec matrix_numbers(const Spec& b) {
+  Shape shape = b.shape();
+  shape[b.rank() - 1] = shape[b.rank() - 2] = 1;
+  return {u8, shape};
 }
 
 // With short columns, adding up each one's lanes costs more than reading a packed weight. A batch
@@ -63,29 +70,25 @@ bool suits_row_products(const KernelRequest& request) {
 
 KernelPtr row_products(const KernelRequest& request) {
   const Spec& output = request.outputs[0];
-  const Loops batch(output.shape(), all_axes(output.rank() - 2),
-                    {broadcast_strides(request.inputs[0], output.rank()),
-                     broadcast_strides(request.inputs[1], output.rank())});
+  const Loops batch = batch_loops(request, {request.inputs[0], request.inputs[1]});
   const MatrixLayout b(request.inputs[1]);
   // An element costs only a load, so it takes many to pay for waking a thread.
   const int parts = useful_parts(request.threads, output.numel() * b.rows / 8);
   const int64_t pieces = batch.count() % parts == 0 ? 1 : parts;
   const Epilogue epilogue(request);
   KernelPtr kernel = make_kernel([=](const Buffers& buffers) {
-    parallel_for(parts, batch.count() * pieces, [&](int64_t begin, int64_t end, int) {
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t product = task / pieces;
-        const Range columns = piece_of(b.columns, pieces, task % pieces, 16);
-        multiply(RowProduct{
-            buffers.in<float>(0) + batch.offset(0, product),
-            {buffers.in<float>(1) + batch.offset(1, product), b.row_stride, b.column_stride},
-            b.rows,
-            columns,
-            buffers.out<float>(),
-            product * b.columns,
-            epilogue.in_registers<float>(buffers)});
-        epilogue.finish(buffers, std::array{product * b.columns}, columns);
-      }
+    parallel_each(parts, batch.count() * pieces, [&](int64_t task) {
+      const int64_t product = task / pieces;
+      const Range columns = piece_of(b.columns, pieces, task % pieces, 16);
+      multiply(RowProduct{
+          buffers.in<float>(0) + batch.offset(0, product),
+          {buffers.in<float>(1) + batch.offset(1, product), b.row_stride, b.column_stride},
+          b.rows,
+          columns,
+          buffers.out<float>(),
+          product * b.columns,
+          epilogue.in_registers<float>(buffers)});
+      epilogue.finish(buffers, std::array{product * b.columns}, columns);
     });
   });
   kernel->may_overwrite = epilogue.overwrites(false);
@@ -97,15 +100,15 @@ template <class T>
 class Products {
  public:
   explicit Products(const KernelRequest& request)
-      : batch(batch_loops(request)),
+      : batch(batch_loops(request, {request.inputs[0], matrix_numbers(request.inputs[1])})),
         a(request.inputs[0]),
         columns(request.outputs[0].shape().back()),
         epilogue(request) {}
 
   /// For each thread. Stepping far through a transposed A would keep hitting the same few cache
   /// sets.
-  int64_t staging_elements(const Tiling& tiling) const {
-    return a.row_stride == 1 && a.column_stride > max_block_rows ? tiling.staging_elements() : 0;
+  int64_t scratch_elements(const Tiling& tiling) const {
+    return a.row_stride == 1 && a.column_stride > max_block_rows ? tiling.scratch_elements() : 0;
   }
 
   /// The tiling's products and depths count from these first ones. `b_of(product)` gives their B.
@@ -114,18 +117,18 @@ class Products {
            const auto& b_of, int64_t piece = 0, int64_t pieces = 1) const {
     const auto finish =
         epilogue.in_registers<T>(buffers).for_piece(piece, pieces, buffers.out<T>());
-    const int64_t staging = staging_elements(tiling);
+    const int64_t scratch = scratch_elements(tiling);
     tiling.for_each_task([&](const Tiling::Task& task, int part) {
       const int64_t product = first_product + task.product;
       const T* rows =
           buffers.in<T>(0) + batch.offset(0, product) + (task.rows.begin * a.row_stride);
       const auto load_a = [&](Range depths) -> MatrixView<T> {
         const T* block = rows + ((first_depth + depths.begin) * a.column_stride);
-        if (staging == 0) return {block, a.row_stride, a.column_stride};
-        T* staged = reinterpret_cast<T*>(buffers.workspace) + (part * staging);
-        const int64_t pitch = staging_pitch(task.rows.size);
-        copy_matrix<T>({block, a.column_stride, 1}, depths.size, task.rows.size, staged, pitch);
-        return {staged, 1, pitch};
+        if (scratch == 0) return {block, a.row_stride, a.column_stride};
+        T* packed = reinterpret_cast<T*>(buffers.workspace) + (part * scratch);
+        const int64_t pitch = packed_pitch(task.rows.size);
+        copy_matrix<T>({block, a.column_stride, 1}, depths.size, task.rows.size, packed, pitch);
+        return {packed, 1, pitch};
       };
       std::array<int64_t, max_block_rows> row_offsets;
       for (int64_t row = 0; row < task.rows.size; ++row) {
@@ -163,8 +166,7 @@ class SlabProducts final : public Kernel {
   explicit SlabProducts(const KernelRequest& request)
       : products_(request),
         b_(request.inputs[1]),
-        b_batch_(request.outputs[0].shape(), all_axes(request.outputs[0].rank() - 2),
-                 {broadcast_strides(request.inputs[1], request.outputs[0].rank())}),
+        b_batch_(batch_loops(request, {request.inputs[1]})),
         shares_b_(request.inputs[1].numel() == b_.rows * b_.columns),
         threads_(request.threads) {
     const int64_t row_bytes = round_up(b_.columns, panel_width()) * int64_t{sizeof(T)};
@@ -173,7 +175,7 @@ class SlabProducts final : public Kernel {
     group_ = shares_b_ ? b_batch_.count()
                        : std::clamp<int64_t>(slab_bytes / row_bytes / depth_, 1, b_batch_.count());
     const Tiling largest = tiling_of(group_, depth_);
-    slab_offset_ = largest.parts() * products_.staging_elements(largest) * int64_t{sizeof(T)};
+    slab_offset_ = largest.parts() * products_.scratch_elements(largest) * int64_t{sizeof(T)};
     workspace_bytes = slab_offset_ + ((shares_b_ ? 1 : group_) * depth_ * row_bytes);
     may_overwrite = products_.epilogue.overwrites(true);
   }
@@ -187,7 +189,7 @@ class SlabProducts final : public Kernel {
         const Range depths{piece * depth_, std::min(depth_, b_.rows - (piece * depth_))};
         const Tiling tiling = tiling_of(count, depths.size);
         pack(buffers.in<T>(1), {first, shares_b_ ? 1 : count}, depths, tiling, slab);
-        const int64_t pitch = shares_b_ ? 0 : tiling.panels() * tiling.panel_stride();
+        const int64_t pitch = shares_b_ ? 0 : tiling.packed_elements();
         products_.run(
             buffers, tiling, first, depths.begin,
             [&](int64_t product) -> const T* { return slab + ((product - first) * pitch); }, piece,
@@ -206,18 +208,8 @@ class SlabProducts final : public Kernel {
 
   void pack(const T* b, Range matrices, Range depths, const Tiling& tiling, T* slab) const {
     const int64_t panels = matrices.size * tiling.panels();
-    const int64_t width = panel_width();
-    parallel_for(
-        std::min(tiling.parts(), useful_parts(threads_, panels * tiling.panel_stride(), panels)),
-        panels, [&](int64_t begin, int64_t end, int) {
-          for (int64_t panel = begin; panel < end; ++panel) {
-            const int64_t column = panel % tiling.panels() * width;
-            const T* source = b + b_batch_.offset(0, matrices.begin + (panel / tiling.panels())) +
-                              (depths.begin * b_.row_stride) + (column * b_.column_stride);
-            pack_panel<T>({source, b_.row_stride, b_.column_stride}, depths.size,
-                          b_.columns - column, width, slab + (panel * tiling.panel_stride()));
-          }
-        });
+    const int parts = useful_parts(threads_, panels * tiling.panel_stride(), panels);
+    pack_matrices(b, b_, b_batch_, matrices, depths, tiling, std::min(tiling.parts(), parts), slab);
   }
 
   Products<T> products_;
@@ -237,13 +229,12 @@ KernelPtr matmul(const KernelRequest& request) {
                       request.threads);
   const auto body = [=](const Buffers& buffers) {
     const auto b_of = [&](int64_t product) {
-      return buffers.in<T>(1) +
-             (products.batch.offset(1, product) * tiling.panels() * tiling.panel_stride());
+      return buffers.in<T>(1) + (products.batch.offset(1, product) * tiling.packed_elements());
     };
     products.run(buffers, tiling, 0, 0, b_of);
   };
   KernelPtr kernel =
-      make_kernel(body, tiling.parts() * products.staging_elements(tiling) * int64_t{sizeof(T)});
+      make_kernel(body, tiling.parts() * products.scratch_elements(tiling) * int64_t{sizeof(T)});
   kernel->packing = pack_rhs<T>(request.inputs[1], tiling, request.threads);
   kernel->may_overwrite = products.epilogue.overwrites(tiling.stores_partial_sums());
   return kernel;

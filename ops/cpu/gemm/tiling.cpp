@@ -1,5 +1,4 @@
 #include "tandem/ops/cpu/gemm/gemm.h"
-#include "tandem/runtime/internal/rounding.h"
 
 namespace tandem::cpu_backend {
 
@@ -31,10 +30,10 @@ Tiling::Tiling(int64_t products, int64_t rows, int64_t columns, int64_t depth, i
                       shares_out_columns_ ? panels() : ceil_div(rows, tile_rows));
 }
 
-int64_t Tiling::staging_elements() const {
+int64_t Tiling::scratch_elements() const {
   const int64_t rows = std::min(rows_, max_block_rows);
   const int64_t depth = std::min(depth_, max_block_depth);
-  return std::max(rows * staging_pitch(depth), depth * staging_pitch(rows));
+  return std::max(rows * packed_pitch(depth), depth * packed_pitch(rows));
 }
 
 Tiling::Task Tiling::task(int64_t index) const {

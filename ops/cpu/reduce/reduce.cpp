@@ -3,23 +3,13 @@
 
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/reduce/reduce_rules.h"
-#include "tandem/ops/internal/attributes.h"
-#include "tandem/ops/internal/loops.h"
 #include "tandem/ops/internal/statistics.h"
-#include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {
 namespace {
 
-// The kept or the reduced axes of the input, in memory order. The output is dense in that order,
-// so a position among the kept axes is also an offset into it.
 Loops loops_over(const KernelRequest& request, bool reduced) {
-  const Spec& x = request.inputs[0];
-  Dims axes;
-  for (const int64_t axis : x.memory_order()) {
-    if (request.attrs.as<ReduceAttrs>().reduces(axis) == reduced) axes.push_back(axis);
-  }
-  return {x.shape(), axes, {x.strides()}};
+  return reduction_loops(request.inputs[0], request.inputs[0], request.attrs[0], reduced);
 }
 
 constexpr int64_t chunk_length = 256;
@@ -167,22 +157,20 @@ KernelPtr index_of_extreme(const KernelRequest& request) {
   return make_kernel(
       [kept = loops_over(request, false), axis = loops_over(request, true), reader = RunReader<T>(),
        parts = useful_parts(request.threads, request.inputs[0].numel())](const Buffers& buffers) {
-        parallel_for(parts, kept.count(), [&](int64_t begin, int64_t end, int) {
-          for (int64_t output = begin; output < end; ++output) {
-            const T* run = buffers.in<T>(0) + kept.offset(0, output);
-            Wide<T> best = *run;
-            int64_t best_index = 0;
-            int64_t index = 0;
-            reader.read(run, axis.stride(0), axis.count(),
-                        [&](const Wide<T>* values, int64_t stride, int64_t count) {
-                          for (int64_t i = 0; i < count; ++i, ++index) {
-                            if (!Rule::replaces(values[i * stride], best)) continue;
-                            best = values[i * stride];
-                            best_index = index;
-                          }
-                        });
-            buffers.out<int64_t>()[output] = best_index;
-          }
+        parallel_each(parts, kept.count(), [&](int64_t output) {
+          const T* run = buffers.in<T>(0) + kept.offset(0, output);
+          Wide<T> best = *run;
+          int64_t best_index = 0;
+          int64_t index = 0;
+          reader.read(run, axis.stride(0), axis.count(),
+                      [&](const Wide<T>* values, int64_t stride, int64_t count) {
+                        for (int64_t i = 0; i < count; ++i, ++index) {
+                          if (!Rule::replaces(values[i * stride], best)) continue;
+                          best = values[i * stride];
+                          best_index = index;
+                        }
+                      });
+          buffers.out<int64_t>()[output] = best_index;
         });
       });
 }
@@ -221,17 +209,12 @@ KernelPtr prepare_squares(const KernelRequest& request) {
   });
 }
 
+template <bool Largest>
 KernelPtr prepare_extreme(const KernelRequest& request) {
+  const bool gives_index = &request.op == &ops::argmax || &request.op == &ops::argmin;
   return visit_input(request, [&]<class T>() {
-    return &request.op == &ops::max ? reduction<T>(request, Extreme<T, true>())
-                                    : reduction<T>(request, Extreme<T, false>());
-  });
-}
-
-KernelPtr prepare_index_of_extreme(const KernelRequest& request) {
-  return visit_input(request, [&]<class T>() {
-    return &request.op == &ops::argmax ? index_of_extreme<T, Extreme<T, true>>(request)
-                                       : index_of_extreme<T, Extreme<T, false>>(request);
+    using Rule = Extreme<T, Largest>;
+    return gives_index ? index_of_extreme<T, Rule>(request) : reduction<T>(request, Rule());
   });
 }
 
@@ -240,8 +223,8 @@ KernelPtr prepare_index_of_extreme(const KernelRequest& request) {
 void add_reductions(KernelTable& table) {
   add(table, prepare_sum, {&ops::sum, &ops::mean});
   add(table, prepare_squares, {&ops::variance, &ops::inverse_deviation, &ops::sum_squares});
-  add(table, prepare_extreme, {&ops::max, &ops::min});
-  add(table, prepare_index_of_extreme, {&ops::argmax, &ops::argmin});
+  add(table, prepare_extreme<true>, {&ops::max, &ops::argmax});
+  add(table, prepare_extreme<false>, {&ops::min, &ops::argmin});
 }
 
 }  // namespace tandem::cpu_backend

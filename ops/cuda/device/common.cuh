@@ -1,5 +1,5 @@
-// What every kernel shares. NVRTC has no standard headers, so the few traits are defined here.
-namespace tandem::cuda_backend {
+// What every kernel shares. Its source is params.h, this file, and one of the others. NVRTC has no
+// standard headers, so the few traits are defined here.
 
 struct Half {
   unsigned short bits;
@@ -16,24 +16,8 @@ constexpr bool is_same<A, A> = true;
 template <class T>
 constexpr bool is_real = is_same<T, float> || is_same<T, double>;
 
-// The type that a T is computed in.
 template <class T>
-struct Widening {
-  using Type = T;
-};
-template <>
-struct Widening<Half> {
-  using Type = float;
-};
-template <>
-struct Widening<BFloat16> {
-  using Type = float;
-};
-template <class T>
-using Wide = typename Widening<T>::Type;
-
-template <class T>
-__device__ Wide<T> widen(T value) {
+__device__ auto widen(T value) {
   if constexpr (is_same<T, BFloat16>) {
     return __uint_as_float(static_cast<unsigned>(value.bits) << 16);
   } else if constexpr (is_same<T, Half>) {
@@ -42,12 +26,16 @@ __device__ Wide<T> widen(T value) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
     return wide;
 #else
-    return __builtin_bit_cast(_Float16, value);
+    return static_cast<float>(__builtin_bit_cast(_Float16, value));
 #endif
   } else {
     return value;
   }
 }
+
+// The type that a T is computed in.
+template <class T>
+using Wide = decltype(widen(T()));
 
 // As td::cast does it: to nearest, or for an integer by saturating truncation with NaN as 0.
 template <class T, class From>
@@ -171,5 +159,3 @@ __device__ void for_each_index(Int count, const Body& body) {
   for (Int i = static_cast<Int>(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += threads)
     body(i);
 }
-
-}  // namespace tandem::cuda_backend

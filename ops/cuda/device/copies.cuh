@@ -1,5 +1,3 @@
-namespace tandem::cuda_backend {
-
 // Concat, slices at an offset, and gather. Without `Adds`, T is any type of the element's size.
 template <class T, bool Adds>
 __device__ void copy(const CopyParams& p) {
@@ -33,5 +31,3 @@ __device__ void scatter_add(const ScatterParams& p) {
     }
   });
 }
-
-}  // namespace tandem::cuda_backend

@@ -1,6 +1,5 @@
 // A thread for each output. A gradient gathers from the windows that cover its pixel, so it needs
 // no atomics.
-namespace tandem::cuda_backend {
 
 struct Pixel {
   Int batch, channel, y, x;
@@ -106,5 +105,3 @@ __device__ void pool_gradient(const PoolParams& p) {
     store<T>(p.output, i, sum);
   });
 }
-
-}  // namespace tandem::cuda_backend

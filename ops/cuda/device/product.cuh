@@ -1,5 +1,3 @@
-namespace tandem::cuda_backend {
-
 // A thread for each output of a matmul of integers, which cuBLAS lacks.
 template <class T>
 __device__ void product(const ProductParams& p) {
@@ -7,11 +5,9 @@ __device__ void product(const ProductParams& p) {
     const Position<max_axes> at(p.space, i);
     const Int a = at.offset(p.a.strides);
     const Int b = at.offset(p.b.strides);
-    T sum = 0;
+    Wide<T> sum = 0;
     for (Int k = 0; k < p.depth; ++k)
       sum += load<T>(p.a.data, a + k * p.a_step) * load<T>(p.b.data, b + k * p.b_step);
     store<T>(p.output, i, sum);
   });
 }
-
-}  // namespace tandem::cuda_backend

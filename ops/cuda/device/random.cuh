@@ -1,5 +1,4 @@
 // The CPU's numbers: each Philox-4x32 block gives two doubles or four floats.
-namespace tandem::cuda_backend {
 
 using Word = unsigned long long;
 
@@ -38,5 +37,3 @@ __device__ void random_values(const RandomParams& p) {
       store<T>(p.output, block * per_block + i, values[i]);
   });
 }
-
-}  // namespace tandem::cuda_backend

@@ -1,6 +1,5 @@
 // Every reduction is a rule: a State, `none`, `of` one element, `merge`, and `finish`. The order of
 // merging follows from the shapes alone, so results repeat bit for bit.
-namespace tandem::cuda_backend {
 
 // One element of the inputs.
 struct Element {
@@ -92,17 +91,23 @@ struct LongMean {
   }
 };
 
-// The sums of the distances from a centre, and of their squares. For a variance the centre is the
-// first element, so a large mean cancels before anything is rounded.
-template <class T, class Out>
-struct Squares {
-  enum { is_centred, is_inverted, eps_bits };
-
+struct TwoSums {
   struct State {
     double first, second;
   };
 
   static __device__ State none() { return {0, 0}; }
+  static __device__ State merge(const ReduceParams&, State a, State b) {
+    return {a.first + b.first, a.second + b.second};
+  }
+};
+
+// The sums of the distances from a centre, and of their squares. For a variance the centre is the
+// first element, so a large mean cancels before anything is rounded.
+template <class T, class Out>
+struct Squares : TwoSums {
+  enum { is_centred, is_inverted, eps_bits };
+
   static __device__ State of(const ReduceParams& p, const Element& e) {
     const Wide<T> value = load<T>(p.inputs[0].data, e.offsets[0]);
     const Wide<T> centre = p.words[is_centred] != 0 ? load<T>(p.inputs[0].data, e.firsts[0]) : 0;
@@ -112,9 +117,6 @@ struct Squares {
       distance = value < centre ? -static_cast<double>(0ULL - difference) : difference;
     }
     return {distance, distance * distance};
-  }
-  static __device__ State merge(const ReduceParams&, State a, State b) {
-    return {a.first + b.first, a.second + b.second};
   }
   static __device__ void finish(const ReduceParams& p, const Element& e, State s) {
     double result = s.second;
@@ -168,39 +170,31 @@ struct First {
 
 // Of g and of g * (x - centre). The moments are those with g = x - centre, about the first element.
 template <class T, bool Moments>
-struct ChannelSums {
+struct ChannelSums : TwoSums {
   enum { centre_stride, eps_bits };
-
-  struct State {
-    double sum, products;
-  };
 
   static __device__ double centre(const ReduceParams& p, const Element& e) {
     if (!Moments) return load<Wide<T>>(p.extra, e.output * p.words[centre_stride]);
     return p.reduced.count == 0 ? 0 : load<T>(p.inputs[1].data, e.firsts[1]);
   }
 
-  static __device__ State none() { return {0, 0}; }
   static __device__ State of(const ReduceParams& p, const Element& e) {
     const double centred = load<T>(p.inputs[1].data, e.offsets[1]) - centre(p, e);
     const double weight = Moments ? centred : load<T>(p.inputs[0].data, e.offsets[0]);
     return {weight, weight * centred};
   }
-  static __device__ State merge(const ReduceParams&, State a, State b) {
-    return {a.sum + b.sum, a.products + b.products};
-  }
   static __device__ void finish(const ReduceParams& p, const Element& e, State s) {
     if (Moments) {
-      const double shift = s.sum / p.reduced.count;
-      const double variance = s.products / p.reduced.count - shift * shift;
+      const double shift = s.first / p.reduced.count;
+      const double variance = s.second / p.reduced.count - shift * shift;
       const Wide<T> mean = centre(p, e) + shift;
       store<Wide<T>>(p.outputs[2], e.output, mean - centre(p, e) - shift);
       s = {mean, variance < 0 ? 0 : variance};
       store<Wide<T>>(p.outputs[3], e.output,
-                     1 / sqrt(s.products + __longlong_as_double(p.words[eps_bits])));
+                     1 / sqrt(s.second + __longlong_as_double(p.words[eps_bits])));
     }
-    store<Wide<T>>(p.outputs[0], e.output, s.sum);
-    store<Wide<T>>(p.outputs[1], e.output, s.products);
+    store<Wide<T>>(p.outputs[0], e.output, s.first);
+    store<Wide<T>>(p.outputs[1], e.output, s.second);
   }
 };
 
@@ -268,5 +262,3 @@ __device__ void cumsum(const ScanParams& p) {
     }
   });
 }
-
-}  // namespace tandem::cuda_backend

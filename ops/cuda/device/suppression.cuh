@@ -1,6 +1,5 @@
 // A block for each image. Each thread lists its own share of the candidates. A round picks the best
 // of all the lists, and each thread drops those that the pick suppresses.
-namespace tandem::cuda_backend {
 
 // A box whose corners are the wrong way round is empty.
 __device__ inline float shared_area(const float* a, const float* b) {
@@ -58,5 +57,3 @@ __device__ inline void suppress(const SuppressionParams& p) {
   for (Int i = found + threadIdx.x; i < p.most; i += blockDim.x)
     p.output[blockIdx.x * p.most + i] = -1;
 }
-
-}  // namespace tandem::cuda_backend

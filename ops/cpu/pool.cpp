@@ -1,12 +1,23 @@
-// Pooling at one place, a vector of channels at a time.
-#include "tandem/ops/cpu/pool/pool.h"
+// Pooling over channels-last images, a window and a vector of channels at a time.
 #include "tandem/ops/pool.h"
 
-#define HWY_TARGET_INCLUDE "tandem/ops/cpu/pool/routines.cpp"
+#include "tandem/ops/cpu/kernels.h"
+
+#define HWY_TARGET_INCLUDE "tandem/ops/cpu/pool.cpp"
 #include "tandem/ops/cpu/vectors.h"
 
 namespace tandem::cpu_backend {
 TANDEM_BEGIN_PER_TARGET
+
+// One window of a channels-last image, clipped to it. Offsets are in elements.
+struct PoolPlace {
+  int64_t pooled, corner;
+  int64_t rows, columns, channels;
+  int64_t row_stride;
+  int64_t divisor;
+};
+
+using PoolRoutine = void (*)(const Buffers&, const PoolPlace&);
 
 // The offsets of a window's pixels, row by row.
 class Taps {
@@ -124,15 +135,71 @@ PoolRoutine routine_of(const Op* op) {
   return op == &ops::avg_pool2d ? average<T> : over_channels<AverageGradient, T, 0>;
 }
 
-PoolRoutine find_pool_routine(const Op& op, DType dtype) {
-  return dtype == f64 ? routine_of<double>(&op) : routine_of<float>(&op);
-}
+class Pool final : public Kernel {
+ public:
+  // Windows overlap, so a gradient, which adds into the image, gives each thread whole images.
+  explicit Pool(const KernelRequest& request)
+      : attrs_(request.attrs.as<PoolAttrs>()),
+        dtype_(request.inputs[0].dtype()),
+        at_place_(dtype_ == f64 ? routine_of<double>(&request.op) : routine_of<float>(&request.op)),
+        writes_image_(request.op.traits.gradient_of != nullptr),
+        pooled_((writes_image_ ? request.inputs : request.outputs)[0].shape()),
+        tasks_(pooled_[0] * (writes_image_ ? 1 : pooled_[2])),
+        parts_(useful_parts(request.threads, pooled_[0] * image_elements(), tasks_)) {}
+
+  void run(const Buffers& buffers) const override {
+    const int64_t image_bytes = image_elements() * size_of(dtype_);
+    const int64_t rows = writes_image_ ? pooled_[2] : 1;
+    parallel_each(parts_, tasks_, [&](int64_t task) {
+      if (writes_image_)
+        std::memset(buffers.out<std::byte>() + (task * image_bytes), 0, image_bytes);
+      for (int64_t row = task * rows; row < (task + 1) * rows; ++row) run_row(buffers, row);
+    });
+  }
+
+ private:
+  int64_t image_elements() const { return attrs_.image.height * attrs_.image.width * pooled_[1]; }
+
+  void run_row(const Buffers& buffers, int64_t row) const {
+    const Window& window = attrs_.window;
+    const int64_t channels = pooled_[1];
+    const int64_t top = (row % pooled_[2] * window.stride.height) - window.padding.top;
+    const int64_t y = std::max<int64_t>(top, 0);
+    const int64_t rows = std::min(top + window.size.height, attrs_.image.height) - y;
+    for (int64_t column = 0; column < pooled_[3]; ++column) {
+      const int64_t left = (column * window.stride.width) - window.padding.left;
+      const int64_t x = std::max<int64_t>(left, 0);
+      const int64_t columns = std::min(left + window.size.width, attrs_.image.width) - x;
+      const int64_t corner =
+          (row / pooled_[2] * image_elements()) + (((y * attrs_.image.width) + x) * channels);
+      const int64_t divisor =
+          attrs_.count_include_pad != 0 ? window.size.height * window.size.width : rows * columns;
+      at_place_(buffers, {((row * pooled_[3]) + column) * channels, corner, rows, columns, channels,
+                          attrs_.image.width * channels, divisor});
+    }
+  }
+
+  PoolAttrs attrs_;
+  DType dtype_;
+  PoolRoutine at_place_;
+  bool writes_image_;
+  Shape pooled_;
+  int64_t tasks_;
+  int parts_;
+};
+
+KernelPtr prepare_pool(const KernelRequest& request) { return std::make_unique<Pool>(request); }
 
 TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-PoolRoutine pool_routine(const Op& op, DType dtype) {
-  return TANDEM_WIDEST(find_pool_routine)(op, dtype);
+void add_pools(KernelTable& table) {
+  const PrepareKernel prepare = [](const KernelRequest& request) {
+    return prepare_widened(request, TANDEM_WIDEST(prepare_pool));
+  };
+  add(table, prepare,
+      {&ops::max_pool2d, &ops::max_pool2d_gradient, &ops::max_pool2d_select, &ops::avg_pool2d,
+       &ops::avg_pool2d_gradient});
 }
 #endif
 
