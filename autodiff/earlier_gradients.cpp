@@ -14,18 +14,6 @@ namespace {
 
 constinit const Op earlier_gradient{.name = "an earlier gradient"};
 
-// Puts back the NoGrad scopes of an earlier time, while it lives.
-class PausedAs {
- public:
-  explicit PausedAs(uint64_t through) : before_(std::exchange(context.paused_through, through)) {}
-  ~PausedAs() { context.paused_through = before_; }
-  PausedAs(const PausedAs&) = delete;
-  PausedAs& operator=(const PausedAs&) = delete;
-
- private:
-  uint64_t before_;
-};
-
 // Moves the items from `tail` on to just after `position`.
 void splice(auto& items, size_t position, size_t tail) {
   const auto at = [&](size_t index) { return items.begin() + static_cast<ptrdiff_t>(index); };
@@ -105,7 +93,7 @@ void Recording::identify(const Tensor& twin, Slot slot, Slot first_new_slot,
 void Recording::record_earlier_gradient(size_t index) {
   const Entry entry = calls_.entries[index];
   const EarlierGradient earlier = earlier_gradients_[entry.attrs];
-  const PausedAs as_then(earlier.paused_through);
+  const Override no_grad_as_then(context.paused_through, earlier.paused_through);
   RecordedCalls before = calls_;  // The pass reads this copy, because it adds to the original.
   before.entries.resize(index);
   const size_t first_new = calls_.entries.size();

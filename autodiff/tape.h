@@ -26,15 +26,13 @@ struct GradientSource {
 /// Records this thread's ops for reverse-mode differentiation. It watches every trainable Variable
 /// that is read, and the tensors given to `watch`. Tapes nest: an outer one records an inner one's
 /// `gradient`, which gives higher derivatives. Use a tape only on the thread that made it.
-class Tape {
+class Tape : detail::Pinned {
  public:
   Tape();
   /// Allows several calls of `gradient`, and keeps recording between them. A gradient depends on
   /// what the tape watches like any other result, unless it is taken in a NoGrad scope.
   explicit Tape(Persistent);
   ~Tape();
-  Tape(const Tape&) = delete;
-  Tape& operator=(const Tape&) = delete;
 
   /// Later ops on this float tensor are recorded.
   void watch(const Tensor& tensor);

@@ -52,7 +52,7 @@ Schedule compile(Graph graph, const TraceOptions& options) {
 
 // One call's tensors, by slot. It holds those that it makes or uploads, and only points at the
 // other inputs.
-class Executable::Frame {
+class Executable::Frame : Pinned {
  public:
   Frame(const Executable& owner, std::span<const Tensor> arguments)
       : owner_(&owner),
@@ -63,8 +63,6 @@ class Executable::Frame {
     std::uninitialized_default_construct(held.begin(), held.end());
   }
   ~Frame() { std::destroy(held.begin(), held.end()); }
-  Frame(const Frame&) = delete;
-  Frame& operator=(const Frame&) = delete;
 
   const Tensor& tensor(BufferId id) const {
     const Schedule& schedule = owner_->schedule_;

@@ -9,7 +9,7 @@
 namespace tandem::detail {
 
 /// One way to compute a value, shared by all the graphs that have it. `mutex()` guards the fields.
-class Derivation {
+class Derivation : Pinned {
  public:
   static std::mutex& mutex() { return mutex_across_forks<Derivation>(); }
 
@@ -28,8 +28,6 @@ class Derivation {
     if (const auto known = all().find(key_); known != all().end() && known->second.expired())
       all().erase(known);
   }
-  Derivation(const Derivation&) = delete;
-  Derivation& operator=(const Derivation&) = delete;
 
   const uint64_t id = fresh_id();  ///< Stands for the key in the keys of what is derived from this.
   uint64_t version = 0;            ///< Rises when an input's does.

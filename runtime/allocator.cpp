@@ -95,7 +95,7 @@ void flush_local_lists() {
 }
 
 // Opens this thread's lists, and closes them when it exits.
-struct LocalListsOwner {
+struct LocalListsOwner : Pinned {
   LocalListsOwner() {
     for (size_t index = 0; index < local_classes; ++index) {
       local_lists.room[index] = static_cast<uint16_t>(local_bytes_per_class / class_bytes(index));
@@ -105,8 +105,6 @@ struct LocalListsOwner {
     flush_local_lists();
     local_lists.room = {};
   }
-  LocalListsOwner(const LocalListsOwner&) = delete;
-  LocalListsOwner& operator=(const LocalListsOwner&) = delete;
 };
 
 }  // namespace

@@ -12,8 +12,6 @@ namespace tandem {
 namespace detail {
 namespace {
 
-thread_local Stream* own_stream = nullptr;
-
 constexpr std::chrono::microseconds patience{20};
 
 // Guarded by mutex_across_forks<Stream>.
@@ -22,12 +20,18 @@ std::set<Stream*>& all_streams() {
   return *streams;
 }
 
+// In a destructor that runs after the stream's there is none, and ops run at once.
+Stream* stream_of_thread() {
+  [[maybe_unused]] static thread_local Stream stream;
+  return context.own_stream;
+}
+
 }  // namespace
 
 Stream::Stream() : tasks_(max_tasks) {
   [[maybe_unused]] static const bool is_prepared = (prepare_for_forks(), true);
   const std::scoped_lock lock(mutex_across_forks<Stream>());
-  all_streams().insert(own_stream = this);
+  all_streams().insert(context.own_stream = this);
 }
 
 Stream::~Stream() {
@@ -36,7 +40,7 @@ Stream::~Stream() {
   for_task_.wake();
   if (worker_.joinable()) worker_.join();
   const std::scoped_lock lock(mutex_across_forks<Stream>());
-  all_streams().erase(std::exchange(own_stream, nullptr));
+  all_streams().erase(std::exchange(context.own_stream, nullptr));
 }
 
 // A child has no workers, so the tensors that it inherits are finished first.
@@ -49,16 +53,14 @@ void Stream::prepare_for_forks() {
     }
   };
   const auto forget_workers = [] {
-    std::erase_if(all_streams(), [](const Stream* stream) { return stream != own_stream; });
-    if (own_stream != nullptr) std::construct_at(&own_stream->worker_);
+    std::erase_if(all_streams(), [](const Stream* stream) { return stream != context.own_stream; });
+    if (context.own_stream != nullptr) std::construct_at(&context.own_stream->worker_);
   };
   // The latest handler runs first, and it needs these two locks free.
   memory_stats();
   mutex_across_forks<Stream>();
   pthread_atfork(finish_queued_tasks, nullptr, forget_workers);
 }
-
-Stream* Stream::existing() { return own_stream; }
 
 void Stream::enqueue(const char* name, const Kernel& kernel, Inputs inputs,
                      std::span<const Tensor> outputs, std::shared_ptr<const void> owner) {
@@ -167,16 +169,10 @@ void Stream::run(Task& task) {
 
 }  // namespace detail
 
-AsyncScope::AsyncScope() {
-  [[maybe_unused]] static thread_local detail::Stream stream;
-  // In a destructor that runs after the stream's there is none, and ops run at once.
-  before_ = std::exchange(detail::context.stream, detail::Stream::existing());
-}
-
-AsyncScope::~AsyncScope() { detail::context.stream = before_; }
+AsyncScope::AsyncScope() : stream_(detail::context.stream, detail::stream_of_thread()) {}
 
 void sync() {
-  if (detail::Stream* stream = detail::Stream::existing()) stream->sync();
+  if (detail::Stream* stream = detail::context.own_stream) stream->sync();
   detail::synchronize_devices();
 }
 

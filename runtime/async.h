@@ -2,6 +2,8 @@
 // kernel. Reading a tensor waits for it, on any thread and in any mode.
 #pragma once
 
+#include "tandem/runtime/scoped.h"
+
 namespace tandem {
 namespace detail {
 class Stream;
@@ -13,12 +15,9 @@ class Stream;
 class AsyncScope {
  public:
   AsyncScope();
-  ~AsyncScope();
-  AsyncScope(const AsyncScope&) = delete;
-  AsyncScope& operator=(const AsyncScope&) = delete;
 
  private:
-  detail::Stream* before_;
+  detail::Override<detail::Stream*> stream_;
 };
 
 /// Waits for every kernel that this thread has queued, and for the GPUs, and throws the first error

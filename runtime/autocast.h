@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "tandem/runtime/dtype.h"
+#include "tandem/runtime/scoped.h"
 
 namespace tandem {
 
@@ -14,12 +15,9 @@ class Autocast {
  public:
   /// f16, bf16 or f32; or nothing, which suspends an outer scope.
   explicit Autocast(std::optional<DType> dtype);
-  ~Autocast();
-  Autocast(const Autocast&) = delete;
-  Autocast& operator=(const Autocast&) = delete;
 
  private:
-  std::optional<DType> before_;
+  detail::Override<std::optional<DType>> dtype_;
 };
 
 std::optional<DType> autocast_dtype();

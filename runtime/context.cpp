@@ -1,6 +1,10 @@
+// A thread's dispatch state, and the scopes that set a part of it.
 #include "tandem/runtime/internal/context.h"
 
 #include <atomic>
+
+#include "tandem/runtime/autocast.h"
+#include "tandem/runtime/internal/format.h"
 
 namespace tandem {
 namespace detail {
@@ -35,9 +39,17 @@ void Recorder::stop_listening() {
 
 using detail::context;
 
-NoGrad::NoGrad() : paused_before_(std::exchange(context.paused_through, detail::fresh_id())) {}
+NoGrad::NoGrad() : paused_through_(context.paused_through, detail::fresh_id()) {}
 
-NoGrad::~NoGrad() { context.paused_through = paused_before_; }
+DeviceScope::DeviceScope(Device device) : device_(context.device, device) {}
+
+Device default_device() { return context.device; }
+
+Autocast::Autocast(std::optional<DType> dtype) : dtype_(context.autocast, dtype) {
+  if (dtype && compute_dtype(*dtype) != f32) fail("Autocast: got {}; use f16, bf16 or f32", *dtype);
+}
+
+std::optional<DType> autocast_dtype() { return context.autocast; }
 
 NameScope::NameScope(std::string_view name) : path_(context.scope) {
   if (path_ == nullptr) return;
@@ -51,9 +63,7 @@ NameScope::~NameScope() {
   if (path_ != nullptr) path_->resize(length_before_);
 }
 
-Tensor specialize(const Tensor& x) {
-  return is_tracing() ? detail::context.tracer->specialize(x) : x;
-}
+Tensor specialize(const Tensor& x) { return is_tracing() ? context.tracer->specialize(x) : x; }
 
 bool is_tracing() { return context.tracer != nullptr; }
 

@@ -2,7 +2,6 @@
 #include <mutex>
 
 #include "tandem/runtime/internal/backend.h"
-#include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/plugin.h"
 
@@ -56,11 +55,5 @@ void detail::synchronize_devices() {
     if (Accelerator* backend = gpus[index]) backend->synchronize();
   }
 }
-
-DeviceScope::DeviceScope(Device device) : before_(std::exchange(detail::context.device, device)) {}
-
-DeviceScope::~DeviceScope() { detail::context.device = before_; }
-
-Device default_device() { return detail::context.device; }
 
 }  // namespace tandem

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string>
 
+#include "tandem/runtime/scoped.h"
+
 namespace tandem {
 
 enum class DeviceKind : uint8_t { cpu, cuda };
@@ -42,12 +44,9 @@ std::string device_name(Device device);
 class DeviceScope {
  public:
   explicit DeviceScope(Device device);
-  ~DeviceScope();
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  Device before_;
+  detail::Override<Device> device_;
 };
 
 Device default_device();

@@ -74,7 +74,7 @@ Managed* exported(const Tensor& tensor) {
 }
 
 template <class Managed>
-struct Imported {
+struct Imported : detail::Pinned {
   explicit Imported(Managed* managed) : managed(managed) {}
   ~Imported() {
     try {
@@ -83,8 +83,6 @@ struct Imported {
     }
     if (managed->deleter != nullptr) managed->deleter(managed);
   }
-  Imported(const Imported&) = delete;
-  Imported& operator=(const Imported&) = delete;
 
   Managed* managed;
   Device device;

@@ -27,13 +27,10 @@ struct ThreadGenerator {
 constinit thread_local ThreadGenerator* of_this_thread = nullptr;
 
 // The main thread's stays for static destructors. A later destructor of another gets a new one.
-struct FreeGeneratorAtThreadExit {
-  FreeGeneratorAtThreadExit() = default;
+struct FreeGeneratorAtThreadExit : detail::Pinned {
   ~FreeGeneratorAtThreadExit() {
     if (gettid() != getpid()) delete std::exchange(of_this_thread, nullptr);
   }
-  FreeGeneratorAtThreadExit(const FreeGeneratorAtThreadExit&) = delete;
-  FreeGeneratorAtThreadExit& operator=(const FreeGeneratorAtThreadExit&) = delete;
 };
 
 ThreadGenerator& own_generator() {

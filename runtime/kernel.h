@@ -46,11 +46,8 @@ struct Packing {
   std::shared_ptr<const Kernel> kernel;
 };
 
-class Kernel {
+class Kernel : detail::Pinned {
  public:
-  Kernel() = default;
-  Kernel(const Kernel&) = delete;
-  Kernel& operator=(const Kernel&) = delete;
   virtual ~Kernel() = default;
 
   /// Writes every output element. It allocates nothing, calls no op, may run on many threads at

@@ -9,15 +9,12 @@ namespace {
 
 // Queued tasks point into the cache.
 void replace_cache(KernelCache* fresh) {
-  if (Stream* stream = Stream::existing()) stream->drain();
+  if (context.own_stream != nullptr) context.own_stream->drain();
   delete std::exchange(context.kernels, fresh);
 }
 
-struct FreeCacheAtThreadExit {
-  FreeCacheAtThreadExit() = default;
+struct FreeCacheAtThreadExit : Pinned {
   ~FreeCacheAtThreadExit() { replace_cache(nullptr); }
-  FreeCacheAtThreadExit(const FreeCacheAtThreadExit&) = delete;
-  FreeCacheAtThreadExit& operator=(const FreeCacheAtThreadExit&) = delete;
 };
 
 }  // namespace

@@ -25,30 +25,17 @@ std::string described(const Tensor& input) {
   return fmt::format("{}{}", input.spec(), has_infinity ? " with infinity" : "");
 }
 
-// Reading a tensor runs ops too.
-struct Unchecked {
-  Unchecked() { context.checks_nans = false; }
-  ~Unchecked() { context.checks_nans = true; }
-  Unchecked(const Unchecked&) = delete;
-  Unchecked& operator=(const Unchecked&) = delete;
-};
-
 }  // namespace
 
-NanCheck::NanCheck() : before_(context.checks_nans), scope_before_(context.scope) {
+NanCheck::NanCheck()
+    : path_(context.scope, context.scope != nullptr ? context.scope : &own_path_),
+      checks_nans_(context.checks_nans, true) {
   if (is_tracing()) fail("NanCheck: a trace has no values; open it around the call");
-  context.checks_nans = true;
-  if (context.scope == nullptr) context.scope = &scope_;
-}
-
-NanCheck::~NanCheck() {
-  context.checks_nans = before_;
-  context.scope = scope_before_;
 }
 
 void detail::require_no_nan(const Op& op, Inputs inputs, std::span<const Tensor> outputs) {
   if (op.shape == nullptr || is_tracing()) return;
-  const Unchecked reading;
+  const Override unchecked(context.checks_nans, false);  // Reading a tensor runs ops too.
   if (std::ranges::none_of(outputs, has_nan)) return;
   std::string operands;
   for (const TensorRef input : inputs)

@@ -2,6 +2,8 @@
 
 #include <string>
 
+#include "tandem/runtime/scoped.h"
+
 namespace tandem {
 
 /// For debugging. While it lives, the first op of this thread to give a NaN throws an Error that
@@ -9,14 +11,11 @@ namespace tandem {
 class NanCheck {
  public:
   NanCheck();
-  ~NanCheck();
-  NanCheck(const NanCheck&) = delete;
-  NanCheck& operator=(const NanCheck&) = delete;
 
  private:
-  bool before_;
-  std::string scope_;
-  std::string* scope_before_;
+  std::string own_path_;
+  detail::Override<std::string*> path_;
+  detail::Override<bool> checks_nans_;
 };
 
 }  // namespace tandem

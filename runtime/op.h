@@ -53,11 +53,8 @@ struct Region {
 };
 
 /// What a gradient rule sees of one recorded call, and where it puts its results.
-class GradientCall {
+class GradientCall : detail::Pinned {
  public:
-  GradientCall() = default;
-  GradientCall(const GradientCall&) = delete;
-  GradientCall& operator=(const GradientCall&) = delete;
   virtual ~GradientCall() = default;
 
   /// The gradient of an output. Of several outputs, one that nothing used has an undefined one.

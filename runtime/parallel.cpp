@@ -42,7 +42,7 @@ struct Share {
 // Set where parts run on the spot: on a worker, inside a part, and once the team has ended.
 constinit thread_local bool works_alone = false;
 
-class alignas(64) Worker {
+class alignas(64) Worker : Pinned {
  public:
   explicit Worker(int place) : thread_(start_thread([this, place] { work(place); })) {}
   ~Worker() {
@@ -50,8 +50,6 @@ class alignas(64) Worker {
     for_offer_.wake();
     if (has_started()) thread_.join();
   }
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
 
   bool has_started() const { return thread_.joinable(); }
 
@@ -96,15 +94,12 @@ class alignas(64) Worker {
   std::thread thread_;
 };
 
-class Team {
+class Team : Pinned {
  public:
-  Team() = default;
   ~Team() {
     forget_workers_of_parent();
     works_alone = true;
   }
-  Team(const Team&) = delete;
-  Team& operator=(const Team&) = delete;
 
   void run(Share share) {
     const int helpers = hire(std::min(share.end, num_threads()) - 1);

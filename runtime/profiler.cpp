@@ -11,8 +11,8 @@ using detail::context;
 
 Profiler::Profiler()
     : origin_(detail::steady_seconds()),
-      profiler_before_(context.profiler),
-      scope_before_(context.scope) {
+      profiler_(context.profiler, this),
+      path_(context.scope, &scope_) {
   if (is_tracing())
     fail("Profiler: a trace runs no kernels; profile the call of the traced function");
   std::array<double, 65> costs;
@@ -22,13 +22,6 @@ Profiler::Profiler()
   }
   std::ranges::sort(costs);
   clock_cost_ = costs[costs.size() / 2];
-  context.profiler = this;
-  context.scope = &scope_;
-}
-
-Profiler::~Profiler() {
-  context.profiler = profiler_before_;
-  context.scope = scope_before_;
 }
 
 double Profiler::now() const { return detail::steady_seconds() - origin_; }

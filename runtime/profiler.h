@@ -33,9 +33,6 @@ struct ProfileEvent {
 class Profiler {
  public:
   Profiler();
-  ~Profiler();
-  Profiler(const Profiler&) = delete;
-  Profiler& operator=(const Profiler&) = delete;
 
   const std::vector<ProfileEvent>& events() const { return events_; }
 
@@ -67,8 +64,8 @@ class Profiler {
   int clock_reads_ = 0;
   std::string scope_;
   std::vector<ProfileEvent> events_;
-  Profiler* profiler_before_;
-  std::string* scope_before_;
+  detail::Override<Profiler*> profiler_;
+  detail::Override<std::string*> path_;
 };
 
 /// Spins for `seconds` in each op that this thread dispatches eagerly, to show what a heavier

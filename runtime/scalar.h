@@ -38,7 +38,7 @@ class Scalar {
 
 /// An argument that may be a Tensor, a Variable or a number. It borrows a Tensor, so use it only
 /// as a parameter.
-class Operand {
+class Operand : detail::Pinned {
  public:
   Operand(const Tensor& tensor) : tensor_(&tensor) {}
   Operand(const Variable& variable) : snapshot_(variable.value()), tensor_(&snapshot_) {}
@@ -46,8 +46,6 @@ class Operand {
   template <class T>
     requires std::is_arithmetic_v<T>
   Operand(T value) : scalar_(value) {}
-  Operand(const Operand&) = delete;
-  Operand& operator=(const Operand&) = delete;
 
   /// Null for a number.
   const Tensor* tensor() const { return tensor_; }

@@ -12,21 +12,16 @@ namespace tandem {
 class NoGrad {
  public:
   NoGrad();
-  ~NoGrad();
-  NoGrad(const NoGrad&) = delete;
-  NoGrad& operator=(const NoGrad&) = delete;
 
  private:
-  uint64_t paused_before_;
+  detail::Override<uint64_t> paused_through_;
 };
 
 /// Adds `name` to the path of the ops traced or profiled while it lives, as in `layer1/0/conv1`.
-class NameScope {
+class NameScope : detail::Pinned {
  public:
   explicit NameScope(std::string_view name);
   ~NameScope();
-  NameScope(const NameScope&) = delete;
-  NameScope& operator=(const NameScope&) = delete;
 
  private:
   std::string* path_;

@@ -28,7 +28,7 @@ static_assert(sizeof(BorrowedImpl) <= header_bytes);
 
 // A spin lock, one of a few that the buffers share. It is marked with the process that holds it,
 // so a forked child finds it free.
-class PackedLock {
+class PackedLock : Pinned {
  public:
   explicit PackedLock(const TensorImpl& buffer) : holder_(&locks[buffer.id % locks.size()].holder) {
     const uint32_t process = fork_count.load(std::memory_order_relaxed) + 1;
@@ -36,8 +36,6 @@ class PackedLock {
       std::this_thread::yield();
   }
   ~PackedLock() { holder_->store(0, std::memory_order_release); }
-  PackedLock(const PackedLock&) = delete;
-  PackedLock& operator=(const PackedLock&) = delete;
 
  private:
   struct alignas(64) Lock {

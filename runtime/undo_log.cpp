@@ -6,9 +6,7 @@ namespace tandem {
 
 using detail::context;
 
-UndoLog::UndoLog() : outer_(std::exchange(context.undo_log, this)), tracer_(context.tracer) {}
-
-UndoLog::~UndoLog() { context.undo_log = outer_; }
+UndoLog::UndoLog() : innermost_(context.undo_log, this), tracer_(context.tracer) {}
 
 PoolVector<UndoLog::Entry> UndoLog::take() {
   seen_.clear();
@@ -18,7 +16,7 @@ PoolVector<UndoLog::Entry> UndoLog::take() {
 // A log from outside a trace hears of that trace's writes when its graph runs.
 void UndoLog::before_write(const Variable& variable) {
   for (UndoLog* log = context.undo_log; log != nullptr && log->tracer_ == context.tracer;
-       log = log->outer_) {
+       log = log->innermost_.before()) {
     const NoGrad no_grad;
     if (log->seen_.insert(variable.id()).second) log->entries_.push_back({variable, variable});
   }

@@ -19,9 +19,6 @@ class UndoLog {
   };
 
   UndoLog();
-  ~UndoLog();
-  UndoLog(const UndoLog&) = delete;
-  UndoLog& operator=(const UndoLog&) = delete;
 
   /// The writes so far. Later ones start a new list.
   PoolVector<Entry> take();
@@ -34,7 +31,7 @@ class UndoLog {
   std::unordered_set<uint64_t, std::hash<uint64_t>, std::equal_to<>,
                      detail::PoolAllocator<uint64_t>>
       seen_;
-  UndoLog* outer_;
+  detail::Override<UndoLog*> innermost_;
   const detail::Tracer* tracer_;
 };
 

@@ -36,11 +36,9 @@ class Dependent {
   virtual void forget_variable(uint64_t id) = 0;
 };
 
-struct VariableState : std::enable_shared_from_this<VariableState> {
+struct VariableState : std::enable_shared_from_this<VariableState>, Pinned {
   VariableState(Tensor value, bool trainable);
   ~VariableState();
-  VariableState(const VariableState&) = delete;
-  VariableState& operator=(const VariableState&) = delete;
 
   /// Tells `dependent`, if it is still there, when the last handle has gone.
   void add_dependent(const std::weak_ptr<Dependent>& dependent);

@@ -24,15 +24,11 @@ struct CallsDiffer : std::exception {};
 class Unqueued {
  public:
   Unqueued() {
-    if (stream_ != nullptr) stream_->drain();
-    context.stream = nullptr;
+    if (stream_.before() != nullptr) stream_.before()->drain();
   }
-  ~Unqueued() { context.stream = stream_; }
-  Unqueued(const Unqueued&) = delete;
-  Unqueued& operator=(const Unqueued&) = delete;
 
  private:
-  Stream* stream_ = context.stream;
+  Override<Stream*> stream_{context.stream, nullptr};
 };
 
 [[noreturn]] void fail_as_calls_differ() {

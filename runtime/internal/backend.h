@@ -25,7 +25,7 @@ class DeviceGroup {
 using KernelTable = std::map<const Op*, PrepareKernel>;
 
 /// A back end is never destroyed.
-class Backend {
+class Backend : detail::Pinned {
  public:
   struct Traits {
     int64_t alignment;  ///< Of every block, and of every workspace in an arena.
@@ -36,8 +36,6 @@ class Backend {
   };
 
   explicit constexpr Backend(Traits traits) : traits(traits) {}
-  Backend(const Backend&) = delete;
-  Backend& operator=(const Backend&) = delete;
 
   virtual std::string name() const = 0;
 

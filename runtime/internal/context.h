@@ -35,6 +35,7 @@ struct Context {
   uint64_t next_id = 0;
   uint64_t id_limit = 0;
   DispatchCounts counts;
+  Stream* own_stream = nullptr;  ///< From its first AsyncScope on. It is `stream` inside one.
 
   /// Written so that it compiles to one branch.
   bool has_no_listener() const {
@@ -73,20 +74,13 @@ inline bool is_recording() {
 class TracerScope {
  public:
   explicit TracerScope(Tracer* tracer)
-      : before_(std::exchange(context.tracer, tracer)), scope_before_(context.scope) {
-    if (tracer != nullptr) context.scope = &tracer->scope;
-  }
-  ~TracerScope() {
-    context.tracer = before_;
-    context.scope = scope_before_;
-  }
-  TracerScope(const TracerScope&) = delete;
-  TracerScope& operator=(const TracerScope&) = delete;
+      : tracer_(context.tracer, tracer),
+        path_(context.scope, tracer != nullptr ? &tracer->scope : context.scope) {}
 
  private:
   NoGrad pause_outer_tapes_;
-  Tracer* before_;
-  std::string* scope_before_;
+  Override<Tracer*> tracer_;
+  Override<std::string*> path_;
 };
 
 }  // namespace tandem::detail

@@ -11,11 +11,8 @@
 namespace tandem::detail {
 
 /// Hears of each op after it has run. It listens on the thread that made it.
-class Recorder {
+class Recorder : Pinned {
  public:
-  Recorder(const Recorder&) = delete;
-  Recorder& operator=(const Recorder&) = delete;
-
   virtual void record(const Op& op, Inputs inputs, const Attrs& attrs,
                       std::span<const Tensor> outputs) = 0;
   /// `value` has an identity that only this read of `variable` has.
@@ -39,11 +36,8 @@ class Recorder {
 };
 
 /// Takes ops and state changes in place of the executor.
-class Tracer {
+class Tracer : Pinned {
  public:
-  Tracer() = default;
-  Tracer(const Tracer&) = delete;
-  Tracer& operator=(const Tracer&) = delete;
   virtual ~Tracer() = default;
 
   virtual void apply(const Op& op, Inputs inputs, const Attrs& attrs,

@@ -39,15 +39,13 @@ void* allocate_on(Device device, size_t bytes);
 void deallocate_on(Device device, void* block, size_t bytes) noexcept;
 
 /// A kernel's scratch memory on any device, for as long as its scope. Size 0 takes nothing.
-class Workspace {
+class Workspace : Pinned {
  public:
   Workspace(size_t bytes, Device device)
       : bytes_(bytes), device_(device), data_(bytes == 0 ? nullptr : allocate_on(device, bytes)) {}
   ~Workspace() {
     if (data_ != nullptr) deallocate_on(device_, data_, bytes_);
   }
-  Workspace(const Workspace&) = delete;
-  Workspace& operator=(const Workspace&) = delete;
 
   std::byte* data() const { return static_cast<std::byte*>(data_); }
 

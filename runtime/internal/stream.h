@@ -12,15 +12,10 @@
 
 namespace tandem::detail {
 
-class Stream {
+class Stream : Pinned {
  public:
   Stream();
   ~Stream();
-  Stream(const Stream&) = delete;
-  Stream& operator=(const Stream&) = delete;
-
-  /// This thread's stream, or null if it has never had one.
-  static Stream* existing();
 
   /// `outputs` are fresh, and stay pending until the kernel has run. The kernel is in this thread's
   /// cache, or `owner` keeps it alive.

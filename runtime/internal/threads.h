@@ -11,6 +11,8 @@
 #include <mutex>
 #include <thread>
 
+#include "tandem/runtime/scoped.h"
+
 namespace tandem::detail {
 
 /// Runs `work` on a thread that leaves the process's signals to the host. If the system refuses
@@ -19,12 +21,10 @@ std::thread start_thread(std::function<void()> work);
 
 /// Where one thread waits for a condition that others make true. It holds no lock, so a forked
 /// child finds it usable.
-class Waiter {
+class Waiter : Pinned {
  public:
   Waiter() { sem_init(&alarm_, 0, 0); }
   ~Waiter() { sem_destroy(&alarm_); }
-  Waiter(const Waiter&) = delete;
-  Waiter& operator=(const Waiter&) = delete;
 
   /// Sleeping and being woken costs more than a small kernel, so it first looks for `patience`.
   /// After `selfish` of that it keeps offering its core, which the thread that it waits for may
