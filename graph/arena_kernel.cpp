@@ -1,22 +1,14 @@
 #include "tandem/graph/internal/arena_kernel.h"
 
 #include "tandem/graph/internal/planner.h"
-#include "tandem/runtime/internal/backend.h"
-#include "tandem/runtime/internal/context.h"
-#include "tandem/runtime/internal/pool.h"
 #include "tandem/runtime/internal/rounding.h"
+#include "tandem/runtime/internal/storage.h"
 
 namespace tandem::detail {
 
-ArenaKernel::ArenaKernel(const Schedule& schedule, std::span<const BufferId> outside, size_t inputs,
-                         bool poisons_dead_memory)
+ArenaKernel::ArenaKernel(const Schedule& schedule, bool poisons_dead_memory)
     : schedule_(&schedule) {
-  std::vector<Address> addresses(schedule.buffers.size());
-  for (size_t i = 0; i < outside.size(); ++i) {
-    addresses[outside[i]] = {i < inputs ? Base::input : Base::output,
-                             static_cast<int>(i < inputs ? i : i - inputs)};
-  }
-  plan(addresses, poisons_dead_memory);
+  const std::vector<Address> addresses = plan(poisons_dead_memory);
   for (const Schedule::Step& step : schedule.steps) {
     launches_.push_back(
         {step.kernel.get(), operands_.size(), step.inputs.size(), step.outputs.size()});
@@ -28,27 +20,21 @@ ArenaKernel::ArenaKernel(const Schedule& schedule, std::span<const BufferId> out
   }
 }
 
-void ArenaKernel::plan(std::vector<Address>& addresses, bool poisons_dead_memory) {
-  const std::vector<int> last = last_uses(*schedule_, schedule_->steps);
+std::vector<ArenaKernel::Address> ArenaKernel::plan(bool poisons_dead_memory) {
   const int64_t alignment = backend_of(schedule_->device).traits.alignment;
+  const auto inputs = static_cast<int>(schedule_->input_count);
+  std::vector<Address> addresses(schedule_->buffers.size());
   std::vector<BufferId> planned;
   std::vector<Lifetime> lifetimes;
-  std::vector<bool> is_seen(last.size());
-  for (int index = 0; index < std::ssize(schedule_->steps); ++index) {
-    const auto note = [&](BufferId id) {
-      if (id == no_buffer || schedule_->buffers[id].home != Schedule::Home::arena || is_seen[id])
-        return;
-      is_seen[id] = true;
-      planned.push_back(id);
-      lifetimes.push_back(
-          {round_up(schedule_->buffers[id].spec.bytes(), alignment), index, last[id]});
-    };
-    std::ranges::for_each(schedule_->steps[index].outputs, note);
-    note(schedule_->steps[index].workspace);
-  }
   int64_t total = 0;
-  for (const Lifetime& lifetime : lifetimes) {
-    if (__builtin_add_overflow(total, lifetime.bytes, &total))
+  for (BufferId id = 0; id < std::ssize(addresses); ++id) {
+    const Schedule::Buffer& buffer = schedule_->buffers[id];
+    if (buffer.home < Home::result) addresses[id] = {Base::input, buffer.slot};
+    if (buffer.home == Home::result) addresses[id] = {Base::output, buffer.slot - inputs};
+    if (buffer.home != Home::arena || buffer.last < 0) continue;
+    planned.push_back(id);
+    lifetimes.push_back({round_up(buffer.spec.bytes(), alignment), buffer.first, buffer.last});
+    if (__builtin_add_overflow(total, lifetimes.back().bytes, &total))
       throw_out_of_memory(INT64_MAX, memory_stats().in_use_bytes, schedule_->device);
   }
   const MemoryPlan plan = plan_memory(lifetimes);
@@ -61,6 +47,7 @@ void ArenaKernel::plan(std::vector<Address>& addresses, bool poisons_dead_memory
   }
   if (poisons_dead_memory) poison_.push_back({-1, 0, plan.bytes});
   std::ranges::sort(poison_, {}, &DeadBytes::after_step);
+  return addresses;
 }
 
 void ArenaKernel::poison(std::byte* arena, int before_step) const {

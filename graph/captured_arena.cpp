@@ -11,21 +11,20 @@ constexpr int too_restless = 2 * cost_of_a_move;
 
 }  // namespace
 
-CapturedArena::CapturedArena(const ArenaKernel& kernel, const Schedule& schedule,
-                             std::span<const BufferId> outside, size_t inputs)
+CapturedArena::CapturedArena(const ArenaKernel& kernel, const Schedule& schedule)
     : kernel_(&kernel),
       device_(schedule.device),
       backend_(&accelerator_of(device_)),
-      inputs_(inputs),
-      addresses_(outside.size() + 1) {
+      inputs_(schedule.input_count),
+      addresses_(schedule.tensors.size() + 1) {
   std::vector<bool> is_in_place(schedule.buffers.size());
   for (const Schedule::Write& write : schedule.writes)
     is_in_place[write.final.place.buffer] = write.may_overwrite;
-  for (const BufferId id : outside) {
-    const auto& [home, spec, index] = schedule.buffers[id];
+  for (const BufferId id : schedule.tensors) {
+    const Schedule::Buffer& buffer = schedule.buffers[id];
     const bool moves =
-        home == Schedule::Home::argument || (home == Schedule::Home::result && !is_in_place[id]);
-    operands_.push_back({memory_extent(spec) * size_of(spec.dtype()), moves ? INT32_MAX : 0});
+        buffer.home == Home::argument || (buffer.home == Home::result && !is_in_place[id]);
+    operands_.push_back({extent_bytes(buffer.spec), moves ? INT32_MAX : 0});
   }
   operands_.push_back({kernel.workspace_bytes, 0});
   for (int index = 0; index < std::ssize(schedule.steps); ++index) {
@@ -39,7 +38,7 @@ CapturedArena::CapturedArena(const ArenaKernel& kernel, const Schedule& schedule
 void CapturedArena::run(void* const* pointers) {
   const std::scoped_lock lock(mutex_);
   const size_t arena = operands_.size() - 1;
-  const Workspace borrowed(operands_[arena].own.defined() ? 0 : operands_[arena].bytes, device_);
+  const ScopedBlock borrowed(operands_[arena].own.defined() ? 0 : operands_[arena].bytes, device_);
   for (size_t i = 0; i <= arena; ++i) settle(i, i < arena ? pointers[i] : borrowed.data());
 
   for (size_t i = 0; i < inputs_; ++i) {

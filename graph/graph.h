@@ -48,6 +48,12 @@ struct Graph {
     values.push_back(spec);
     return static_cast<ValueId>(values.size()) - 1;
   }
+  std::vector<Spec> specs_of(std::span<const ValueId> ids) const {
+    std::vector<Spec> specs;
+    specs.reserve(ids.size());
+    for (const ValueId id : ids) specs.push_back(values[id]);
+    return specs;
+  }
 };
 
 /// Throws unless every value is defined once and before its uses, every node's outputs are what

@@ -7,7 +7,6 @@
 namespace tandem::detail {
 namespace {
 
-using Home = Schedule::Home;
 using Place = Schedule::Place;
 using Step = Schedule::Step;
 
@@ -25,38 +24,34 @@ class Lowering {
       : graph_(&graph), is_planned_(options.plan_memory), places_(graph.values.size()) {
     if (!graph.values.empty()) schedule_.device = graph.values[0].device();
     for (size_t i = 0; i < graph.arguments.size(); ++i)
-      add_input(graph.arguments[i], Home::argument, i, false);
+      add_input(graph.arguments[i], Home::argument, false).argument = i;
     for (const auto& capture : graph.variables) {
-      add_input(capture.initial, Home::variable, schedule_.variables.size(),
-                options.fold_constants && !capture.is_written());
-      schedule_.variables.push_back(&capture.variable.impl());
+      const bool is_invariant = options.fold_constants && !capture.is_written();
+      add_input(capture.initial, Home::variable, is_invariant).variable = &capture.variable.impl();
     }
-    for (const auto& [value, tensor] : graph.constants) {
-      add_input(value, Home::constant, schedule_.constants.size(), options.fold_constants);
-      schedule_.constants.push_back(tensor);
-    }
+    for (const auto& [value, tensor] : graph.constants)
+      add_input(value, Home::constant, options.fold_constants).constant = tensor;
     for (const Node& node : graph.nodes) add_node(node);
     for (const ValueId result : graph.results) schedule_.results.push_back(exit_of(result));
-    for (int i = 0; i < std::ssize(graph.variables); ++i) {
-      const Graph::Capture& capture = graph.variables[i];
-      if (capture.is_written())
-        schedule_.writes.push_back({i, places_[capture.initial].buffer, exit_of(capture.final)});
+    for (const auto& [variable, initial, final] : graph.variables) {
+      if (final != initial)
+        schedule_.writes.push_back({&variable.impl(), places_[initial].buffer, exit_of(final)});
     }
     mark_own_results();
+    find_lifetimes(schedule_);
   }
 
   Schedule take() { return std::move(schedule_); }
 
  private:
-  BufferId add_buffer(const Schedule::Buffer& buffer, bool is_invariant) {
-    schedule_.buffers.push_back(buffer);
-    is_invariant_.push_back(is_invariant);
+  BufferId add_buffer(Home home, const Spec& spec, bool is_invariant) {
+    schedule_.buffers.push_back({home, spec, is_invariant});
     return static_cast<BufferId>(schedule_.buffers.size()) - 1;
   }
 
-  void add_input(ValueId value, Home home, size_t index, bool is_invariant) {
-    places_[value].buffer =
-        add_buffer({home, graph_->values[value], static_cast<int>(index)}, is_invariant);
+  Schedule::Buffer& add_input(ValueId value, Home home, bool is_invariant) {
+    places_[value].buffer = add_buffer(home, graph_->values[value], is_invariant);
+    return schedule_.buffers.back();
   }
 
   void mark_own_results() {
@@ -80,9 +75,9 @@ class Lowering {
   Step& add_step(Step step, std::span<const Spec> outputs) {
     const bool is_invariant = step.recipe.has_value();
     const Home home = is_invariant ? Home::prelude : Home::arena;
-    for (const Spec& spec : outputs) step.outputs.push_back(add_buffer({home, spec}, is_invariant));
+    for (const Spec& spec : outputs) step.outputs.push_back(add_buffer(home, spec, is_invariant));
     if (const int64_t bytes = step.kernel->workspace_bytes; bytes != 0)
-      step.workspace = add_buffer({home, Spec(u8, {bytes}, schedule_.device)}, false);
+      step.workspace = add_buffer(home, Spec(u8, {bytes}, schedule_.device), false);
     return (is_invariant ? schedule_.prelude : schedule_.steps).emplace_back(std::move(step));
   }
 
@@ -96,32 +91,27 @@ class Lowering {
                 .packs = &packing,
                 .scope = scope,
                 .work = {2 * packing.bytes, 0}};
-      if (is_invariant_[source.buffer]) step.recipe = Key(0, packing.layout, float_mode());
+      if (schedule_.buffers[source.buffer].is_invariant)
+        step.recipe = Key(0, packing.layout, float_mode());
       found->second = add_step(std::move(step), {&spec, 1}).outputs[0];
     }
     return {found->second};
   }
 
   void add_node(const Node& node) {
-    std::vector<Spec> inputs;
-    std::vector<Spec> outputs;
-    Step step{.may_fail = node.op->may_fail};
-    for (const ValueId input : node.inputs) {
-      inputs.push_back(graph_->values[input]);
-      step.inputs.push_back(places_[input]);
-    }
+    const std::vector<Spec> inputs = graph_->specs_of(node.inputs);
+    Step step{.may_fail = node.op->may_fail, .name = node.op->name, .scope = node.scope};
+    for (const ValueId input : node.inputs) step.inputs.push_back(places_[input]);
     if (node.op->view != nullptr) {
       const View view = node.op->view(inputs[0], node.attrs);
       const int64_t offset = view.spec.numel() == 0 ? 0 : view.offset * size_of(view.spec.dtype());
       places_[node.outputs[0]] = {step.inputs[0].buffer, step.inputs[0].offset + offset};
       return;
     }
-    outputs.reserve(node.outputs.size());
-    for (const ValueId output : node.outputs) outputs.push_back(graph_->values[output]);
-    step.kernel = prepare_kernel({*node.op, inputs, node.attrs}, outputs);
-    step.name = node.op->name;
-    step.scope = node.scope;
-    step.work = work_of({*node.op, inputs, node.attrs}, outputs);
+    const Signature call{*node.op, inputs, node.attrs};
+    const std::vector<Spec> outputs = graph_->specs_of(node.outputs);
+    step.kernel = prepare_kernel(call, outputs);
+    step.work = work_of(call, outputs);
     if (const std::optional<Packing>& packing = step.kernel->packing;
         packing && (is_planned_ || node.in_prelude)) {
       step.inputs[packing->input] = packed(step.inputs[packing->input], *packing, node.scope);
@@ -129,7 +119,7 @@ class Lowering {
     for (const Kernel::Overwrite pair : step.kernel->may_overwrite) {
       if (can_overwrite(step, pair, inputs, outputs[pair.output])) step.overwrites.push_back(pair);
     }
-    if (node.in_prelude) step.recipe = recipe_of({*node.op, inputs, node.attrs});
+    if (node.in_prelude) step.recipe = recipe_of(call);
     const Step& added = add_step(std::move(step), outputs);
     for (size_t i = 0; i < outputs.size(); ++i) places_[node.outputs[i]].buffer = added.outputs[i];
   }
@@ -153,8 +143,7 @@ class Lowering {
   const Graph* graph_;
   bool is_planned_;
   Schedule schedule_;
-  std::vector<Place> places_;       // By value.
-  std::vector<bool> is_invariant_;  // By buffer.
+  std::vector<Place> places_;  // By value.
   std::map<Key, BufferId> packed_;
 };
 
@@ -164,17 +153,22 @@ Schedule lower(const Graph& graph, const TraceOptions& options) {
   return Lowering(graph, options).take();
 }
 
-std::vector<int> last_uses(const Schedule& schedule, const std::vector<Step>& steps) {
-  std::vector<int> last(schedule.buffers.size(), -1);
-  const auto count = static_cast<int>(steps.size());
-  for (int index = 0; index < count; ++index) {
-    for (const Place input : steps[index].inputs) last[input.buffer] = index;
-    for (const BufferId output : steps[index].outputs) last[output] = index;
-    if (steps[index].workspace != no_buffer) last[steps[index].workspace] = index;
+void find_lifetimes(Schedule& schedule) {
+  std::vector<Schedule::Buffer>& buffers = schedule.buffers;
+  for (Schedule::Buffer& buffer : buffers) buffer.first = buffer.last = -1;
+  int index = 0;
+  const auto write = [&](BufferId id) {
+    if (buffers[id].first < 0) buffers[id].first = index;
+    buffers[id].last = index;
+  };
+  for (const Step& step : schedule.steps) {
+    for (const Place input : step.inputs) buffers[input.buffer].last = index;
+    std::ranges::for_each(step.outputs, write);
+    if (step.workspace != no_buffer) write(step.workspace);
+    ++index;
   }
-  for (const auto& result : schedule.results) last[result.place.buffer] = count;
-  for (const auto& write : schedule.writes) last[write.final.place.buffer] = count;
-  return last;
+  for (const auto& result : schedule.results) buffers[result.place.buffer].last = index;
+  for (const auto& update : schedule.writes) buffers[update.final.place.buffer].last = index;
 }
 
 }  // namespace tandem::detail

@@ -1,7 +1,7 @@
 #include "tandem/graph/internal/planner.h"
 
 #include <algorithm>
-#include <bit>
+#include <functional>
 #include <map>
 #include <numeric>
 #include <random>
@@ -14,62 +14,36 @@ namespace {
 std::vector<size_t> sorted_by(std::span<const Lifetime> buffers, const auto& key) {
   std::vector<size_t> order(buffers.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](size_t index) { return key(buffers[index]); });
+  std::ranges::stable_sort(order, {},
+                           [&](size_t index) { return std::invoke(key, buffers[index]); });
   return order;
 }
 
-// Finds the placed buffers that are live with a given one, without looking at the others. It is a
-// binary tree over the buffers in order of first use, where each node knows its latest last use.
-class PlacedBuffers {
- public:
-  explicit PlacedBuffers(std::span<const Lifetime> buffers)
-      : buffers_(buffers),
-        by_first_(sorted_by(buffers, [](const Lifetime& buffer) { return buffer.first; })),
-        leaves_(std::bit_ceil(buffers.size())),
-        leaf_of_(buffers.size()),
-        latest_(2 * leaves_, -1) {
-    for (size_t rank = 0; rank < by_first_.size(); ++rank)
-      leaf_of_[by_first_[rank]] = leaves_ + rank;
+// For each buffer, the others that are live with it.
+std::vector<std::vector<uint32_t>> neighbours_of(std::span<const Lifetime> buffers) {
+  std::vector<std::vector<uint32_t>> neighbours(buffers.size());
+  std::vector<uint32_t> live;
+  for (const size_t index : sorted_by(buffers, &Lifetime::first)) {
+    std::erase_if(live, [&](size_t other) { return buffers[other].last < buffers[index].first; });
+    neighbours[index] = live;
+    for (const size_t other : live) neighbours[other].push_back(index);
+    live.push_back(index);
   }
-
-  void add(size_t index) {
-    for (size_t node = leaf_of_[index]; node > 0; node /= 2)
-      latest_[node] = std::max(latest_[node], buffers_[index].last);
-  }
-
-  void for_each_live_with(const Lifetime& buffer, const auto& visit) const {
-    search(1, 0, leaves_, buffer, visit);
-  }
-
- private:
-  void search(size_t node, size_t rank, size_t width, const Lifetime& buffer,
-              const auto& visit) const {
-    if (latest_[node] < buffer.first || buffers_[by_first_[rank]].first > buffer.last) return;
-    if (width == 1) {
-      visit(by_first_[rank]);
-      return;
-    }
-    search(2 * node, rank, width / 2, buffer, visit);
-    search((2 * node) + 1, rank + (width / 2), width / 2, buffer, visit);
-  }
-
-  std::span<const Lifetime> buffers_;
-  std::vector<size_t> by_first_;
-  size_t leaves_;
-  std::vector<size_t> leaf_of_;
-  std::vector<int> latest_;
-};
+  return neighbours;
+}
 
 // Puts each buffer in turn at the lowest offset that is free for its whole life.
 MemoryPlan place_in_order(std::span<const Lifetime> buffers, const std::vector<size_t>& order) {
-  MemoryPlan plan{std::vector<int64_t>(buffers.size())};
-  PlacedBuffers placed(buffers);
+  constexpr int64_t unplaced = -1;
+  MemoryPlan plan{std::vector<int64_t>(buffers.size(), unplaced)};
+  const std::vector<std::vector<uint32_t>> neighbours = neighbours_of(buffers);
   std::vector<std::pair<int64_t, int64_t>> taken;
   for (const size_t index : order) {
     taken.clear();
-    placed.for_each_live_with(buffers[index], [&](size_t other) {
-      taken.emplace_back(plan.offsets[other], plan.offsets[other] + buffers[other].bytes);
-    });
+    for (const size_t other : neighbours[index]) {
+      if (plan.offsets[other] != unplaced)
+        taken.emplace_back(plan.offsets[other], plan.offsets[other] + buffers[other].bytes);
+    }
     std::ranges::sort(taken);
     int64_t offset = 0;
     for (const auto& [begin, end] : taken) {
@@ -78,7 +52,6 @@ MemoryPlan place_in_order(std::span<const Lifetime> buffers, const std::vector<s
     }
     plan.offsets[index] = offset;
     plan.bytes = std::max(plan.bytes, offset + buffers[index].bytes);
-    placed.add(index);
   }
   return plan;
 }
@@ -188,8 +161,7 @@ class Gaps {
 // As an allocator would, step by step. It takes near-linear time, however many are live at once.
 MemoryPlan place_in_time(std::span<const Lifetime> buffers) {
   MemoryPlan plan{std::vector<int64_t>(buffers.size())};
-  const std::vector<size_t> by_last =
-      sorted_by(buffers, [](const Lifetime& buffer) { return buffer.last; });
+  const std::vector<size_t> by_last = sorted_by(buffers, &Lifetime::last);
   auto dying = by_last.begin();
   Gaps gaps;
   for (const size_t index : sorted_by(

@@ -3,7 +3,6 @@
 #include <map>
 
 #include "tandem/runtime/internal/storage.h"
-#include "tandem/runtime/internal/threads.h"
 #include "tandem/runtime/internal/transfer.h"
 
 namespace tandem::detail {
@@ -45,7 +44,6 @@ class Derivation : Pinned {
 
 namespace {
 
-using Home = Schedule::Home;
 using Step = Schedule::Step;
 
 void run_step(const Schedule& schedule, const Step& step, std::vector<Tensor>& tensors) {
@@ -53,8 +51,8 @@ void run_step(const Schedule& schedule, const Step& step, std::vector<Tensor>& t
   for (const auto [id, offset] : step.inputs) {
     const Schedule::Buffer& buffer = schedule.buffers[id];
     if (buffer.home == Home::variable)
-      tensors[id] = copy_to(schedule.variables[buffer.index]->value, schedule.device);
-    if (buffer.home == Home::constant) tensors[id] = schedule.constants[buffer.index];
+      tensors[id] = copy_to(buffer.variable->value, schedule.device);
+    if (buffer.home == Home::constant) tensors[id] = buffer.constant;
     pointers.push_back(values_of("trace", tensors[id]) + offset);
   }
   if (step.packs != nullptr && schedule.buffers[step.inputs[0].buffer].home != Home::prelude) {
@@ -68,11 +66,9 @@ void run_step(const Schedule& schedule, const Step& step, std::vector<Tensor>& t
     tensors[output] = allocate_tensor(schedule.buffers[output].spec);
     pointers.push_back(tensors[output].impl().data);
   }
-  const Workspace workspace(step.kernel->workspace_bytes, schedule.device);
   run_profiled(step, schedule.device, [&] {
-    step.kernel->run({pointers.data(), pointers.data() + step.inputs.size(), workspace.data()});
+    launch(*step.kernel, pointers.data(), pointers.data() + step.inputs.size(), schedule.device);
   });
-  ++context.counts.kernels;
 }
 
 }  // namespace
@@ -81,22 +77,20 @@ Prelude::Prelude(const Schedule& schedule) : schedule_(&schedule) {
   if (schedule.prelude.empty()) return;
   derivations_.resize(schedule.buffers.size());
   values_.resize(schedule.buffers.size());
-  const std::vector<int> read_by_calls = last_uses(schedule, schedule.steps);
-  std::vector<bool> is_source(schedule.variables.size());
+  std::vector<bool> is_read(schedule.buffers.size());
   for (const Step& step : schedule.prelude) {
     std::vector<Key> inputs;
     for (const Schedule::Place input : step.inputs) {
       inputs.push_back(key_of(input));
-      const Schedule::Buffer& buffer = schedule.buffers[input.buffer];
-      if (buffer.home != Home::variable || is_source[buffer.index]) continue;
-      is_source[buffer.index] = true;
-      sources_.push_back(schedule.variables[buffer.index]);
+      const VariableState* variable = schedule.buffers[input.buffer].variable;
+      if (variable != nullptr && !is_read[input.buffer]) sources_.push_back(variable);
+      is_read[input.buffer] = true;
     }
     for (size_t i = 0; i < step.outputs.size(); ++i) {
       const BufferId id = step.outputs[i];
       // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a prelude's steps have one
       derivations_[id] = Derivation::of(Key(*step.recipe, inputs, i));
-      if (read_by_calls[id] < 0) continue;
+      if (schedule.buffers[id].last < 0) continue;
       const std::scoped_lock lock(Derivation::mutex());
       values_[id] = derivations_[id]->value.lock();
       if (!values_[id]) derivations_[id]->value = values_[id] = std::make_shared<Tensor>();
@@ -105,12 +99,13 @@ Prelude::Prelude(const Schedule& schedule) : schedule_(&schedule) {
 }
 
 Key Prelude::key_of(Schedule::Place place) const {
-  const auto& [home, spec, index] = schedule_->buffers[place.buffer];
+  const Schedule::Buffer& buffer = schedule_->buffers[place.buffer];
+  const Home home = buffer.home;
   if (home == Home::prelude) return Key(home, derivations_[place.buffer]->id, place.offset);
-  if (home == Home::variable) return Key(home, schedule_->variables[index]->id, place.offset);
+  if (home == Home::variable) return Key(home, buffer.variable->id, place.offset);
   // Numbers are known by their bits, because every trace makes its own tensors for them.
-  const Tensor& constant = schedule_->constants[index];
-  if (constant.numel() == 1) return Key(home, spec, bits_of(constant));
+  const Tensor& constant = buffer.constant;
+  if (constant.numel() == 1) return Key(home, buffer.spec, bits_of(constant));
   const TensorImpl& memory = buffer_of(constant);
   return Key(home, memory.id, constant.impl().data - memory.data + place.offset);
 }
@@ -124,8 +119,7 @@ std::vector<Tensor> Prelude::current_values() const {
     for (const Schedule::Place input : step.inputs) {
       const Schedule::Buffer& buffer = schedule_->buffers[input.buffer];
       if (buffer.home == Home::prelude) versions.push_back(derivations_[input.buffer]->version);
-      if (buffer.home == Home::variable)
-        versions.push_back(schedule_->variables[buffer.index]->version);
+      if (buffer.home == Home::variable) versions.push_back(buffer.variable->version);
     }
     for (const BufferId id : step.outputs) {
       Derivation& derivation = *derivations_[id];

@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/eager.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"

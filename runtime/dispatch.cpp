@@ -105,7 +105,7 @@ void run_kernel(const char* name, const Kernel& kernel, Inputs inputs,
     packed = packed_form(*inputs[kernel.packing->input], 0, *kernel.packing);
     pointers[kernel.packing->input] = packed.impl().data;
   }
-  const Workspace own(workspace == nullptr ? kernel.workspace_bytes : 0, outputs[0].device());
+  const ScopedBlock own(workspace == nullptr ? kernel.workspace_bytes : 0, outputs[0].device());
   ++context.counts.kernels;
   kernel.run({pointers, pointers + inputs.size(), workspace == nullptr ? own.data() : workspace});
 }

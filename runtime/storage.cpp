@@ -1,6 +1,5 @@
 #include "tandem/runtime/internal/storage.h"
 
-#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/float_mode.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/threads.h"
@@ -64,19 +63,6 @@ void keep_packed_form(TensorImpl& buffer, PackedForms::Form form) {
 }
 
 }  // namespace
-
-void* allocate_on(Device device, size_t bytes) {
-  return device.is_cpu() ? pool_allocate(bytes) : accelerator_of(device).allocate(bytes);
-}
-
-// NOLINTNEXTLINE(bugprone-exception-escape): a device that gave a block is open
-void deallocate_on(Device device, void* block, size_t bytes) noexcept {
-  if (device.is_cpu()) {
-    pool_deallocate(block, bytes);
-  } else {
-    accelerator_of(device).deallocate(block, bytes);
-  }
-}
 
 void drop_packed_forms(TensorImpl& buffer) noexcept {
   if (buffer.packed == nullptr) return;
@@ -179,9 +165,7 @@ Tensor packed_form(const Tensor& source, int64_t byte_offset, const Packing& pac
 
   form = allocate_tensor(Spec(u8, {packing.bytes}, source.device()));
   void* output = form.impl().data;
-  const Workspace workspace(packing.kernel->workspace_bytes, source.device());
-  packing.kernel->run({&input, &output, workspace.data()});
-  ++context.counts.kernels;
+  launch(*packing.kernel, &input, &output, source.device());
   if (buffer.storage == Storage::owned)
     keep_packed_form(buffer, {packing.layout, offset, float_mode(), form});
   return form;

@@ -1,14 +1,11 @@
 #include "tandem/runtime/internal/transfer.h"
 
-#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/internal/storage.h"
 
 namespace tandem::detail {
 namespace {
-
-int64_t extent_bytes(const Spec& spec) { return memory_extent(spec) * size_of(spec.dtype()); }
 
 void move_bytes(void* target, Device to, const void* source, const Spec& spec) {
   if (to.is_cpu() && spec.device().is_cpu()) {

@@ -94,11 +94,11 @@ MicroCase kernels_of(const OpSample& sample) {
   const detail::Schedule schedule = detail::lower(graph, {});
   TensorList memory;
   for (const detail::Schedule::Buffer& buffer : schedule.buffers) {
-    using enum detail::Schedule::Home;
+    using enum detail::Home;
     if (buffer.home == argument) {
-      memory.push_back(sample.inputs[buffer.index]);
+      memory.push_back(sample.inputs[buffer.argument]);
     } else {
-      memory.push_back(buffer.home == constant ? schedule.constants[buffer.index]
+      memory.push_back(buffer.home == constant ? buffer.constant
                                                : detail::allocate_tensor(buffer.spec));
     }
   }

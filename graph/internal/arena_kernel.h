@@ -2,19 +2,14 @@
 // offset in the arena, which is its workspace, or in one of its inputs or outputs.
 #pragma once
 
-#include <span>
-#include <vector>
-
 #include "tandem/graph/internal/schedule.h"
 
 namespace tandem::detail {
 
 class ArenaKernel final : public Kernel {
  public:
-  /// `outside` lists the buffers that are not in the arena: `inputs` inputs, then the outputs.
-  /// `schedule` must outlive this.
-  ArenaKernel(const Schedule& schedule, std::span<const BufferId> outside, size_t inputs,
-              bool poisons_dead_memory);
+  /// Its inputs and outputs are the `tensors` of `schedule`, which must outlive this.
+  ArenaKernel(const Schedule& schedule, bool poisons_dead_memory);
 
   void run(const Buffers& buffers) const override;
   /// Steps [begin, end), uncounted.
@@ -39,8 +34,8 @@ class ArenaKernel final : public Kernel {
     int64_t offset, bytes;
   };
 
-  void plan(std::vector<Address>& addresses, bool poisons_dead_memory);
-
+  /// Gives each buffer's address.
+  std::vector<Address> plan(bool poisons_dead_memory);
   void poison(std::byte* arena, int before_step) const;
 
   const Schedule* schedule_;

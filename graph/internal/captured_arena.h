@@ -14,9 +14,8 @@ namespace tandem::detail {
 
 class CapturedArena {
  public:
-  /// As for `kernel`, which must outlive this, like `schedule`.
-  CapturedArena(const ArenaKernel& kernel, const Schedule& schedule,
-                std::span<const BufferId> outside, size_t inputs);
+  /// `kernel` runs `schedule`, and must outlive this.
+  CapturedArena(const ArenaKernel& kernel, const Schedule& schedule);
 
   /// `pointers` has the kernel's inputs, then its outputs.
   void run(void* const* pointers);

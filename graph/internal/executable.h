@@ -2,11 +2,6 @@
 // values of Variables.
 #pragma once
 
-#include <memory>
-#include <optional>
-#include <span>
-#include <vector>
-
 #include "tandem/graph/internal/captured_arena.h"
 #include "tandem/graph/internal/prelude.h"
 #include "tandem/graph/trace_stats.h"
@@ -32,15 +27,9 @@ class Executable : public std::enable_shared_from_this<Executable> {
   void run_unplanned(Frame& frame) const;
   void take_final_values(const Frame& frame, bool computed, TensorList& finals) const;
 
-  std::vector<Device> result_devices_;
+  std::vector<Spec> result_specs_;  // As traced, before the graph was put on one device.
   Schedule schedule_;
   Prelude prelude_;
-  /// The buffers that are tensors during a call: the inputs, the results, and
-  /// with no planner the intermediates too.
-  std::vector<BufferId> tensors_;
-  size_t input_count_ = 0;
-  std::vector<int> slots_;  // Each buffer's place in that list.
-  std::vector<int> last_uses_;
   bool can_be_queued_ = false;
   std::optional<ArenaKernel> arena_kernel_;
   std::unique_ptr<CapturedArena> captured_;  // If it is planned, and on a device.

@@ -6,10 +6,6 @@
 // weight is the very tensor that eager keeps on that weight's buffer.
 #pragma once
 
-#include <atomic>
-#include <memory>
-#include <vector>
-
 #include "tandem/graph/internal/schedule.h"
 #include "tandem/runtime/internal/threads.h"
 

@@ -1,9 +1,6 @@
 // A graph lowered to kernels and buffers. Views are gone: each operand is a place in a buffer.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "tandem/graph/graph.h"
 #include "tandem/graph/options.h"
 #include "tandem/runtime/internal/context.h"
@@ -14,20 +11,29 @@ namespace tandem::detail {
 using BufferId = int;
 inline constexpr BufferId no_buffer = -1;
 
-struct Schedule {
-  enum class Home : uint8_t {
-    argument,
-    variable,  ///< The value that a Variable has when the call starts.
-    constant,
-    prelude,
-    result,  ///< Outlives the call, as a result or a Variable's new value.
-    arena,
-  };
+/// Where a buffer's memory comes from. The first four are a call's inputs.
+enum class Home : uint8_t {
+  prelude,
+  argument,
+  variable,  ///< The value that a Variable has when the call starts.
+  constant,
+  result,  ///< Outlives the call, as a result or a Variable's new value.
+  arena,
+};
 
+struct Schedule {
   struct Buffer {
     Home home;
     Spec spec;
-    int index = 0;  ///< Among the arguments, the Variables or the constants.
+    bool is_invariant = false;  ///< The prelude may read it.
+    // As its home says. Whoever runs the schedule keeps its Variables alive.
+    size_t argument = 0;
+    VariableState* variable = nullptr;
+    Tensor constant = {};
+
+    int first = -1;  ///< The first step that writes it, if any does.
+    int last = -1;   ///< The last step that touches it, or the number of steps if an exit reads it.
+    int slot = 0;    ///< Its place among `tensors`.
   };
 
   struct Place {
@@ -63,7 +69,7 @@ struct Schedule {
   };
 
   struct Write {
-    int variable;
+    VariableState* variable;
     BufferId initial;
     Exit final;
     bool may_overwrite = false;  ///< The final value's buffer may be the Variable's own.
@@ -71,12 +77,14 @@ struct Schedule {
 
   Device device;
   std::vector<Buffer> buffers;
-  std::vector<VariableState*> variables;  ///< Whoever runs it keeps them alive.
-  std::vector<Tensor> constants;
   std::vector<Step> prelude;
   std::vector<Step> steps;
   std::vector<Exit> results;
   std::vector<Write> writes;
+  /// The buffers that are tensors during a call: the inputs, the results, and with no planner the
+  /// intermediates too.
+  std::vector<BufferId> tensors;
+  size_t input_count = 0;
 };
 
 /// Calls `run()`, which runs the step's kernel, and tells this thread's profiler if it has one.
@@ -97,9 +105,8 @@ void run_profiled(const Schedule::Step& step, Device device, const Run& run) {
 /// eager mode.
 Schedule lower(const Graph& graph, const TraceOptions& options);
 
-/// For each buffer, the last of `steps` that touches it: -1 for none, and the number of steps for
-/// one that an exit reads.
-std::vector<int> last_uses(const Schedule& schedule, const std::vector<Schedule::Step>& steps);
+/// Sets each buffer's `first` and `last`.
+void find_lifetimes(Schedule& schedule);
 
 /// Lets outputs take over the buffers of dying inputs, and decides which Variables may be updated
 /// in their own memory.

@@ -72,22 +72,4 @@ inline void pool_deallocate(void* block, size_t bytes) noexcept {
   --local_lists.room[index];
 }
 
-/// A block that lasts as long as its scope. Size 0 takes nothing.
-class ScopedBlock {
- public:
-  explicit ScopedBlock(size_t bytes)
-      : bytes_(bytes), data_(bytes == 0 ? nullptr : pool_allocate(bytes)) {}
-  ~ScopedBlock() {
-    if (data_ != nullptr) pool_deallocate(data_, bytes_);
-  }
-  ScopedBlock(const ScopedBlock&) = delete;
-  ScopedBlock& operator=(const ScopedBlock&) = delete;
-
-  std::byte* data() const { return static_cast<std::byte*>(data_); }
-
- private:
-  size_t bytes_;
-  void* data_;
-};
-
 }  // namespace tandem::detail

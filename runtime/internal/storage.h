@@ -3,10 +3,9 @@
 
 #include <new>
 
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/pool.h"
-#include "tandem/runtime/kernel.h"
-#include "tandem/runtime/tensor.h"
 
 namespace tandem::detail {
 
@@ -35,15 +34,30 @@ inline Tensor allocate_tensor(const Spec& spec) {
   return allocate_tensor(spec, inline_bytes(spec));
 }
 
-void* allocate_on(Device device, size_t bytes);
-void deallocate_on(Device device, void* block, size_t bytes) noexcept;
+/// The bytes of memory from the first element that `spec` sees to the last.
+inline int64_t extent_bytes(const Spec& spec) {
+  return memory_extent(spec) * size_of(spec.dtype());
+}
 
-/// A kernel's scratch memory on any device, for as long as its scope. Size 0 takes nothing.
-class Workspace : Pinned {
+inline void* allocate_on(Device device, size_t bytes) {
+  return device.is_cpu() ? pool_allocate(bytes) : accelerator_of(device).allocate(bytes);
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): a device that gave a block is open
+inline void deallocate_on(Device device, void* block, size_t bytes) noexcept {
+  if (device.is_cpu()) {
+    pool_deallocate(block, bytes);
+  } else {
+    accelerator_of(device).deallocate(block, bytes);
+  }
+}
+
+/// Scratch memory that lasts as long as its scope. Size 0 takes nothing.
+class ScopedBlock : Pinned {
  public:
-  Workspace(size_t bytes, Device device)
+  explicit ScopedBlock(size_t bytes, Device device = cpu())
       : bytes_(bytes), device_(device), data_(bytes == 0 ? nullptr : allocate_on(device, bytes)) {}
-  ~Workspace() {
+  ~ScopedBlock() {
     if (data_ != nullptr) deallocate_on(device_, data_, bytes_);
   }
 
@@ -80,6 +94,14 @@ inline std::byte* values_of(const char* reader, const Tensor& tensor) {
     wait_for_values(reader, tensor);
   }
   return impl.data;
+}
+
+/// Runs `kernel` with a workspace of its own, and counts it.
+inline void launch(const Kernel& kernel, const void* const* inputs, void* const* outputs,
+                   Device device) {
+  const ScopedBlock workspace(kernel.workspace_bytes, device);
+  ++context.counts.kernels;
+  kernel.run({inputs, outputs, workspace.data()});
 }
 
 /// Whether nothing but this handle can see the tensor's memory, so it may be overwritten.
