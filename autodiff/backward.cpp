@@ -37,6 +37,7 @@ class Adjoints {
 
   // The finished gradient, which only a source's slot keeps.
   Tensor take(Slot slot) {
+    if (slot == untracked) return {};
     State& state = states_[slot];
     while (state.newest_piece >= 0) add(slot, sum_alike_pieces(state.newest_piece));
     return state.is_source ? state.dense : std::move(state.dense);
@@ -209,9 +210,8 @@ TensorList run_backward(RecordedCalls& calls, const GradientQuestion& question, 
       const auto index = static_cast<size_t>(calls.entries.rend() - entry) - 1;
       std::optional<NameScope> scope;
       if (index < calls.scopes.size()) scope.emplace(calls.scopes[index]);
-      for (const auto& output : operands.last(entry->outputs)) {
-        received.push_back(output.slot == untracked ? Tensor() : adjoints.take(output.slot));
-      }
+      for (const auto& output : operands.last(entry->outputs))
+        received.push_back(adjoints.take(output.slot));
       if (std::ranges::any_of(received, &Tensor::defined))
         RecordedCall(calls, *entry, received, adjoints).run();
       received.clear();
@@ -221,8 +221,7 @@ TensorList run_backward(RecordedCalls& calls, const GradientQuestion& question, 
     entry->backward = nullptr;
   }
 
-  for (const Slot slot : sources)
-    received.push_back(slot == untracked ? Tensor() : adjoints.take(slot));
+  for (const Slot slot : sources) received.push_back(adjoints.take(slot));
   return received;
 }
 

@@ -99,8 +99,4 @@ bool Tape::watches(const Variable& variable) const {
   return recording_->slot_of(variable.id()) != detail::untracked;
 }
 
-std::vector<Variable> Tape::watched_variables() const {
-  return {recording_->variables.begin(), recording_->variables.end()};
-}
-
 }  // namespace tandem

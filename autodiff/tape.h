@@ -56,8 +56,6 @@ class Tape : detail::Pinned {
 
   /// Whether `variable` was read, while trainable, under this tape.
   bool watches(const Variable& variable) const;
-  /// The trainable Variables read so far, in the order of their first reads.
-  std::vector<Variable> watched_variables() const;
 
  private:
   detail::Recording* recording_;

@@ -70,13 +70,47 @@ struct RecordedCalls {
     return std::span(operands).subspan(entry.first_operand, entry.inputs + entry.outputs);
   }
 
-  /// These two give where in `words` they put it.
-  size_t store(const Spec& spec);
-  size_t store(const Attrs& attrs);
-  Spec spec_at(size_t word) const;
+  static int64_t kind_word(const Spec& spec) {
+    return (256 * spec.device().word()) + static_cast<int64_t>(spec.dtype());
+  }
+
+  /// This and the next give where in `words` they put it.
+  size_t store(const Spec& spec) {
+    const size_t first = words.size();
+    words.push_back(kind_word(spec));
+    words.push_back(spec.rank());
+    for (const int64_t size : spec.shape()) words.push_back(size);
+    for (const int64_t stride : spec.strides()) words.push_back(stride);
+    return first;
+  }
+
+  size_t store(const Attrs& attrs) {
+    const size_t first = words.size();
+    if (attrs.payload) payloads.push_back(attrs.payload);
+    // The count of words, and above it the payload's number, counted from 1.
+    words.push_back(std::ssize(attrs.words()) + (attrs.payload ? 256 * std::ssize(payloads) : 0));
+    for (const int64_t word : attrs.words()) words.push_back(word);
+    return first;
+  }
+
+  Spec spec_at(size_t word) const {
+    const auto rank = static_cast<size_t>(words[word + 1]);
+    const auto dims = std::span(words).subspan(word + 2, 2 * rank);
+    return {static_cast<DType>(words[word] % 256), Shape(dims.first(rank)),
+            Strides(dims.last(rank)), Device::from_word(words[word] / 256)};
+  }
+
   /// Whether the spec stored at `word` has the dtype, device and shape of `spec`.
-  bool matches(size_t word, const Spec& spec) const;
-  Attrs attrs_at(size_t word) const;
+  bool matches(size_t word, const Spec& spec) const {
+    return words[word] == kind_word(spec) &&
+           std::ranges::equal(std::span(words).subspan(word + 2, words[word + 1]), spec.shape());
+  }
+
+  Attrs attrs_at(size_t word) const {
+    Attrs attrs{std::span(words).subspan(word + 1, words[word] % 256)};
+    if (words[word] >= 256) attrs.payload = payloads[(words[word] / 256) - 1];
+    return attrs;
+  }
 
   Slot slots = 0;
   PoolVector<Entry> entries;  ///< Each comes after those that give its inputs.
@@ -87,46 +121,6 @@ struct RecordedCalls {
   std::vector<std::string> scopes;
   TensorList custom_gradients;  ///< Kept only in a trace.
 };
-
-inline int64_t kind_word(const Spec& spec) {
-  return (256 * spec.device().word()) + static_cast<int64_t>(spec.dtype());
-}
-
-inline size_t RecordedCalls::store(const Spec& spec) {
-  const size_t first = words.size();
-  words.push_back(kind_word(spec));
-  words.push_back(spec.rank());
-  for (const int64_t size : spec.shape()) words.push_back(size);
-  for (const int64_t stride : spec.strides()) words.push_back(stride);
-  return first;
-}
-
-inline size_t RecordedCalls::store(const Attrs& attrs) {
-  const size_t first = words.size();
-  if (attrs.payload) payloads.push_back(attrs.payload);
-  // The count of words, and above it the payload's number, counted from 1.
-  words.push_back(std::ssize(attrs.words()) + (attrs.payload ? 256 * std::ssize(payloads) : 0));
-  for (const int64_t word : attrs.words()) words.push_back(word);
-  return first;
-}
-
-inline Spec RecordedCalls::spec_at(size_t word) const {
-  const auto rank = static_cast<size_t>(words[word + 1]);
-  const auto dims = std::span(words).subspan(word + 2, 2 * rank);
-  return {static_cast<DType>(words[word] % 256), Shape(dims.first(rank)), Strides(dims.last(rank)),
-          Device::from_word(words[word] / 256)};
-}
-
-inline bool RecordedCalls::matches(size_t word, const Spec& spec) const {
-  return words[word] == kind_word(spec) &&
-         std::ranges::equal(std::span(words).subspan(word + 2, words[word + 1]), spec.shape());
-}
-
-inline Attrs RecordedCalls::attrs_at(size_t word) const {
-  Attrs attrs{std::span(words).subspan(word + 1, words[word] % 256)};
-  if (words[word] >= 256) attrs.payload = payloads[(words[word] / 256) - 1];
-  return attrs;
-}
 
 /// Gives the gradient of each source, undefined where no target depends on it. Unless
 /// `keeps_saved`, it frees the saved tensors as it goes.
