@@ -22,6 +22,10 @@ struct Node {
   /// It depends only on constants and on Variables that the graph never writes, so it is rerun
   /// only when one of those changes.
   bool in_prelude = false;
+
+  bool is_same_call(const Node& other) const {
+    return op == other.op && attrs == other.attrs && inputs == other.inputs;
+  }
 };
 
 struct Graph {

@@ -48,18 +48,15 @@ std::string attrs_text(const Op& op, std::span<const int64_t> words) {
 
 std::vector<Line> lines_of(const Graph& graph) {
   std::vector<Line> lines;
-  const auto add = [&](std::string operation, std::vector<ValueId> inputs,
-                       std::vector<ValueId> outputs) {
-    lines.push_back({std::move(operation), std::move(inputs), std::move(outputs), "", "", ""});
-  };
   for (size_t i = 0; i < graph.arguments.size(); ++i)
-    add(fmt::format("argument {}", i), {}, {graph.arguments[i]});
+    lines.push_back({fmt::format("argument {}", i), {}, {graph.arguments[i]}});
   for (size_t i = 0; i < graph.variables.size(); ++i)
-    add(fmt::format("variable {}", i), {}, {graph.variables[i].initial});
+    lines.push_back({fmt::format("variable {}", i), {}, {graph.variables[i].initial}});
   for (const auto& [value, tensor] : graph.constants) {
     const bool is_number = tensor.numel() == 1 && tensor.impl().data != nullptr;
-    add(is_number ? fmt::format("constant {:.7g}", tensor.item<double>()) : "constant", {},
-        {value});
+    lines.push_back({is_number ? fmt::format("constant {:.7g}", tensor.item<double>()) : "constant",
+                     {},
+                     {value}});
   }
   for (const Node& node : graph.nodes) {
     lines.push_back({node.op->name, node.inputs, node.outputs,
@@ -69,9 +66,9 @@ std::vector<Line> lines_of(const Graph& graph) {
   }
   for (size_t i = 0; i < graph.variables.size(); ++i) {
     if (graph.variables[i].is_written())
-      add(fmt::format("assign variable {}", i), {graph.variables[i].final}, {});
+      lines.push_back({fmt::format("assign variable {}", i), {graph.variables[i].final}});
   }
-  add("return", graph.results, {});
+  lines.push_back({"return", graph.results});
   return lines;
 }
 

@@ -1,5 +1,4 @@
 #include "tandem/graph/graph.h"
-#include "tandem/graph/passes/rewriter.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/prepare.h"
 
@@ -8,16 +7,16 @@ namespace {
 
 class Verifier {
  public:
-  explicit Verifier(const Graph& graph) : graph_(&graph), defined_(graph.values.size()) {}
+  explicit Verifier(const Graph& graph) : graph_(&graph), states_(graph.values.size()) {}
 
-  void define(ValueId value) {
-    if (!exists(value) || defined_[value])
+  void define(ValueId value, bool suits_prelude) {
+    if (!exists(value) || states_[value] != State::undefined)
       fail("verify: value {} is defined twice, or does not exist", value);
-    defined_[value] = true;
+    states_[value] = suits_prelude ? State::settled : State::changing;
   }
 
-  void define(ValueId value, const Spec& spec, const char* by) {
-    define(value);
+  void define(ValueId value, const Spec& spec, const char* by, bool suits_prelude) {
+    define(value, suits_prelude);
     if (graph_->values[value] != spec) {
       fail("verify: {} gives {} with strides {}, but value {} is {} with strides {}", by, spec,
            spec.strides(), value, graph_->values[value], graph_->values[value].strides());
@@ -25,42 +24,37 @@ class Verifier {
   }
 
   const Spec& use(ValueId value, const char* by) const {
-    if (!exists(value) || !defined_[value])
+    if (!exists(value) || states_[value] == State::undefined)
       fail("verify: {} reads value {} before it is defined", by, value);
     return graph_->values[value];
   }
 
   void check(const Node& node) {
     inputs_.clear();
-    for (const ValueId input : node.inputs) inputs_.push_back(use(input, node.op->name));
+    for (const ValueId input : node.inputs) {
+      inputs_.push_back(use(input, node.op->name));
+      if (node.in_prelude && states_[input] != State::settled)
+        fail("verify: {} is in the prelude, but reads value {}, which is not", node.op->name,
+             input);
+    }
     const std::vector<Spec> outputs = detail::output_specs({*node.op, inputs_, node.attrs});
     if (outputs.size() != node.outputs.size()) {
       fail("verify: {} gives {} outputs, but its node has {}", node.op->name, outputs.size(),
            node.outputs.size());
     }
-    for (size_t i = 0; i < outputs.size(); ++i) define(node.outputs[i], outputs[i], node.op->name);
+    for (size_t i = 0; i < outputs.size(); ++i)
+      define(node.outputs[i], outputs[i], node.op->name, node.in_prelude);
   }
 
  private:
-  bool exists(ValueId value) const { return value >= 0 && value < std::ssize(defined_); }
+  enum class State : uint8_t { undefined, changing, settled };
+
+  bool exists(ValueId value) const { return value >= 0 && value < std::ssize(states_); }
 
   const Graph* graph_;
-  std::vector<bool> defined_;
+  std::vector<State> states_;
   std::vector<Spec> inputs_;
 };
-
-void check_prelude(const Graph& graph) {
-  std::vector<bool> settled = passes::invariant_inputs(graph);
-  for (const Node& node : graph.nodes) {
-    if (!node.in_prelude) continue;
-    for (const ValueId input : node.inputs) {
-      if (!settled[input])
-        fail("verify: {} is in the prelude, but reads value {}, which is not", node.op->name,
-             input);
-    }
-    for (const ValueId output : node.outputs) settled[output] = true;
-  }
-}
 
 }  // namespace
 
@@ -70,11 +64,11 @@ void verify(const Graph& graph) {
     return capture.variable.spec().on(graph.values.at(capture.initial).device());
   };
   Verifier verifier(graph);
-  for (const ValueId argument : graph.arguments) verifier.define(argument);
+  for (const ValueId argument : graph.arguments) verifier.define(argument, false);
   for (const auto& capture : graph.variables)
-    verifier.define(capture.initial, placed(capture), "a Variable");
+    verifier.define(capture.initial, placed(capture), "a Variable", !capture.is_written());
   for (const auto& constant : graph.constants)
-    verifier.define(constant.value, constant.tensor.spec(), "a constant");
+    verifier.define(constant.value, constant.tensor.spec(), "a constant", true);
   for (const Node& node : graph.nodes) verifier.check(node);
   for (const ValueId result : graph.results) verifier.use(result, "a result");
   for (const auto& capture : graph.variables) {
@@ -83,7 +77,6 @@ void verify(const Graph& graph) {
            capture.variable.spec());
     }
   }
-  check_prelude(graph);
 }
 
 }  // namespace tandem

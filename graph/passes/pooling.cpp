@@ -32,49 +32,37 @@ Node reading(Node node, std::vector<ValueId> inputs) {
   return node;
 }
 
-// An average pool mixes only pixels, and a 1x1 convolution only channels, so either may go first.
-class PointwiseMover {
- public:
-  explicit PointwiseMover(Rewriter& graph) : graph_(&graph) {}
+// So that the convolutions of one image share its pool.
+using PooledImages = std::map<Key, ValueId>;
 
-  void move_forward(NodeId pool, NodeId convolution) {
-    std::vector<ValueId> inputs = (*graph_)[convolution].inputs;
-    inputs[0] = pooled(pool, (*graph_)[pool], inputs[0]);
-    graph_->replace(pool, on_small_side(convolution, inputs));
+ValueId pooled(Rewriter& graph, PooledImages& known, NodeId before, const Node& pool,
+               ValueId image) {
+  const auto [found, is_new] = known.try_emplace(Key(image, pool.attrs.words()));
+  if (is_new) found->second = graph.insert(before, pool, {image});
+  return found->second;
+}
+
+Node on_small_side(const Rewriter& graph, NodeId convolution, const std::vector<ValueId>& inputs) {
+  Node node = reading(graph[convolution], inputs);
+  auto attrs = node.attrs.as<ConvAttrs>();
+  attrs.image = {graph.spec(inputs[0]).shape()[2], graph.spec(inputs[0]).shape()[3]};
+  node.attrs = Attrs::of(attrs);
+  return node;
+}
+
+// `gradient` is one of a convolution's, and reads `spread`, which is a pool's.
+void move_backward(Rewriter& graph, PooledImages& known, NodeId gradient, Node spread) {
+  const ValueId upstream = spread.inputs[0];
+  const std::vector<ValueId> inputs = graph[gradient].inputs;
+  if (graph[gradient].op->traits.by_input == 0) {
+    const Node small = on_small_side(graph, gradient, {upstream, inputs[1]});
+    graph.replace(gradient, reading(spread, {graph.insert(gradient, small, small.inputs)}));
+  } else {
+    spread.op = spread.op->traits.gradient_of;
+    const ValueId image = pooled(graph, known, gradient, spread, inputs[0]);
+    graph.replace(gradient, on_small_side(graph, gradient, {image, upstream}));
   }
-
-  // `gradient` is one of the convolution's, and reads `spread`, which is the pool's.
-  void move_backward(NodeId gradient, Node spread) {
-    const ValueId upstream = spread.inputs[0];
-    const std::vector<ValueId> inputs = (*graph_)[gradient].inputs;
-    if ((*graph_)[gradient].op->traits.by_input == 0) {
-      const Node small = on_small_side(gradient, {upstream, inputs[1]});
-      graph_->replace(gradient, reading(spread, {graph_->insert(gradient, small, small.inputs)}));
-    } else {
-      spread.op = spread.op->traits.gradient_of;
-      graph_->replace(gradient,
-                      on_small_side(gradient, {pooled(gradient, spread, inputs[0]), upstream}));
-    }
-  }
-
- private:
-  ValueId pooled(NodeId before, const Node& pool, ValueId image) {
-    const auto [found, is_new] = pooled_.try_emplace(Key(image, pool.attrs.words()));
-    if (is_new) found->second = graph_->insert(before, pool, {image});
-    return found->second;
-  }
-
-  Node on_small_side(NodeId convolution, const std::vector<ValueId>& inputs) const {
-    Node node = reading((*graph_)[convolution], inputs);
-    auto attrs = node.attrs.as<ConvAttrs>();
-    attrs.image = {graph_->spec(inputs[0]).shape()[2], graph_->spec(inputs[0]).shape()[3]};
-    node.attrs = Attrs::of(attrs);
-    return node;
-  }
-
-  Rewriter* graph_;
-  std::map<Key, ValueId> pooled_;
-};
+}
 
 // The gradient of this max pool that only a gate on the pool's image reads, if there is one.
 NodeId gated_gradient(const Rewriter& graph, NodeId pool) {
@@ -92,6 +80,7 @@ NodeId gated_gradient(const Rewriter& graph, NodeId pool) {
 
 }  // namespace
 
+// An average pool mixes only pixels, and a 1x1 convolution only channels, so either may go first.
 void pool_before_pointwise(Rewriter& graph) {
   if (!graph.backend().traits.is_channels_last) return;
   // A forward pass that rounds differently flips some ReLUs, which moves gradients far more than it
@@ -99,7 +88,7 @@ void pool_before_pointwise(Rewriter& graph) {
   const bool trains = std::ranges::any_of(
       graph.nodes(), [&](NodeId id) { return graph[id].op->traits.is_for_training; });
   const auto window = [&](NodeId id) { return graph[id].attrs.as<Window>(); };
-  PointwiseMover mover(graph);
+  PooledImages known;
   for (const NodeId id : graph.nodes()) {
     const DType dtype = graph.spec(graph.output(id)).dtype();
     if (compute_dtype(dtype) != dtype) continue;  // It would be rounded at other places.
@@ -108,12 +97,14 @@ void pool_before_pointwise(Rewriter& graph) {
     if (!trains && is_forward(graph, id, Kind::mean) && window(id).is_unpadded() &&
         is_forward(graph, source, Kind::weighted_sum) && window(source).is_pointwise() &&
         graph.uses(operand) == 1) {
-      mover.move_forward(id, source);
+      std::vector<ValueId> inputs = graph[source].inputs;
+      inputs[0] = pooled(graph, known, id, graph[id], inputs[0]);
+      graph.replace(id, on_small_side(graph, source, inputs));
       graph.erase(source);
     } else if (is_backward(graph, id, Kind::weighted_sum) && window(id).is_pointwise() &&
                is_backward(graph, source, Kind::mean) &&
                covers_image(graph[source].attrs.as<PoolAttrs>())) {
-      mover.move_backward(id, graph[source]);
+      move_backward(graph, known, id, graph[source]);
       graph.erase_if_unused(source);
     }
   }
@@ -138,8 +129,8 @@ void pool_before_relu(Rewriter& graph) {
       graph.erase(spread);
     }
     if (sinks) {
-      const ValueId pooled = graph.insert(pool, graph[pool], {image});
-      graph.replace(pool, reading(graph[rectifier], {pooled}));
+      const ValueId largest = graph.insert(pool, graph[pool], {image});
+      graph.replace(pool, reading(graph[rectifier], {largest}));
       graph.erase(rectifier);
     }
   }

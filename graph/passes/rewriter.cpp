@@ -5,30 +5,25 @@
 
 namespace tandem::passes {
 
-std::vector<bool> invariant_inputs(const Graph& graph) {
-  std::vector<bool> invariant(graph.values.size());
-  for (const auto& constant : graph.constants) invariant[constant.value] = true;
-  for (const auto& capture : graph.variables) invariant[capture.initial] = !capture.is_written();
-  return invariant;
-}
-
 Rewriter::Rewriter(Graph& graph)
-    : graph_(&graph), first_new_(static_cast<int>(graph.nodes.size())) {
-  for (const bool is_invariant : invariant_inputs(graph))
-    values_.push_back({.is_invariant = is_invariant});
-  for (NodeId id = 0; id < first_new_; ++id) {
-    places_.push_back(2 * id);
-    note_node(id);
-  }
+    : graph_(&graph),
+      first_new_(static_cast<int>(graph.nodes.size())),
+      values_(graph.values.size()) {
+  for (const auto& constant : graph.constants) values_[constant.value].is_invariant = true;
   const auto note_exit = [&](ValueId value) {
     ++values_[value].uses;
     values_[value].is_exit = true;
   };
   std::ranges::for_each(graph.results, note_exit);
   for (const auto& capture : graph.variables) {
+    values_[capture.initial].is_invariant = !capture.is_written();
     if (!capture.is_written()) continue;
     note_exit(capture.final);
     values_[capture.final].is_assigned = true;
+  }
+  for (NodeId id = 0; id < first_new_; ++id) {
+    places_.push_back(2 * id);
+    note_node(id);
   }
 }
 
@@ -101,9 +96,7 @@ void Rewriter::adopt_new_nodes(NodeId before) {
 }
 
 ValueId Rewriter::insert(NodeId before, Node like, std::vector<ValueId> inputs) {
-  std::vector<Spec> specs;
-  specs.reserve(inputs.size());
-  for (const ValueId input : inputs) specs.push_back(spec(input));
+  const std::vector<Spec> specs = graph_->specs_of(inputs);
   like.inputs = std::move(inputs);
   like.outputs = {graph_->add_value(detail::output_specs({*like.op, specs, like.attrs})[0])};
   graph_->nodes.push_back(std::move(like));

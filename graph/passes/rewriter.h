@@ -16,9 +16,6 @@ inline constexpr NodeId no_node = -1;
 
 using Kind = detail::Traits::Kind;
 
-/// By value: whether it is a constant, or a Variable that the graph never writes.
-std::vector<bool> invariant_inputs(const Graph& graph);
-
 /// An insertion moves the nodes and the specs, so a pass keeps ids across it, and no references.
 class Rewriter {
  public:

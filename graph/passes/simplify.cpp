@@ -43,9 +43,7 @@ void merge_common_subexpressions(Rewriter& graph) {
   for (const NodeId id : graph.nodes()) {
     const Node& node = graph[id];
     const Node& first = graph[seen.try_emplace(hash_of(node), id).first->second];
-    if (&first == &node || first.op != node.op || first.attrs != node.attrs ||
-        first.inputs != node.inputs || is_cheaper_to_repeat(graph, node))
-      continue;
+    if (&first == &node || !first.is_same_call(node) || is_cheaper_to_repeat(graph, node)) continue;
     for (size_t i = 0; i < node.outputs.size(); ++i)
       graph.replace_uses(node.outputs[i], first.outputs[i]);
     graph.erase(id);
