@@ -43,19 +43,15 @@ CompiledTrace::CompiledTrace(const CallKey& key, FlatFunction function, const Tr
                              bool keeps_graphs)
     : items_(key.arguments.items),
       argument_types_(key.argument_types),
-      settings_(context.settings),
-      float_mode_(float_mode()),
-      autocast_(context.autocast),
-      default_device_(context.device),
       is_taped_(key.is_taped),
-      call_(function, key.arguments, key.is_taped, owned_) {
+      call_(function, key.arguments, key.is_taped) {
   for (const Tensor& argument : key.arguments.tensors) specs_.push_back(argument.spec());
   for (const Variable& argument : key.arguments.variables)
     borrowed_[argument.id()] = &argument.impl();
-  if (const auto own = std::ranges::find_if(owned_, is_default_generator); own != owned_.end())
+  std::vector<Variable>& owned = call_.variables;
+  if (const auto own = std::ranges::find_if(owned, is_default_generator); own != owned.end())
     borrowed_[default_generator_ = own->id()] = &own->impl();
-  std::erase_if(owned_,
-                [&](const Variable& variable) { return borrowed_.contains(variable.id()); });
+  std::erase_if(owned, [&](const Variable& variable) { return borrowed_.contains(variable.id()); });
 
   const auto take = [&](Graph& graph) { return keeps_graphs ? graph : std::exchange(graph, {}); };
   forward_ = std::make_shared<const Executable>(take(call_.graph), options);
@@ -68,24 +64,31 @@ bool CompiledTrace::has_same_switches() const {
                              [](const auto& entry) { return entry.first.peek() == entry.second; });
 }
 
-bool CompiledTrace::has_own_generator() const {
-  return default_generator_ == 0 || default_generator_ == default_generator().state().id();
+bool CompiledTrace::matches(const CallKey& key) const {
+  return key.arguments.items == items_ &&
+         std::ranges::equal(key.arguments.tensors, specs_, {}, &Tensor::spec) &&
+         other_difference(key) == nullptr;
 }
 
-bool CompiledTrace::matches(const CallKey& key) const {
-  if (key.argument_types != argument_types_ || key.is_taped != is_taped_ ||
-      context.settings != settings_ || float_mode() != float_mode_ ||
-      context.autocast != autocast_ || context.device != default_device_ ||
-      key.arguments.items != items_)
-    return false;
-  for (size_t i = 0; i < specs_.size(); ++i) {
-    const Tensor& argument = key.arguments.tensors[i];
-    if (argument.spec() != specs_[i] ||
-        (is_taped_ && is_tracked(argument.impl().id) != call_.is_tracked[i]))
-      return false;
-  }
-  return has_same_switches() && has_own_generator() && call_.has_same_sharing(key.arguments) &&
-         (call_.arguments_read.empty() || call_.has_values_read(key.arguments));
+inline const char* CompiledTrace::other_difference(const CallKey& key) const {
+  if (key.argument_types != argument_types_) return "the arguments have other C++ types";
+  if (context.settings != settings_) return "the thread count or a choice of kernels changed";
+  if (float_mode() != float_mode_) return "the floating-point flags changed";
+  if (context.autocast != autocast_) return "it is under another Autocast";
+  if (context.device != default_device_) return "it is under another DeviceScope";
+  if (!has_same_switches())
+    return "a switch changed, such as train or eval, or a Variable's trainable flag";
+  const auto tracks = [](const Tensor& argument) { return is_tracked(argument.impl().id); };
+  if (key.is_taped != is_taped_ ||
+      (is_taped_ && !std::ranges::equal(key.arguments.tensors, call_.is_tracked, {}, tracks)))
+    return "a tape watches other values";
+  if (default_generator_ != 0 && default_generator_ != default_generator().state().id())
+    return "it draws from the default generator, and each thread has its own";
+  if (!call_.has_same_sharing(key.arguments))
+    return "a tape watches an argument, and other arguments are the same tensor";
+  if (!call_.arguments_read.empty() && !call_.has_values_read(key.arguments))
+    return "an argument that is read on the host, such as a shape, has other values";
+  return nullptr;
 }
 
 std::string CompiledTrace::difference(const CallKey& key) const {
@@ -108,20 +111,8 @@ std::string CompiledTrace::difference(const CallKey& key) const {
                          item.argument, before.strides(), now.strides());
     }
   }
-  if (key.argument_types != argument_types_) return "the arguments have other C++ types";
-  if (context.settings != settings_) return "the thread count or a choice of kernels changed";
-  if (float_mode() != float_mode_) return "the floating-point flags changed";
-  if (context.autocast != autocast_) return "it is under another Autocast";
-  if (context.device != default_device_) return "it is under another DeviceScope";
-  if (!has_same_switches())
-    return "a switch changed, such as train or eval, or a Variable's trainable flag";
-  if (!call_.has_values_read(key.arguments))
-    return "an argument that is read on the host, such as a shape, has other values";
-  if (!has_own_generator())
-    return "it draws from the default generator, and each thread has its own";
-  if (key.is_taped == is_taped_ && !call_.has_same_sharing(key.arguments))
-    return "a tape watches an argument, and other arguments are the same tensor";
-  return "a tape watches other values";
+  const char* reason = other_difference(key);
+  return reason != nullptr ? reason : "another thread has changed a switch back";
 }
 
 const char* CompiledTrace::op_by_op_reason() const {

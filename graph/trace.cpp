@@ -7,7 +7,6 @@
 #include "tandem/runtime/async.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"
-#include "tandem/runtime/internal/threads.h"
 
 namespace tandem::detail {
 namespace {
@@ -176,9 +175,8 @@ class TraceCache final : public Dependent, public std::enable_shared_from_this<T
   }
 
   static void check(const CompiledTrace& trace, const CallKey& key, FlatFunction function) {
-    std::vector<Variable> variables;
     const std::string change =
-        trace.call().change_in(TracedCall(function, key.arguments, key.is_taped, variables));
+        trace.call().change_in(TracedCall(function, key.arguments, key.is_taped));
     if (!change.empty()) {
       fail(
           "trace: a captured value has changed since the function was traced: {}; pass it as an "

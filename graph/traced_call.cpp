@@ -16,10 +16,6 @@ bool has_same_bits(const Tensor& a, const Tensor& b) {
                                              contiguous(b.to(cpu())).data(), a.spec().bytes()) == 0;
 }
 
-bool is_same_node(const Node& a, const Node& b) {
-  return a.op == b.op && a.attrs == b.attrs && a.inputs == b.inputs;
-}
-
 bool is_same_capture(const Graph::Capture& a, const Graph::Capture& b) {
   return a.variable.id() == b.variable.id() && a.final == b.final;
 }
@@ -38,8 +34,7 @@ bool all_depend_on(TensorSpan tensors, const std::vector<ValueId>& sources, Grap
 
 }  // namespace
 
-TracedCall::TracedCall(FlatFunction function, const Flat& arguments, bool is_taped,
-                       std::vector<Variable>& variables) {
+TracedCall::TracedCall(FlatFunction function, const Flat& arguments, bool is_taped) {
   for (const Tensor& argument : arguments.tensors)
     is_tracked.push_back(detail::is_tracked(argument.impl().id));
   GraphTracer tracer(graph);
@@ -136,18 +131,18 @@ void TracedCall::find_aliases(const GraphTracer& tracer, TensorSpan placeholders
 }
 
 void TracedCall::choose_taped(const Recording& tape, TensorSpan results) {
-  std::unordered_map<Slot, VariableState*> variables;
+  std::unordered_map<Slot, VariableState*> by_slot;
   for (const Variable& variable : tape.variables) {
     trainable.push_back(&variable.impl());
-    variables.emplace(tape.slot_of(variable.id()), trainable.back());
+    by_slot.emplace(tape.slot_of(variable.id()), trainable.back());
   }
   auto alias = aliases.begin();
   for (size_t i = 0; i < results.size(); ++i) {
     const Slot slot = tape.slot_of(results[i].impl().id);
     if (alias != aliases.end() && alias->result == i) {
       ++alias;
-    } else if (variables.contains(slot)) {
-      taped_reads.emplace_back(i, variables[slot]);
+    } else if (by_slot.contains(slot)) {
+      taped_reads.emplace_back(i, by_slot[slot]);
     } else if (slot != untracked) {
       taped_results.push_back(i);
     }
@@ -231,7 +226,7 @@ std::string TracedCall::change_in(const TracedCall& later) const {
     }
     if (!std::ranges::equal(before->variables, now->variables, is_same_capture))
       return "it reads or writes other Variables";
-    if (!std::ranges::equal(before->nodes, now->nodes, is_same_node) ||
+    if (!std::ranges::equal(before->nodes, now->nodes, &Node::is_same_call) ||
         before->results != now->results)
       return "it runs other ops, or gives them other operands";
   }
@@ -239,8 +234,7 @@ std::string TracedCall::change_in(const TracedCall& later) const {
 }
 
 Graph trace_graph(FlatFunction function, const Flat& arguments) {
-  std::vector<Variable> variables;
-  return TracedCall(function, arguments, false, variables).graph;
+  return TracedCall(function, arguments, false).graph;
 }
 
 }  // namespace tandem::detail

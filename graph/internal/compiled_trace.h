@@ -1,11 +1,6 @@
 // One trace of a function: what it assumed, and the graphs that stand in for it.
 #pragma once
 
-#include <map>
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "tandem/graph/internal/backward_graphs.h"
 #include "tandem/graph/internal/traced_call.h"
 
@@ -45,20 +40,20 @@ class CompiledTrace {
   bool is_prepared = false;
 
  private:
-  bool has_own_generator() const;
+  /// What has changed apart from the arguments' items and specs, or null.
+  const char* other_difference(const CallKey& key) const;
   void record_on_tape(const Flat& arguments, const TensorList& variables,
                       TensorList& results) const;
 
   PoolVector<Flat::Item> items_;
   std::vector<Spec> specs_;
   const void* argument_types_;
-  Settings settings_;
-  FloatMode float_mode_;
-  std::optional<DType> autocast_;
-  Device default_device_;
+  Settings settings_ = context.settings;
+  FloatMode float_mode_ = float_mode();
+  std::optional<DType> autocast_ = context.autocast;
+  Device default_device_ = context.device;
   bool is_taped_;
-  uint64_t default_generator_ = 0;  // Its Variable's id, if the function drew from it.
-  std::vector<Variable> owned_;
+  uint64_t default_generator_ = 0;               // Its Variable's id, if the function drew from it.
   std::map<uint64_t, VariableState*> borrowed_;  // By id.
   TracedCall call_;
   std::shared_ptr<const Executable> forward_;

@@ -1,9 +1,6 @@
 // What running a function under the tracer yields.
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "tandem/autodiff/tape.h"
 #include "tandem/graph/internal/tracer.h"
 #include "tandem/graph/trace.h"
@@ -12,10 +9,8 @@ namespace tandem::detail {
 
 struct TracedCall {
   /// With `is_taped`, also traces the gradient of every argument that a tape tracks, and of every
-  /// trainable Variable. `variables` receives all that this points to but, once its graphs are
-  /// taken, does not own.
-  TracedCall(FlatFunction function, const Flat& arguments, bool is_taped,
-             std::vector<Variable>& variables);
+  /// trainable Variable.
+  TracedCall(FlatFunction function, const Flat& arguments, bool is_taped);
 
   /// How a later trace of the same signature differs, or nothing.
   std::string change_in(const TracedCall& later) const;
@@ -30,6 +25,8 @@ struct TracedCall {
   }
 
   Graph graph;
+  /// Those that it points to, and must keep alive once its graphs are taken.
+  std::vector<Variable> variables;
   PoolVector<Flat::Item> result_items;
   std::vector<VariableState*> result_variables;
   size_t result_count = 0;
