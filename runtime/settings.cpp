@@ -8,21 +8,22 @@ namespace tandem {
 namespace {
 
 // A graph's kernels are prepared after the function has run, all under one set of settings.
-void require_no_trace(const char* name) {
+Settings& settings_to_change(const char* name) {
   if (detail::context.tracer != nullptr) {
     fail<detail::NeedsEager>("{}: a setting cannot change inside a trace; set it before the call",
                              name);
   }
+  return detail::context.settings;
 }
 
 }  // namespace
 
 void set_num_threads(int threads) {
-  require_no_trace("set_num_threads");
+  Settings& settings = settings_to_change("set_num_threads");
   if (threads < 0 || threads > max_threads) {
     fail("set_num_threads: got {}; use 1 to {}, or 0 for every core", threads, max_threads);
   }
-  detail::context.settings.threads = threads;
+  settings.threads = threads;
 }
 
 int num_threads() {
@@ -31,31 +32,22 @@ int num_threads() {
 }
 
 void set_kernel_library(KernelLibrary library) {
-  require_no_trace("set_kernel_library");
+  Settings& settings = settings_to_change("set_kernel_library");
   if (library == KernelLibrary::onednn && !has_onednn()) {
     fail("set_kernel_library: this build has no oneDNN; configure with -DTANDEM_ONEDNN=ON");
   }
-  detail::context.settings.library = library;
+  settings.library = library;
 }
 
-void set_winograd(bool allowed) {
-  require_no_trace("set_winograd");
-  detail::context.settings.winograd = allowed;
-}
+void set_winograd(bool allowed) { settings_to_change("set_winograd").winograd = allowed; }
 
-void set_tf32(bool allowed) {
-  require_no_trace("set_tf32");
-  detail::context.settings.tf32 = allowed;
-}
+void set_tf32(bool allowed) { settings_to_change("set_tf32").tf32 = allowed; }
 
 void set_deterministic(bool required) {
-  require_no_trace("set_deterministic");
-  detail::context.settings.deterministic = required;
+  settings_to_change("set_deterministic").deterministic = required;
 }
 
 Settings settings() { return detail::context.settings; }
-
-KernelLibrary kernel_library() { return detail::context.settings.library; }
 
 bool has_onednn() { return TANDEM_ONEDNN != 0; }
 

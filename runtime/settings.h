@@ -37,7 +37,6 @@ int num_threads();
 
 /// Applies to this thread. Asking for oneDNN in a build without it throws.
 void set_kernel_library(KernelLibrary library);
-KernelLibrary kernel_library();
 bool has_onednn();
 
 /// Applies to this thread, and starts on. Winograd's method makes many 3x3 convolutions about twice

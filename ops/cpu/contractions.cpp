@@ -51,7 +51,7 @@ void add_contractions(KernelTable& table) {
 bool Cpu::takes_prologue(const Signature& call) const {
   if (&call.op != &ops::conv2d && &call.op != &ops::conv2d_weight_gradient) return false;
   const auto attrs = call.attrs.as<ConvAttrs>();
-  return kernel_library() != KernelLibrary::onednn && attrs.window.is_pointwise() &&
+  return settings().library != KernelLibrary::onednn && attrs.window.is_pointwise() &&
          attrs.groups == 1 && cpu_backend::Prologue::of(call).is_recognised();
 }
 
