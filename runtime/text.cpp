@@ -29,14 +29,13 @@ Character first_character(std::string_view text) {
   return {code, bytes};
 }
 
+}  // namespace
+
 bool is_control(uint32_t code) {
   return code < 0x20 || (code >= 0x7f && code < 0xa0) || (code >= 0x2028 && code <= 0x202e) ||
          (code >= 0x2066 && code <= 0x2069);
 }
 
-std::string unicode_escape(uint32_t code) { return fmt::format("\\u{:04x}", code); }
-
-// `escape` gives a character's replacement, or nothing to keep it.
 std::string escaped(std::string_view text, std::string (*escape)(uint32_t code)) {
   std::string result;
   while (!text.empty()) {
@@ -49,30 +48,11 @@ std::string escaped(std::string_view text, std::string (*escape)(uint32_t code))
   return result;
 }
 
-}  // namespace
-
-std::string as_utf8(std::string_view text) {
-  return escaped(text, [](uint32_t) { return std::string(); });
-}
-
-std::string class_name(std::string_view name, std::string_view source) {
-  std::string result = as_utf8(name);
-  if (result != name)
-    warn(fmt::format("{}: a name is not UTF-8, so the class is called {}", source, result));
-  return result;
-}
-
 std::string printable(std::string_view text) {
   return escaped(text, [](uint32_t code) -> std::string {
     if (!is_control(code)) return "";
     if (code == '\n') return "\\n";
-    return code < 0x80 ? fmt::format("\\x{:02x}", code) : unicode_escape(code);
-  });
-}
-
-std::string printable_json(std::string_view json) {
-  return escaped(json, [](uint32_t code) {
-    return is_control(code) && code != '\n' ? unicode_escape(code) : std::string();
+    return code < 0x80 ? fmt::format("\\x{:02x}", code) : fmt::format("\\u{:04x}", code);
   });
 }
 

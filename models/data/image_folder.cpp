@@ -2,9 +2,9 @@
 
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/internal/folders.h"
+#include "tandem/models/io/internal/names.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/internal/format.h"
-#include "tandem/runtime/internal/text.h"
 
 namespace tandem {
 namespace {

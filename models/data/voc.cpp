@@ -10,7 +10,7 @@
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/internal/folders.h"
 #include "tandem/models/io/internal/file.h"
-#include "tandem/runtime/internal/text.h"
+#include "tandem/models/io/internal/names.h"
 
 namespace tandem {
 namespace {

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <set>
 
+#include "tandem/models/io/internal/names.h"
 #include "tandem/models/io/internal/origin.h"
 #include "tandem/models/io/internal/state.h"
 #include "tandem/ops/arithmetic.h"
@@ -11,7 +12,6 @@
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/internal/text.h"
 
 namespace tandem::detail {
 namespace {

@@ -6,11 +6,11 @@
 #include <set>
 
 #include "tandem/models/io/internal/migration.h"
+#include "tandem/models/io/internal/names.h"
 #include "tandem/models/io/internal/tensor_store.h"
 #include "tandem/ops/join.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/internal/text.h"
 
 namespace tandem::detail {
 namespace {

@@ -4,12 +4,12 @@
 
 #include "tandem/models/io/darknet.h"
 #include "tandem/models/io/internal/file.h"
+#include "tandem/models/io/internal/names.h"
 #include "tandem/models/io/internal/numbers.h"
 #include "tandem/models/io/weights.h"
 #include "tandem/models/nn/init.h"
 #include "tandem/runtime/generator.h"
 #include "tandem/runtime/internal/format.h"
-#include "tandem/runtime/internal/text.h"
 
 namespace tandem::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "tandem/runtime/internal/text.h"
+#include "tandem/models/io/internal/names.h"
 
 namespace tandem::detail {
 
