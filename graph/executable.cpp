@@ -173,10 +173,10 @@ void Executable::take_final_values(const Frame& frame, bool computed, TensorList
     const auto [buffer, offset] = write.final.place;
     if ((schedule_.buffers[buffer].home == Home::result) != computed) continue;
     const Tensor& whole = frame.tensor(buffer);
-    finals[i] = write.variable->storable(
-        offset == 0 && write.final.spec == whole.spec()
-            ? whole
-            : make_view(whole, write.final.spec.on(whole.device()), offset));
+    finals[i] = storable_as(offset == 0 && write.final.spec == whole.spec()
+                                ? whole
+                                : make_view(whole, write.final.spec.on(whole.device()), offset),
+                            write.variable->spec);
   }
 }
 

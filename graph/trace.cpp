@@ -37,25 +37,25 @@ const char* reason_to_show_ops() {
   return tapes > 1 ? "it is under nested tapes" : nullptr;
 }
 
-}  // namespace
-
-class TraceCache final : public Dependent, public std::enable_shared_from_this<TraceCache> {
+class Traces final : public TraceCache,
+                     public Dependent,
+                     public std::enable_shared_from_this<Traces> {
  public:
-  TraceCache(Mode asked, TraceOptions options)
-      : mode(overridden(asked)),
-        options_(mode == Mode::replay ? options.without_passes() : std::move(options)),
+  Traces(Mode asked, TraceOptions options)
+      : mode_(overridden(asked)),
+        options_(mode_ == Mode::replay ? options.without_passes() : std::move(options)),
         checks_traces_(!environment("TANDEM_CHECK_TRACES").empty() &&
                        environment("TANDEM_CHECK_TRACES") != "0") {
     if (options_.max_traces == 0) fail("trace: max_traces is 0; use 1 or more, or Mode::eager");
   }
 
-  Flat call(FlatFunction function, Flat&& arguments) {
-    if (mode == Mode::async) {
+  Flat call(FlatFunction function, Flat&& arguments) override {
+    if (mode_ == Mode::async) {
       const AsyncScope queued;
       return function(std::move(arguments));
     }
     // Inside another trace this inlines the function.
-    if (mode == Mode::eager || context.tracer != nullptr) return function(std::move(arguments));
+    if (mode_ == Mode::eager || context.tracer != nullptr) return function(std::move(arguments));
     if (const char* reason = reason_to_show_ops())
       return call_op_by_op(function, std::move(arguments), reason);
 
@@ -73,14 +73,16 @@ class TraceCache final : public Dependent, public std::enable_shared_from_this<T
     return trace->run(arguments);
   }
 
-  void prepare(FlatFunction function, const Flat& arguments) {
-    if (!is_traced(mode)) return;
+  void prepare(FlatFunction function, const Flat& arguments) override {
+    if (!is_traced(mode_)) return;
     if (is_tracing())
       fail("prepare: inside a trace, a traced function is inlined; prepare the outer one");
     find_or_add(key_of(function, arguments), function, true);
   }
 
-  TraceStats stats() {
+  Mode mode() const override { return mode_; }
+
+  TraceStats stats() override {
     const std::scoped_lock lock(mutex_);
     stats_.cached = std::ssize(traces_);
     if (!traces_.empty()) stats_.plan = traces_.front()->stats();
@@ -95,8 +97,6 @@ class TraceCache final : public Dependent, public std::enable_shared_from_this<T
     }
     std::erase(traces_, nullptr);
   }
-
-  const Mode mode;
 
  private:
   using Trace = std::shared_ptr<CompiledTrace>;
@@ -185,6 +185,7 @@ class TraceCache final : public Dependent, public std::enable_shared_from_this<T
     }
   }
 
+  Mode mode_;
   TraceOptions options_;
   bool checks_traces_;
   // One trace is made at a time, and one call writes Variables. Neither stops a call from finding
@@ -198,6 +199,8 @@ class TraceCache final : public Dependent, public std::enable_shared_from_this<T
   TraceStats stats_;
 };
 
+}  // namespace
+
 Tensor stand_in(const Spec& spec) { return make_placeholder(Storage::shapes_only, spec); }
 
 std::vector<Tensor> stand_in(const std::vector<Spec>& specs) {
@@ -207,20 +210,8 @@ std::vector<Tensor> stand_in(const std::vector<Spec>& specs) {
   return tensors;
 }
 
-std::shared_ptr<TraceCache> make_trace_cache(Mode mode, TraceOptions options) {
-  return std::make_shared<TraceCache>(mode, std::move(options));
+std::shared_ptr<TraceCache> TraceCache::make(Mode mode, TraceOptions options) {
+  return std::make_shared<Traces>(mode, std::move(options));
 }
-
-Flat call_traced(TraceCache& cache, FlatFunction function, Flat&& arguments) {
-  return cache.call(function, std::move(arguments));
-}
-
-void prepare_trace(TraceCache& cache, FlatFunction function, const Flat& arguments) {
-  cache.prepare(function, arguments);
-}
-
-Mode mode_of(const TraceCache& cache) { return cache.mode; }
-
-TraceStats stats_of(TraceCache& cache) { return cache.stats(); }
 
 }  // namespace tandem::detail

@@ -62,12 +62,18 @@ const T& stand_in(const T& value) {
   return value;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
-class TraceCache;
-std::shared_ptr<TraceCache> make_trace_cache(Mode mode, TraceOptions options);
-Flat call_traced(TraceCache& cache, FlatFunction function, Flat&& arguments);
-void prepare_trace(TraceCache& cache, FlatFunction function, const Flat& arguments);
-Mode mode_of(const TraceCache& cache);
-TraceStats stats_of(TraceCache& cache);
+/// One function's traces.
+class TraceCache {
+ public:
+  static std::shared_ptr<TraceCache> make(Mode mode, TraceOptions options);
+  virtual ~TraceCache() = default;
+
+  virtual Flat call(FlatFunction function, Flat&& arguments) = 0;
+  virtual void prepare(FlatFunction function, const Flat& arguments) = 0;
+  virtual Mode mode() const = 0;
+  virtual TraceStats stats() = 0;
+};
+
 Graph trace_graph(FlatFunction function, const Flat& arguments);
 
 }  // namespace detail
@@ -79,13 +85,13 @@ class Traced {
  public:
   Traced(Function function, Mode mode, TraceOptions options)
       : function_(std::make_shared<Function>(std::move(function))),
-        cache_(detail::make_trace_cache(mode, std::move(options))) {}
+        cache_(detail::TraceCache::make(mode, std::move(options))) {}
 
   template <class... Args>
   auto operator()(const Args&... args) const {
     using Result = detail::ResultOf<Function, Args...>;
-    [[maybe_unused]] detail::Flat results = detail::call_traced(
-        *cache_, detail::flat_function<Args...>(*function_), detail::flatten_all(args...));
+    [[maybe_unused]] detail::Flat results =
+        cache_->call(detail::flat_function<Args...>(*function_), detail::flatten_all(args...));
     if constexpr (!std::is_void_v<Result>) return detail::Unflattener(results).next<Result>();
   }
 
@@ -93,15 +99,14 @@ class Traced {
   /// Spec may stand for a tensor. In the untraced modes it does nothing.
   template <class... Args>
   void prepare(const Args&... args) const {
-    detail::prepare_trace(
-        *cache_,
+    cache_->prepare(
         detail::flat_function<std::decay_t<decltype(detail::stand_in(args))>...>(*function_),
         detail::flatten_all(detail::stand_in(args)...));
   }
 
   /// The one asked for, unless the environment variable TANDEM_MODE names another.
-  Mode mode() const { return detail::mode_of(*cache_); }
-  TraceStats stats() const { return detail::stats_of(*cache_); }
+  Mode mode() const { return cache_->mode(); }
+  TraceStats stats() const { return cache_->stats(); }
 
  private:
   std::shared_ptr<Function> function_;

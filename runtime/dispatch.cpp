@@ -123,8 +123,8 @@ void execute(const Op& op, Inputs inputs, const Attrs& attrs, std::span<Tensor> 
     context.stream->enqueue(op.name, kernel, inputs, outputs);
     return;
   }
-  context.profiler->time_kernel(outputs[0].device(),
-                                [&] { run_kernel(op.name, kernel, inputs, outputs); });
+  const auto run = [&] { run_kernel(op.name, kernel, inputs, outputs); };
+  context.profiler->time_kernel(outputs[0].device(), std::ref(run));
 }
 
 void execute_in_place(const Op& op, Inputs inputs, const Attrs& attrs) {
@@ -141,7 +141,7 @@ void execute_in_place(const Op& op, Inputs inputs, const Attrs& attrs) {
     run();
     return;
   }
-  profiler->time_kernel(inputs[0]->device(), run);
+  profiler->time_kernel(inputs[0]->device(), std::ref(run));
   note_event(op, inputs, attrs, {&*inputs[0], 1}, start);
 }
 

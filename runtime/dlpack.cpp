@@ -44,10 +44,6 @@ Spec spec_of(const DLTensor& given) {
           dense.device()};
 }
 
-void wait_for(Device device) {
-  if (!device.is_cpu()) accelerator_of(device).synchronize();
-}
-
 template <class Managed>
 Managed* exported(const Tensor& tensor) {
   struct Owner {
@@ -69,7 +65,7 @@ Managed* exported(const Tensor& tensor) {
                               0};
   owner->managed.manager_ctx = owner.get();
   owner->managed.deleter = [](Managed* self) { delete static_cast<Owner*>(self->manager_ctx); };
-  wait_for(tensor.device());
+  backend_of(tensor.device()).synchronize();
   return &owner.release()->managed;
 }
 
@@ -78,7 +74,7 @@ struct Imported : detail::Pinned {
   explicit Imported(Managed* managed) : managed(managed) {}
   ~Imported() {
     try {
-      wait_for(device);       // Queued kernels may still read it.
+      backend_of(device).synchronize();  // Queued kernels may still read it.
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a failed GPU reads nothing more
     }
     if (managed->deleter != nullptr) managed->deleter(managed);

@@ -26,13 +26,14 @@ Profiler::Profiler()
 
 double Profiler::now() const { return detail::steady_seconds() - origin_; }
 
-void Profiler::add_kernel_time(double start) {
-  kernel_ += std::max(now() - start - clock_cost_, 0.0);
-  clock_reads_ += 2;
-}
-
-void Profiler::time_on_device(Device device, const std::function<void()>& run) {
+void Profiler::time_kernel(Device device, const std::function<void()>& run) {
   const double start = now();
+  if (device.is_cpu()) {
+    run();
+    kernel_ += std::max(now() - start - clock_cost_, 0.0);
+    clock_reads_ += 2;
+    return;
+  }
   double launch = 0;
   const double kernel = accelerator_of(device).time([&] {
     const double launch_start = now();

@@ -39,24 +39,12 @@ class Profiler {
   // The rest is for the executors, and may change in any release.
   double now() const;
   /// Calls `run()`, which runs kernels on `device`, and waits for them.
-  template <class Run>
-  void time_kernel(Device device, const Run& run) {
-    if (!device.is_cpu()) {
-      time_on_device(device, run);
-      return;
-    }
-    const double start = now();
-    run();
-    add_kernel_time(start);
-  }
+  void time_kernel(Device device, const std::function<void()>& run);
   /// Ends an event that began at `start`, and takes the kernel time added since the last one.
   /// If `end` is `start`, the event is all kernel.
   void finish(const char* op, const std::string& scope, double start, double end, Work work);
 
  private:
-  void add_kernel_time(double start);
-  void time_on_device(Device device, const std::function<void()>& run);
-
   double origin_;
   double clock_cost_ = 0;
   double kernel_ = 0, launch_ = 0;

@@ -9,17 +9,15 @@
 #include "tandem/runtime/undo_log.h"
 
 namespace tandem {
-namespace {
 
 using detail::context;
-using detail::Storage;
+
+namespace detail {
 
 Tensor storable_as(const Tensor& value, const Spec& spec) {
-  const detail::TensorImpl& buffer = detail::buffer_of(value);
-  if (buffer.storage == Storage::shapes_only) {
-    return detail::make_placeholder(Storage::shapes_only, spec);
-  }
-  if (buffer.storage == Storage::traced && !is_tracing()) detail::throw_no_values("assign", value);
+  const TensorImpl& buffer = buffer_of(value);
+  if (buffer.storage == Storage::shapes_only) return make_placeholder(Storage::shapes_only, spec);
+  if (buffer.storage == Storage::traced && !is_tracing()) throw_no_values("assign", value);
   if (value.spec() == spec && buffer.storage != Storage::borrowed &&
       buffer.spec.bytes() == spec.bytes()) {
     return value;
@@ -28,10 +26,6 @@ Tensor storable_as(const Tensor& value, const Spec& spec) {
   if (value.device() != spec.device()) return storable_as(value.to(spec.device()), spec);
   return apply(ops::copy, {value}, spec.memory_order());
 }
-
-}  // namespace
-
-namespace detail {
 
 VariableState::VariableState(Tensor value, bool trainable)
     : value(std::move(value)), id(fresh_id()), spec(this->value.spec()), trainable(trainable) {}
@@ -49,8 +43,6 @@ void VariableState::add_dependent(const std::weak_ptr<Dependent>& dependent) {
   });
   dependents_.push_back(dependent);
 }
-
-Tensor VariableState::storable(const Tensor& tensor) const { return storable_as(tensor, spec); }
 
 }  // namespace detail
 
@@ -73,14 +65,13 @@ Variable::Variable(const Tensor& initial, bool trainable) {
         "outside and capture it",
         initial.spec());
   }
-  state_ = std::make_shared<detail::VariableState>(storable_as(initial, initial.spec().dense()),
-                                                   trainable && is_float(initial.dtype()));
+  state_ = std::make_shared<detail::VariableState>(
+      detail::storable_as(initial, initial.spec().dense()), trainable && is_float(initial.dtype()));
 }
 
 Tensor Variable::value() const {
   Tensor value =
       is_tracing() ? context.tracer->read(*this) : detail::make_view(state_->value, spec(), 0);
-  if (!detail::is_recording()) return value;
   detail::for_each_recorder([&](detail::Recorder& recorder) { recorder.on_read(*this, value); });
   return value;
 }
@@ -90,7 +81,7 @@ void Variable::assign(const Tensor& value) const {
     fail("assign: the Variable is {}, but the value is {}; reshape or cast the value", spec(),
          value.spec());
   }
-  Tensor stored = state_->storable(value);
+  Tensor stored = detail::storable_as(value, spec());
   UndoLog::before_write(*this);
   if (is_tracing()) {
     context.tracer->write(*this, stored);

@@ -36,6 +36,10 @@ class Dependent {
   virtual void forget_variable(uint64_t id) = 0;
 };
 
+/// `value` in memory that a Variable may keep: laid out as `spec`, not the user's, and not a small
+/// part of something larger.
+Tensor storable_as(const Tensor& value, const Spec& spec);
+
 struct VariableState : std::enable_shared_from_this<VariableState>, Pinned {
   VariableState(Tensor value, bool trainable);
   ~VariableState();
@@ -43,9 +47,6 @@ struct VariableState : std::enable_shared_from_this<VariableState>, Pinned {
   /// Tells `dependent`, if it is still there, when the last handle has gone.
   void add_dependent(const std::weak_ptr<Dependent>& dependent);
 
-  /// `tensor` in memory that this may keep: laid out as `spec`, not the user's, and not a small
-  /// part of something larger.
-  Tensor storable(const Tensor& tensor) const;
   void store(Tensor storable) noexcept {
     value = std::move(storable);
     ++version;

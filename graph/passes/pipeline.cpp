@@ -4,35 +4,6 @@
 #include "tandem/runtime/internal/transfer.h"
 
 namespace tandem::passes {
-namespace {
-
-struct Pass {
-  const char* name;
-  bool is_enabled;
-  std::function<void(Rewriter&)> rewrite;
-};
-
-std::vector<Pass> pipeline(const TraceOptions& options) {
-  return {
-      {"remove_dead_code", options.remove_dead_code, remove_dead_code},
-      {"merge_common_subexpressions", options.merge_common_subexpressions,
-       merge_common_subexpressions},
-      {"pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise},
-      {"fold_batch_norm", options.fold_batch_norm, fold_batch_norm},
-      {"fuse_prologues", options.fuse_epilogues, fuse_prologues},
-      {"fuse_epilogues", options.fuse_epilogues, fuse_epilogues},
-      {"pool_before_relu", options.fuse_elementwise, pool_before_relu},
-      {"fold_constants", options.fold_constants, fold_constants},
-      {"order_checks_first", options.reuse_in_place, order_checks_first},
-      {"fuse_elementwise", options.fuse_elementwise, fuse_elementwise},
-      {"run_releases_early", options.plan_memory, run_releases_early},
-      {"recompute_across_peak", options.plan_memory,
-       [&](Rewriter& graph) { recompute_across_peak(graph, options.recompute_above_bytes); }},
-      {"grow_concats_in_place", options.reuse_in_place, grow_concats_in_place},
-  };
-}
-
-}  // namespace
 
 void run(Graph& graph, const std::function<void(Rewriter&)>& pass) {
   Rewriter rewriter(graph);
@@ -68,11 +39,26 @@ void optimise(Graph& graph, const TraceOptions& options) {
     if (options.on_pass) options.on_pass(name, graph);
   };
   finish("traced");
-  for (const Pass& pass : pipeline(options)) {
-    if (!pass.is_enabled) continue;
-    run(graph, pass.rewrite);
-    finish(pass.name);
-  }
+  const auto run_if = [&](const char* name, bool is_enabled, const auto& pass) {
+    if (!is_enabled) return;
+    run(graph, pass);
+    finish(name);
+  };
+  run_if("remove_dead_code", options.remove_dead_code, remove_dead_code);
+  run_if("merge_common_subexpressions", options.merge_common_subexpressions,
+         merge_common_subexpressions);
+  run_if("pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise);
+  run_if("fold_batch_norm", options.fold_batch_norm, fold_batch_norm);
+  run_if("fuse_prologues", options.fuse_epilogues, fuse_prologues);
+  run_if("fuse_epilogues", options.fuse_epilogues, fuse_epilogues);
+  run_if("pool_before_relu", options.fuse_elementwise, pool_before_relu);
+  run_if("fold_constants", options.fold_constants, fold_constants);
+  run_if("order_checks_first", options.reuse_in_place, order_checks_first);
+  run_if("fuse_elementwise", options.fuse_elementwise, fuse_elementwise);
+  run_if("run_releases_early", options.plan_memory, run_releases_early);
+  run_if("recompute_across_peak", options.plan_memory,
+         [&](Rewriter& edited) { recompute_across_peak(edited, options.recompute_above_bytes); });
+  run_if("grow_concats_in_place", options.reuse_in_place, grow_concats_in_place);
 }
 
 }  // namespace tandem::passes

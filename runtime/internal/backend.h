@@ -48,6 +48,8 @@ class Backend : detail::Pinned {
   virtual void reset_peak_memory() = 0;
   virtual void trim_memory_cache() = 0;
   virtual void fill(void* target, uint8_t byte, size_t bytes) = 0;
+  /// Waits for its queue, if it has one.
+  virtual void synchronize() {}
 
   const Traits traits;
 
@@ -89,7 +91,6 @@ class Accelerator : public Backend {
   /// A lasting address that holds `bits`, or null once too many have been asked for.
   virtual const void* constant(uint64_t bits) = 0;
 
-  virtual void synchronize() = 0;
   /// Calls `work`, waits, and gives the device's own seconds for what it queued.
   virtual double time(const std::function<void()>& work) = 0;
   /// Records what `work` queues without running it, and gives a function that queues it all at
