@@ -99,15 +99,18 @@ class RecordedCall final : public GradientCall {
         calls_->operands[entry_->first_operand + entry_->inputs + checked(index, entry_->outputs)]);
   }
   int input_count() const override { return entry_->inputs; }
-  Spec input_spec(int index) const override { return calls_->spec_at(input_operand(index).spec); }
-  Attrs attrs() const override { return calls_->attrs_at(entry_->attrs); }
+  Spec input_spec(int index) const override { return calls_->specs[input_operand(index).spec]; }
+  Attrs attrs() const override {
+    return entry_->attrs == 0 ? no_attrs : calls_->attrs[entry_->attrs - 1];
+  }
   bool needs(int input) const override { return adjoints_->needs(input_operand(input).slot); }
 
   void set(int input, Tensor gradient) override {
     if (!needs(input)) return;
     const RecordedCalls::Operand& operand = input_operand(input);
-    if (!calls_->matches(operand.spec, gradient.spec())) {
-      const Spec spec = input_spec(input);
+    const Spec& spec = calls_->specs[operand.spec];
+    if (gradient.shape() != spec.shape() || gradient.dtype() != spec.dtype() ||
+        gradient.device() != spec.device()) {
       if (gradient.dtype() != spec.dtype() ||
           broadcast_shapes(spec.shape(), gradient.shape()) != gradient.shape()) {
         fail("gradient: the rule of {} gave {} for input {}, which is {}; give its shape and dtype",

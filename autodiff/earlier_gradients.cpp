@@ -78,8 +78,7 @@ void Recording::identify(const Tensor& twin, Slot slot, Slot first_new_slot,
                          size_t first_new_operand) {
   const Slot own = slot_of(twin.impl().id);
   if (own < first_new_slot) {
-    calls_.entries.push_back(
-        {&ops::copy, calls_.operands.size(), calls_.store(no_attrs), 1, 1, nullptr});
+    calls_.entries.push_back({&ops::copy, calls_.operands.size(), 0, 1, 1, nullptr});
     calls_.operands.push_back({own, calls_.store(twin.spec()), {}});
     calls_.operands.push_back({slot, 0, {}});
     return;

@@ -36,7 +36,7 @@ void SlotTable::insert(uint64_t id, Slot slot) {
 Recording::Recording(bool persistent) : Recorder(persistent), tracer_(context.tracer) {
   calls_.entries.reserve(4);
   calls_.operands.reserve(16);
-  calls_.words.reserve(64);
+  calls_.specs.reserve(4);
 }
 
 void Recording::record(const Op& op, Inputs inputs, const Attrs& attrs,
@@ -48,10 +48,13 @@ void Recording::record(const Op& op, Inputs inputs, const Attrs& attrs,
           inputs, [&](TensorRef input) { return slot_of(input->impl().id) == untracked; })) {
     return;
   }
-  auto& [slots, entries, operands, words, payloads, scopes, custom_gradients] = calls_;
+  auto& [slots, entries, operands, specs, recent_specs, all_attrs, scopes, custom_gradients] =
+      calls_;
+  const bool has_attrs = !attrs.words().empty() || attrs.payload;
+  if (has_attrs) all_attrs.push_back(attrs);
   const Entry entry{&op,
                     operands.size(),
-                    calls_.store(attrs),
+                    has_attrs ? all_attrs.size() : 0,
                     static_cast<int>(inputs.size()),
                     static_cast<int>(outputs.size()),
                     nullptr};

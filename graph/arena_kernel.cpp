@@ -39,7 +39,7 @@ std::vector<ArenaKernel::Address> ArenaKernel::plan(bool poisons_dead_memory) {
   }
   const MemoryPlan plan = plan_memory(lifetimes);
   workspace_bytes = plan.bytes;
-  bound_bytes_ = memory_bound(lifetimes);
+  bound_bytes = memory_bound(lifetimes);
   for (size_t i = 0; i < planned.size(); ++i) {
     addresses[planned[i]].offset = plan.offsets[i];
     if (poisons_dead_memory)

@@ -121,7 +121,7 @@ Executable::Executable(Graph graph, const TraceOptions& options)
 PlanStats Executable::stats() const {
   return {.kernels = std::ssize(schedule_.steps),
           .arena_bytes = arena_kernel_ ? arena_kernel_->workspace_bytes : 0,
-          .arena_bound_bytes = arena_kernel_ ? arena_kernel_->bound_bytes() : 0};
+          .arena_bound_bytes = arena_kernel_ ? arena_kernel_->bound_bytes : 0};
 }
 
 void Executable::run(std::span<const Tensor> arguments, TensorList& results) const {

@@ -54,14 +54,15 @@ struct RecordedCalls {
   /// One input or output of a recorded call.
   struct Operand {
     Slot slot;
-    size_t spec;  ///< Inputs only: where `words` has the dtype and device, rank, shape and strides.
+    uint32_t spec;  ///< Inputs only: its place in `specs`.
     Tensor saved;
   };
 
   struct Entry {
     const Op* op;
     size_t first_operand;  ///< The inputs, then the outputs.
-    size_t attrs;          ///< Where `words` has them; or the number of an earlier gradient.
+    size_t
+        attrs;  ///< Counted from 1 in `attrs`, or 0 for none; or the number of an earlier gradient.
     int inputs, outputs;
     std::shared_ptr<const Backward> backward;  ///< Replaces the op's rule, if set.
   };
@@ -70,53 +71,20 @@ struct RecordedCalls {
     return std::span(operands).subspan(entry.first_operand, entry.inputs + entry.outputs);
   }
 
-  static int64_t kind_word(const Spec& spec) {
-    return (256 * spec.device().word()) + static_cast<int64_t>(spec.dtype());
-  }
-
-  /// This and the next give where in `words` they put it.
-  size_t store(const Spec& spec) {
-    const size_t first = words.size();
-    words.push_back(kind_word(spec));
-    words.push_back(spec.rank());
-    for (const int64_t size : spec.shape()) words.push_back(size);
-    for (const int64_t stride : spec.strides()) words.push_back(stride);
-    return first;
-  }
-
-  size_t store(const Attrs& attrs) {
-    const size_t first = words.size();
-    if (attrs.payload) payloads.push_back(attrs.payload);
-    // The count of words, and above it the payload's number, counted from 1.
-    words.push_back(std::ssize(attrs.words()) + (attrs.payload ? 256 * std::ssize(payloads) : 0));
-    for (const int64_t word : attrs.words()) words.push_back(word);
-    return first;
-  }
-
-  Spec spec_at(size_t word) const {
-    const auto rank = static_cast<size_t>(words[word + 1]);
-    const auto dims = std::span(words).subspan(word + 2, 2 * rank);
-    return {static_cast<DType>(words[word] % 256), Shape(dims.first(rank)),
-            Strides(dims.last(rank)), Device::from_word(words[word] / 256)};
-  }
-
-  /// Whether the spec stored at `word` has the dtype, device and shape of `spec`.
-  bool matches(size_t word, const Spec& spec) const {
-    return words[word] == kind_word(spec) &&
-           std::ranges::equal(std::span(words).subspan(word + 2, words[word + 1]), spec.shape());
-  }
-
-  Attrs attrs_at(size_t word) const {
-    Attrs attrs{std::span(words).subspan(word + 1, words[word] % 256)};
-    if (words[word] >= 256) attrs.payload = payloads[(words[word] / 256) - 1];
-    return attrs;
+  /// Gives its place in `specs`. Most operands are like a recent one, and share that one's.
+  uint32_t store(const Spec& spec) {
+    uint32_t& place = recent_specs[spec.hash() % recent_specs.size()];
+    if (place < specs.size() && specs[place] == spec) return place;
+    specs.push_back(spec);
+    return place = specs.size() - 1;
   }
 
   Slot slots = 0;
   PoolVector<Entry> entries;  ///< Each comes after those that give its inputs.
   PoolVector<Operand> operands;
-  PoolVector<int64_t> words;
-  PoolVector<std::shared_ptr<const Payload>> payloads;
+  PoolVector<Spec> specs;
+  std::array<uint32_t, 16> recent_specs{};  ///< By hash.
+  PoolVector<Attrs> attrs;
   /// By entry, but only while names are wanted, so that a gradient is named after its op.
   std::vector<std::string> scopes;
   TensorList custom_gradients;  ///< Kept only in a trace.

@@ -15,7 +15,7 @@ class ArenaKernel final : public Kernel {
   /// Steps [begin, end), uncounted.
   void run_steps(const Buffers& buffers, int begin, int end) const;
 
-  int64_t bound_bytes() const { return bound_bytes_; }
+  int64_t bound_bytes = 0;  ///< The most that are live at once.
 
  private:
   enum class Base : uint8_t { arena, input, output };
@@ -44,7 +44,6 @@ class ArenaKernel final : public Kernel {
   std::vector<Address> operands_;
   size_t most_operands_ = 0;
   std::vector<DeadBytes> poison_;
-  int64_t bound_bytes_ = 0;
 };
 
 }  // namespace tandem::detail
