@@ -7,12 +7,6 @@
 namespace tandem {
 namespace {
 
-using detail::Recording;
-
-Recording* new_recording(bool is_persistent) {
-  return new (detail::allocate(sizeof(Recording))) Recording(is_persistent);
-}
-
 TensorList or_zeros(TensorList gradients, std::span<const GradientSource> sources) {
   for (size_t i = 0; i < sources.size(); ++i) {
     if (gradients[i].defined()) continue;
@@ -28,14 +22,11 @@ std::vector<Tensor> to_vector(TensorList tensors) {
 
 }  // namespace
 
-Tape::Tape() : recording_(new_recording(false)) {}
+Tape::Tape() : recording_(std::make_unique<detail::Recording>(false)) {}
 
-Tape::Tape(Persistent /*persistent*/) : recording_(new_recording(true)) {}
+Tape::Tape(Persistent /*persistent*/) : recording_(std::make_unique<detail::Recording>(true)) {}
 
-Tape::~Tape() {
-  recording_->~Recording();
-  detail::deallocate(recording_, sizeof(Recording));
-}
+Tape::~Tape() = default;
 
 void Tape::watch(const Tensor& tensor) { recording_->watch(tensor); }
 

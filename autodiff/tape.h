@@ -58,7 +58,7 @@ class Tape : detail::Pinned {
   bool watches(const Variable& variable) const;
 
  private:
-  detail::Recording* recording_;
+  std::unique_ptr<detail::Recording> recording_;
 };
 
 }  // namespace tandem

@@ -6,7 +6,6 @@
 #include "tandem/runtime/internal/prepare.h"
 #include "tandem/runtime/internal/storage.h"
 #include "tandem/runtime/internal/stream.h"
-#include "tandem/runtime/profiler.h"
 
 namespace tandem {
 

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <initializer_list>
 #include <span>
-#include <string>
 
 #include "tandem/runtime/op.h"
 #include "tandem/runtime/scopes.h"

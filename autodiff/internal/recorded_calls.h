@@ -61,8 +61,8 @@ struct RecordedCalls {
   struct Entry {
     const Op* op;
     size_t first_operand;  ///< The inputs, then the outputs.
-    size_t
-        attrs;  ///< Counted from 1 in `attrs`, or 0 for none; or the number of an earlier gradient.
+    /// Its place in `attrs` counted from 1, or 0 for none; or the number of an earlier gradient.
+    size_t attrs;
     int inputs, outputs;
     std::shared_ptr<const Backward> backward;  ///< Replaces the op's rule, if set.
   };

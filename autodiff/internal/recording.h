@@ -29,6 +29,9 @@ class SlotTable {
 class Recording final : public Recorder {
  public:
   explicit Recording(bool persistent);
+  // In the pool, since a steady call makes no malloc.
+  static void* operator new(size_t bytes) { return allocate(bytes); }
+  static void operator delete(void* block, size_t bytes) { deallocate(block, bytes); }
 
   void record(const Op& op, Inputs inputs, const Attrs& attrs,
               std::span<const Tensor> outputs) override;

@@ -4,7 +4,6 @@
 #include <functional>
 #include <map>
 
-#include "tandem/runtime/allocator.h"
 #include "tandem/runtime/op.h"
 
 namespace tandem {

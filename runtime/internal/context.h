@@ -5,7 +5,6 @@
 
 #include "tandem/runtime/dispatch.h"
 #include "tandem/runtime/internal/listener.h"
-#include "tandem/runtime/settings.h"
 
 namespace tandem {
 class Profiler;

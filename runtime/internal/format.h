@@ -3,8 +3,6 @@
 
 #include <fmt/format.h>
 
-#include <string>
-
 #include "tandem/runtime/error.h"
 #include "tandem/runtime/spec.h"
 

@@ -8,7 +8,6 @@
 
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/hash.h"
-#include "tandem/runtime/op.h"
 
 namespace tandem::detail {
 
