@@ -11,7 +11,6 @@ namespace {
 struct Lives {
   explicit Lives(const Graph& graph)
       : roots(graph.values.size()),
-        producers(graph.values.size(), -1),
         last_reads(graph.values.size(), -1),
         bytes(graph.values.size()) {
     std::iota(roots.begin(), roots.end(), 0);
@@ -19,7 +18,7 @@ struct Lives {
       const Node& node = graph.nodes[index];
       for (const ValueId input : node.inputs) last_reads[roots[input]] = index;
       for (const ValueId output : node.outputs) {
-        producers[output] = last_reads[output] = index;
+        last_reads[output] = index;
         if (node.op->view != nullptr) {
           roots[output] = roots[node.inputs[0]];
         } else if (!node.in_prelude) {
@@ -33,11 +32,11 @@ struct Lives {
   }
 
   /// The node at which most bytes are held, and those bytes.
-  std::pair<int, int64_t> peak(size_t nodes) const {
-    std::vector<int64_t> held(nodes + 2);
-    for (size_t value = 0; value < bytes.size(); ++value) {
+  std::pair<int, int64_t> peak(const Rewriter& graph) const {
+    std::vector<int64_t> held(graph.graph().nodes.size() + 2);
+    for (ValueId value = 0; value < std::ssize(bytes); ++value) {
       if (bytes[value] == 0) continue;
-      held[producers[value]] += bytes[value];
+      held[graph.producer(value)] += bytes[value];
       held[last_reads[value] + 1] -= bytes[value];
     }
     std::partial_sum(held.begin(), held.end(), held.begin());
@@ -46,7 +45,6 @@ struct Lives {
   }
 
   std::vector<ValueId> roots;
-  std::vector<int> producers;
   std::vector<int> last_reads;  // Of roots.
   std::vector<int64_t> bytes;   // 0 unless each call computes it.
 };
@@ -88,8 +86,8 @@ void run_releases_early(Rewriter& rewriter) {
     const bool is_negligible = growth <= negligible_bytes;
     for (const ValueId input : node.inputs) {
       const ValueId root = lives.roots[input];
-      if (lives.producers[input] >= 0)
-        earliest = std::max(earliest, places[lives.producers[input]]);
+      if (const NodeId source = rewriter.producer(input); source != no_node)
+        earliest = std::max(earliest, places[source]);
       if (lives.last_reads[root] != index || lives.bytes[root] == 0) continue;
       earliest = std::max(earliest, latest_reads[root]);
       growth -= std::exchange(lives.bytes[root], 0);
@@ -105,7 +103,7 @@ void recompute_across_peak(Rewriter& rewriter, int64_t above_bytes) {
   const Graph& graph = rewriter.graph();
   Lives lives(graph);
   const auto count = static_cast<int>(graph.nodes.size());
-  const auto [peak, peak_bytes] = lives.peak(count);
+  const auto [peak, peak_bytes] = lives.peak(rewriter);
   if (peak_bytes <= above_bytes) return;
 
   // Each value's first reader after the peak. A view taken before it would keep the value anyway.
