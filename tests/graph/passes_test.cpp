@@ -1,4 +1,6 @@
 // Each rewrite has a case where it fires, and one where it must not.
+#include <cmath>
+
 #include "tandem/tests/support/checks.h"
 
 namespace {
