@@ -65,8 +65,9 @@ bool CompiledTrace::has_same_switches() const {
 }
 
 bool CompiledTrace::matches(const CallKey& key) const {
+  const auto spec_of = [](const Tensor& argument) -> const Spec& { return argument.spec(); };
   return key.arguments.items == items_ &&
-         std::ranges::equal(key.arguments.tensors, specs_, {}, &Tensor::spec) &&
+         std::ranges::equal(key.arguments.tensors, specs_, {}, spec_of) &&
          other_difference(key) == nullptr;
 }
 

@@ -201,8 +201,7 @@ void Executable::run_planned(Frame& frame, bool is_queued) const {
 void Executable::run_unplanned(Frame& frame) const {
   const std::span<const Schedule::Buffer> buffers = schedule_.buffers;
   PoolVector<void*> operands;
-  for (int index = 0; index < std::ssize(schedule_.steps); ++index) {
-    const Schedule::Step& step = schedule_.steps[index];
+  for (int index = 0; const Schedule::Step& step : schedule_.steps) {
     operands.clear();
     for (const auto [id, offset] : step.inputs)
       operands.push_back(static_cast<std::byte*>(frame.pointers[buffers[id].slot]) + offset);
@@ -224,6 +223,7 @@ void Executable::run_unplanned(Frame& frame) const {
       free_if_dead(output);
     }
     for (const Schedule::Place input : step.inputs) free_if_dead(input.buffer);
+    ++index;
   }
 }
 

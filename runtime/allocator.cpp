@@ -18,7 +18,7 @@
 namespace tandem {
 namespace detail {
 
-constinit thread_local LocalLists local_lists{};
+[[gnu::tls_model("initial-exec")]] constinit thread_local LocalLists local_lists{};
 
 namespace {
 

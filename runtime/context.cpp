@@ -9,7 +9,7 @@
 namespace tandem {
 namespace detail {
 
-constinit thread_local Context context;
+[[gnu::tls_model("initial-exec")]] constinit thread_local Context context;
 
 void reserve_ids() {
   constexpr uint64_t ids_per_block = uint64_t{1} << 20U;

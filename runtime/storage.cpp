@@ -62,6 +62,11 @@ void keep_packed_form(TensorImpl& buffer, PackedForms::Form form) {
   buffer.packed->forms[buffer.packed->added++ % buffer.packed->forms.size()] = std::move(form);
 }
 
+// Inlined, it would slow the release of small tensors.
+[[gnu::noinline]] void deallocate_large_data(const TensorImpl& impl) noexcept {
+  deallocate_on(impl.spec.device(), impl.data, impl.spec.bytes());
+}
+
 }  // namespace
 
 void drop_packed_forms(TensorImpl& buffer) noexcept {
@@ -82,7 +87,7 @@ void release(TensorImpl* impl) noexcept {
     delete impl->error;
     const size_t bytes = inline_bytes(impl->spec);
     if (bytes > max_inline_bytes) {
-      deallocate_on(impl->spec.device(), impl->data, impl->spec.bytes());
+      deallocate_large_data(*impl);
     } else {
       block_bytes += bytes;
     }

@@ -72,6 +72,7 @@ Variable::Variable(const Tensor& initial, bool trainable) {
 Tensor Variable::value() const {
   Tensor value =
       is_tracing() ? context.tracer->read(*this) : detail::make_view(state_->value, spec(), 0);
+  if (!detail::is_recording()) return value;
   detail::for_each_recorder([&](detail::Recorder& recorder) { recorder.on_read(*this, value); });
   return value;
 }

@@ -96,7 +96,7 @@ void run_profiled(const Schedule::Step& step, Device device, const Run& run) {
     return;
   }
   const double start = profiler->now();
-  profiler->time_kernel(device, std::ref(run));
+  profiler->time_kernel(device, run);
   profiler->finish(step.name, step.scope, start, start, step.work);
 }
 
