@@ -4,7 +4,7 @@
 #include "tandem/tests/support/checks.h"
 
 TEST_CASE("the stand-in refuses a host pointer, a stray write, and a wait during capture") {
-  td::Backend& gpu = td::backend_of(td::cuda());
+  td::Accelerator& gpu = td::accelerator_of(td::cuda());
   std::vector<float> host(4);
   const Tensor there = td::ones({4});
   check_error([&] { values(td::from_buffer(host.data(), there.spec()) + 1); },
