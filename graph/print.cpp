@@ -48,6 +48,7 @@ std::string attrs_text(const Op& op, std::span<const int64_t> words) {
 
 std::vector<Line> lines_of(const Graph& graph) {
   std::vector<Line> lines;
+  lines.reserve(graph.nodes.size());
   for (size_t i = 0; i < graph.arguments.size(); ++i)
     lines.push_back({fmt::format("argument {}", i), {}, {graph.arguments[i]}});
   for (size_t i = 0; i < graph.variables.size(); ++i)
