@@ -57,7 +57,7 @@ OpSample sample_for(const Op& op, int64_t elements) {
   for (std::string argument; arguments >> argument;) {
     if (const std::optional<int64_t> word = word_of(argument, elements)) {
       words.push_back(*word);
-      attrs = Attrs(words);
+      attrs = Attrs(std::span<const int64_t>(words));
     } else if (argument == "program") {
       attrs = product_then_relu(sample.inputs);
     } else {
