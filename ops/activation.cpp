@@ -28,7 +28,7 @@ constinit const Op ops::relu = elementwise<1>(
     {.kind = Kind::rectifier});
 Tensor relu(const Tensor& x) { return apply_to_floats(ops::relu, x); }
 
-Tensor relu6(const Tensor& x) { return detail::capped_at(relu(x), 6, detail::TieGoesTo::bound); }
+Tensor relu6(const Tensor& x) { return detail::lowered_to(relu(x), 6, detail::TieGoesTo::bound); }
 
 // In these two, the slope is always a plain number, so it needs no gradient.
 constexpr Op leaky_relu_gradient_op = elementwise<3>(
@@ -85,7 +85,8 @@ Tensor gelu_tanh(const Tensor& x) {
   constexpr double slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   const DType dtype = detail::at_least(detail::Needs::floats, x.dtype());
   const Tensor wide = cast(x, compute_dtype(dtype));
-  // The sigmoid is flat long before the cap. A square that overflowed would make the gradient NaN.
+  // The sigmoid is flat long before the bound. A square that overflowed would make the gradient
+  // NaN.
   const Tensor squared = minimum(square(wide), 1e4);
   return cast(wide * sigmoid(wide * multiply_add(squared, 0.044715 * slope, slope)), dtype);
 }

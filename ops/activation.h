@@ -6,7 +6,7 @@
 namespace tandem {
 
 Tensor relu(const Tensor& x);
-/// ReLU, capped at 6. Its gradient is 0 at both corners.
+/// ReLU, at most 6. Its gradient is 0 at both corners.
 Tensor relu6(const Tensor& x);
 Tensor leaky_relu(const Tensor& x, double slope = 0.01);
 Tensor sigmoid(const Tensor& x);

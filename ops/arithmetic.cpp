@@ -231,12 +231,12 @@ Tensor detail::raised_to(const Tensor& x, const Operand& low, TieGoesTo tie) {
   return apply_binary(ops::maximum, x, low, Needs::any_dtype, attrs_of(tie));
 }
 
-Tensor detail::capped_at(const Tensor& x, const Operand& high, TieGoesTo tie) {
+Tensor detail::lowered_to(const Tensor& x, const Operand& high, TieGoesTo tie) {
   return apply_binary(ops::minimum, x, high, Needs::any_dtype, attrs_of(tie));
 }
 
 Tensor clip(const Tensor& x, const Operand& low, const Operand& high) {
-  return detail::capped_at(detail::raised_to(x, low, TieGoesTo::value), high, TieGoesTo::value);
+  return detail::lowered_to(detail::raised_to(x, low, TieGoesTo::value), high, TieGoesTo::value);
 }
 
 Tensor negative(const Tensor& x) { return apply(ops::negative, {x}); }

@@ -22,10 +22,10 @@ Device cuda(int index) {
     static std::mutex mutex;
     const std::scoped_lock lock(mutex);
     if (gpus[index] == nullptr) {
-      gpus[index] =
-          detail::plugin_entry(&tandem_open_cuda, "cuda", "tandem_open_cuda",
-                               "build Tandem where the CUDA toolkit and cuDNN are installed, and "
-                               "put their libraries on LD_LIBRARY_PATH")(index);
+      gpus[index] = detail::plugin_entry(
+          &tandem_open_cuda, "cuda", "tandem_open_cuda",
+          "build Tandem where an NVIDIA driver, the CUDA toolkit and cuDNN are "
+          "installed, and put their libraries on LD_LIBRARY_PATH")(index);
     }
     gpus_end = std::max(gpus_end.load(), index + 1);
   }

@@ -163,7 +163,8 @@ struct Op {
   Routine (*routine)(DType input, DType output) = nullptr;
   /// Its result on a GPU, in C, from its inputs `a`, `b`, `c` and so on.
   const char* expression = nullptr;
-  /// Unless it is a primitive: appends its body to a program, as primitives on these values.
+  /// Unless it is a primitive: appends its body to a program, as primitives on these values. If it
+  /// has an expression too, the body covers only part of the range, and gives NaN elsewhere.
   int (*formula)(detail::Program&, std::span<const int> operands, DType) = nullptr;
 
   detail::SampleCall sample = {};

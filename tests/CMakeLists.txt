@@ -56,7 +56,8 @@ set_target_properties(runtime_tests PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 target_link_libraries(ops_tests PRIVATE op_table)
 # Narrower vectors give every kernel other panels and remainders.
 foreach(width IN ITEMS avx2 baseline)
-  add_test(NAME "ops on ${width} vectors" COMMAND ops_tests --source-file=*kernels_test.cpp)
+  add_test(NAME "ops on ${width} vectors"
+    COMMAND ops_tests --source-file=*kernels_test.cpp,*accuracy_test.cpp)
   set_tests_properties("ops on ${width} vectors" PROPERTIES ENVIRONMENT TANDEM_MAX_VECTORS=${width})
 endforeach()
 

@@ -43,7 +43,7 @@ Tensor huber_loss(const Tensor& output, const Tensor& target, double delta, Redu
   if (!(delta > 0)) fail("huber_loss: delta is {}; use more than 0", delta);
   const Tensor error = checked("huber_loss", output, target) - target;
   constexpr auto tie = detail::TieGoesTo::bound;
-  const Tensor near = detail::capped_at(detail::raised_to(error, -delta, tie), delta, tie);
+  const Tensor near = detail::lowered_to(detail::raised_to(error, -delta, tie), delta, tie);
   return reduced(near * multiply_add(near, -0.5, error), reduction);
 }
 

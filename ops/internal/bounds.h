@@ -10,6 +10,6 @@ namespace tandem::detail {
 enum class TieGoesTo : int64_t { value, bound };
 
 Tensor raised_to(const Tensor& x, const Operand& low, TieGoesTo tie);
-Tensor capped_at(const Tensor& x, const Operand& high, TieGoesTo tie);
+Tensor lowered_to(const Tensor& x, const Operand& high, TieGoesTo tie);
 
 }  // namespace tandem::detail

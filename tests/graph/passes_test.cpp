@@ -89,8 +89,11 @@ TEST_CASE("any short formula joins the product before it, if nothing else reads 
     CHECK(kernels([&](T y, T x) { return td::where(y > x, y, bias); }) == "conv2d");
     CHECK(kernels([&](T y, T x) { return td::apply(bump, {y, x}); }) == "conv2d");
     CHECK(kernels([&](T y, T x) { return y + td::transpose(x, {0, 1, 3, 2}); }) == "conv2d");
-    CHECK(kernels([&](T y, T x) { return td::exp(y) * td::tanh(conv(x + 1)); }) ==
-          "conv2d add conv2d");
+    const auto gated = [&](T y, T x) {
+      const Tensor first = td::exp(y);
+      return first * td::tanh(conv(x + 1));
+    };
+    CHECK(kernels(gated) == "conv2d add conv2d");
 
     CHECK(kernels([&](T y, T) { return td::exp(y) / td::sum(y); }) == "conv2d sum fused");
     CHECK(kernels([&](T y, T) { return td::relu(y) / td::sum(td::relu(y)); }) ==

@@ -217,8 +217,11 @@ TEST_CASE("every kernel's epilogue matches the separate ops in f64") {
        }) {
     INFO(entry.image, entry.weight);
     const auto finished = [&](const Tensors& in) {
+      // The pools put the addends and the result in the arena, where they may share memory.
+      const Tensor residual = td::max_pool2d(in[3] + 1, 1);
+      const Tensor skip = td::max_pool2d(in[3] * 2, 1);
       const Tensor sums = td::conv2d(in[0], in[1], in[2], entry.options);
-      return td::minimum(td::leaky_relu(sums + in[3], 0.25), 9) + in[3];
+      return td::max_pool2d(td::minimum(td::leaky_relu(sums + residual, 0.25), 9) + skip, 1);
     };
     Tensors in{td::randn(entry.image), td::randn(entry.weight), td::randn({entry.weight[0]})};
     in.push_back(td::sin(td::conv2d(in[0], in[1], {}, entry.options)));
@@ -235,7 +238,7 @@ TEST_CASE("every kernel's epilogue matches the separate ops in f64") {
           td::trace([&](const Tensors& x) { return td::negative(finished(x)); }, options);
       // Winograd's bound, which is relative to the sums.
       CHECK(td::max(td::abs(traced(in) + finished(wide))).item<double>() <= 1e-5 * largest_sum);
-      CHECK(kernels_in(graph).ends_with("conv2d"));
+      CHECK(kernels_in(graph).ends_with("conv2d max_pool2d negative"));
       CHECK(td::all(td::isnan(traced(Tensors{in[0], in[1], in[2] + poison, in[3]}))).item<bool>());
     }
   }

@@ -98,17 +98,17 @@ Tensor clipped(const Call& c) {
   Tensor x = c[0];
   if (c.has(1)) x = detail::raised_to(x, c[1], TieGoesTo::value);
   if (const auto* low = c.find<double>("min")) x = detail::raised_to(x, *low, TieGoesTo::value);
-  if (c.has(2)) x = detail::capped_at(x, c[2], TieGoesTo::value);
-  if (const auto* high = c.find<double>("max")) x = detail::capped_at(x, *high, TieGoesTo::value);
+  if (c.has(2)) x = detail::lowered_to(x, c[2], TieGoesTo::value);
+  if (const auto* high = c.find<double>("max")) x = detail::lowered_to(x, *high, TieGoesTo::value);
   return x;
 }
 
 Tensor hard_sigmoid(const Tensor& x, double slope, double offset) {
-  return detail::capped_at(relu(multiply_add(x, slope, offset)), 1, TieGoesTo::bound);
+  return detail::lowered_to(relu(multiply_add(x, slope, offset)), 1, TieGoesTo::bound);
 }
 
 Tensor elu(const Tensor& x, double alpha) {
-  return where(x > 0, x, expm1(detail::capped_at(x, 0, TieGoesTo::value)) * alpha);
+  return where(x > 0, x, expm1(detail::lowered_to(x, 0, TieGoesTo::value)) * alpha);
 }
 
 Tensor cosine_from_sine(const Tensor& x) { return sqrt((1 - x) * (1 + x)); }
@@ -121,12 +121,12 @@ Tensor hyperbolic_cosine(const Tensor& x) {
   return multiply_add(twice, twice * 0.5, 1);
 }
 
-// Past the cap, it grows as the logarithm does, so no square overflows.
+// Past the bound, it grows as the logarithm does, so no square overflows.
 Tensor inverse_sinh(const Tensor& x) {
-  constexpr double cap = 0x1p30;
+  constexpr double bound = 0x1p30;
   const Tensor side = cast(where(x < 0, -1, 1), x.dtype());
-  const Tensor size = minimum(x * side, cap);
-  const Tensor beyond = log(maximum(x * side / cap, 1));
+  const Tensor size = minimum(x * side, bound);
+  const Tensor beyond = log(maximum(x * side / bound, 1));
   return side * (log1p(size + square(size) / (sqrt(square(size) + 1) + 1)) + beyond);
 }
 
