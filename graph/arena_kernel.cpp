@@ -1,6 +1,7 @@
 #include "tandem/graph/internal/arena_kernel.h"
 
 #include "tandem/graph/internal/planner.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/internal/storage.h"
 

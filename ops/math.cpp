@@ -177,12 +177,12 @@ constexpr Op atan2_op = elementwise<2>(
        const Tensor x = detail::widened(call.input(1));
        // Scaled, so that the squares stay in range. The scale cancels, so it needs no gradient.
        const Tensor largest = stop_gradient(maximum(abs(y), abs(x)));
-       const Tensor is_origin = largest == 0;
-       const Tensor scale = where(is_origin, 1, largest);
-       const Tensor v = y / scale;
-       const Tensor u = x / scale;
+       const Tensor is_flat = logical_or(largest == 0, largest == infinity);
+       const Tensor scale = where(is_flat, 1, largest);
+       const Tensor v = where(is_flat, 0, y) / scale;
+       const Tensor u = where(is_flat, 0, x) / scale;
        const Tensor share =
-           detail::widened(call.upstream()) / where(is_origin, infinity, square(u) + square(v));
+           detail::widened(call.upstream()) / where(is_flat, infinity, square(u) + square(v));
        call.give(0, [&] { return cast(share * u / scale, call.upstream().dtype()); });
        call.give(1, [&] { return cast(-(share * v / scale), call.upstream().dtype()); });
      }});

@@ -156,12 +156,11 @@ struct Op {
   GradientRule gradient = nullptr;
   ReadsByInput reads{reads_all, reads_all, reads_all};
 
-  /// A user's op brings its own. Each back end has a table of them for the built-in ops.
-  std::array<PrepareKernel, device_kinds> kernels{};
-
   /// An elementwise op's CPU routine, from the dtypes of its last input and its output.
   Routine (*routine)(DType input, DType output) = nullptr;
-  /// Its result on a GPU, in C, from its inputs `a`, `b`, `c` and so on.
+  /// A user's op brings its own. Each back end has a table for the built-in ops.
+  std::array<PrepareKernel, device_kinds> kernels{};
+  /// An elementwise op's result on a GPU, in C, from its inputs `a`, `b`, `c` and so on.
   const char* expression = nullptr;
   /// Unless it is a primitive: appends its body to a program, as primitives on these values. If it
   /// has an expression too, the body covers only part of the range, and gives NaN elsewhere.

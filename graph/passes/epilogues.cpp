@@ -7,10 +7,28 @@
 namespace tandem::passes {
 namespace {
 
-// The contraction takes the last member's place.
+// The product, or its only view if that just drops leading axes of size 1, as a vector's does.
+ValueId result_of(const Rewriter& graph, NodeId contraction) {
+  const ValueId product = graph.output(contraction);
+  const NodeId reader = graph.only_reader(product);
+  if (reader == no_node || graph[reader].op->view == nullptr) return product;
+  const Spec& whole = graph.spec(product);
+  const Spec& view = graph.spec(graph.output(reader));
+  const bool is_same = view.numel() == whole.numel() &&
+                       broadcast_shapes(view.shape(), whole.shape()) == whole.shape() &&
+                       broadcast_strides(view, whole.rank()) == whole.strides();
+  return is_same ? graph.output(reader) : product;
+}
+
+// The contraction, and then any such view, takes the last member's place.
 void absorb(Rewriter& graph, NodeId contraction, std::span<const NodeId> members) {
-  Node node =
-      with_steps(graph, contraction, graph.output(contraction), members, &detail::Fusion::epilogue);
+  const ValueId result = result_of(graph, contraction);
+  Node node = with_steps(graph, contraction, result, members, &detail::Fusion::epilogue);
+  if (const NodeId view = graph.producer(result); view != contraction) {
+    const ValueId fused = graph.insert(members.back(), node, node.inputs);
+    node = {graph[view].op, graph[view].attrs, {fused}, {}, graph[view].scope};
+    graph.erase(view);
+  }
   graph.erase(contraction);
   for (const NodeId member : members.first(members.size() - 1)) graph.erase(member);
   graph.replace(members.back(), std::move(node));
@@ -23,7 +41,7 @@ class EpilogueSearch {
   EpilogueSearch(const Rewriter& graph, NodeId contraction, const std::vector<bool>& is_open)
       : graph_(&graph),
         is_open_(&is_open),
-        product_(graph.output(contraction)),
+        product_(result_of(graph, contraction)),
         values_{product_},
         inputs_(graph[contraction].inputs.size()) {}
 
@@ -62,8 +80,8 @@ class EpilogueSearch {
         if (!take(source, depth + 1)) return false;
         continue;
       }
-      const bool has_own_turn =
-          source != no_node && (*is_open_)[source] && !graph_->is_invariant(input);
+      const bool has_own_turn = source != no_node && (*is_open_)[source] &&
+                                graph_->uses(input) == 1 && !graph_->is_invariant(input);
       if (has_own_turn || ++inputs_ > detail::max_fused_inputs) return false;
       values_.insert(input);
     }

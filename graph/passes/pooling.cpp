@@ -72,7 +72,7 @@ NodeId gated_gradient(const Rewriter& graph, NodeId pool) {
     const NodeId gate = graph.only_reader(graph.output(id));
     if (graph[id].attrs == graph[pool].attrs && graph[id].inputs[1] == image &&
         graph.spec(graph[id].inputs[0]) == graph.spec(graph.output(pool)) &&
-        graph.is(gate, Kind::gate) && graph[gate].inputs[1] == image)
+        graph.is(gate, Kind::gate) && !graph.is_new(gate) && graph[gate].inputs[1] == image)
       return id;
   }
   return no_node;

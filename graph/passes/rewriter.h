@@ -34,6 +34,8 @@ class Rewriter {
   const Node& operator[](NodeId id) const { return graph_->nodes[id]; }
   const Spec& spec(ValueId value) const { return graph_->values[value]; }
   ValueId output(NodeId id) const { return (*this)[id].outputs[0]; }
+  /// Whether this pass inserted it. Nothing can be inserted before such a node.
+  bool is_new(NodeId id) const { return id >= first_new_; }
   /// `no_node` is of no kind.
   bool is(NodeId id, Kind kind) const {
     return id != no_node && (*this)[id].op->traits.kind == kind;

@@ -94,6 +94,11 @@ TEST_CASE("any short formula joins the product before it, if nothing else reads 
       return first * td::tanh(conv(x + 1));
     };
     CHECK(kernels(gated) == "conv2d add conv2d");
+    const auto shared = [&](T y, T x) {
+      const Tensor other = conv(td::max_pool2d(x, 1));
+      return td::concat({y + other, other});
+    };
+    CHECK(kernels(shared) == "max_pool2d conv2d conv2d concat");
 
     CHECK(kernels([&](T y, T) { return td::exp(y) / td::sum(y); }) == "conv2d sum fused");
     CHECK(kernels([&](T y, T) { return td::relu(y) / td::sum(td::relu(y)); }) ==
@@ -101,7 +106,12 @@ TEST_CASE("any short formula joins the product before it, if nothing else reads 
     CHECK(kernels([&](T y, T) { return td::cast(td::exp(y), td::f64); }) == "conv2d cast");
 
     const td::nn::Linear dense(300, 70);
-    CHECK(compiled([&](T x) { return td::gelu(dense(x)); }, td::randn({3, 50, 300})) == "matmul");
+    for (const Shape& shape : {Shape{3, 50, 300}, {1, 300}, {300}}) {
+      CHECK(compiled([&](T x) { return td::gelu(dense(x)); }, td::randn(shape)) == "matmul");
+      CHECK(compiled([&](T x) { return td::tanh(dense(x)) * td::exp(dense(x + 1)); },
+                     td::randn(shape))
+                .ends_with("matmul"));
+    }
     CHECK(compiled([](T a, T b) { return td::relu(b + td::matmul(a, a)); }, td::randn({300, 300}),
                    td::randn({300})) == "matmul");
   }
@@ -238,5 +248,22 @@ TEST_CASE("a ReLU and its gradient move to the small side of a max pool, unless 
     CHECK(kernels_in(graph).starts_with("max_pool2d") == !is_shared);
     CHECK(kernels_in(graph).ends_with("max_pool2d_gradient") == !is_shared);
     for (const size_t i : {0, 1}) CHECK(relative_error(found[i], both(x)[i]) == 0);
+  }
+}
+
+TEST_CASE("several max pools in a row, with ReLUs anywhere between, keep their gradients") {
+  const Tensor x = td::transpose(td::floor(td::randn({2, 16, 16, 3}) * 2), {0, 3, 1, 2});
+  for (unsigned relus = 0; relus < 16; ++relus) {
+    const auto gradient = [&](const Tensor& input) {
+      td::Tape tape;
+      tape.watch(input);
+      Tensor y = input;
+      for (unsigned place = 0; place < 4; ++place) {
+        if (((relus >> place) & 1U) != 0) y = td::relu(y);
+        if (place < 3) y = td::max_pool2d(y, 2);
+      }
+      return tape.gradient(td::sum(td::cos(y + 1)), input);
+    };
+    CHECK(relative_error(td::trace(gradient)(x), gradient(x)) == 0);
   }
 }

@@ -135,6 +135,14 @@ TEST_CASE("the gradients of atan2 hold at huge and tiny sizes, and are 0 at the 
                        {-0.12, -0.12, -0.12, 0}) <= 3e-7);
 }
 
+TEST_CASE("the gradients of atan2 are 0 at infinity") {
+  const Variable y{td::tensor({HUGE_VAL, 1.0, -HUGE_VAL})};
+  const Variable x{td::tensor({1.0, -HUGE_VAL, HUGE_VAL})};
+  td::Tape tape;
+  for (const Tensor& gradient : tape.gradient(td::sum(td::atan2(y, x)), {y, x}))
+    CHECK(td::all(gradient == 0).item<bool>());
+}
+
 TEST_CASE("a huge angle is right when its result takes its memory") {
   const auto wave = [](const Tensor& x) { return td::sin(x * 2) * 2; };
   const Tensor x = td::full({100}, 0x1p99);

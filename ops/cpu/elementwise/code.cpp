@@ -1,5 +1,6 @@
 #include "tandem/ops/cpu/elementwise/code.h"
 
+#include "tandem/ops/arithmetic.h"
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
@@ -11,22 +12,24 @@ using detail::Program;
 
 bool is_conversion(const Op& op) { return &op == &ops::cast || &op == &ops::copy; }
 
+bool has_handler(const Op& op) { return Handler::of(op, Handler::Carried::both, false) != nullptr; }
+
 // Threaded code carries one value, so only the next primitive of a body may read each result.
-std::optional<Program> threadable_body(const Op& op, size_t arity) {
+Program threadable_body(const Op& op, size_t arity) {
   const std::vector<Spec> inputs(arity);
-  const Program body = Program::of(op, inputs, Spec()).rewritten([](const Op& own) {
-    return own.formula != nullptr;
+  Program body = Program::of(op, inputs, Spec()).rewritten([](const Op& own) {
+    return own.formula != nullptr && !has_handler(own);
   });
   int previous = -1;
   for (int value = 0; value < std::ssize(body.steps); ++value) {
     const Program::Step& step = body.steps[value];
-    if (step.kind != Program::Kind::op) continue;
+    if (step.kind == Program::Kind::load) continue;
     const auto is_older = [&](int operand) {
       return body.steps[operand].kind == Program::Kind::op && operand != previous;
     };
-    if (Handler::of(*step.op, Handler::Carried::both, false) == nullptr ||
+    if (step.kind == Program::Kind::number || !has_handler(*step.op) ||
         std::ranges::any_of(step.operands, is_older))
-      return std::nullopt;
+      return {};
     previous = value;
   }
   return body;
@@ -64,7 +67,7 @@ Code::Code(const Program& program, std::span<const Spec> input_specs)
 
   const auto count = static_cast<int>(instructions.size());
   for (int begin = 0, end = 1; begin < count; begin = end++) {
-    while (instructions[begin].body && end < count && instructions[end].body) ++end;
+    while (end < count && instructions[begin].can_thread() && instructions[end].can_thread()) ++end;
     segments.push_back({begin, end, {}});
     if (end - begin > 1) segments.back().handlers = threaded(begin, end, input_specs);
   }
@@ -79,57 +82,55 @@ int Code::emit(const Op& op, std::vector<int> operands, DType input, DType outpu
   for (const int operand : operands) last_readers[operand] = result;
   last_readers.push_back(0);
   element_bytes.push_back(size_of(output));
-  instructions.push_back({(is_conversion(op) ? conversion : op.routine)(input, output),
+  instructions.push_back({&op, (is_conversion(op) ? conversion : op.routine)(input, output),
                           std::move(operands),
-                          may_thread && input == f32 ? threadable_body(op, arity) : std::nullopt});
+                          may_thread && input == f32 ? threadable_body(op, arity) : Program()});
   return result;
 }
 
-std::vector<Handler> Code::threaded(int begin, int end, std::span<const Spec> input_specs) {
-  constexpr int unnamed = -1;  // A result inside a body has no register.
-  struct Link {
-    const Op* op;
-    int left, right, result;
-  };
+std::vector<Code::Link> Code::links_of(int begin, int end) const {
   std::vector<Link> links;
-  const auto first_number = static_cast<int>(element_bytes.size());
   for (int index = begin; index < end; ++index) {
-    const auto& [routine, operands, body] = instructions[index];
-    std::vector<int> places;
-    for (const Program::Step& step : body->steps) {
-      if (step.kind == Program::Kind::op)
-        links.push_back(
-            {step.op, places[step.operands.front()], places[step.operands.back()], unnamed});
-      if (step.kind == Program::Kind::number) numbers.push_back(static_cast<float>(step.number));
-      places.push_back(step.kind == Program::Kind::op ? unnamed
-                       : step.kind == Program::Kind::load
-                           ? operands[step.input]
-                           : first_number + static_cast<int>(numbers.size()) - 1);
+    const auto& [op, routine, operands, body] = instructions[index];
+    const int result = inputs() + index;
+    if (op == &ops::multiply_add && index > begin && operands[2] == result - 1 &&
+        std::ranges::count(operands, result - 1) == 1) {
+      links.push_back({op, operands[2], operands[0], result, operands[1]});
+      continue;
     }
-    links.back().result = inputs() + index;
+    std::vector<int> places;
+    for (const Program::Step& step : body.steps) {
+      places.push_back(step.kind == Program::Kind::load ? operands[step.input] : unnamed);
+      if (step.kind == Program::Kind::op)
+        links.push_back({step.op, places[step.operands.front()], places[step.operands.back()]});
+    }
+    links.back().result = result;
   }
+  return links;
+}
 
+std::vector<Handler> Code::threaded(int begin, int end, std::span<const Spec> input_specs) const {
+  using enum Handler::Carried;
   const auto is_number = [&](int r) {
-    return r >= first_number ||
-           (r >= 0 && r < inputs() && memory_extent(input_specs[sources[r]]) == 1);
+    return r >= 0 && r < inputs() && memory_extent(input_specs[sources[r]]) == 1;
   };
+  const std::vector<Link> links = links_of(begin, end);
   std::vector<Handler> handlers;
-  int carried = unnamed - 1;
+  int carried = unnamed;
   for (auto link = links.begin(); link != links.end(); ++link) {
     if (link->left != carried && link->right != carried) {
-      carried = is_number(link->left) && link->right < first_number ? link->right : link->left;
+      carried = is_number(link->left) ? link->right : link->left;
       handlers.push_back({Handler::load(), carried});
     }
-    using enum Handler::Carried;
-    const Handler::Carried side = link->left == link->right ? both
-                                  : link->left == carried   ? left
-                                                            : right;
+    const auto side = link->left == link->right ? both : link->left == carried ? left : right;
     const int other = side == both ? 0 : side == left ? link->right : link->left;
-    handlers.push_back({Handler::of(*link->op, side, is_number(other)), other});
+    handlers.push_back({link->factor == unnamed ? Handler::of(*link->op, side, is_number(other))
+                                                : Handler::add_product(is_number(link->factor)),
+                        other, link->factor});
     carried = link->result;
     // A result is stored unless only the next primitive reads it.
     const auto reads_it = [&](const Link& later) {
-      return later.left == carried || later.right == carried;
+      return later.left == carried || later.right == carried || later.factor == carried;
     };
     const bool is_last = link + 1 == links.end();
     if (is_last || (carried != unnamed && (last_readers[carried] >= inputs() + end ||

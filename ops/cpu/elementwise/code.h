@@ -9,10 +9,13 @@ namespace tandem::cpu_backend {
 inline constexpr int max_arity = 8;
 
 struct Instruction {
+  const Op* op;
   Routine routine;
   std::vector<int> operands;
   /// Its op as primitives, if threaded code can run those.
-  std::optional<detail::Program> body;
+  detail::Program body;
+
+  bool can_thread() const { return !body.steps.empty(); }
 };
 
 /// Instructions that run together. With no handlers, it is one routine.
@@ -21,7 +24,7 @@ struct Segment {
   std::vector<Handler> handlers;
 };
 
-/// The registers are the loaded inputs, then one for each instruction, then the numbers.
+/// The registers are the loaded inputs, then one for each instruction.
 struct Code {
   /// A 16-bit step becomes: widen its operands, run the f32 routine, round the result.
   Code(const detail::Program& program, std::span<const Spec> input_specs);
@@ -34,13 +37,21 @@ struct Code {
   /// By register: the one that the last instruction to read it writes.
   std::vector<int> last_readers;
   std::vector<Instruction> instructions;
-  std::vector<float> numbers;  ///< Only threaded code reads these.
   std::vector<Segment> segments;
   std::vector<int> outputs;
 
  private:
+  static constexpr int unnamed = -1;  // A result inside a body has no register.
+
+  // A primitive on registers. With a factor, it is `left + right * factor`.
+  struct Link {
+    const Op* op;
+    int left, right, result = unnamed, factor = unnamed;
+  };
+
+  std::vector<Link> links_of(int begin, int end) const;
   int emit(const Op& op, std::vector<int> operands, DType input, DType output, bool may_thread);
-  std::vector<Handler> threaded(int begin, int end, std::span<const Spec> input_specs);
+  std::vector<Handler> threaded(int begin, int end, std::span<const Spec> input_specs) const;
 };
 
 }  // namespace tandem::cpu_backend

@@ -43,8 +43,7 @@ Interpreter::Interpreter(const detail::Program& program, std::span<const Spec> i
     : code_(program, inputs), loops_(loops_over(program, inputs)) {
   const int64_t bytes_per_element = assign_scratch();
   tile_ = std::max(scratch_bytes / bytes_per_element / tile_multiple, int64_t{1}) * tile_multiple;
-  if (bytes_per_element * tile_ > scratch_bytes ||
-      code_.element_bytes.size() + code_.numbers.size() > max_registers) {
+  if (bytes_per_element * tile_ > scratch_bytes || code_.element_bytes.size() > max_registers) {
     fail("fused: a program of {} steps is too large", code_.instructions.size());
   }
   tile_columns_ = std::min(tile_, loops_.size(0));
@@ -145,9 +144,7 @@ void Interpreter::run(const void* first_input, const Buffers& buffers,
   const auto scratch_of = [&](size_t r) { return scratch.data() + (scratch_offsets_[r] * tile_); };
   const int inputs = code_.inputs();
   std::fill_n(gathered.begin(), inputs, Gathered{});
-  size_t next = inputs;
-  for (; next < scratch_offsets_.size(); ++next) registers[next] = scratch_of(next);
-  for (const float& number : code_.numbers) registers[next++] = &number;
+  for (size_t r = inputs; r < scratch_offsets_.size(); ++r) registers[r] = scratch_of(r);
 
   const auto run_tile = [&](int64_t first, const Tile& tile) {
     for (int r = 0; r < inputs; ++r) {

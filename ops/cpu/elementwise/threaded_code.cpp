@@ -1,5 +1,6 @@
 #include "tandem/ops/cpu/elementwise/threaded_code.h"
 
+#include "tandem/ops/activation.h"
 #include "tandem/ops/internal/primitives.h"
 
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/elementwise/threaded_code.cpp"
@@ -19,6 +20,8 @@ HWY_INLINE Vector divide(Vector a, Vector b) { return hn::Div(a, b); }
 HWY_INLINE Vector negative(Vector x, Vector /*same*/) { return hn::Neg(x); }
 HWY_INLINE Vector absolute(Vector x, Vector /*same*/) { return hn::Abs(x); }
 HWY_INLINE Vector root(Vector x, Vector /*same*/) { return hn::Sqrt(x); }
+// As a maximum, it would take twice the instructions.
+HWY_INLINE Vector relu(Vector x, Vector /*same*/) { return rectified(x); }
 
 // `Slot` counts the vectors: as many as calls pass in registers, on x86-64 and on ARM.
 template <int... Slot>
@@ -42,6 +45,18 @@ struct Handlers {
                                           : hn::LoadU(Tag{}, tile + at + (Slot * lanes)))...};
     enter(own + 1, tiles, at,
           (From == right ? Compute(others[Slot], values) : Compute(values, others[Slot]))...);
+  }
+
+  template <bool IsNumber>
+  static void add_product(const Handler* own, const void* const* tiles, int64_t at,
+                          Held<Slot>... values) {
+    const float* tile = static_cast<const float*>(tiles[own->tile]) + at;
+    const auto* factor = static_cast<const float*>(tiles[own->factor]);
+    enter(own + 1, tiles, at,
+          add(multiply(hn::LoadU(Tag{}, tile + (Slot * lanes)),
+                       IsNumber ? hn::Set(Tag{}, *factor)
+                                : hn::LoadU(Tag{}, factor + at + (Slot * lanes))),
+              values)...);
   }
 
   static void load(const Handler* own, const void* const* tiles, int64_t at,
@@ -102,7 +117,8 @@ Handler::Function find_primitive(const Op& op, Handler::Carried carried, bool is
        {&ops::minimum, binary<minimum>},
        {&ops::negative, unary<negative>},
        {&ops::abs, unary<absolute>},
-       {&ops::sqrt, unary<root>}});
+       {&ops::sqrt, unary<root>},
+       {&ops::relu, unary<relu>}});
   const int variant = (2 * static_cast<int>(carried)) + (is_number && carried != both ? 1 : 0);
   for (const auto& [owner, functions] : known) {
     if (owner == &op) return reinterpret_cast<Handler::Function>(functions[variant]);
@@ -110,9 +126,10 @@ Handler::Function find_primitive(const Op& op, Handler::Carried carried, bool is
   return nullptr;
 }
 
-Handler::Function find_move(bool stores, bool is_last) {
-  const Eight::Function store = is_last ? Eight::store<true> : Eight::store<false>;
-  return reinterpret_cast<Handler::Function>(stores ? store : Eight::load);
+Handler::Function find_other(int index) {
+  const std::array<Eight::Function, 5> all{Eight::load, Eight::store<false>, Eight::store<true>,
+                                           Eight::add_product<false>, Eight::add_product<true>};
+  return reinterpret_cast<Handler::Function>(all[index]);
 }
 
 int64_t run_groups(const Handler* handlers, const void* const* tiles, int64_t count,
@@ -126,8 +143,13 @@ TANDEM_END_PER_TARGET
 Handler::Function Handler::of(const Op& op, Carried carried, bool is_number) {
   return TANDEM_WIDEST(find_primitive)(op, carried, is_number);
 }
-Handler::Function Handler::load() { return TANDEM_WIDEST(find_move)(false, false); }
-Handler::Function Handler::store(bool is_last) { return TANDEM_WIDEST(find_move)(true, is_last); }
+Handler::Function Handler::load() { return TANDEM_WIDEST(find_other)(0); }
+Handler::Function Handler::store(bool is_last) {
+  return TANDEM_WIDEST(find_other)(is_last ? 2 : 1);
+}
+Handler::Function Handler::add_product(bool factor_is_number) {
+  return TANDEM_WIDEST(find_other)(factor_is_number ? 4 : 3);
+}
 
 int64_t run_threaded(const Handler* handlers, const void* const* tiles, int64_t count,
                      std::span<const int> streamed) {

@@ -14,12 +14,15 @@ struct Handler {
 
   /// Null for an op that has none. With `is_number`, its tile is one repeated value.
   static Function of(const Op& op, Carried carried, bool is_number);
+  /// Adds the product of its tile and its factor. It saves a store and a load in each such step.
+  static Function add_product(bool factor_is_number);
   static Function load();
   /// It passes the vectors on, unless it is the last.
   static Function store(bool is_last);
 
   Function function;
   int tile;  ///< That it reads or writes.
+  int factor = 0;
 };
 
 /// Runs the handlers over whole groups of eight vectors, and returns how many elements that was.

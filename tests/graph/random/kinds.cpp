@@ -146,7 +146,7 @@ constexpr auto kinds = std::to_array<Kind>({
     {"dense block", false, dense_block},
     {"conv, avg_pool", true, [](M m, T a, T b) { return td::avg_pool2d(convolved(m, td::tanh(image(m, a)), b, 1), 2, {.padding = 1}); }},
     {"pointwise, avg_pool", true, [](M m, T a, T b) { const Tensor x = td::tanh(image(m, a)); return td::avg_pool2d(td::conv2d(x, weight(m, b, {3, x.size(1), 1, 1})), 2); }},
-    {"relu, max_pool", false, [](M m, T a, T) { return td::max_pool2d(td::relu(image(m, a)), 2); }},
+    {"relu, max_pool", false, [](M m, T a, T) { const Tensor y = td::max_pool2d(td::relu(image(m, a)), 2); return m.flip() ? td::max_pool2d(y, 2, {.padding = 1}) : y; }},
 
     {"read", true, [](M m, T, T) { return m.variable().value(); }},
     {"assign", true, [](M m, T a, T) { const Variable& v = m.variable(); v.assign(m.fitted(a, v.shape())); return a; }},
