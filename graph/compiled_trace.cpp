@@ -3,6 +3,7 @@
 #include "tandem/autodiff/internal/recording.h"
 #include "tandem/runtime/generator.h"
 #include "tandem/runtime/internal/format.h"
+#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/internal/storage.h"
 
 namespace tandem::detail {
@@ -65,13 +66,17 @@ bool CompiledTrace::has_same_switches() const {
 }
 
 bool CompiledTrace::matches(const CallKey& key) const {
-  const auto spec_of = [](const Tensor& argument) -> const Spec& { return argument.spec(); };
+  const auto has_spec = [](const Tensor& argument, const Spec& spec) {
+    return argument.spec().hash() == spec.hash() &&
+           ((spec.hash() & unique_hash_bit) != 0 || argument.spec() == spec);
+  };
   return key.arguments.items == items_ &&
-         std::ranges::equal(key.arguments.tensors, specs_, {}, spec_of) &&
+         std::ranges::equal(key.arguments.tensors, specs_, has_spec) &&
          other_difference(key) == nullptr;
 }
 
-inline const char* CompiledTrace::other_difference(const CallKey& key) const {
+[[gnu::always_inline]] inline const char* CompiledTrace::other_difference(
+    const CallKey& key) const {
   if (key.argument_types != argument_types_) return "the arguments have other C++ types";
   if (context.settings != settings_) return "the thread count or a choice of kernels changed";
   if (float_mode() != float_mode_) return "the floating-point flags changed";

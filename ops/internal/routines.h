@@ -83,7 +83,7 @@ struct Loop {
     const In in{static_cast<const T*>(inputs[Index])...};
     auto* const out = static_cast<Out*>(output);
     constexpr int64_t lanes = VectorBytes / sizeof(T);
-    constexpr int64_t fewest = is_long<Formula> ? lanes : 16 / sizeof(Out);
+    constexpr int64_t fewest = std::max<int64_t>(lanes, 16 / sizeof(Out));
     int64_t done = 0;
     if (count >= fewest) {
       if constexpr (!is_long<Formula> && 4 * lanes > fewest)
