@@ -7,10 +7,10 @@
 
 namespace tandem::formulas {
 
-/// With no rule, the op is flat.
+/// With no rule, the op is flat. Under UBSan, a pointer cannot be tested for null in a constant.
 struct Gradient {
   ReadsByInput reads = reads_nothing;
-  GradientRule rule = nullptr;
+  std::optional<GradientRule> rule = {};
 };
 
 /// For an op of one input, whose gradient is `Derivative{}(upstream, input)`.
@@ -32,7 +32,7 @@ enum class Takes : uint8_t { floats, numbers };
 /// What few ops need.
 struct Extras {
   const char* expression = nullptr;  ///< For a GPU, if it is a primitive or has a fallback.
-  ShapeRule shape = nullptr;
+  std::optional<ShapeRule> shape = {};
   detail::Traits::Kind kind = detail::Traits::Kind::other;
   const char* attribute_names = "";
 };
@@ -81,11 +81,11 @@ constexpr Op elementwise(const char* name, Formula /*formula*/, Gradient gradien
       Types == Takes::floats ? detail::float_numeric_shape : detail::numeric_shape;
   return {.name = name,
           .attribute_names = extras.attribute_names,
-          .shape = extras.shape != nullptr ? extras.shape : usual,
+          .shape = extras.shape.value_or(usual),
           .elementwise = true,
-          .stops_gradient = gradient.rule == nullptr,
+          .stops_gradient = !gradient.rule,
           .traits = {.kind = extras.kind},
-          .gradient = gradient.rule,
+          .gradient = gradient.rule.value_or(nullptr),
           .reads = gradient.reads,
           .routine = Own::routine,
           .expression = extras.expression,
