@@ -67,7 +67,9 @@ class Cpu final : public Backend {
   MemoryStats memory_stats() override;
   void reset_peak_memory() override;
   void trim_memory_cache() override;
-  void fill(void* target, uint8_t byte, size_t bytes) override { std::memset(target, byte, bytes); }
+  void fill(void* target, uint8_t byte, size_t bytes) override {
+    std::fill_n(static_cast<uint8_t*>(target), bytes, byte);
+  }
 };
 
 /// A device with its own memory. All its work goes through one queue, in the order of the calls,
