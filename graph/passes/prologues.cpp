@@ -18,8 +18,7 @@ std::optional<Node> with_prologue(const Rewriter& graph, NodeId reader,
     return std::nullopt;
   Node node = with_steps(graph, reader, image, members, &detail::Fusion::prologue);
   node.inputs[0] = image;
-  std::vector<Spec> specs;
-  for (const ValueId input : node.inputs) specs.push_back(graph.spec(input));
+  const std::vector<Spec> specs = graph.graph().specs_of(node.inputs);
   if (!graph.backend().takes_prologue({*node.op, specs, node.attrs})) return std::nullopt;
   return node;
 }

@@ -35,6 +35,7 @@ void Rewriter::finish() {
   for (auto& capture : graph_->variables) settle(capture.final);
   if (!std::ranges::is_sorted(places_)) {
     std::vector<std::pair<int, NodeId>> order;
+    order.reserve(places_.size());
     for (const int place : places_) order.emplace_back(place, order.size());
     std::ranges::sort(order);
     std::vector<Node> nodes;
