@@ -45,7 +45,7 @@ tandem_precompile(tandem PRIVATE <algorithm> <array> <atomic> <cmath> <functiona
 target_link_libraries(tandem PRIVATE OpenMP::OpenMP_CXX fmt::fmt hwy::hwy ${CMAKE_DL_LIBS}
   $<BUILD_INTERFACE:Eigen3::Eigen> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
   $<$<BOOL:${TANDEM_ONEDNN}>:DNNL::dnnl>)
-target_include_directories(tandem SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
+target_include_directories(tandem SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR} ${XBYAK_INCLUDE_DIR})
 target_compile_definitions(tandem PRIVATE TANDEM_ONEDNN=$<BOOL:${TANDEM_ONEDNN}>
   TANDEM_VERSION="${PROJECT_VERSION}" TANDEM_SOVERSION="${PROJECT_VERSION_MAJOR}"
   "HWY_DISABLED_TARGETS=(~(${tandem_vector_targets}))")

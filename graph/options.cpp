@@ -23,6 +23,7 @@ TraceOptions TraceOptions::without_passes() const {
   options.remove_dead_code = options.merge_common_subexpressions = false;
   options.pool_before_pointwise = options.fold_batch_norm = options.fold_constants = false;
   options.fuse_epilogues = options.fuse_elementwise = false;
+  options.fuse_loops = options.generate_code = false;
   options.reuse_in_place = options.plan_memory = false;
   return options;
 }

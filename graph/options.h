@@ -36,6 +36,9 @@ struct TraceOptions {
   bool fold_constants = true;
   bool fuse_epilogues = true;
   bool fuse_elementwise = true;
+  bool fuse_loops = true;
+  /// Off, fused work is interpreted, with the same bits. So it is under TANDEM_CODEGEN=0.
+  bool generate_code = true;
   bool reuse_in_place = true;
   bool plan_memory = true;
   /// Where a planned graph would hold more than this at once, cheap values that it needs again much

@@ -97,6 +97,7 @@ inline constexpr ReadsByInput reads_nothing{};
 namespace detail {
 
 struct Program;
+class NestWriter;
 
 /// What the passes may assume of a built-in op.
 struct Traits {
@@ -165,6 +166,8 @@ struct Op {
   /// Unless it is a primitive: appends its body to a program, as primitives on these values. If it
   /// has an expression too, the body covers only part of the range, and gives NaN elsewhere.
   int (*formula)(detail::Program&, std::span<const int> operands, DType) = nullptr;
+  /// Unless it is elementwise: writes a call as loop nests, or gives false if it cannot.
+  bool (*nests)(detail::NestWriter&) = nullptr;
 
   detail::SampleCall sample = {};
 };

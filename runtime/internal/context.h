@@ -35,6 +35,7 @@ struct Context {
   uint64_t id_limit = 0;
   DispatchCounts counts;
   Stream* own_stream = nullptr;  ///< From its first AsyncScope on. It is `stream` inside one.
+  bool generates_code = false;   ///< Whether the kernels now being prepared may be machine code.
 
   /// Written so that it compiles to one branch.
   bool has_no_listener() const {

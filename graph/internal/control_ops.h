@@ -1,0 +1,44 @@
+// Control flow in a graph: ops whose payload is the graphs that they run.
+#pragma once
+
+#include "tandem/graph/graph.h"
+
+namespace tandem::detail {
+
+/// The graphs have no Variables and no prelude: what they capture is among their arguments.
+struct Bodies {
+  Key key() const;
+  std::string text() const;
+
+  std::vector<Graph> graphs;
+};
+
+struct ScanAttrs {
+  int64_t length;
+  int64_t carries;
+  int64_t sequences;
+  int64_t is_reversed;  ///< It takes and stacks its items from the last to the first.
+};
+
+}  // namespace tandem::detail
+
+namespace tandem::ops {
+
+// A body's argument for a carry has the spec of that output. One for an item of a sequence has the
+// sequence's spec without axis 0, and one for a capture has that input's. The first carries, and a
+// body's results, may have any strides.
+
+/// From carries, sequences and captures, it gives the last carries and then the stacked outputs.
+/// Its one body takes the carries, an item of each sequence and the captures, and gives the next
+/// carries and an item of each output.
+extern const Op scan;
+
+/// From carries and captures, it gives the last carries. Both its bodies take the carries and the
+/// captures: the first gives one bool, and while that is true, the second gives the next carries.
+extern const Op while_loop;
+
+/// From one bool and captures, it gives the results of its first body if that is true, and else
+/// those of its second. Both take the captures.
+extern const Op cond;
+
+}  // namespace tandem::ops
