@@ -7,6 +7,7 @@
 #include "tandem/autodiff/custom_gradient.h"
 #include "tandem/autodiff/tape.h"
 #include "tandem/bench/study/study.h"
+#include "tandem/graph/control.h"
 #include "tandem/graph/graph.h"
 #include "tandem/graph/options.h"
 #include "tandem/graph/trace.h"
