@@ -57,7 +57,7 @@ void define_run(CLI::App& command, RunOptions& options, Session& session) {
   add_workload_flags(command, options.workload, session);
   add_overwrite_flag(command, options.overwrites);
   command.add_option("--save-case", options.save_case,
-                     "A safetensors file for the weights, the inputs and the output");
+                     "A safetensors file for the weights, the inputs and the outputs");
   command
       .add_option("--output", options.outputs,
                   "An .npy file for each output wanted, in order or as NAME=FILE")

@@ -155,7 +155,7 @@ CLI::Option* add_weights_flag(CLI::App& command, std::string& weights) {
 }
 
 void add_batch_flags(CLI::App& command, std::optional<int64_t>& batch, Session& session) {
-  command.add_option("--batch", batch, "Items in each iteration")
+  command.add_option("--batch", batch, "Items in each iteration, or the steps of a loop")
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 32));
   const std::map<std::string, double> units{{"ns", 1e-9}, {"us", 1e-6}, {"ms", 1e-3}, {"s", 1}};
   command.add_option_function<std::string>(

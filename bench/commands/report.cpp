@@ -75,8 +75,8 @@ std::string cost_against_size(const Rows& rows) {
 }
 
 std::string savings_by_cause(const Rows& rows) {
-  const std::vector<std::string> causes{"dispatch", "simplification", "folding", "fusion",
-                                        "planning"};
+  const std::vector<std::string> causes{"dispatch", "simplification", "folding",
+                                        "fusion",   "planning",       "codegen"};
   std::vector<Bar> bars;
   for (const Json& row : rows) {
     if (!row.contains("savings")) continue;

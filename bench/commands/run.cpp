@@ -37,8 +37,10 @@ std::map<size_t, std::string> output_files(const Workload& workload, const RunOp
   return match_files("--output", options.outputs, names);
 }
 
-void save_case(const std::string& path, const Workload& workload, const Tensor& output) {
-  TensorFile contents{{{"output", output}}, {{"tandem.case_version", "1"}}};
+void save_case(const std::string& path, const Workload& workload, const TensorList& outputs) {
+  TensorFile contents{{{"output", outputs[0]}}, {{"tandem.case_version", "1"}}};
+  for (size_t i = 1; i < outputs.size(); ++i)
+    contents.tensors[fmt::format("output.{}", i)] = outputs[i];
   for (const auto& [name, variable] : workload.state) contents.tensors["state." + name] = variable;
   for (size_t i = 0; i < workload.subject.inputs.size(); ++i)
     contents.tensors[fmt::format("input.{}", i)] = workload.subject.inputs[i];
@@ -76,7 +78,7 @@ void run_command(const RunOptions& options, const Session& session) {
   const Study result = run_study(workload.options, workload.subject);
   const TensorList& outputs = result.runs.back().outputs;
   for (const auto& [index, path] : files) save_npy(path, outputs[index]);
-  if (!options.save_case.empty()) save_case(options.save_case, workload, outputs[0]);
+  if (!options.save_case.empty()) save_case(options.save_case, workload, outputs);
   fmt::print("{}", session.json ? result.json() : result.text());
 }
 

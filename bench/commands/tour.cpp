@@ -19,6 +19,7 @@ struct Stop {
 
 // From work that is all dispatch, through work that is all memory traffic, to arithmetic.
 constexpr auto stops = std::to_array<Stop>({{"chain", "infer", 16},
+                                            {"rollout", "infer", 1000},
                                             {"chain", "infer", 1 << 22},
                                             {"lstm", "infer", 1},
                                             {"dqn-sliced", "train", 200},

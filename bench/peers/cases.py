@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from loops import PROGRAMS
+
 # Each framework's Python packages, and its modes.
 FRAMEWORKS = {
     "libtorch": (["torch"], ["eager"]),
@@ -16,11 +18,12 @@ FRAMEWORKS = {
 GPU_FRAMEWORKS = {"pytorch": (["torch"], ["eager", "compile", "cudagraph"])}
 
 ELEMENTWISE_CASES = ["add", "chain"]  # Timed as inference, whatever the task.
+LOOP_CASES = list(PROGRAMS)
 ZOO_CASES = ["vgg16", "densenet121", "mobilenet", "yolov3"]
-INFERENCE_CASES = ["vgg16", "mobilenet", "yolov3"]
+INFERENCE_CASES = ["vgg16", "mobilenet", "yolov3", *LOOP_CASES]
 PICTURE_CASES = ["mlp", "cnn", "resnet18", "resnet50-v1.5", *ZOO_CASES]
 USUAL_CASES = [*ELEMENTWISE_CASES, "mlp", "lstm", "dqn", "dqn-sliced", "gpt-tiny", "resnet18"]
-TIMED_CASES = [*USUAL_CASES, "cnn", "resnet50-v1.5", *ZOO_CASES]
+TIMED_CASES = [*USUAL_CASES, "cnn", "resnet50-v1.5", *ZOO_CASES, *LOOP_CASES]
 CASES = [*TIMED_CASES, "dqn-run", "cnn-epoch"]
 BF16_CASES = ["mlp", "lstm", "gpt-tiny", "resnet18", "cnn", "resnet50-v1.5", "densenet121"]
 
@@ -37,8 +40,13 @@ class Case:
 def reason_to_leave_out(framework: str, mode: str, case: Case) -> str | None:
     rules = {
         "only pytorch is run in bf16": case.dtype == "bf16" and framework != "pytorch",
-        "it is written only for chain, on the widest vectors": (
-            framework == "loop" and (case.workload != "chain" or case.holds_back_avx512)
+        "it is written only for chain and the loops, on the widest vectors": (
+            framework == "loop"
+            and (case.workload not in ["chain", *LOOP_CASES] or case.holds_back_avx512)
+        ),
+        "the loops are written only for jax, pytorch eager and loop": (
+            case.workload in LOOP_CASES
+            and (framework, mode) not in [("jax", "jit"), ("pytorch", "eager"), ("loop", "fused")]
         ),
         "it does not train": (
             framework in ("onnxruntime", "openvino", "ncnn") and case.task != "infer"

@@ -15,6 +15,7 @@ from cases import (
     FRAMEWORKS,
     GPU_FRAMEWORKS,
     INFERENCE_CASES,
+    LOOP_CASES,
     TIMED_CASES,
     USUAL_CASES,
 )
@@ -39,7 +40,7 @@ def duration(text: str) -> float:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench compare", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(CASES)}")
+    parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(CASES)}; or loops")
     parser.add_argument("--peers", help="such as jax,pytorch-eager; by default, all installed")
     parser.add_argument("--mode", default="eager,graph", help="Tandem's")
     parser.add_argument("--device", type=str.lower, default="cpu", help="cpu, cuda or cuda:N")
@@ -67,7 +68,10 @@ def parse_options() -> argparse.Namespace:
         cases = BF16_CASES
     if options.vectors and not cpu_has("avx2"):
         parser.error("--vectors avx2 needs a CPU that has AVX2")
-    options.workloads = options.workloads or [case for case in USUAL_CASES if case in cases]
+    named = options.workloads or [case for case in USUAL_CASES if case in cases]
+    options.workloads = [
+        case for name in named for case in (LOOP_CASES if name == "loops" else [name])
+    ]
     installed = [
         name
         for name, (packages, _) in frameworks.items()

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from cases import ELEMENTWISE_CASES, Case, reason_to_leave_out
+from cases import ELEMENTWISE_CASES, LOOP_CASES, Case, reason_to_leave_out
 from processes import (
     HERE,
     Worker,
@@ -19,11 +19,11 @@ from processes import (
     peak_of,
     start,
 )
-from table import PEAK, Row, name_of
+from table import FIRST_CALL, PEAK, Row, name_of
 from vectors import cpu_has
 
 # With bf16's 8 bits a rounding is off by up to 2^-8, and the sides may round opposite ways.
-TOLERANCES = {"f32": 1e-4, "bf16": 2 * 2**-8}
+TOLERANCES = {"f64": 1e-10, "f32": 1e-4, "bf16": 2 * 2**-8}
 
 
 def read_reply(worker: Worker, row: Row) -> Any:
@@ -101,9 +101,9 @@ class Comparison:
         with ExitStack() as stack:
             workers = []
             for row, command in self.peers(workload, shared["task"], shared["batch"]):
-                worker = stack.enter_context(start(command))
+                worker = stack.enter_context(start([*command, str(shared["batch"])]))
                 row = shared | row | finish_turn(worker, row)
-                if not row["max_rel_error"] <= TOLERANCES[self.options.dtype]:
+                if not row["max_rel_error"] <= TOLERANCES[shared["dtype"]]:
                     sys.exit(f"{name_of(row)} differs from Tandem by {row['max_rel_error']:.2g}")
                 workers.append((row, worker))
             for _ in range(self.options.rounds):
@@ -113,16 +113,21 @@ class Comparison:
         rows += [row for row, _ in workers]
         for row in rows:
             row["median_s"] = statistics.median(row["samples_s"])
+            if first_calls := row.pop("first_calls_s", None):
+                row[FIRST_CALL] = statistics.median(first_calls)
         return rows
 
     def own_turn(self, run: list[Any], rows: list[Row]) -> None:
-        if rows[0]["task"] == "train":
+        # In a process of its own, a mode's peak memory and first call owe nothing to another's.
+        if rows[0]["task"] == "train" or rows[0]["workload"] in LOOP_CASES:
             results = [self.bench(*run, mode=row["mode"])[0] for row in rows]
         else:
             results = self.bench(*run)
         for row, result in zip(rows, results, strict=True):
             row.setdefault("samples_s", []).extend(result["samples_s"])
-            if PEAK in result:
+            if row["workload"] in LOOP_CASES:
+                row.setdefault("first_calls_s", []).append(result[FIRST_CALL])
+            if row["task"] == "train":
                 row[PEAK] = max(row.get(PEAK, 0), result[PEAK])
 
     def peer_turn(self, worker: Worker, row: Row) -> None:

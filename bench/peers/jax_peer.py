@@ -92,8 +92,13 @@ class Jax(Peer):
         self.row_max = lambda x: x.max(1)
         self.gather = lambda q, actions: jnp.take_along_axis(q, actions[..., None], -1)[..., 0]
         self.cross_entropy = lambda x, labels: -self.gather(jax.nn.log_softmax(x), labels).mean()
+        self.np, self.rsqrt, self.softplus = jnp, jax.lax.rsqrt, jax.nn.softplus
+        self.bordered = lambda x: jnp.pad(x, 1)
+        self.scan, self.while_loop, self.grad = jax.lax.scan, jax.lax.while_loop, jax.grad
 
     def array(self, values: Array) -> Array:
+        if values.dtype == "float64":
+            jax.config.update("jax_enable_x64", True)
         return jnp.array(values)
 
     def weight(self, values: Array) -> Array:

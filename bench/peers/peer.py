@@ -51,6 +51,14 @@ class Peer(ABC):
     row_max: Function
     gather: Function  # (q, actions): q[i, actions[i]]
     stack: Function
+    # Only for the loop programs. Control flow and `grad` have JAX's signatures.
+    np: Any  # A module with NumPy's functions.
+    rsqrt: Function
+    softplus: Function
+    bordered: Function  # (matrix), with one more zero on every side
+    scan: Function
+    while_loop: Function
+    grad: Function
 
     @abstractmethod
     def array(self, values: Array) -> Array: ...

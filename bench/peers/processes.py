@@ -36,7 +36,7 @@ def output_of(*command: object) -> str:
 
 def compile_with_tandem(name: str, prefix: Path, folder: Path, *flags: str) -> Path:
     """`prefix` is Tandem's build folder, or where it is installed."""
-    program = folder / name
+    program = folder / Path(name).name
     if not program.exists():
         paths = [f"-I{prefix}/include"]
         dependencies = (prefix / "share/tandem/dependency_dir").read_text()
@@ -58,8 +58,8 @@ def compile_with_libtorch(name: str, prefix: Path, folder: Path) -> Path:
 
 
 def compile_loop(prefix: Path, folder: Path) -> Path:
-    flags = ["-O3", "-march=native", "-fno-trapping-math", "-fopenmp"]
-    return compile_with_tandem("loop_worker", prefix, folder, *flags)
+    flags = ["-O3", "-march=native", "-fno-trapping-math", "-fno-math-errno", "-fopenmp"]
+    return compile_with_tandem("by_hand/loop_worker", prefix, folder, *flags)
 
 
 def start(command: list[str]) -> Worker:

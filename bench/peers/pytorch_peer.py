@@ -21,6 +21,30 @@ def attention(mixed: Array, heads: int, cache: tuple[Array, ...]) -> Array:
     return attended.transpose(1, 2).flatten(2)
 
 
+def scan(body: Function, carry: Array, xs: Array = None, length: int = 0) -> Array:
+    ys = []
+    for x in [None] * length if xs is None else xs:
+        carry, y = body(carry, x)
+        ys.append(y)
+    return carry, None if ys[0] is None else torch.stack(ys)
+
+
+def while_loop(goes_on: Function, body: Function, state: Array) -> Array:
+    while goes_on(state):
+        state = body(state)
+    return state
+
+
+def grad(function: Function) -> Function:
+    def gradient(x: Array) -> Array:
+        is_nested = torch.is_grad_enabled()
+        x = x if x.requires_grad else x.detach().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(function(x), x, create_graph=is_nested)[0]
+
+    return gradient
+
+
 class PyTorch(Peer):
     is_captured = False
 
@@ -50,6 +74,9 @@ class PyTorch(Peer):
         self.logits, self.attention = F.linear, attention
         self.row_max = lambda x: x.amax(1)
         self.gather = lambda q, actions: q.gather(1, actions[:, None]).squeeze(1)
+        self.np, self.rsqrt, self.softplus = torch, torch.rsqrt, F.softplus
+        self.bordered = lambda x: F.pad(x, (1, 1, 1, 1))
+        self.scan, self.while_loop, self.grad = scan, while_loop, grad
 
     def array(self, values: Array) -> Array:
         tensor = torch.from_numpy(values)

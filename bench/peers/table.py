@@ -4,6 +4,7 @@ from typing import Any
 
 Row = dict[str, Any]
 PEAK = "peak_resident_bytes"
+FIRST_CALL = "first_call_s"
 
 
 def name_of(row: Row) -> str:
@@ -22,11 +23,14 @@ def print_case(rows: list[Row]) -> None:
     title += ", bf16" if rows[0].get("dtype") == "bf16" else ""
     modes = "".join(f"{'/ ' + row['mode']:>10}" for row in ours)
     memory = f"{'peak MB':>10}{modes}" if PEAK in rows[0] else ""
-    print(f"\n{title:44}{'seconds':>10}{modes}{memory}")
+    first = f"{'first call':>12}{modes}" if FIRST_CALL in rows[0] else ""
+    print(f"\n{title:44}{'seconds':>10}{modes}{memory}{first}")
     for row in rows:
         line = f"  {name_of(row):22}{row['version']:20}{row[field]:10.3g}{ratios(row, field)}"
         if PEAK in row:
             line += f"{row[PEAK] / 1e6:10.0f}{ratios(row, PEAK)}"
+        if FIRST_CALL in row:
+            line += f"{row[FIRST_CALL]:12.3g}{ratios(row, FIRST_CALL)}"
         if "late_loss" in row:
             line += f"  mean loss of the last 100 steps {row['late_loss']:.3f}"
         if "win_rate" in row:

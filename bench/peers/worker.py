@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from epoch import whole_epoch
 from gridworld import whole_run
+from loops import PROGRAMS, loop_of
 from networks import step_of
 from peer import Array, Peer, Weights
 from safetensors import safe_open
@@ -65,21 +66,37 @@ def weights_of(peer: Peer, path: str) -> Weights:
     }
 
 
-def call_of(peer: Peer, workload: str, task: str, path: str) -> Callable[[], Array]:
+def call_of(peer: Peer, workload: str, task: str, path: str, batch: int) -> Callable[[], Array]:
     inputs = [peer.array(values) for _, values in stored(path, "input.")]
+    if workload in PROGRAMS:
+        return partial(loop_of(peer, workload, batch), *inputs)
     inputs += [peer.cache(values) for _, values in stored(path, "state.cache.")]
     if workload.startswith("dqn"):
         inputs += weights_of(peer, path).values()
     return partial(step_of(peer, workload, task, weights_of(peer, path)), *inputs)
 
 
-def error_of(peer: Peer, result: Array, path: str) -> float:
-    """The case holds only the first of several outputs."""
-    first = np.asarray(peer.on_host(result[0] if isinstance(result, tuple | list) else result))
-    [(_, expected)] = stored(path, "output")
-    if first.shape != expected.shape:
-        sys.exit(f"the output's shape is {first.shape}, but Tandem's is {expected.shape}")
-    return float(np.abs(first - expected).max() / np.abs(expected).max())
+def error_of(peer: Peer, results: list[Array], path: str) -> float:
+    """The worst result's largest difference from Tandem's, over its largest magnitude."""
+    errors = []
+    for result, (_, expected) in zip(results, stored(path, "output"), strict=False):
+        actual = np.asarray(peer.on_host(result))
+        if actual.shape != expected.shape:
+            sys.exit(f"an output's shape is {actual.shape}, but Tandem's is {expected.shape}")
+        errors.append(np.abs(actual - expected).max() / np.abs(expected).max())
+    return float(np.max(errors))
+
+
+def first_call(peer: Peer, call: Callable[[], Array], workload: str, path: str) -> dict[str, float]:
+    """Some peers compile a network as they load it, so only a loop's first call is timed."""
+    start = time.perf_counter()
+    result = call()
+    peer.wait()
+    seconds = time.perf_counter() - start
+    results = list(result) if isinstance(result, tuple | list) else [result]
+    if workload in PROGRAMS:
+        return {"max_rel_error": error_of(peer, results, path), "first_call_s": seconds}
+    return {"max_rel_error": error_of(peer, results[:1], path)}
 
 
 def main() -> None:
@@ -97,8 +114,8 @@ def main() -> None:
             figures = whole_epoch(peer, weights, Path(sys.argv[7]))
         reply(json.dumps({"version": peer.version, **figures}))
         return
-    call = call_of(peer, workload, task, path)
-    reply(json.dumps({"version": peer.version, "max_rel_error": error_of(peer, call(), path)}))
+    call = call_of(peer, workload, task, path, int(sys.argv[7]))
+    reply(json.dumps({"version": peer.version, **first_call(peer, call, workload, path)}))
     for line in sys.stdin:
         reply(json.dumps(samples_of(call, peer.wait, float(line))))
 

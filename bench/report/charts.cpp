@@ -13,7 +13,7 @@ namespace {
 
 // Okabe and Ito's colours, which stay apart for colour-blind readers, and a grey.
 constexpr std::array colours{"#0072b2", "#e69f00", "#009e73", "#cc79a7",
-                             "#56b4e9", "#bbbbbb", "#d55e00", "#222222"};
+                             "#56b4e9", "#d55e00", "#bbbbbb", "#222222"};
 
 const char* colour(size_t index) { return colours[index % colours.size()]; }
 

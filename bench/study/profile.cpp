@@ -17,7 +17,7 @@ constexpr int64_t call_bound_bytes = 4096;
 
 struct Stage {
   const char* name;
-  std::array<bool TraceOptions::*, 3> options;  // The last may be null.
+  std::array<bool TraceOptions::*, 3> options;  // Unused ones are null.
 };
 
 constexpr auto stages = std::to_array<Stage>({
@@ -26,8 +26,10 @@ constexpr auto stages = std::to_array<Stage>({
     {"folding",
      {&TraceOptions::pool_before_pointwise, &TraceOptions::fold_batch_norm,
       &TraceOptions::fold_constants}},
-    {"fusion", {&TraceOptions::fuse_epilogues, &TraceOptions::fuse_elementwise}},
+    {"fusion",
+     {&TraceOptions::fuse_epilogues, &TraceOptions::fuse_elementwise, &TraceOptions::fuse_loops}},
     {"planning", {&TraceOptions::reuse_in_place, &TraceOptions::plan_memory}},
+    {"codegen", {&TraceOptions::generate_code}},
 });
 
 void measure_savings(const Subject& subject, const MeasureOptions& options, Profile& result) {

@@ -44,8 +44,8 @@ struct Profile {
   double eager_s = 0;
   double graph_s = 0;
   /// Seconds saved by each stage as it is switched on after the ones before: "dispatch",
-  /// "simplification", "folding", "fusion" and "planning". One that is within the noise may be
-  /// negative.
+  /// "simplification", "folding", "fusion", "planning" and "codegen". One that is within the noise
+  /// may be negative.
   std::vector<std::pair<std::string, double>> savings;
   /// What most of eager's time goes on: "dispatch", "memory" or "arithmetic".
   std::string verdict;

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "tandem/bench/support/rows.h"
+#include "tandem/bench/workloads/loops.h"
 #include "tandem/bench/workloads/steps.h"
 #include "tandem/models/recipes/internal/onnx_files.h"
 #include "tandem/runtime/internal/format.h"
@@ -11,7 +12,7 @@
 namespace tandem::bench {
 namespace {
 
-constexpr auto others = std::to_array<WorkloadInfo>({
+constexpr auto straight_workloads = std::to_array<WorkloadInfo>({
     {"add", "N", "one add; to train, with its backward pass", add_workload},
     {"chain", "N", "eight cheap elementwise ops on --batch elements", chain_workload},
     {"lstm", "Nx32x16", "an LSTM cell of width 32, unrolled over 32 steps", lstm_workload,
@@ -91,11 +92,19 @@ Workload model_workload(const zoo::ModelInfo& info, const WorkloadOptions& optio
 
 }  // namespace
 
-std::span<const WorkloadInfo> other_workloads() { return others; }
+std::span<const WorkloadInfo> other_workloads() {
+  static const std::vector<WorkloadInfo> all = [] {
+    std::vector both(straight_workloads.begin(), straight_workloads.end());
+    both.insert(both.end(), loop_workloads().begin(), loop_workloads().end());
+    return both;
+  }();
+  return all;
+}
 
 Workload make_workload(const WorkloadOptions& options, const Session& session) {
   const Execution& execution = session.execution;
-  const auto* other = std::ranges::find(others, options.model.name, &WorkloadInfo::name);
+  const std::span<const WorkloadInfo> others = other_workloads();
+  const auto other = std::ranges::find(others, options.model.name, &WorkloadInfo::name);
   if (other != others.end() && options.model.image_size)
     throw UsageError(fmt::format("{} takes no images; leave out --image-size", other->name));
   if (!options.dims.empty() && !detail::is_model_file(options.model.name))

@@ -1,4 +1,4 @@
-// The workloads: `chain`, the small-op ones, and a zoo model's or a file's inference or training.
+// The workloads: small ops, loops, and a zoo model's or a file's inference or training.
 #pragma once
 
 #include <span>

@@ -88,6 +88,7 @@ TEST_CASE("bad input ends with status 1, and bad usage with 2") {
             "has 2 name(s)"},
            {"run nothing", 2, "resnet18"},
            {"run mlp --batch 0", 2, "--batch"},
+           {"run nbody --task train", 2, "makes its own inputs"},
            {"run mlp --mode lazy", 2, "lazy"},
            {"run mlp --image-size 3x", 2, "HxW"},
            {"classify a.png", 2, "--weights"},
@@ -116,9 +117,9 @@ TEST_CASE("eager, async and replay agree bit for bit on every workload and trace
   for (const json& listed : rows(folder, "list")) {
     const std::string name = listed.at("workload");
     if (takes_photos(listed)) continue;  // The zoo's own test has them.
-    const std::string size = name == "gpt-tiny" ? " --batch 2" : "";
-    if (name != "chain") runs.push_back(std::string(name).append(size).append(" --task train"));
-    if (name != "chain") runs.push_back(name + size);
+    const std::string size = name == "gpt-tiny" || !can_train(listed) ? " --batch 2" : "";
+    if (can_train(listed)) runs.push_back(std::string(name).append(size).append(" --task train"));
+    runs.push_back(name + size);
   }
   for (const std::string& run : runs) {
     INFO(run);
@@ -136,7 +137,7 @@ TEST_CASE("profile explains a workload, and writes a trace") {
                         "1us --trace t.json")
                        .at(0);
   CHECK(row.at("dispatch_delay_s") == 1e-6);
-  CHECK(row.at("savings").size() == 5);
+  CHECK(row.at("savings").size() == 6);
   const auto named = [&](const char* table, const char* name) {
     return *std::ranges::find(row.at(table), json(name),
                               [](const json& entry) { return entry.at("name"); });

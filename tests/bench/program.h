@@ -28,6 +28,10 @@ inline bool takes_photos(const json& listed) {
   return listed.at("input").get<std::string>().starts_with("Nx3x");
 }
 
+inline bool can_train(const json& listed) {
+  return listed.at("parameters") > 0 || listed.at("workload") == "add";
+}
+
 inline json rows(const ScratchFolder& folder, const std::string& arguments,
                  const std::string& launcher = "") {
   const Outcome outcome = bench(folder, arguments + " --json", launcher);

@@ -42,7 +42,7 @@ TEST_CASE("a study times a training step in each mode from one state, and puts t
   const Profile profile = result.profile.value_or(Profile());
   double saved = 0;
   for (const auto& [cause, seconds] : profile.savings) saved += seconds;
-  CHECK(profile.savings.size() == 5);
+  CHECK(profile.savings.size() == 6);
   CHECK(std::abs(saved - (profile.eager_s - profile.graph_s)) < 1e-12);
   CHECK(result.json().find(R"("workload": "a \"step\"")") != std::string::npos);
   CHECK(result.text().find("random_uniform") != std::string::npos);

@@ -108,7 +108,7 @@ TEST_CASE("workloads run on the stand-in, and NVRTC compiles their kernels for s
     const std::string command =
         std::string("run ").append(name).append(small).append(" --warmup 0 --iters 1");
     run(command + " --batch 1");
-    if (name != "chain")
+    if (can_train(listed))
       run(command + " --task train --batch " + (name == "add" || name == "gpt-tiny" ? "1" : "4"));
   }
   run("run cnn --task train --batch 4 --dtype bf16 --data-format nhwc --feed host --mode "

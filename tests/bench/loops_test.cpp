@@ -1,0 +1,36 @@
+#include "tandem/tests/bench/program.h"
+
+namespace {
+
+// Each magnitude counts by its place, so that the order matters too.
+double checksum(const Tensor& output) {
+  double total = 0;
+  double place = 0;
+  for (const double value : values(output)) total += ++place * std::abs(value);
+  return total;
+}
+
+}  // namespace
+
+// The checksums are of bench/peers/loops.py under JAX 0.10.2.
+TEST_CASE("each loop workload's graph gives JAX's outputs") {
+  const ScratchFolder folder;
+  for (const auto& [name, checksums] :
+       std::map<std::string, Values>{{"rollout", {0.009325176}},
+                                     {"rollout-unrolled", {0.009325176}},
+                                     {"nbody", {851.2017, 76.63711}},
+                                     {"hmc", {7.191904, 35.36347}},
+                                     {"pinn", {48658.71}},
+                                     {"rk4", {1767167}},
+                                     {"heat", {1164039}},
+                                     {"kalman", {224.2107, 18.34301}},
+                                     {"pendulums", {44.38559, 33.27257}}}) {
+    INFO(name);
+    rows(folder, "run " + name + " --batch 8 --warmup 0 --iters 1 --save-case case");
+    const auto saved = td::load_safetensors(folder / "case").tensors;
+    for (size_t i = 0; i < checksums.size(); ++i) {
+      const Tensor output = saved.at(i == 0 ? "output" : "output." + std::to_string(i));
+      CHECK(std::abs((checksum(output) / checksums[i]) - 1) < 1e-5);
+    }
+  }
+}
