@@ -1,7 +1,5 @@
 #include "tandem/ops/cpu/elementwise/interpreter.h"
 
-#include <cstring>
-
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/parallel.h"
@@ -14,21 +12,8 @@ constexpr int64_t scratch_bytes = 32 << 10;
 
 constexpr int64_t tile_multiple = 64;
 constexpr int64_t long_row = 64;
+constexpr int64_t large_plane = 256;
 constexpr int64_t elements_beyond_cache = 128 << 10;
-
-template <class T>
-void gather_tile(const T* source, int64_t row_stride, int64_t column_stride, int64_t rows,
-                 int64_t columns, T* tile) {
-  for (int64_t row = 0; row < rows; ++row, source += row_stride, tile += columns) {
-    if (column_stride == 0) {
-      std::fill_n(tile, columns, *source);
-    } else if (column_stride == 1) {
-      std::memcpy(tile, source, columns * sizeof(T));
-    } else {
-      for (int64_t i = 0; i < columns; ++i) tile[i] = source[i * column_stride];
-    }
-  }
-}
 
 Loops loops_over(const detail::Program& program, std::span<const Spec> inputs) {
   std::vector<Strides> strides;
@@ -46,12 +31,20 @@ Interpreter::Interpreter(const detail::Program& program, std::span<const Spec> i
   if (bytes_per_element * tile_ > scratch_bytes || code_.element_bytes.size() > max_registers) {
     fail("fused: a program of {} steps is too large", code_.instructions.size());
   }
-  tile_columns_ = std::min(tile_, loops_.size(0));
-  tile_rows_ = std::min(tile_ / tile_columns_, loops_.size(1));
+  const Spec& layout = program.layout;
+  gathers_.reserve(code_.inputs());
   for (int r = 0; r < code_.inputs(); ++r) {
     runs_by_rows_ |= loops_.size(0) >= long_row && loops_.stride(r, 0) == 1 &&
                      loops_.stride(r, 1) > loops_.size(0);
+    // On its own, an input often has fewer and longer loops than all have together.
+    const Strides strides = broadcast_strides(inputs[code_.sources[r]], layout.rank());
+    gathers_.emplace_back(Loops(layout.shape(), layout.memory_order(), {strides, layout.strides()}),
+                          code_.element_bytes[r]);
   }
+  // Within one plane, more inputs can be read where they lie.
+  const int64_t plane = loops_.size(0) * loops_.size(1);
+  const bool spans_planes = plane < large_plane && !runs_by_rows_;
+  tile_elements_ = box_at(loops_, 0, spans_planes ? tile_ : std::min(tile_, plane)).count;
   if (code_.instructions.size() > 1 && loops_.count() >= elements_beyond_cache) {
     streamed_ = code_.outputs;
     for (int r = 0; r < code_.inputs(); ++r) {
@@ -85,17 +78,11 @@ int64_t Interpreter::assign_scratch() {
   return bytes;
 }
 
-// Whole rows of one plane, or else part of a row.
+// A box of whole rows, or else part of a row.
 Interpreter::Tile Interpreter::tile_at(int64_t first, int64_t most) const {
-  const int64_t width = loops_.size(0);
-  const int64_t line = first < width ? 0 : first / width;
-  const int64_t plane = line < loops_.size(1) ? 0 : line / loops_.size(1);
-  const int64_t row = line - (plane * loops_.size(1));
-  const int64_t column = first - (line * width);
-  const int64_t columns = std::min({tile_columns_, width - column, most});
-  int64_t rows = columns == width ? std::min(tile_rows_, loops_.size(1) - row) : 1;
-  if (rows * columns > most) rows = most / columns;
-  return {plane, row, column, rows, columns};
+  const Box box = box_at(loops_, first, std::min(most, tile_elements_));
+  if (box.axis == 0) return {1, box.count};
+  return {box.axis == 1 ? box.steps : box.count / loops_.size(0), loops_.size(0)};
 }
 
 // What an input's scratch holds. A broadcast input is often the same for every tile.
@@ -104,22 +91,16 @@ struct Interpreter::Gathered {
   int64_t count;
 };
 
-const void* Interpreter::load(const void* input, int r, const Tile& tile, std::byte* scratch,
-                              Gathered& gathered) const {
-  const int64_t row_stride = loops_.stride(r, 1);
-  const int64_t column_stride = loops_.stride(r, 0);
-  const int64_t offset =
-      loops_.offset(r, tile.plane, 2) + (tile.row * row_stride) + (tile.column * column_stride);
+const void* Interpreter::load(const void* input, int r, int64_t first, int64_t count,
+                              std::byte* scratch, Gathered& gathered) const {
+  const Loops& loops = gathers_[r].loops();
+  const int64_t offset = first < loops.size(0) ? first * loops.stride(0) : loops.offset(0, first);
   const std::byte* source =
       static_cast<const std::byte*>(input) + (offset * code_.element_bytes[r]);
-  if (column_stride == 1 && (runs_by_rows_ || tile.rows == 1 || row_stride == tile.columns))
-    return source;
-  if (gathered.source != source || gathered.count < tile.rows * tile.columns) {
-    gathered = {source, tile.rows * tile.columns};
-    visit_bits(code_.element_bytes[r], [&]<class T>() {
-      gather_tile(reinterpret_cast<const T*>(source), row_stride, column_stride, tile.rows,
-                  tile.columns, reinterpret_cast<T*>(scratch));
-    });
+  if (loops.stride(0) == 1 && (runs_by_rows_ || count <= loops.size(0))) return source;
+  if (gathered.source != source || gathered.count < count) {
+    gathered = {source, count};
+    gathers_[r](source, scratch, 0, count);
   }
   return scratch;
 }
@@ -149,8 +130,8 @@ void Interpreter::run(const void* first_input, const Buffers& buffers,
   const auto run_tile = [&](int64_t first, const Tile& tile) {
     for (int r = 0; r < inputs; ++r) {
       const int source = code_.sources[r];
-      registers[r] = load(source == 0 ? first_input : buffers.inputs[source], r, tile,
-                          scratch_of(r), gathered[r]);
+      registers[r] = load(source == 0 ? first_input : buffers.inputs[source], r, first,
+                          tile.rows * tile.columns, scratch_of(r), gathered[r]);
     }
     for (size_t output = 0; output < code_.outputs.size(); ++output) {
       const int r = code_.outputs[output];

@@ -1,5 +1,6 @@
 // The ops that move values: concat, slices at an offset, gather and scatter.
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/cpu/strided_copy.h"
 #include "tandem/ops/internal/slices.h"
 #include "tandem/ops/softmax.h"
 
@@ -9,49 +10,26 @@ namespace {
 class Copy {
  public:
   Copy(const KernelRequest& request, const CopyLayout& layout)
-      : loops_(layout.shape, request.outputs[0].memory_order(), {layout.source, layout.target}),
+      : element_bytes_(size_of(request.outputs[0].dtype())),
+        copy_({layout.shape, request.outputs[0].memory_order(), {layout.source, layout.target}},
+              element_bytes_, layout.adds),
         source_step_(layout.source_step),
         target_step_(layout.target_step),
-        parts_(layout.adds ? 1 : useful_parts(request.threads, loops_.count())) {
-    const DType dtype = request.outputs[0].dtype();
-    const Walk adding = dtype == f64 ? &Copy::walk<double, true> : &Copy::walk<float, true>;
-    walk_ = layout.adds ? adding : visit_bits(size_of(dtype), []<class T>() -> Walk {
-      return &Copy::walk<T, false>;
-    });
-  }
+        parts_(layout.adds ? 1 : useful_parts(request.threads, copy_.loops().count())) {}
 
   void operator()(const void* source, void* target, const int64_t* index = nullptr) const {
-    (this->*walk_)(source, target, index != nullptr ? *index : 0);
+    const int64_t moved = index != nullptr ? *index * element_bytes_ : 0;
+    parallel_for(parts_, copy_.loops().count(), [&](int64_t begin, int64_t end, int) {
+      copy_(static_cast<const std::byte*>(source) + (moved * source_step_),
+            static_cast<std::byte*>(target) + (moved * target_step_), begin, end);
+    });
   }
 
  private:
-  using Walk = void (Copy::*)(const void*, void*, int64_t) const;
-
-  template <class T, bool Adds>
-  void walk(const void* source, void* target, int64_t index) const {
-    const int64_t from_step = loops_.stride(0);
-    const int64_t to_step = loops_.stride(1);
-    const T* first_from = static_cast<const T*>(source) + (index * source_step_);
-    T* first_to = static_cast<T*>(target) + (index * target_step_);
-    parallel_for(parts_, loops_.count(), [&](int64_t begin, int64_t end, int) {
-      loops_.for_each_run<2>(begin, end, [&](const auto& offsets, int64_t length) {
-        const T* from = first_from + offsets[0];
-        T* to = first_to + offsets[1];
-        if constexpr (Adds) {
-          for (int64_t i = 0; i < length; ++i) to[i * to_step] += from[i * from_step];
-        } else if (from_step == 1 && to_step == 1) {
-          std::memcpy(to, from, length * sizeof(T));
-        } else {
-          for (int64_t i = 0; i < length; ++i) to[i * to_step] = from[i * from_step];
-        }
-      });
-    });
-  }
-
-  Loops loops_;
+  int64_t element_bytes_;
+  StridedCopy copy_;
   int64_t source_step_, target_step_;
   int parts_;
-  Walk walk_;
 };
 
 // Pairs each element of `listed`, which is shaped like the indices, with the element of `indexed`

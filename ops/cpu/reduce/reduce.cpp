@@ -13,6 +13,30 @@ Loops loops_over(const KernelRequest& request, bool reduced) {
 }
 
 constexpr int64_t chunk_length = 256;
+constexpr int64_t long_run = 32;
+
+// Only `rows` takes an output's elements out of order.
+enum class Walk : uint8_t {
+  columns,  // Many neighbouring outputs read neighbouring inputs, and so fill vectors.
+  rows,     // One output at a time, whose own elements fill vectors.
+  groups,   // Neither do, so a few outputs go side by side, and none waits for its last addition.
+};
+
+Walk walk_for(const Loops& kept, const Loops& reduced, bool is_widened) {
+  constexpr int64_t one_vector = 8;
+  if (kept.stride(0) == 1) return kept.size(0) >= one_vector ? Walk::columns : Walk::groups;
+  const bool fills_vectors = is_widened ? reduced.size(0) >= one_vector
+                                        : reduced.size(0) >= long_run && reduced.stride(0) == 1;
+  return fills_vectors || kept.count() == 1 ? Walk::rows : Walk::groups;
+}
+
+// Where the elements of outputs [begin, end) start.
+[[gnu::noinline]] void list_offsets(const Loops& kept, int64_t begin, int64_t end,
+                                    int64_t* offsets) {
+  kept.for_each_run<1>(begin, end, [&, stride = kept.stride(0)](const auto& at, int64_t count) {
+    for (int64_t i = 0, offset = at[0]; i < count; ++i, offset += stride) *offsets++ = offset;
+  });
+}
 
 // Hands out runs of T as runs of Wide<T>. 16-bit floats are widened a chunk at a time.
 template <class T>
@@ -47,8 +71,9 @@ class ReduceKernel final : public Kernel {
         kept_(loops_over(request, false)),
         reduced_(loops_over(request, true)),
         parts_(useful_parts(request.threads, request.inputs[0].numel())),
-        by_columns_(kept_.stride(0) == 1),
-        splits_input_(parts_ > 1 && kept_.count() < parts_ * (by_columns_ ? chunk_length : 8)) {
+        walk_(walk_for(kept_, reduced_, std::is_class_v<T>)),
+        splits_input_(parts_ > 1 &&
+                      kept_.count() < parts_ * (kept_.stride(0) == 1 ? chunk_length : 8)) {
     if (splits_input_) workspace_bytes = parts_ * kept_.count() * int64_t{sizeof(Total)};
   }
 
@@ -72,7 +97,6 @@ class ReduceKernel final : public Kernel {
 
  private:
   using Total = typename Rule::Total;
-  static constexpr int64_t long_run = 32;
 
   struct Range {
     int64_t begin, end;
@@ -81,41 +105,79 @@ class ReduceKernel final : public Kernel {
   // Some outputs, over some of the reduced positions: finished into `output`, or else left as they
   // are in `partials`.
   void reduce(const T* x, Range outputs, Range positions, void* output, Total* partials) const {
-    int64_t at = outputs.begin;
-    kept_.for_each_run<1>(outputs.begin, outputs.end, [&](const auto& kept, int64_t count) {
-      for (int64_t column = 0; column < count; column += chunk_length) {
-        std::array<Total, chunk_length> chunk;
-        const std::span<Total> totals(chunk.data(), std::min(chunk_length, count - column));
-        const T* first = x + kept[0] + (column * kept_.stride(0));
-        for (int64_t j = 0; j < std::ssize(totals); ++j) {
-          totals[j] =
-              rule_.start(reduced_.count() == 0 ? Wide<T>{} : Wide<T>(first[j * kept_.stride(0)]));
+    std::array<Total, chunk_length> chunk;
+    std::array<int64_t, chunk_length> offsets;
+    for (int64_t at = outputs.begin; at < outputs.end; at += chunk_length) {
+      const std::span<Total> totals(chunk.data(), std::min(chunk_length, outputs.end - at));
+      const Range some{at, at + std::ssize(totals)};
+      if (walk_ != Walk::columns || Rule::starts_from_first)
+        list_offsets(kept_, some.begin, some.end, offsets.data());
+      const bool has_first = Rule::starts_from_first && reduced_.count() != 0;
+      for (size_t j = 0; j < totals.size(); ++j)
+        totals[j] = rule_.start(has_first ? Wide<T>(x[offsets[j]]) : Wide<T>{});
+      if (walk_ == Walk::rows) {
+        add_rows(x, offsets.data(), positions, totals);
+      } else {
+        reduced_.for_each_run<1>(
+            positions.begin, positions.end, [&](const auto& run, int64_t count) {
+              walk_ == Walk::columns ? add_columns(x + run[0], count, some, totals.data())
+                                     : add_groups(x + run[0], count, offsets.data(), totals);
+            });
+      }
+      if (output != nullptr) {
+        rule_.store(output, at, totals);
+      } else {
+        std::ranges::copy(totals, partials + at);
+      }
+    }
+  }
+
+  // These two take in one run of the reduced positions.
+  void add_columns(const T* run, int64_t count, Range outputs, Total* totals) const {
+    const int64_t stride = reduced_.stride(0);
+    kept_.for_each_run<1>(outputs.begin, outputs.end, [&](const auto& kept, int64_t columns) {
+      Total* const own = std::exchange(totals, totals + columns);
+      const T* row = run + kept[0];
+      int64_t left = count;
+      // Two rows at a time halve the loads and stores of totals that are wider than the values.
+      constexpr bool pairs_rows = std::is_floating_point_v<T> && sizeof(Total) > sizeof(T);
+      for (; pairs_rows && left >= 2; left -= 2, row += 2 * stride) {
+        for (int64_t j = 0; j < columns; ++j) {
+          Total total = own[j];
+          Rule::add(total, row[j]);
+          Rule::add(total, row[stride + j]);
+          own[j] = total;
         }
-        by_columns_ ? add_columns(first, positions, totals) : add_rows(first, positions, totals);
-        if (output != nullptr) {
-          rule_.store(output, at, totals);
-        } else {
-          std::ranges::copy(totals, partials + at);
-        }
-        at += std::ssize(totals);
+      }
+      for (; left > 0; --left, row += stride) {
+        reader_.read(row, 1, columns, [own](const Wide<T>* values, int64_t, int64_t width) {
+          for (int64_t j = 0; j < width; ++j) Rule::add(own[j], values[j]);
+        });
       }
     });
   }
 
-  [[gnu::always_inline]] void add_columns(const T* first, Range positions,
-                                          std::span<Total> totals) const {
-    reduced_.for_each_run<1>(positions.begin, positions.end, [&](const auto& at, int64_t count) {
-      for (int64_t i = 0; i < count; ++i) {
-        reader_.read(first + at[0] + (i * reduced_.stride(0)), 1, std::ssize(totals),
-                     [&](const Wide<T>* row, int64_t, int64_t width) {
-                       for (int64_t j = 0; j < width; ++j) Rule::add(totals[j], row[j]);
-                     });
+  void add_groups(const T* run, int64_t count, const int64_t* offsets,
+                  std::span<Total> totals) const {
+    constexpr size_t group = 4;
+    const int64_t stride = reduced_.stride(0);
+    for (size_t j = 0; j < totals.size(); j += group) {
+      // A last group that is not full repeats its last output.
+      const auto member = [&](size_t k) { return std::min(j + k, totals.size() - 1); };
+      std::array<Total, group> held;
+      for (size_t k = 0; k < group; ++k) held[k] = totals[member(k)];
+      for (int64_t i = 0, at = 0; i < count; ++i, at += stride) {
+        asm("" : "+r"(at));  // Or the compiler would add vector forms, which gain nothing.
+        for (size_t k = 0; k < group; ++k) Rule::add(held[k], run[at + offsets[member(k)]]);
       }
-    });
+      for (size_t k = 0; k < group; ++k) totals[member(k)] = held[k];
+    }
   }
 
-  void add_rows(const T* first, Range positions, std::span<Total> totals) const {
+  void add_rows(const T* x, const int64_t* offsets, Range positions,
+                std::span<Total> totals) const {
     for (Total& stored : totals) {
+      const T* first = x + *offsets++;
       Total total = stored;
       const auto add = [&](const Wide<T>* values, int64_t stride, int64_t count) {
         if (stride == 1 && count >= long_run) {
@@ -134,7 +196,6 @@ class ReduceKernel final : public Kernel {
                                  });
       }
       stored = total;
-      first += kept_.stride(0);
     }
   }
 
@@ -143,7 +204,7 @@ class ReduceKernel final : public Kernel {
   Loops kept_;
   Loops reduced_;
   int parts_;
-  bool by_columns_;    // Neighbouring outputs read neighbouring inputs.
+  Walk walk_;
   bool splits_input_;  // Too few outputs to share out, so each thread takes part of every sum.
 };
 
@@ -154,23 +215,29 @@ KernelPtr reduction(const KernelRequest& request, Rule rule) {
 
 template <class T, class Rule>
 KernelPtr index_of_extreme(const KernelRequest& request) {
+  const auto index_in = [axis = loops_over(request, true), reader = RunReader<T>()](const T* run) {
+    Wide<T> best = *run;
+    int64_t best_index = 0;
+    int64_t index = 0;
+    reader.read(run, axis.stride(0), axis.count(),
+                [&](const Wide<T>* values, int64_t stride, int64_t count) {
+                  for (int64_t i = 0; i < count; ++i, ++index) {
+                    if (!Rule::replaces(values[i * stride], best)) continue;
+                    best = values[i * stride];
+                    best_index = index;
+                  }
+                });
+    return best_index;
+  };
   return make_kernel(
-      [kept = loops_over(request, false), axis = loops_over(request, true), reader = RunReader<T>(),
+      [index_in, kept = loops_over(request, false),
        parts = useful_parts(request.threads, request.inputs[0].numel())](const Buffers& buffers) {
-        parallel_each(parts, kept.count(), [&](int64_t output) {
-          const T* run = buffers.in<T>(0) + kept.offset(0, output);
-          Wide<T> best = *run;
-          int64_t best_index = 0;
-          int64_t index = 0;
-          reader.read(run, axis.stride(0), axis.count(),
-                      [&](const Wide<T>* values, int64_t stride, int64_t count) {
-                        for (int64_t i = 0; i < count; ++i, ++index) {
-                          if (!Rule::replaces(values[i * stride], best)) continue;
-                          best = values[i * stride];
-                          best_index = index;
-                        }
-                      });
-          buffers.out<int64_t>()[output] = best_index;
+        parallel_for(parts, kept.count(), [&](int64_t begin, int64_t end, int) {
+          int64_t* out = buffers.out<int64_t>() + begin;
+          kept.for_each_run<1>(begin, end, [&](const auto& offsets, int64_t count) {
+            for (int64_t j = 0; j < count; ++j)
+              *out++ = index_in(buffers.in<T>(0) + offsets[0] + (j * kept.stride(0)));
+          });
         });
       });
 }

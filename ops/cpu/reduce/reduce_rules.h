@@ -1,6 +1,6 @@
 // What each reduction computes, for elements of type T. A rule has a Total, which `start` makes
-// from an output's first element. `add` and `add_run` take in elements, `merge` takes in another
-// total, and `store` writes finished ones.
+// from an output's first element, which it reads only if it `starts_from_first`. `add` and
+// `add_run` take in elements, `merge` takes in another total, and `store` writes finished ones.
 #pragma once
 
 #include <cmath>
@@ -45,6 +45,7 @@ void add_by_lanes(Total& total, const Value* values, int64_t count) {
 template <class T, class Accumulator>
 struct Sum {
   using Total = Accumulator;
+  static constexpr bool starts_from_first = false;
 
   static Total start(Wide<T> /*first*/) { return 0; }
   static void add(Total& total, Wide<T> value) { total += value; }
@@ -82,6 +83,7 @@ struct Squares {
     Wide<T> centre;
     double first, second;
   };
+  static constexpr bool starts_from_first = true;
 
   Total start(Wide<T> first) const {
     return {result == Result::sum_squares ? Wide<T>{} : first, 0, 0};
@@ -141,6 +143,7 @@ struct Squares {
 template <class T, bool Largest>
 struct Extreme {
   using Total = Wide<T>;
+  static constexpr bool starts_from_first = false;
 
   static bool replaces(Total candidate, Total best) {
     if constexpr (std::is_floating_point_v<Total>) {

@@ -9,36 +9,53 @@
 namespace tandem::cpu_backend {
 namespace {
 
-// Calls `body(x, y, length)` with each row of the input, and that of the output. An element is
-// `cost` times the cheapest work.
+// Calls `body(x, y, length, rows)` with some rows of the input, and those of the output. An element
+// is `cost` times the cheapest work.
 template <class In, class Out = In>
-KernelPtr row_kernel(const KernelRequest& request, int64_t cost, const auto& body) {
+KernelPtr band_kernel(const KernelRequest& request, int64_t cost, const auto& body) {
   const Spec& x = request.inputs[0];
   const int64_t length = x.shape().back();
   const int64_t pitch = request.outputs[0].shape().back();
   const int64_t rows = x.numel() / length;
   const int parts = useful_parts(request.threads, cost * x.numel(), rows);
   return make_kernel([=](const Buffers& buffers) {
-    parallel_each(parts, rows, [&](int64_t row) {
-      body(buffers.in<In>(0) + (row * length), buffers.out<Out>() + (row * pitch), length);
+    parallel_for(parts, rows, [&](int64_t begin, int64_t end, int) {
+      body(buffers.in<In>(0) + (begin * length), buffers.out<Out>() + (begin * pitch), length,
+           end - begin);
     });
   });
 }
 
-// A NaN may lose the search for the largest; it then reaches every result through the sum.
+// The same with `body(x, y, length)` for each row.
+template <class In, class Out = In>
+KernelPtr row_kernel(const KernelRequest& request, int64_t cost, const auto& body) {
+  const int64_t pitch = request.outputs[0].shape().back();
+  return band_kernel<In, Out>(request, cost,
+                              [=](const In* x, Out* y, int64_t length, int64_t rows) {
+                                for (int64_t row = 0; row < rows; ++row)
+                                  body(x + (row * length), y + (row * pitch), length);
+                              });
+}
+
+// Takes a row's largest element from each, and gives it. A NaN may lose the search; it then reaches
+// every result through the sum.
 template <class T>
-void softmax_row(const T* x, T* y, int64_t length, Routine exp, bool logarithm, bool takes_limit) {
+T shift_row(const T* x, T* y, int64_t length) {
   T largest = x[0];
 #pragma omp simd reduction(max : largest)
   for (int64_t i = 0; i < length; ++i) largest = x[i] > largest ? x[i] : largest;
+  for (int64_t i = 0; i < length; ++i) y[i] = x[i] - largest;
+  return largest;
+}
+
+// `y` holds the exponentials of the shifted row.
+template <class T>
+void normalise_row(const T* x, T* y, int64_t length, T largest, bool logarithm, bool takes_limit) {
   if (takes_limit && largest == HUGE_VAL &&
       std::count_if(x, x + length, [&](T value) { return !(value < largest); }) == 1) {
     for (int64_t i = 0; i < length; ++i) y[i] = x[i] == largest ? 0 : -largest;
     return;
   }
-  for (int64_t i = 0; i < length; ++i) y[i] = x[i] - largest;
-  const void* shifted = y;
-  exp(&shifted, y, length);
   double total = 0;
 #pragma omp simd reduction(+ : total)
   for (int64_t i = 0; i < length; ++i) total += y[i];
@@ -56,9 +73,21 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
   const Routine exp = ops::exp.routine(dtype, dtype);
   const bool logarithm = &request.op == &ops::log_softmax;
   const bool takes_limit = request.attrs[0] != 0;
+  // Short rows share a call of `exp`, so that they fill its vectors.
+  constexpr int64_t shared_elements = 512;
+  const int64_t together = std::max<int64_t>(shared_elements / request.inputs[0].shape().back(), 1);
   return visit_float(dtype, [&]<class T>() {
-    return row_kernel<T>(request, 4, [=](const T* x, T* y, int64_t length) {
-      softmax_row(x, y, length, exp, logarithm, takes_limit);
+    return band_kernel<T>(request, 4, [=](const T* x, T* y, int64_t length, int64_t rows) {
+      std::array<T, shared_elements> largest;
+      for (; rows > 0; rows -= together) {
+        const int64_t count = std::min(rows, together);
+        for (int64_t row = 0; row < count; ++row)
+          largest[row] = shift_row(x + (row * length), y + (row * length), length);
+        const void* shifted = y;
+        exp(&shifted, y, count * length);
+        for (int64_t row = 0; row < count; ++row, x += length, y += length)
+          normalise_row(x, y, length, largest[row], logarithm, takes_limit);
+      }
     });
   });
 }
