@@ -148,6 +148,13 @@ class RecordedCall final : public GradientCall {
     return operand.saved;
   }
 
+  TensorList upstreams_and_totals() {
+    TensorList given(upstreams_.begin(), upstreams_.end());
+    for (int i = 0; i < entry_->inputs; ++i)
+      given.push_back(needs(i) ? std::move((*adjoints_)[input_operand(i).slot].dense) : Tensor());
+    return given;
+  }
+
   void run_custom() {
     const auto* outputs = &calls_->operands[entry_->first_operand + entry_->inputs];
     const int linked = entry_->backward->links_outputs ? entry_->outputs : 0;
@@ -155,7 +162,9 @@ class RecordedCall final : public GradientCall {
     for (int i = 0; i < entry_->inputs; ++i) wanted[i] = needs(i) ? 1 : 0;
     for (int i = 0; i < linked; ++i)
       wanted[entry_->inputs + i] = adjoints_->is_source(outputs[i].slot) ? 1 : 0;
-    TensorList gradients = entry_->backward->run(upstreams_, wanted);
+    TensorList gradients = entry_->backward->continues_totals
+                               ? entry_->backward->run(upstreams_and_totals(), wanted)
+                               : entry_->backward->run(upstreams_, wanted);
     if (std::ssize(gradients) != entry_->inputs + linked) {
       fail("gradient: {} gave {} gradient(s) for {} input(s); return one for each", name(),
            gradients.size(), entry_->inputs);

@@ -91,16 +91,28 @@ void Recording::on_read(const Variable& variable, const Tensor& value) {
 }
 
 void Recording::track_read(const Variable& variable, const Tensor& value) {
-  if (slot_of(variable.id()) == untracked) {
-    table_.insert(variable.id(), calls_.slots++);
-    variables.push_back(variable);
-  }
-  table_.insert(value.impl().id, slot_of(variable.id()));
+  if (slot_of(variable.id()) == untracked) variables.push_back(variable);
+  track_as(variable.id(), value);
+}
+
+Slot Recording::track_as(uint64_t id, const Tensor& tensor) {
+  Slot slot = slot_of(id);
+  if (slot == untracked) table_.insert(id, slot = calls_.slots++);
+  table_.insert(tensor.impl().id, slot);
+  return slot;
+}
+
+RecordedCalls& Recording::close() {
+  stop_listening();
+  return calls_;
 }
 
 void Recording::require_same_trace(const char* method) const {
-  if (tracer_ != context.tracer)
-    fail("{}: the tape was opened outside this trace; open it inside the traced function", method);
+  if (tracer_ == context.tracer) return;
+  fail(
+      "{}: the tape was opened outside this trace; open it inside the traced function, or the loop "
+      "or branch that uses it",
+      method);
 }
 
 void Recording::watch(const Tensor& tensor) {
@@ -174,6 +186,12 @@ void record_custom(const Op& op, Inputs inputs, std::span<const Tensor> outputs,
 
 void record_read(const Variable& variable, const Tensor& value) {
   for_each_tape([&](Recording& tape) { tape.track_read(variable, value); });
+}
+
+std::vector<const Recording*> listening_tapes() {
+  std::vector<const Recording*> tapes;
+  for_each_tape([&](const Recording& tape) { tapes.push_back(&tape); });
+  return tapes;
 }
 
 bool is_tracked(uint64_t id) {

@@ -28,9 +28,9 @@ CapturedArena::CapturedArena(const ArenaKernel& kernel, const Schedule& schedule
   }
   operands_.push_back({kernel.workspace_bytes, 0});
   for (int index = 0; index < std::ssize(schedule.steps); ++index) {
-    const bool may_fail = schedule.steps[index].may_fail;
-    if (stretches_.empty() || stretches_.back().may_fail != may_fail)
-      stretches_.push_back({index, index, may_fail});
+    const bool needs_host = schedule.steps[index].needs_host;
+    if (stretches_.empty() || stretches_.back().needs_host != needs_host)
+      stretches_.push_back({index, index, needs_host});
     ++stretches_.back().end;
   }
 }
@@ -74,7 +74,7 @@ void CapturedArena::run_stretch(Stretch& stretch, bool replays) {
                        stretch.begin, stretch.end);
   };
   context.counts.kernels += stretch.end - stretch.begin;
-  if (!replays || stretch.may_fail) {
+  if (!replays || stretch.needs_host) {
     launch();
     return;
   }

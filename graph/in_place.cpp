@@ -24,8 +24,9 @@ class InPlace {
     if (buffer(final).home != Home::result || buffer(final).spec != write.final.spec ||
         is_taken_[final])
       return;
+    const int last_check = write.variable != nullptr ? last_check_ : -1;
     std::vector<BufferId> chain{final};
-    for (int index = buffer(final).first; index > last_check_; index = buffer(chain.back()).first) {
+    for (int index = buffer(final).first; index > last_check; index = buffer(chain.back()).first) {
       const BufferId previous = dying_input(index, chain.back(), write.initial);
       if (previous == no_buffer) break;
       if (previous == write.initial) {
@@ -35,7 +36,7 @@ class InPlace {
       chain.push_back(previous);
     }
     // No chain leads back, but the old value may be dead by the time the new one is made.
-    if (buffer(final).first > std::max(last_check_, buffer(write.initial).last))
+    if (buffer(final).first > std::max(last_check, buffer(write.initial).last))
       claim({final}, write);
   }
 

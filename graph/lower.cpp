@@ -1,5 +1,6 @@
 #include <map>
 
+#include "tandem/graph/internal/control_ops.h"
 #include "tandem/graph/internal/schedule.h"
 #include "tandem/runtime/internal/float_mode.h"
 #include "tandem/runtime/internal/prepare.h"
@@ -20,11 +21,11 @@ Key recipe_of(const Signature& call) {
 
 class Lowering {
  public:
-  Lowering(const Graph& graph, const TraceOptions& options)
+  Lowering(const Graph& graph, const TraceOptions& options, size_t first_invariant)
       : graph_(&graph), is_planned_(options.plan_memory), places_(graph.values.size()) {
     if (!graph.values.empty()) schedule_.device = graph.values[0].device();
     for (size_t i = 0; i < graph.arguments.size(); ++i)
-      add_input(graph.arguments[i], Home::argument, false).argument = i;
+      add_input(graph.arguments[i], Home::argument, i >= first_invariant).argument = i;
     for (const auto& capture : graph.variables) {
       const bool is_invariant = options.fold_constants && !capture.is_written();
       add_input(capture.initial, Home::variable, is_invariant).variable = &capture.variable.impl();
@@ -100,7 +101,8 @@ class Lowering {
 
   void add_node(const Node& node) {
     const std::vector<Spec> inputs = graph_->specs_of(node.inputs);
-    Step step{.may_fail = node.op->may_fail, .name = node.op->name, .scope = node.scope};
+    Step step{.may_fail = may_fail(node), .name = node.op->name, .scope = node.scope};
+    step.needs_host = step.may_fail || !bodies_of(node.attrs).empty();
     for (const ValueId input : node.inputs) step.inputs.push_back(places_[input]);
     if (node.op->view != nullptr) {
       const View view = node.op->view(inputs[0], node.attrs);
@@ -149,8 +151,8 @@ class Lowering {
 
 }  // namespace
 
-Schedule lower(const Graph& graph, const TraceOptions& options) {
-  return Lowering(graph, options).take();
+Schedule lower(const Graph& graph, const TraceOptions& options, size_t first_invariant) {
+  return Lowering(graph, options, first_invariant).take();
 }
 
 void find_lifetimes(Schedule& schedule) {

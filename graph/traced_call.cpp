@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "tandem/autodiff/internal/recording.h"
+#include "tandem/graph/internal/control_ops.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/storage.h"
@@ -18,6 +19,32 @@ bool has_same_bits(const Tensor& a, const Tensor& b) {
 
 bool is_same_capture(const Graph::Capture& a, const Graph::Capture& b) {
   return a.variable.id() == b.variable.id() && a.final == b.final;
+}
+
+std::string change_between(const Graph& before, const Graph& now) {
+  for (size_t i = 0; i < std::min(before.constants.size(), now.constants.size()); ++i) {
+    const Tensor& was = before.constants[i].tensor;
+    const Tensor& is = now.constants[i].tensor;
+    if (!has_same_bits(was, is))
+      return fmt::format("a constant was {} and is {}", to_string(was), to_string(is));
+  }
+  if (!std::ranges::equal(before.variables, now.variables, is_same_capture))
+    return "it reads or writes other Variables";
+  // A payload knows a body's constants by their memory, which each trace makes anew.
+  std::string in_body;
+  const auto is_same_body = [&](const Graph& a, const Graph& b) {
+    in_body = change_between(a, b);
+    return in_body.empty();
+  };
+  const auto is_same_node = [&](const Node& a, const Node& b) {
+    if (bodies_of(a.attrs).empty()) return a.is_same_call(b);
+    return a.op == b.op && a.inputs == b.inputs &&
+           std::ranges::equal(a.attrs.words(), b.attrs.words()) &&
+           std::ranges::equal(bodies_of(a.attrs), bodies_of(b.attrs), is_same_body);
+  };
+  if (std::ranges::equal(before.nodes, now.nodes, is_same_node) && before.results == now.results)
+    return "";
+  return in_body.empty() ? "it runs other ops, or gives them other operands" : in_body;
 }
 
 bool all_depend_on(TensorSpan tensors, const std::vector<ValueId>& sources, GraphTracer& tracer,
@@ -216,20 +243,8 @@ bool TracedCall::has_values_read(const Flat& arguments) const {
 
 std::string TracedCall::change_in(const TracedCall& later) const {
   const NoGrad no_grad;
-  for (const auto& [before, now] :
-       {std::pair(&graph, &later.graph), std::pair(&backward, &later.backward)}) {
-    for (size_t i = 0; i < std::min(before->constants.size(), now->constants.size()); ++i) {
-      const Tensor& was = before->constants[i].tensor;
-      const Tensor& is = now->constants[i].tensor;
-      if (!has_same_bits(was, is))
-        return fmt::format("a constant was {} and is {}", to_string(was), to_string(is));
-    }
-    if (!std::ranges::equal(before->variables, now->variables, is_same_capture))
-      return "it reads or writes other Variables";
-    if (!std::ranges::equal(before->nodes, now->nodes, &Node::is_same_call) ||
-        before->results != now->results)
-      return "it runs other ops, or gives them other operands";
-  }
+  if (std::string change = change_between(graph, later.graph); !change.empty()) return change;
+  if (std::string change = change_between(backward, later.backward); !change.empty()) return change;
   return result_items == later.result_items ? "" : "it returns other numbers or lists";
 }
 

@@ -33,18 +33,22 @@ Tensor GraphTracer::tensor_of(ValueId value) {
       {Storage::traced, fresh_id(), nullptr, graph_->values[value]}, id_, value});
 }
 
+ValueId GraphTracer::value_from(uint64_t tracer, ValueId value, const Spec& spec) {
+  if (tracer == id_) return value;
+  fail(
+      "trace: {} belongs to a trace that has ended; return it from that function, loop or branch, "
+      "or assign it to a Variable",
+      spec);
+}
+
 ValueId GraphTracer::value_of(const Tensor& tensor) {
+  note_use(tensor);
   if (stands_for_a_value(tensor)) {
     const auto& traced = static_cast<const TracedImpl&>(tensor.impl());
-    if (traced.tracer == id_) return traced.value;
-    fail(
-        "trace: {} belongs to a trace that has ended; return it from that function, or assign it "
-        "to a Variable",
-        tensor.spec());
+    return value_from(traced.tracer, traced.value, tensor.spec());
   }
   if (const auto known = constants_.find(tensor.impl().id); known != constants_.end())
     return known->second;
-  note_capture(tensor);
   values_of("trace", tensor);
   if (tensor.numel() != 1) return constants_[tensor.impl().id] = add_constant(tensor);
   // Each C++ number is a new tensor, so these are known by their bits.
@@ -60,6 +64,10 @@ ValueId GraphTracer::add_constant(const Tensor& tensor) {
   return graph_->constants.back().value;
 }
 
+bool GraphTracer::owns(const Tensor& tensor) const {
+  return stands_for_a_value(tensor) && static_cast<const TracedImpl&>(tensor.impl()).tracer == id_;
+}
+
 bool GraphTracer::is_capture(const Tensor& tensor) const {
   const uint64_t id = tensor.impl().id;
   const auto is_this = [&](const auto& read) { return &read.second.impl() == &tensor.impl(); };
@@ -67,19 +75,19 @@ bool GraphTracer::is_capture(const Tensor& tensor) const {
          std::ranges::none_of(arguments_read, is_this);
 }
 
-void GraphTracer::note_capture(const Tensor& tensor) {
+void GraphTracer::note_use(const Tensor& tensor) {
   if (is_capture(tensor)) captured_tensors.push_back(tensor.impl().id);
 }
 
 void GraphTracer::on_watch(const Tensor& tensor) {
   is_watched = true;
-  note_capture(tensor);
+  note_use(tensor);
 }
 
 void GraphTracer::apply(const Op& op, Inputs inputs, const Attrs& attrs,
                         std::span<Tensor> outputs) {
   if (std::ranges::none_of(inputs, [](TensorRef input) { return stands_for_a_value(*input); })) {
-    for (const TensorRef input : inputs) note_capture(*input);
+    for (const TensorRef input : inputs) note_use(*input);
     execute(op, inputs, attrs, outputs);
     return;
   }

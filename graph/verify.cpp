@@ -1,4 +1,5 @@
 #include "tandem/graph/graph.h"
+#include "tandem/graph/internal/control_ops.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/prepare.h"
 
@@ -30,6 +31,11 @@ class Verifier {
   }
 
   void check(const Node& node) {
+    for (const Graph& body : detail::bodies_of(node.attrs)) {
+      if (!body.variables.empty() || std::ranges::any_of(body.nodes, &Node::in_prelude))
+        fail("verify: a body of {} has Variables or a prelude", node.op->name);
+      verify(body);
+    }
     inputs_.clear();
     for (const ValueId input : node.inputs) {
       inputs_.push_back(use(input, node.op->name));

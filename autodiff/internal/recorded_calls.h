@@ -26,6 +26,9 @@ class Backward {
 
   /// One output may depend on another, so `run` goes on to give each output's whole gradient.
   bool links_outputs = false;
+  /// After the upstreams, `run` takes each input's gradient so far, and gives that with its own
+  /// terms added. So a loop's terms are summed in the order that its single ops' would be.
+  bool continues_totals = false;
 };
 
 /// In the pool, since a steady call makes no malloc.

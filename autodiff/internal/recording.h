@@ -40,6 +40,10 @@ class Recording final : public Recorder {
                      const std::shared_ptr<const Backward>& backward);
   void track_read(const Variable& variable, const Tensor& value);
   void watch(const Tensor& tensor);
+  /// Watches `tensor` as one of the tensors that `id` stands for, and gives their slot.
+  Slot track_as(uint64_t id, const Tensor& tensor);
+  /// Ends the recording, for whoever runs its backward passes.
+  RecordedCalls& close();
 
   Slot slot_of(uint64_t id) const { return table_.find(id); }
 
@@ -86,6 +90,8 @@ void record_custom(const Op& op, Inputs inputs, std::span<const Tensor> outputs,
 
 /// Tells every listening tape that `value` was read while `variable` was trainable.
 void record_read(const Variable& variable, const Tensor& value);
+
+std::vector<const Recording*> listening_tapes();
 
 /// Whether a listening tape tracks the tensor with this id.
 bool is_tracked(uint64_t id);

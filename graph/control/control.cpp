@@ -1,43 +1,234 @@
+// What a loop or a branch checks and does, eagerly and in a trace.
 #include "tandem/graph/control.h"
 
+#include "tandem/graph/internal/control_call.h"
+#include "tandem/ops/create.h"
 #include "tandem/ops/join.h"
 #include "tandem/ops/view.h"
+#include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem::detail {
 namespace {
 
-bool is_true(const char* op, const Tensor& flag) {
-  if (flag.dtype() != boolean || flag.numel() != 1)
-    fail("{}: the predicate is {}; give one bool, as from a comparison", op, flag.spec());
-  return flag.item<bool>();
+// A tensor enters or leaves a body under a new identity, and its gradient in its own memory order.
+// So to a tape, an eager step is as much apart from the others as a traced one is.
+constinit const Op hand_over{
+    .name = "hand_over",
+    .view = [](const Spec& x, const Attrs&) { return View{x}; },
+    .gradient =
+        [](GradientCall& call) {
+          call.set(0, with_memory_order(call.upstream(), call.input_spec(0).memory_order()));
+        },
+    .reads = reads_nothing};
+
+void set_apart(Tensor& tensor) {
+  if (is_recording() || tensor.impl().references.load(std::memory_order_relaxed) != 1)
+    tensor = apply(hand_over, {tensor});
+}
+
+void set_apart_as(Tensor& tensor, const Spec& spec) {
+  if (tensor.spec() != spec)
+    tensor = with_memory_order(tensor.to(spec.device()), spec.memory_order());
+  set_apart(tensor);
+}
+
+void set_apart_densely(Flat& flat) {
+  for (Tensor& tensor : flat.tensors) set_apart_as(tensor, tensor.spec().dense());
+}
+
+// `first` and `second` say when `before` and `after` were seen.
+void require_alike(const char* op, const char* what, const Flat& before, const char* first,
+                   const Flat& after, const char* second) {
+  if (before.items != after.items) {
+    fail(
+        "{}: {} has other lists, numbers, Variables or undefined tensors {} than {}; only the "
+        "values in its tensors may differ",
+        op, what, second, first);
+  }
+  for (size_t i = 0; i < before.tensors.size(); ++i) {
+    const Spec& was = before.tensors[i].spec();
+    const Spec& is = after.tensors[i].spec();
+    if (was.shape() != is.shape() || was.dtype() != is.dtype()) {
+      fail("{}: tensor {} of {} is {} {}, but {} {}; give both one shape and dtype", op, i, what,
+           was, first, is, second);
+    }
+  }
+}
+
+void require_same_carry(const char* op, const Flat& start, const Flat& next) {
+  require_alike(op, "the carry", start, "before a step", next, "after it");
+}
+
+const Tensor& checked_flag(const char* op, const Tensor& flag) {
+  if (flag.dtype() != boolean || flag.numel() != 1) {
+    fail("{}: the predicate is {}, but must be one bool; compare it, or reduce it with any or all",
+         op, flag.spec());
+  }
+  return flag;
+}
+
+Tensor flag_from(FlatFunction proceeds, Flat state) {
+  const Flat flag = proceeds(std::move(state));
+  if (flag.tensors.empty()) fail("while_loop: the predicate is undefined; return one bool");
+  return checked_flag("while_loop", flag.tensors[0]);
+}
+
+int64_t length_of(const Flat& xs) {
+  if (xs.tensors.empty()) fail("scan: xs holds no tensor; pass one, or a number of steps");
+  for (const Tensor& x : xs.tensors) {
+    if (x.rank() == 0) fail("scan: xs holds {}, which has no axis 0; capture it instead", x.spec());
+    if (x.shape()[0] != xs.tensors[0].shape()[0]) {
+      fail("scan: xs holds {} and {}; give all the same length along axis 0", xs.tensors[0].spec(),
+           x.spec());
+    }
+  }
+  return xs.tensors[0].shape()[0];
+}
+
+// `like`, with the tensors from `first` on in place of its own.
+Flat refilled(Flat like, const TensorList& tensors, size_t first = 0) {
+  std::copy_n(tensors.begin() + static_cast<ptrdiff_t>(first), like.tensors.size(),
+              like.tensors.begin());
+  return like;
+}
+
+// A carry keeps the layout and the device that it began with.
+Flat as_carry(const char* op, const Flat& start, Flat next) {
+  require_same_carry(op, start, next);
+  for (size_t i = 0; i < next.tensors.size(); ++i)
+    set_apart_as(next.tensors[i], start.tensors[i].spec());
+  return next;
+}
+
+// In a body, the kernel sees to the layout.
+TensorList as_traced_carry(const char* op, const Flat& start, Flat next) {
+  require_same_carry(op, start, next);
+  for (size_t i = 0; i < next.tensors.size(); ++i)
+    next.tensors[i] = next.tensors[i].to(start.tensors[i].device());
+  return std::move(next.tensors);
+}
+
+ControlCall::Form loop_form(const Op& op, const Flat& start) {
+  ControlCall::Form form{&op};
+  for (const Tensor& carry : start.tensors)
+    form.operands.push_back({Role::carry, carry, carry.spec()});
+  return form;
+}
+
+std::pair<Flat, Flat> run_scan(FlatStep step, const Flat& start, const Flat& xs, int64_t length) {
+  Flat carry = start;
+  Flat first_y;
+  PoolVector<TensorList> stacks;
+  for (int64_t index = 0; index < length; ++index) {
+    Flat x = xs;
+    for (Tensor& item : x.tensors) item = squeeze(slice(item, 0, index, index + 1), 0);
+    auto [next, y] = step(std::move(carry), std::move(x));
+    if (index == 0) first_y = y;
+    require_alike("scan", "y", first_y, "at the first step", y, "at a later one");
+    stacks.resize(y.tensors.size());
+    for (size_t i = 0; i < stacks.size(); ++i) stacks[i].push_back(expand_dims(y.tensors[i], 0));
+    carry = as_carry("scan", start, std::move(next));
+  }
+  for (size_t i = 0; i < stacks.size(); ++i) first_y.tensors[i] = concat(stacks[i]);
+  return {std::move(carry), std::move(first_y)};
+}
+
+std::pair<Flat, Flat> trace_scan(FlatStep step, const Flat& start, const Flat& xs, int64_t length) {
+  ControlCall::Form form = loop_form(ops::scan, start);
+  for (const Tensor& x : xs.tensors) form.operands.push_back({Role::item, x, item_of(x.spec())});
+  form.length = length;
+  const size_t carries = start.tensors.size();
+  const auto call = std::make_shared<ControlCall>(std::move(form));
+  Flat ys;
+  call->trace([&](const TensorList& arguments) {
+    auto [next, y] = step(refilled(start, arguments), refilled(xs, arguments, carries));
+    ys = std::move(y);
+    TensorList results = as_traced_carry("scan", start, std::move(next));
+    results.insert(results.end(), ys.tensors.begin(), ys.tensors.end());
+    return results;
+  });
+  if (length == 0) {
+    for (Tensor& y : ys.tensors) y = full_like(stack_of(y.spec(), 0), 0);
+    return {start, std::move(ys)};
+  }
+  const TensorList outputs = call->finish();
+  return {refilled(start, outputs), refilled(std::move(ys), outputs, carries)};
+}
+
+// A test must be pure. One that writes Variables runs before the loop and at the end of each step,
+// and its result is carried.
+Flat trace_while_with_writing_test(FlatFunction proceeds, FlatFunction step, const Flat& start) {
+  const auto flag_of = [&](const Flat& state) { return reshape(flag_from(proceeds, state), {}); };
+  ControlCall::Form form = loop_form(ops::while_loop, start);
+  const Tensor first_flag = flag_of(start);
+  form.operands.push_back({Role::carry, first_flag, first_flag.spec()});
+  const auto call = std::make_shared<ControlCall>(std::move(form));
+  call->trace([](const TensorList& state) { return TensorList{state.back()}; });
+  call->trace([&](const TensorList& state) {
+    Flat next = as_carry("while_loop", start, step(refilled(start, state)));
+    const Tensor flag = flag_of(next);
+    next.tensors.push_back(flag);
+    return next.tensors;
+  });
+  return refilled(start, call->finish());
+}
+
+Flat trace_while(FlatFunction proceeds, FlatFunction step, const Flat& start) {
+  const auto call = std::make_shared<ControlCall>(loop_form(ops::while_loop, start));
+  call->trace([&](const TensorList& state) {
+    return TensorList{flag_from(proceeds, refilled(start, state))};
+  });
+  if (call->writes_variables()) return trace_while_with_writing_test(proceeds, step, start);
+  call->trace([&](const TensorList& state) {
+    return as_traced_carry("while_loop", start, step(refilled(start, state)));
+  });
+  return refilled(start, call->finish());
+}
+
+Flat trace_cond(const Tensor& predicate, FlatFunction if_true, FlatFunction if_false) {
+  const auto call =
+      std::make_shared<ControlCall>(ControlCall::Form{.op = &ops::cond, .predicate = predicate});
+  Flat first;
+  call->trace([&](const TensorList& /*arguments*/) { return (first = if_true({})).tensors; });
+  call->trace([&](const TensorList& /*arguments*/) {
+    Flat second = if_false({});
+    require_alike("cond", "the result", first, "in the first branch", second, "in the second");
+    return std::move(second.tensors);
+  });
+  return refilled(std::move(first), call->finish());
 }
 
 }  // namespace
 
 std::pair<Flat, Flat> scan_flat(FlatStep step, Flat carry, Flat xs, std::optional<int64_t> steps) {
-  const int64_t length = steps ? *steps : xs.tensors.at(0).size(0);
-  Flat ys;
-  PoolVector<TensorList> columns;
-  for (int64_t i = 0; i < length; ++i) {
-    Flat x = xs;
-    for (Tensor& item : x.tensors) item = squeeze(slice(item, 0, i, i + 1), 0);
-    std::tie(carry, ys) = step(std::move(carry), std::move(x));
-    columns.resize(ys.tensors.size());
-    for (size_t k = 0; k < columns.size(); ++k) columns[k].push_back(ys.tensors[k]);
-  }
-  for (size_t k = 0; k < columns.size(); ++k) ys.tensors[k] = stack(columns[k]);
-  if (length <= 0) fail("scan: got {} steps; use 1 or more", length);
-  return {std::move(carry), std::move(ys)};
+  const int64_t length = steps ? *steps : length_of(xs);
+  if (length < 0) fail("scan: got {} steps; use 0 or more", length);
+  set_apart_densely(carry);
+  std::ranges::for_each(xs.tensors, set_apart);
+  if (is_tracing()) return trace_scan(step, carry, xs, length);
+  if (length != 0) return run_scan(step, carry, xs, length);
+  // With no step to run, only a trace can tell the shapes of the ys.
+  Graph unused;
+  const GraphTracer tracer(unused);
+  return trace_scan(step, carry, xs, length);
 }
 
 Flat while_flat(FlatFunction proceeds, FlatFunction step, Flat start) {
-  while (is_true("while_loop", proceeds(start).tensors.at(0))) start = step(std::move(start));
-  return start;
+  set_apart_densely(start);
+  if (is_tracing()) return trace_while(proceeds, step, start);
+  Flat state = start;
+  while (flag_from(proceeds, state).item<bool>())
+    state = as_carry("while_loop", start, step(std::move(state)));
+  return state;
 }
 
 Flat cond_flat(const Tensor& predicate, FlatFunction if_true, FlatFunction if_false) {
-  return (is_true("cond", predicate) ? if_true : if_false)({});
+  const bool is_known = checked_flag("cond", predicate).impl().storage != Storage::traced;
+  Flat results = is_known || !is_tracing() ? (predicate.item<bool>() ? if_true : if_false)({})
+                                           : trace_cond(predicate, if_true, if_false);
+  set_apart_densely(results);
+  return results;
 }
 
 }  // namespace tandem::detail

@@ -27,10 +27,10 @@ class CapturedArena {
     Tensor own = {};
   };
 
-  // Steps [begin, end). One that may fail waits for the device, so it cannot be recorded.
+  // Steps [begin, end). One that needs the host cannot be recorded.
   struct Stretch {
     int begin, end;
-    bool may_fail;
+    bool needs_host;
     std::function<void()> replay = nullptr;
   };
 

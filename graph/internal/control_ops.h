@@ -1,6 +1,8 @@
 // Control flow in a graph: ops whose payload is the graphs that they run.
 #pragma once
 
+#include <functional>
+
 #include "tandem/graph/graph.h"
 
 namespace tandem::detail {
@@ -19,6 +21,30 @@ struct ScanAttrs {
   int64_t sequences;
   int64_t is_reversed;  ///< It takes and stacks its items from the last to the first.
 };
+
+/// None, unless these are a control op's.
+std::span<const Graph> bodies_of(const Attrs& attrs);
+/// Gives the node a payload in which `edit` has changed each body, if it has any.
+void edit_bodies(Node& node, const std::function<void(Graph&)>& edit);
+
+/// How many of a control op's inputs are of each kind, in order. The rest are captures.
+struct ControlInputs {
+  static ControlInputs of(const Op& op, const Attrs& attrs);
+
+  size_t flags = 0;  ///< No body takes these.
+  size_t carries = 0;
+  size_t sequences = 0;
+};
+
+/// Whether its op, or one in its bodies, throws on bad values.
+bool may_fail(const Node& node);
+
+Spec item_of(const Spec& sequence);
+/// Dense, with axis 0 outermost.
+Spec stack_of(const Spec& item, int64_t length);
+
+KernelPtr prepare_loop(const KernelRequest& request);
+KernelPtr prepare_cond(const KernelRequest& request);
 
 }  // namespace tandem::detail
 

@@ -47,6 +47,7 @@ struct Schedule {
     std::vector<BufferId> outputs;
     BufferId workspace = no_buffer;
     bool may_fail = false;
+    bool needs_host = false;  ///< On a device, it checks values or steers a loop or a branch.
     /// The kernel's pairs in which the input is a whole buffer, laid out like the output, that the
     /// step reads in no other way.
     std::vector<Kernel::Overwrite> overwrites = {};
@@ -69,7 +70,7 @@ struct Schedule {
   };
 
   struct Write {
-    VariableState* variable;
+    VariableState* variable;  ///< Null for a loop's carry, which a failure need not leave intact.
     BufferId initial;
     Exit final;
     bool may_overwrite = false;  ///< The final value's buffer may be the Variable's own.
@@ -102,8 +103,8 @@ void run_profiled(const Schedule::Step& step, Device device, const Run& run) {
 
 /// Prepares every kernel of a graph that is on one device. With the planner on, it adds a step for
 /// each operand that a kernel wants packed; otherwise packed forms hang on their buffers, as in
-/// eager mode.
-Schedule lower(const Graph& graph, const TraceOptions& options);
+/// eager mode. The prelude may pack the arguments from `first_invariant` on.
+Schedule lower(const Graph& graph, const TraceOptions& options, size_t first_invariant = SIZE_MAX);
 
 /// Sets each buffer's `first` and `last`.
 void find_lifetimes(Schedule& schedule);

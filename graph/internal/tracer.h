@@ -17,14 +17,24 @@ using ArgumentValues = std::map<size_t, Tensor>;
 
 /// Appends this thread's ops to a graph while it lives. Passes use it too, to write new nodes with
 /// public ops.
-class GraphTracer final : public Tracer {
+class GraphTracer : public Tracer {
  public:
   explicit GraphTracer(Graph& graph) : graph_(&graph), scope_(this), id_(fresh_id()) {}
+
+  /// That of this thread, which is tracing.
+  static GraphTracer& current() { return static_cast<GraphTracer&>(*context.tracer); }
+
+  Graph& graph() const { return *graph_; }
+  uint64_t id() const { return id_; }
 
   /// A tensor that stands for `value`.
   Tensor tensor_of(ValueId value);
   /// The value that a traced tensor stands for. Any other tensor becomes a constant.
   ValueId value_of(const Tensor& tensor);
+  /// The value here for one of the tracer with this id. Only a body can reach another's.
+  virtual ValueId value_from(uint64_t tracer, ValueId value, const Spec& spec);
+  /// Hears of each tensor that the function uses, before any tape does.
+  virtual void note_use(const Tensor& tensor);
   /// Whether `tensor` has values, and was there before the trace began.
   bool is_capture(const Tensor& tensor) const;
 
@@ -52,13 +62,18 @@ class GraphTracer final : public Tracer {
   std::vector<uint64_t> captured_tensors;
   bool is_watched = false;  ///< Whether a tape inside was given a tensor to watch.
 
- private:
+ protected:
+  /// Hands the thread's ops back to whoever had them before.
+  void stop_tracing() { scope_.reset(); }
+  /// Whether `tensor` stands for one of its own values.
+  bool owns(const Tensor& tensor) const;
   Graph::Capture& capture_of(const Variable& variable);
+
+ private:
   ValueId add_constant(const Tensor& tensor);
-  void note_capture(const Tensor& tensor);
 
   Graph* graph_;
-  TracerScope scope_;
+  std::optional<TracerScope> scope_;
   uint64_t id_;  // Tensors that this thread makes later are higher.
   std::unordered_map<uint64_t, ValueId> constants_;  // By tensor id.
   std::unordered_map<uint64_t, size_t> captures_;    // By Variable id.

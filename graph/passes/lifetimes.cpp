@@ -1,6 +1,7 @@
 // The passes that shorten the lives of values, so that fewer are held at once.
 #include <numeric>
 
+#include "tandem/graph/internal/control_ops.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/ops/internal/program.h"
 
@@ -73,7 +74,7 @@ void run_releases_early(Rewriter& rewriter) {
   const auto count = static_cast<int>(graph.nodes.size());
   int last_check = -1;
   for (int index = 0; index < count; ++index) {
-    if (graph.nodes[index].op->may_fail) last_check = index;
+    if (detail::may_fail(graph.nodes[index])) last_check = index;
   }
   // A node that moves gets the place of the last node that it must follow.
   std::vector<int> places(count);

@@ -10,13 +10,21 @@ namespace tandem::passes {
 /// between its kernels; the executor moves what enters and leaves it.
 void place_on_one_device(Graph& graph);
 
-/// Runs the passes that `options` enables, with the verifier after each.
+/// Runs the passes that `options` enables, with the verifier after each, and on the bodies too.
 void optimise(Graph& graph, const TraceOptions& options);
 
 void run(Graph& graph, const std::function<void(Rewriter&)>& pass);
 
 /// Drops what no exit needs. A node that may fail stays, so the graph throws where eager does.
 void remove_dead_code(Rewriter& graph);
+
+/// If the node is a loop or a branch, drops the outputs that nothing uses, and the inputs and the
+/// parts of its bodies that only they need.
+void remove_dead_operands(Rewriter& graph, NodeId id);
+
+/// Moves the work that no step changes out of loops, and makes a capture of a carry that is only
+/// passed on. It leaves dead operands.
+void hoist_invariants(Rewriter& graph);
 
 /// Merges nodes with the same op, attributes and inputs. It knows no algebra.
 void merge_common_subexpressions(Rewriter& graph);

@@ -1,18 +1,13 @@
+#include "tandem/graph/internal/control_ops.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/transfer.h"
 
 namespace tandem::passes {
+namespace {
 
-void run(Graph& graph, const std::function<void(Rewriter&)>& pass) {
-  Rewriter rewriter(graph);
-  pass(rewriter);
-  rewriter.finish();
-}
-
-void place_on_one_device(Graph& graph) {
-  Device device = cpu();
+void find_device(const Graph& graph, Device& device) {
   for (const Spec& value : graph.values) {
     if (!device.is_cpu() && !value.device().is_cpu() && value.device() != device) {
       fail("trace: the function uses both {} and {}; trace one function for each",
@@ -20,10 +15,17 @@ void place_on_one_device(Graph& graph) {
     }
     if (!value.device().is_cpu()) device = value.device();
   }
-  if (device.is_cpu()) return;
+  for (const Node& node : graph.nodes) {
+    for (const Graph& body : detail::bodies_of(node.attrs)) find_device(body, device);
+  }
+}
+
+void place_on(Graph& graph, Device device) {
   for (Spec& value : graph.values) value = value.on(device);
   for (Graph::Constant& constant : graph.constants)
     constant.tensor = detail::copy_to(constant.tensor, device);
+  for (Node& node : graph.nodes)
+    detail::edit_bodies(node, [&](Graph& body) { place_on(body, device); });
   run(graph, [](Rewriter& placed) {
     for (const NodeId id : placed.nodes()) {
       if (placed[id].op != &ops::transfer) continue;
@@ -33,10 +35,10 @@ void place_on_one_device(Graph& graph) {
   });
 }
 
-void optimise(Graph& graph, const TraceOptions& options) {
+void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
   const auto finish = [&](const char* name) {
     verify(graph);
-    if (options.on_pass) options.on_pass(name, graph);
+    if (options.on_pass && !is_body) options.on_pass(name, graph);
   };
   finish("traced");
   const auto run_if = [&](const char* name, bool is_enabled, const auto& pass) {
@@ -45,6 +47,13 @@ void optimise(Graph& graph, const TraceOptions& options) {
     finish(name);
   };
   run_if("remove_dead_code", options.remove_dead_code, remove_dead_code);
+  const bool has_bodies = std::ranges::any_of(
+      graph.nodes, [](const Node& node) { return !detail::bodies_of(node.attrs).empty(); });
+  if (has_bodies && !is_body) {
+    run_if("hoist_invariants", options.fold_constants, hoist_invariants);
+    run_if("remove_dead_code", options.fold_constants && options.remove_dead_code,
+           remove_dead_code);
+  }
   run_if("merge_common_subexpressions", options.merge_common_subexpressions,
          merge_common_subexpressions);
   run_if("pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise);
@@ -52,13 +61,33 @@ void optimise(Graph& graph, const TraceOptions& options) {
   run_if("fuse_prologues", options.fuse_epilogues, fuse_prologues);
   run_if("fuse_epilogues", options.fuse_epilogues, fuse_epilogues);
   run_if("pool_before_relu", options.fuse_elementwise, pool_before_relu);
-  run_if("fold_constants", options.fold_constants, fold_constants);
+  run_if("fold_constants", options.fold_constants && !is_body, fold_constants);
   run_if("order_checks_first", options.reuse_in_place, order_checks_first);
   run_if("fuse_elementwise", options.fuse_elementwise, fuse_elementwise);
   run_if("run_releases_early", options.plan_memory, run_releases_early);
   run_if("recompute_across_peak", options.plan_memory,
          [&](Rewriter& edited) { recompute_across_peak(edited, options.recompute_above_bytes); });
   run_if("grow_concats_in_place", options.reuse_in_place, grow_concats_in_place);
+  if (!has_bodies) return;
+  for (Node& node : graph.nodes)
+    detail::edit_bodies(node, [&](Graph& body) { optimise_level(body, options, true); });
+  finish("bodies");
 }
+
+}  // namespace
+
+void run(Graph& graph, const std::function<void(Rewriter&)>& pass) {
+  Rewriter rewriter(graph);
+  pass(rewriter);
+  rewriter.finish();
+}
+
+void place_on_one_device(Graph& graph) {
+  Device device = cpu();
+  find_device(graph, device);
+  if (!device.is_cpu()) place_on(graph, device);
+}
+
+void optimise(Graph& graph, const TraceOptions& options) { optimise_level(graph, options, false); }
 
 }  // namespace tandem::passes

@@ -1,5 +1,6 @@
 #include "tandem/graph/passes/rewriter.h"
 
+#include "tandem/graph/internal/control_ops.h"
 #include "tandem/graph/internal/tracer.h"
 #include "tandem/runtime/internal/prepare.h"
 
@@ -96,12 +97,16 @@ void Rewriter::adopt_new_nodes(NodeId before) {
   }
 }
 
+void Rewriter::insert(NodeId before, Node node) {
+  graph_->nodes.push_back(std::move(node));
+  adopt_new_nodes(before);
+}
+
 ValueId Rewriter::insert(NodeId before, Node like, std::vector<ValueId> inputs) {
   const std::vector<Spec> specs = graph_->specs_of(inputs);
   like.inputs = std::move(inputs);
   like.outputs = {graph_->add_value(detail::output_specs({*like.op, specs, like.attrs})[0])};
-  graph_->nodes.push_back(std::move(like));
-  adopt_new_nodes(before);
+  insert(before, std::move(like));
   return graph_->nodes.back().outputs[0];
 }
 
@@ -160,7 +165,7 @@ void Rewriter::erase_if_unused(NodeId id) {
     waiting.pop_back();
     if (id == no_node || (*this)[id].op == nullptr) continue;
     const Node& node = (*this)[id];
-    if (node.op->may_fail || std::ranges::any_of(node.outputs, is_used)) continue;
+    if (std::ranges::any_of(node.outputs, is_used) || detail::may_fail(node)) continue;
     for (const ValueId input : node.inputs) waiting.push_back(producer(input));
     erase(id);
   }

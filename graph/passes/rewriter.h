@@ -53,6 +53,8 @@ class Rewriter {
   /// Whether it follows from constants and unwritten Variables alone.
   bool is_invariant(ValueId value) const { return values_[value].is_invariant; }
 
+  /// Inserts a node whose outputs are new values.
+  void insert(NodeId before, Node node);
   /// Inserts a copy of a node of one output, with these inputs, and gives its new value.
   ValueId insert(NodeId before, Node like, std::vector<ValueId> inputs);
   /// Inserts the ops that `body` runs on tensors that stand for `inputs`, and gives its result.

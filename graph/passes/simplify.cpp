@@ -1,6 +1,7 @@
 // The passes that only drop, merge, mark or reorder nodes.
 #include <unordered_map>
 
+#include "tandem/graph/internal/control_ops.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/runtime/internal/hash.h"
 
@@ -28,8 +29,10 @@ uint64_t hash_of(const Node& node) {
 }  // namespace
 
 void remove_dead_code(Rewriter& graph) {
-  for (const NodeId id : graph.nodes()) {
+  for (auto id = static_cast<NodeId>(graph.graph().nodes.size()); id-- > 0;) {
+    if (graph[id].op == nullptr) continue;
     if (graph.uses(graph.output(id)) == 0) graph.erase_if_unused(id);
+    if (graph[id].op != nullptr) remove_dead_operands(graph, id);
   }
   std::erase_if(graph.graph().constants,
                 [&](const auto& constant) { return graph.uses(constant.value) == 0; });
@@ -60,7 +63,7 @@ void order_checks_first(Rewriter& graph) {
     return;
   std::vector<bool> is_needed(graph.graph().nodes.size());
   for (const NodeId id : graph.nodes() | std::views::reverse) {
-    if (!is_needed[id] && !graph[id].op->may_fail) continue;
+    if (!is_needed[id] && !detail::may_fail(graph[id])) continue;
     graph.move_after(id, no_node);
     for (const ValueId input : graph[id].inputs) {
       if (graph.producer(input) != no_node) is_needed[graph.producer(input)] = true;
