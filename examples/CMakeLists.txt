@@ -6,7 +6,8 @@ project(tandem_examples LANGUAGES CXX)
 find_package(tandem REQUIRED)
 enable_testing()
 
-foreach(example IN ITEMS linear_regression train_mlp fit recipe tape_loop custom_op print_graph study)
+foreach(example IN ITEMS linear_regression train_mlp fit recipe tape_loop custom_op print_graph
+    simulate study)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE tandem::tandem)
   add_test(NAME ${example} COMMAND ${example})

@@ -71,3 +71,26 @@ TEST_CASE("a steady one-thread call makes no malloc") {
     }
   }
 }
+
+TEST_CASE("nor does a loop, with a branch in it and a gradient through it") {
+  td::set_num_threads(1);
+  const Variable weight(td::randn({16, 16}));
+  const Tensor xs = td::randn({5, 8, 16});
+  const auto step = [&](const Tensor& h, const Tensor& x) {
+    const Tensor mixed = td::matmul(h, weight) + x;
+    return std::pair{
+        td::cond(td::sum(x) > 0, [&] { return td::tanh(mixed); }, [&] { return x; }), h};
+  };
+  for (const td::Mode mode : {td::Mode::eager, td::Mode::replay, td::Mode::graph}) {
+    INFO(to_string(mode));
+    const auto train = td::trace(
+        [&](const Tensor& sequence) {
+          td::Tape tape;
+          const Tensor loss = td::sum(td::scan(step, td::zeros({8, 16}), sequence).second);
+          return td::while_loop([](const Tensor& g) { return td::max(g) > 1; },
+                                [](const Tensor& g) { return g / 2; }, tape.gradient(loss, weight));
+        },
+        mode);
+    CHECK(steady_allocations([&] { train(xs); }) == 0);
+  }
+}

@@ -283,8 +283,8 @@ void ControlCall::record(const TensorList& outputs) {
   std::map<uint64_t, size_t> captures;  // By tensor id.
   std::map<uint64_t, Tensor> reads;     // By Variable id.
   // An output that depends on nothing tracked is hidden, as an eager one would not be recorded.
-  const Spec any_float(f32, {});
-  TensorList recorded(outputs.size(), identity_as(Spec(boolean, {})));
+  const Tensor hidden = identity_as(Spec(boolean, {}));
+  TensorList recorded(outputs.size(), hidden);
   for (BodyTracer& body : result_bodies()) {
     for (const Variable& variable : body.tape->variables) {
       const Tensor& read =
@@ -305,8 +305,10 @@ void ControlCall::record(const TensorList& outputs) {
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (tracked.contains(body.result_slots[i])) recorded[i] = outputs[i];
     }
-    for (Slot slot = 0; slot < body.tape->close().slots; ++slot)
-      body.slot_ids.push_back(recorded.emplace_back(identity_as(any_float)).impl().id);
+    for (Slot slot = 0; slot < body.tape->close().slots; ++slot) {
+      recorded.push_back(tracked.contains(slot) ? identity_as(Spec(f32, {})) : hidden);
+      body.slot_ids.push_back(recorded.back().impl().id);
+    }
   }
 
   struct Entry final : Backward {

@@ -92,6 +92,7 @@ void pool_before_pointwise(Rewriter& graph) {
   for (const NodeId id : graph.nodes()) {
     const DType dtype = graph.spec(graph.output(id)).dtype();
     if (compute_dtype(dtype) != dtype) continue;  // It would be rounded at other places.
+    if (graph[id].inputs.empty()) continue;       // A loop may have none.
     const ValueId operand = graph[id].inputs[graph[id].op->traits.by_input];
     const NodeId source = graph.producer(operand);
     if (!trains && is_forward(graph, id, Kind::mean) && window(id).is_unpadded() &&

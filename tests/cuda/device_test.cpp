@@ -269,3 +269,41 @@ TEST_CASE("the device keeps what a narrow dtype or an infinite logit could lose"
              {0, inf, not_a_number, not_a_number, 0}));
   check_error([&] { values(td::categorical(logits)); }, {"categorical:", "row 0"});
 }
+
+TEST_CASE("loops and branches give the CPU's results, with their gradients and Variables") {
+  const auto outcome = [](td::Mode mode) {
+    td::manual_seed(3);
+    const Variable weight(td::randn({3, 3}));
+    const Variable log(td::zeros({5, 3}), false);
+    const auto step = [&](const Tensors& carry, const Tensor& x) {
+      const Tensor mixed = td::matmul(carry[0], weight) + x + td::rand({3});
+      const Tensor next =
+          td::cond(td::sum(x) > 0, [&] { return td::tanh(mixed); }, [&] { return carry[0] / 2; });
+      log.assign_slice(0, carry[1], next);
+      return std::pair{Tensors{next, carry[1] + 1}, td::sum(next)};
+    };
+    const auto train = td::trace(
+        [&](const Tensor& xs) {
+          td::Tape tape;
+          const Tensor position = td::tensor(int64_t{0}).to(td::cpu());
+          const Tensor ys = td::scan(step, Tensors{td::ones({1, 3}), position}, xs).second;
+          const Tensor gradient =
+              td::while_loop([](const Tensor& g) { return td::max(td::abs(g)) > 0.3; },
+                             [](const Tensor& g) { return td::transpose(g) / 2; },
+                             tape.gradient(td::sum(ys), weight));
+          weight.assign(weight - gradient);
+          return ys;
+        },
+        mode);
+    Tensors seen;
+    for (int call = 0; call < 4; ++call) seen.push_back(train(td::randn({5, 3})));
+    CHECK(seen.back().device() == td::default_device());
+    seen.insert(seen.end(), {td::flatten(weight), td::flatten(log)});
+    return td::concat(seen);
+  };
+  const Tensor expected = [&] {
+    const td::DeviceScope on_host(td::cpu());
+    return outcome(td::Mode::eager);
+  }();
+  for (const td::Mode mode : modes) CHECK(relative_error(outcome(mode), expected) < 1e-4);
+}

@@ -35,9 +35,9 @@ Tensor normalised(Machine& m, const Tensor& x, const Tensor& b) {
 }
 
 // A deeper product is summed in blocks, and its epilogue's bias joins the first. That rounding may
-// differ from eager's, so only the programs in f64, which are not compared exactly, have one.
+// differ from eager's, so only the smooth programs, which are not compared exactly, have one.
 Tensor product(Machine& m, const Tensor& a, const Tensor& b) {
-  const int64_t depth = a.dtype() == td::f64 ? a.size(-1) : std::min<int64_t>(a.size(-1), 256);
+  const int64_t depth = m.program->is_smooth ? a.size(-1) : std::min<int64_t>(a.size(-1), 256);
   const Tensor right = weight(m, b, {depth, m.side()});
   return td::matmul(td::tanh(depth == a.size(-1) ? a : td::slice(a, -1, 0, depth)), right);
 }
@@ -96,13 +96,22 @@ Tensor assigned_in_part(Machine& m, const Tensor& a, const Tensor& /*b*/) {
   return variable;
 }
 
+Tensor tiny_products(Machine& m, const Tensor& a, const Tensor& b) {
+  Shape left{1 + m.draw(7), 1 + m.draw(7)};
+  Shape right{left[1], 1 + m.draw(7)};
+  if (m.flip()) left.insert(0, m.side());
+  if (left.size() == 3 && m.flip()) right.insert(0, left[0]);
+  const Tensor x = td::tanh(m.fitted(a, left));
+  return td::matmul(x, m.fitted(b, right));
+}
+
 Tensor loss_of(const Tensor& a) { return td::mean(td::sin(a)); }
 
 using M = Machine&;
 using T = const Tensor&;
 
 // clang-format off
-constexpr auto kinds = std::to_array<Kind>({
+constexpr auto general = std::to_array<Kind>({
     {"add", true, [](M m, T a, T b) { return a + m.broadcasting(b, a.shape()); }},
     {"subtract", true, [](M m, T a, T b) { return m.broadcasting(b, a.shape()) - a; }},
     {"multiply", true, [](M m, T a, T b) { return a * td::tanh(m.broadcasting(b, a.shape())); }},
@@ -115,7 +124,7 @@ constexpr auto kinds = std::to_array<Kind>({
     {"log", false, [](M m, T a, T) { return td::log(m.draw(8) == 0 ? a : td::abs(a) + 0.1); }},
     {"maximum", false, [](M m, T a, T b) { return td::maximum(a, m.broadcasting(b, a.shape())); }},
     {"where", false, [](M m, T a, T b) { return td::where(a > 0.1, a, m.broadcasting(b, a.shape())); }},
-    {"cast", false, [](M m, T a, T) { return td::cast(td::cast(a, td::all_dtypes[m.draw(8)]) * 2, td::f32); }},
+    {"cast", false, [](M m, T a, T) { return td::cast(td::cast(a, td::all_dtypes[m.draw(8)]) * 2, a.dtype()); }},
     {"dropout", true, [](M, T a, T) { return td::dropout(a, 0.3); }},
 
     {"swapaxes", true, [](M m, T a, T) { return td::swapaxes(a, m.axis(a), -1); }},
@@ -138,15 +147,6 @@ constexpr auto kinds = std::to_array<Kind>({
     {"matmul", true, product},
     {"linear", true, [](M m, T a, T b) { const Tensor y = product(m, a, b); return y + weight(m, b, {y.size(-1)}); }},
     {"matmul, epilogue", false, [](M m, T a, T b) { return with_epilogue(m, product(m, a, b), b); }},
-    {"conv", true, convolution},
-    {"conv, epilogue", false, [](M m, T a, T b) { return with_epilogue(m, convolution(m, a, b), b); }},
-    {"conv, norm", true, [](M m, T a, T b) { return normalised(m, convolution(m, a, b), b); }},
-    {"norm, relu, conv", false, [](M m, T a, T b) { return convolved(m, td::relu(normalised(m, image(m, a), b)), b, 1); }},
-    {"training norm", false, [](M m, T a, T b) { const Tensor x = image(m, a), w = weight(m, b, {x.size(1)}); return td::batch_norm_training(x, w, -w).output; }},
-    {"dense block", false, dense_block},
-    {"conv, avg_pool", true, [](M m, T a, T b) { return td::avg_pool2d(convolved(m, td::tanh(image(m, a)), b, 1), 2, {.padding = 1}); }},
-    {"pointwise, avg_pool", true, [](M m, T a, T b) { const Tensor x = td::tanh(image(m, a)); return td::avg_pool2d(td::conv2d(x, weight(m, b, {3, x.size(1), 1, 1})), 2); }},
-    {"relu, max_pool", false, [](M m, T a, T) { const Tensor y = td::max_pool2d(td::relu(image(m, a)), 2); return m.flip() ? td::max_pool2d(y, 2, {.padding = 1}) : y; }},
 
     {"read", true, [](M m, T, T) { return m.variable().value(); }},
     {"assign", true, [](M m, T a, T) { const Variable& v = m.variable(); v.assign(m.fitted(a, v.shape())); return a; }},
@@ -164,8 +164,37 @@ constexpr auto kinds = std::to_array<Kind>({
     {"gradient through a Variable", true, [](M m, T a, T) { const Variable& v = m.variable(); v.assign(m.fitted(a, v.shape())); return m.tape->gradient(loss_of(v), m.input); }},
     {"descend", true, [](M m, T a, T) { const Variable& v = m.variable(); if (!v.trainable()) return a; const Tensor g = m.tape->gradient(loss_of(a), v); v.assign(v - 0.1 * g); return g; }},
 });
+
+constexpr auto on_images = std::to_array<Kind>({
+    {"conv", true, convolution},
+    {"conv, epilogue", false, [](M m, T a, T b) { return with_epilogue(m, convolution(m, a, b), b); }},
+    {"conv, norm", true, [](M m, T a, T b) { return normalised(m, convolution(m, a, b), b); }},
+    {"norm, relu, conv", false, [](M m, T a, T b) { return convolved(m, td::relu(normalised(m, image(m, a), b)), b, 1); }},
+    {"training norm", false, [](M m, T a, T b) { const Tensor x = image(m, a), w = weight(m, b, {x.size(1)}); return td::batch_norm_training(x, w, -w).output; }},
+    {"dense block", false, dense_block},
+    {"conv, avg_pool", true, [](M m, T a, T b) { return td::avg_pool2d(convolved(m, td::tanh(image(m, a)), b, 1), 2, {.padding = 1}); }},
+    {"pointwise, avg_pool", true, [](M m, T a, T b) { const Tensor x = td::tanh(image(m, a)); return td::avg_pool2d(td::conv2d(x, weight(m, b, {3, x.size(1), 1, 1})), 2); }},
+    {"relu, max_pool", false, [](M m, T a, T) { const Tensor y = td::max_pool2d(td::relu(image(m, a)), 2); return m.flip() ? td::max_pool2d(y, 2, {.padding = 1}) : y; }},
+});
+
+constexpr auto on_short_axes = std::to_array<Kind>({
+    {"component", true, [](M m, T a, T) { const int64_t i = m.draw(a.size(-1)); return td::squeeze(td::slice(a, -1, i, i + 1), -1); }},
+    {"stack", true, [](M m, T a, T b) { const Tensor c = m.fitted(b, a.shape()); return td::stack({a, td::sin(c), a * td::tanh(c)}, m.flip() ? -1 : 0); }},
+    {"roll", true, [](M m, T a, T) { const int axis = m.axis(a); return td::concat({td::slice(a, axis, 1, a.size(axis)), td::slice(a, axis, 0, 1)}, axis); }},
+    {"transpose", true, [](M, T a, T) { return td::transpose(a); }},
+    {"pairs", true, [](M m, T a, T) { const Tensor x = m.fitted(a, {m.side(), 3}); return td::expand_dims(x, 1) - td::expand_dims(x, 0); }},
+    {"length", true, [](M, T a, T) { return td::sqrt(td::sum(td::square(a), -1, true) + 0.1); }},
+    {"centre", true, [](M m, T a, T) { return a - td::mean(a, m.axis(a), true); }},
+    {"layer_norm", false, [](M m, T a, T b) { const Tensor w = weight(m, b, {a.size(-1)}); return td::layer_norm(a, w, -w); }},
+    {"min", false, reduced<td::min>},
+    {"exp", true, [](M, T a, T) { return td::exp(-td::square(a)); }},
+    {"cos", true, [](M, T a, T) { return td::cos(a); }},
+    {"tiny matmuls", true, tiny_products},
+});
 // clang-format on
 
 }  // namespace
 
-std::span<const Kind> all_kinds() { return kinds; }
+std::span<const Kind> general_kinds() { return general; }
+std::span<const Kind> image_kinds() { return on_images; }
+std::span<const Kind> short_axis_kinds() { return on_short_axes; }

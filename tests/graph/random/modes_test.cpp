@@ -1,13 +1,14 @@
 #include <cfenv>
+#include <cmath>
 
 #include "tandem/tests/graph/random/program.h"
 
 namespace {
 
 // One program in four has some passes off. Only a smooth one gets those that change the rounding.
-td::TraceOptions options_for(const RandomProgram& program) {
+td::TraceOptions options_for(const RandomProgram& program, bool generates_code) {
   std::minstd_rand random(program.seed * 7919UL);
-  td::TraceOptions options{.poison_dead_memory = true};
+  td::TraceOptions options{.generate_code = generates_code, .poison_dead_memory = true};
   for (bool* pass : {&options.remove_dead_code, &options.merge_common_subexpressions,
                      &options.fold_constants, &options.fuse_epilogues, &options.fuse_elementwise,
                      &options.reuse_in_place, &options.plan_memory})
@@ -37,20 +38,27 @@ class OtherSettings {
 
 // Gradients of some results, with respect to the input, the Variables and one result.
 void add_gradients(td::Tape& tape, const Tensors& results, const Tensor& input,
-                   const std::vector<Variable>& variables, std::minstd_rand& random,
+                   const std::vector<Variable>& variables, std::minstd_rand& random, Theme theme,
                    Tensors& seen) {
   Tensor loss = td::sum(td::sin(results.back()));
   for (const Tensor& result : results) {
     if (random() % 3 == 0) loss += td::sum(td::cos(result));
   }
   const Tensor& between = results[random() % results.size()];
-  tape.watch(between);
-  std::vector<td::GradientSource> sources{between};
+  // A tape tracks a traced branch's result if either branch needs it to, and the one that is not
+  // taken gives zeros. So a late watch, or an absent gradient, would tell the modes apart.
+  const bool has_branches = theme == Theme::simulation;
+  td::PoolVector<td::GradientSource> sources;
+  if (!has_branches) {
+    tape.watch(between);
+    sources.emplace_back(between);
+  }
   if (random() % 3 != 0) sources.emplace_back(input);
   for (const Variable& variable : variables) {
     if (variable.trainable() && random() % 2 == 0) sources.emplace_back(variable);
   }
-  for (const Tensor& gradient : tape.gradient_if_any(loss, sources))
+  for (const Tensor& gradient :
+       has_branches ? tape.gradient(loss, sources) : tape.gradient_if_any(loss, sources))
     seen.push_back(gradient.defined() ? gradient : td::zeros({0}));
 }
 
@@ -69,7 +77,7 @@ bool has_outer_tape(const RandomProgram& program) {
 }
 
 // What four calls give, with gradients and identities, and then the state.
-Tensors outcome(const RandomProgram& program, td::Mode mode) {
+Tensors outcome(const RandomProgram& program, td::Mode mode, bool generates_code = true) {
   const std::vector<Variable> variables = program.make_variables();
   const Tensor captured = program.make_input(-1);
   std::minstd_rand random(program.seed + 1);
@@ -78,7 +86,7 @@ Tensors outcome(const RandomProgram& program, td::Mode mode) {
       [&](const Tensor& x, const Tensor& y, const std::vector<Variable>& passed) {
         return program.run(passed.empty() ? variables : passed, x, y, captured);
       },
-      mode, options_for(program));
+      mode, options_for(program, generates_code));
   Tensors seen;
   Tensors handled{captured};
   for (int call = 0; call < 4; ++call) {
@@ -90,7 +98,8 @@ Tensors outcome(const RandomProgram& program, td::Mode mode) {
     const Tensors results =
         function(input, other, program.seed % 2 == 0 ? variables : std::vector<Variable>());
     seen.insert(seen.end(), results.begin(), results.end());
-    if (outer && !results.empty()) add_gradients(*outer, results, input, variables, random, seen);
+    if (outer && !results.empty())
+      add_gradients(*outer, results, input, variables, random, program.theme, seen);
     if (call < 2) {
       handled.insert(handled.end(), results.begin(), results.end());
       handled.insert(handled.end(), {input, other});
@@ -99,9 +108,23 @@ Tensors outcome(const RandomProgram& program, td::Mode mode) {
     if (call == 1) variables[1].assign(-variables[1].value());
     if (random() % 8 == 0) variables[2].set_trainable(!variables[2].trainable());
   }
-  add_identities(handled, seen);
+  // Whether `contiguous` gives its operand hangs on the memory order that a traced branch chose.
+  if (program.theme == Theme::network || !program.is_smooth) add_identities(handled, seen);
   seen.insert(seen.end(), variables.begin(), variables.end());
   return seen;
+}
+
+// Any NaN is like any other.
+bool has_same_bits(const Tensor& a, const Tensor& b) {
+  return a.spec() == b.spec() && std::ranges::equal(values(a), values(b), [](double x, double y) {
+           return std::isnan(x) ? std::isnan(y) : x == y && std::signbit(x) == std::signbit(y);
+         });
+}
+
+std::string difference(const std::string& name, const Tensor& actual, const Tensor& expected,
+                       size_t number) {
+  return name + " gives " + to_string(actual) + "\nfor " + to_string(expected) + ", as number " +
+         std::to_string(number);
 }
 
 // Empty if the modes agree. A smooth result that cancels to about nothing is measured against 1.
@@ -110,8 +133,9 @@ std::string disagreement(const RandomProgram& program) try {
   for (const td::Mode mode : {td::Mode::async, td::Mode::replay, td::Mode::graph}) {
     const Tensors actual = outcome(program, mode);
     const bool may_round =
-        program.is_smooth &&
-        (mode == td::Mode::graph || (mode == td::Mode::replay && has_outer_tape(program)));
+        program.is_smooth && (mode == td::Mode::graph ||
+                              (mode == td::Mode::replay &&
+                               (has_outer_tape(program) || program.theme == Theme::simulation)));
     for (size_t i = 0; i < expected.size(); ++i) {
       Values own = values(actual[i]);
       Values wanted = values(expected[i]);
@@ -119,8 +143,13 @@ std::string disagreement(const RandomProgram& program) try {
       wanted.push_back(1);
       if (actual[i].shape() != expected[i].shape() ||
           relative_error(own, wanted) > (may_round ? 1e-9 : 0))
-        return to_string(mode) + " gives " + to_string(actual[i]) + "\nfor " +
-               to_string(expected[i]) + ", as number " + std::to_string(i);
+        return difference(to_string(mode), actual[i], expected[i], i);
+    }
+    if (mode != td::Mode::graph) continue;
+    const Tensors interpreted = outcome(program, mode, false);
+    for (size_t i = 0; i < actual.size(); ++i) {
+      if (!has_same_bits(actual[i], interpreted[i]))
+        return difference("generated code", actual[i], interpreted[i], i);
     }
   }
   return "";
@@ -147,18 +176,28 @@ unsigned setting(const char* name, unsigned usual) {
   return text != nullptr ? std::stoul(text) : usual;
 }
 
-}  // namespace
-
-TEST_CASE("random programs give the same results and state in every mode") {
+void check_programs(Theme theme, unsigned usual_count) {
+  const std::vector<Kind> kinds = kinds_for(theme);
   const unsigned first = setting("TANDEM_FIRST_PROGRAM", 0);
-  for (unsigned seed = first; seed < first + setting("TANDEM_RANDOM_PROGRAMS", 500); ++seed) {
-    const RandomProgram program(seed, all_kinds());
+  for (unsigned seed = first; seed < first + setting("TANDEM_RANDOM_PROGRAMS", usual_count);
+       ++seed) {
+    const RandomProgram program(seed, kinds, theme);
     CHECK_MESSAGE(!fails(program), report(shrunk(program, fails)));
   }
 }
 
+}  // namespace
+
+TEST_CASE("random programs give the same results and state in every mode") {
+  check_programs(Theme::network, 500);
+}
+
+TEST_CASE("random programs with loops, branches and short axes do so too") {
+  check_programs(Theme::simulation, 300);
+}
+
 TEST_CASE("a random program finds an op that differs in a trace, and shrinks to it") {
-  std::vector<Kind> kinds(all_kinds().begin(), all_kinds().end());
+  std::vector<Kind> kinds = kinds_for(Theme::network);
   kinds.push_back({"faulty", true, [](Machine&, const Tensor& a, const Tensor&) {
                      return a + (td::is_tracing() ? 1e-4 : 0);
                    }});

@@ -6,9 +6,16 @@ namespace {
 
 constexpr int64_t most_elements = 6000;
 
-Shape random_shape(std::minstd_rand& random, int64_t largest_side) {
-  Shape shape = Shape::filled(1 + static_cast<int>(random() % 4), 1);
-  for (int64_t& size : shape) size += static_cast<int64_t>(random() % largest_side);
+// One of a simulation's sides in six is long enough for whole vectors, and a tail.
+int64_t random_side(std::minstd_rand& random, const RandomProgram& program) {
+  const bool is_long = program.theme == Theme::simulation && random() % 6 == 0;
+  return 1 + static_cast<int64_t>(random() % (program.largest_side * (is_long ? 7 : 1)));
+}
+
+Shape random_shape(std::minstd_rand& random, const RandomProgram& program) {
+  const unsigned most_axes = program.theme == Theme::simulation ? 3 : 4;
+  Shape shape = Shape::filled(1 + static_cast<int>(random() % most_axes), 1);
+  for (int64_t& size : shape) size = random_side(random, program);
   return shape;
 }
 
@@ -19,6 +26,28 @@ std::minstd_rand engine(unsigned seed, unsigned stream) {
 }
 
 }  // namespace
+
+std::vector<Kind> kinds_for(Theme theme) {
+  std::vector<Kind> kinds;
+  for (const std::span<const Kind> group :
+       theme == Theme::network ? std::vector{general_kinds(), image_kinds()}
+                               : std::vector{general_kinds(), short_axis_kinds(), control_kinds()})
+    kinds.insert(kinds.end(), group.begin(), group.end());
+  return kinds;
+}
+
+void Machine::begin(td::Tape& persistent, const Tensor& x) {
+  tape = &persistent;
+  tape->watch(input = x);
+  for (const Variable& variable : *variables_) variable.value();
+}
+
+int64_t Machine::side() { return random_side(random, *program); }
+
+Tensor Machine::as_operand(const Tensor& x) {
+  if (x.rank() == 0) return td::reshape(x, {1});
+  return x.numel() > most_elements || x.rank() > 5 ? fitted(x, {side(), side()}) : x;
+}
 
 Tensor Machine::fitted(const Tensor& x, const Shape& shape) {
   if (x.shape() == shape) return x;
@@ -41,8 +70,13 @@ Tensor Machine::broadcasting(const Tensor& x, Shape shape) {
   return fitted(x, shape);
 }
 
-RandomProgram::RandomProgram(unsigned seed, std::span<const Kind> kinds)
-    : seed(seed), is_smooth(seed % 3 == 0), largest_side(seed % 7 == 0 ? 8 : 4) {
+RandomProgram::RandomProgram(unsigned seed, std::span<const Kind> kinds, Theme theme)
+    : seed(seed),
+      is_smooth(seed % 3 == 0),
+      theme(theme),
+      dtype(is_smooth || (theme == Theme::simulation && seed % 9 > 5) ? td::f64 : td::f32),
+      largest_side(theme == Theme::simulation ? 7 : 4 << (seed % 7 == 0 ? 1 : 0)),
+      kinds(kinds) {
   std::minstd_rand random = engine(seed, 0);
   const auto below = [&](size_t count) { return static_cast<int>(random() % count); };
   for (const int count = 5 + below(26); std::ssize(instructions) < count;) {
@@ -60,8 +94,7 @@ std::vector<Variable> RandomProgram::make_variables() const {
   const td::Generator generator(seed);
   std::vector<Variable> variables;
   for (int i = 0; i < 3; ++i) {
-    const Tensor value =
-        td::randn(random_shape(random, largest_side), is_smooth ? td::f64 : td::f32, generator);
+    const Tensor value = td::randn(random_shape(random, *this), dtype, generator);
     variables.emplace_back(i == 0 ? td::transpose(value) : value);
   }
   return variables;
@@ -69,8 +102,7 @@ std::vector<Variable> RandomProgram::make_variables() const {
 
 Tensor RandomProgram::make_input(int call) const {
   std::minstd_rand random = engine(seed, 2);
-  const Tensor input = td::randn(random_shape(random, largest_side), is_smooth ? td::f64 : td::f32,
-                                 td::Generator(~seed + call));
+  const Tensor input = td::randn(random_shape(random, *this), dtype, td::Generator(~seed + call));
   return seed % 4 == 0 ? td::transpose(input) : input;
 }
 
@@ -78,10 +110,8 @@ Tensors RandomProgram::run(const std::vector<Variable>& variables, const Tensor&
                            const Tensor& other, const Tensor& captured,
                            std::string* listing) const {
   td::Tape tape{td::persistent};
-  tape.watch(input);
-  for (const Variable& variable : variables) variable.value();
-  Machine machine(variables, tape, largest_side);
-  machine.input = input;
+  Machine machine(variables, *this);
+  machine.begin(tape, input);
   machine.other = other;
   machine.captured = captured;
   std::map<int, Tensor> values{{0, input}};
@@ -90,10 +120,7 @@ Tensors RandomProgram::run(const std::vector<Variable>& variables, const Tensor&
     machine.random.seed(own_seed);
     const auto& [a_name, a] = *std::prev(values.upper_bound(a_id));
     const auto& [b_name, b] = *std::prev(values.upper_bound(b_id));
-    Tensor value = kind->run(machine, a, b);
-    if (value.rank() == 0) value = td::reshape(value, {1});
-    if (value.numel() > most_elements || value.rank() > 5)
-      value = machine.fitted(value, {machine.side(), machine.side()});
+    const Tensor value = machine.as_operand(kind->run(machine, a, b));
     if (own_seed % 4 == 0 || id == instructions.back().id) results.push_back(value);
     if (listing != nullptr) {
       *listing += "%" + std::to_string(id) + " = " + kind->name + "(%" + std::to_string(a_name) +

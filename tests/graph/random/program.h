@@ -1,21 +1,26 @@
-// Seeded programs of ops, views, broadcasts, Variables and gradients. An instruction makes its
-// operands fit, so any part of a program is a program too, and that is how one shrinks.
+// Seeded programs of ops, views, broadcasts, Variables, gradients and loops. An instruction makes
+// its operands fit, so any part of a program is a program too, and that is how one shrinks.
 #pragma once
 
 #include <random>
 
 #include "tandem/tests/support/checks.h"
 
+struct RandomProgram;
+
 /// One run of a program: what its instructions draw on.
 class Machine {
  public:
-  Machine(const std::vector<Variable>& variables, td::Tape& tape, int64_t largest_side)
-      : tape(&tape), variables_(&variables), largest_side_(largest_side) {}
+  Machine(const std::vector<Variable>& variables, const RandomProgram& program)
+      : program(&program), variables_(&variables) {}
+
+  /// Makes `persistent` the tape, and `x` the input.
+  void begin(td::Tape& persistent, const Tensor& x);
 
   /// Below `count`, from the present instruction's own seed.
   int64_t draw(int64_t count) { return static_cast<int64_t>(random() % count); }
   bool flip() { return draw(2) == 0; }
-  int64_t side() { return 1 + draw(largest_side_); }
+  int64_t side();
   int axis(const Tensor& x) { return static_cast<int>(draw(x.rank())); }
   const Variable& variable() { return (*variables_)[draw(std::ssize(*variables_))]; }
 
@@ -24,14 +29,18 @@ class Machine {
   /// The same, for a shape that broadcasts to `shape`.
   Tensor broadcasting(const Tensor& x, Shape shape);
 
+  /// `x` with an axis or more, and not too large.
+  Tensor as_operand(const Tensor& x);
+
+  const RandomProgram* program;
+  int depth = 0;  ///< Of the loops and branches around the present instruction.
   std::minstd_rand random;
-  td::Tape* tape;  ///< Persistent. It has seen the input and every Variable.
+  td::Tape* tape = nullptr;  ///< Persistent. It has seen the input and every Variable.
   Tensor input;
   Tensor other, captured;  ///< Either may be the input itself, and is otherwise shaped like it.
 
  private:
   const std::vector<Variable>* variables_;
-  int64_t largest_side_;
 };
 
 struct Kind {
@@ -41,7 +50,18 @@ struct Kind {
   /// Operands have an axis or more, and are not empty.
   Tensor (*run)(Machine& m, const Tensor& a, const Tensor& b);
 };
-std::span<const Kind> all_kinds();
+std::span<const Kind> general_kinds();
+std::span<const Kind> image_kinds();
+/// Short axes are the components of vectors, and the sides of tiny matrices.
+std::span<const Kind> short_axis_kinds();
+/// Their bodies are a few more of the program's kinds.
+std::span<const Kind> control_kinds();
+
+enum class Theme : uint8_t {
+  network,     ///< General and image kinds.
+  simulation,  ///< All but the image kinds, on sides of 1 to 7 and a few longer ones.
+};
+std::vector<Kind> kinds_for(Theme theme);
 
 struct Instruction {
   const Kind* kind;
@@ -51,7 +71,7 @@ struct Instruction {
 };
 
 struct RandomProgram {
-  RandomProgram(unsigned seed, std::span<const Kind> kinds);
+  RandomProgram(unsigned seed, std::span<const Kind> kinds, Theme theme = Theme::network);
 
   std::vector<Variable> make_variables() const;
   Tensor make_input(int call) const;
@@ -62,7 +82,10 @@ struct RandomProgram {
   unsigned seed;
   /// It then has only smooth instructions, in f64, and may be compared within a tolerance.
   bool is_smooth;
+  Theme theme;
+  td::DType dtype;
   int64_t largest_side;
+  std::span<const Kind> kinds;
   std::vector<Instruction> instructions;
 };
 
