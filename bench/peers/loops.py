@@ -143,6 +143,7 @@ PROGRAMS: dict[str, Function] = {
     "heat": heat,
     "kalman": kalman,
     "pendulums": pendulums,
+    "sinkhorn": sinkhorn,
 }
 
 

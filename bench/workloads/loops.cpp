@@ -212,6 +212,28 @@ Subject pendulums(int64_t steps) {
   return {step, {wave({16}, 1, 0.5), wave({16}, 2, 0.1)}};
 }
 
+// Scales the rows and the columns of a kernel in turn, until their sums are the two marginals.
+Subject sinkhorn(int64_t most_steps) {
+  const Step step = [most_steps](const TensorList& inputs) {
+    const Tensor kernel = exp(inputs[0] / -0.07);
+    const Tensor &rows = inputs[1], &columns = inputs[2];
+    // The state is the scales of the rows and of the columns, the error, and the steps taken.
+    const Tensors end = while_loop(
+        [&](const Tensors& state) { return logical_and(state[2] > 1e-5, state[3] < most_steps); },
+        [&](const Tensors& state) {
+          const Tensor u = rows / sum(kernel * state[1], 1, true);
+          const Tensor totals = sum(kernel * u, 0, true);
+          return Tensors{u, columns / totals, sum(abs(state[1] * totals - columns)), state[3] + 1};
+        },
+        Tensors{ones_like(rows), ones_like(columns), ones({}), zeros({}, i32)});
+    return TensorList{end[0] * kernel * end[1]};
+  };
+  const auto marginal = [](const Tensor& noise) { return (1 + noise) / sum(1 + noise); };
+  return {step,
+          {square(wave({32, 1}, 1) - wave({1, 48}, 2)), marginal(wave({32, 1}, 3, 0.5)),
+           marginal(wave({1, 48}, 4, 0.5))}};
+}
+
 template <Subject (*Program)(int64_t), int64_t UsualBatch>
 Workload loop_workload(const WorkloadOptions& options, const Execution& execution) {
   if (options.trains() || !options.inputs.empty() || !options.model.weights.empty() ||
@@ -239,6 +261,8 @@ constexpr auto loops = std::to_array<WorkloadInfo>({
     {"kalman", "Nx2", "a Kalman filter of 4 states, in f64", loop_workload<kalman, 500>},
     {"pendulums", "16", "N steps of coupled pendulums, as 32 scalars",
      loop_workload<pendulums, 2000>},
+    {"sinkhorn", "32x48", "optimal transport, to a tolerance or for N steps",
+     loop_workload<sinkhorn, 1000>},
 });
 
 }  // namespace

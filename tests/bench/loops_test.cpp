@@ -24,7 +24,8 @@ TEST_CASE("each loop workload's graph gives JAX's outputs") {
                                      {"rk4", {1767167}},
                                      {"heat", {1164039}},
                                      {"kalman", {224.2107, 18.34301}},
-                                     {"pendulums", {44.38559, 33.27257}}}) {
+                                     {"pendulums", {44.38559, 33.27257}},
+                                     {"sinkhorn", {788.4454}}}) {
     INFO(name);
     rows(folder, "run " + name + " --batch 8 --warmup 0 --iters 1 --save-case case");
     const auto saved = td::load_safetensors(folder / "case").tensors;
