@@ -76,6 +76,7 @@ class Runner {
     const TensorList outputs = iterate();
     sync();
     result.kernels = dispatch_counts().kernels - before.kernels;
+    if (result.mode == Mode::eager) result.ops = dispatch_counts().ops - before.ops;
 
     result.peak_bytes = static_cast<int64_t>(memory_stats(device_).peak_bytes - bytes_before);
     if (step_.plan) result.plan = step_.plan();
@@ -190,6 +191,11 @@ std::vector<Measurement> measure(const Subject& subject, std::span<const Variant
   for (Runner& runner : runners) {
     runner.count_work();
     results.push_back(std::move(runner.result));
+  }
+  // Only eager sees how often a loop's body runs.
+  if (const auto eager = std::ranges::find(results, Mode::eager, &Measurement::mode);
+      eager != results.end()) {
+    for (Measurement& result : results) result.ops = eager->ops;
   }
   return results;
 }

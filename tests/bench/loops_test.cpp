@@ -35,3 +35,18 @@ TEST_CASE("each loop workload's graph gives JAX's outputs") {
     }
   }
 }
+
+TEST_CASE("a scan's steps add to a run's ops, but not to its dumped graph") {
+  const ScratchFolder folder;
+  const auto ops_of = [&](const std::string& steps) {
+    return rows(folder,
+                "run rollout --warmup 0 --iters 1 --batch " + steps + " --dump-graph " + steps)
+        .at(1)
+        .at("ops")
+        .get<int64_t>();
+  };
+  CHECK(ops_of("40") > 3 * ops_of("10"));
+  const std::string text = read_file(folder / "10/0-traced.txt");
+  CHECK(text.find("tanh(") != std::string::npos);
+  CHECK(text.size() == read_file(folder / "40/0-traced.txt").size());
+}

@@ -26,7 +26,7 @@ class SavedState {
 
   void restore() const;
   TensorList current() const { return {variables_.begin(), variables_.end()}; }
-  /// The ops that one eager call dispatches.
+  /// The ops that one traced call dispatches, so a loop's body counts once.
   int64_t ops() const { return ops_; }
 
  private:
