@@ -1,3 +1,4 @@
+#include "tandem/graph/internal/control_ops.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/models/onnx/internal/emitter.h"
 #include "tandem/ops/compare.h"
@@ -11,10 +12,6 @@ namespace tandem::onnx_format {
 namespace {
 
 constexpr int64_t written_opset = 18;
-
-[[noreturn]] void refuse_batch(std::string_view what) {
-  fail("export_onnx: {} with the batch size, so that cannot be symbolic; export a fixed one", what);
-}
 
 bool are_alike(const Graph& a, const Graph& b) {
   return std::ranges::equal(a.nodes, b.nodes,
@@ -60,11 +57,16 @@ Graph traced(detail::FlatFunction function, detail::Flat arguments, std::optiona
 }
 
 // What a branch on the batch size would change. A size of 1 makes some views and copies needless.
+void list_ops(const Graph& graph, std::vector<const Op*>& list) {
+  for (const tandem::Node& node : graph.nodes) {
+    if (node.op->view == nullptr && node.op != &ops::copy) list.push_back(node.op);
+    for (const Graph& body : detail::bodies_of(node.attrs)) list_ops(body, list);
+  }
+}
+
 auto outline_of(const Graph& graph) {
   std::pair<std::vector<const Op*>, std::vector<int>> outline;
-  for (const tandem::Node& node : graph.nodes) {
-    if (node.op->view == nullptr && node.op != &ops::copy) outline.first.push_back(node.op);
-  }
+  list_ops(graph, outline.first);
   for (const ValueId result : graph.results) outline.second.push_back(graph.values[result].rank());
   return outline;
 }
@@ -85,6 +87,10 @@ std::vector<Graph> traced_by_batch(detail::FlatFunction function, const detail::
 
 }  // namespace
 
+void refuse_batch(std::string_view what) {
+  fail("export_onnx: {} with the batch size, so that cannot be symbolic; export a fixed one", what);
+}
+
 Emitter::Emitter(std::vector<Graph> graphs, const OnnxExportOptions& options)
     : graphs_(std::move(graphs)),
       document_{.opset = written_opset, .producer = std::string(own_producer)},
@@ -92,8 +98,7 @@ Emitter::Emitter(std::vector<Graph> graphs, const OnnxExportOptions& options)
       names_(known_.size()),
       origins_(known_.size()) {
   const Graph& graph = graphs_[0];
-  if (!are_alike(graph, graphs_.back()) || !are_alike(graph, graphs_[graphs_.size() / 2]))
-    refuse_batch("the function's ops change");
+  require_alike_graphs();
   for (const std::string& name : names_for("input", options.input_names, graph.arguments.size())) {
     const ValueId argument = graph.arguments[document_.inputs.size()];
     document_.inputs.push_back(declare(names_[argument] = name, argument));
@@ -114,15 +119,26 @@ Emitter::Emitter(std::vector<Graph> graphs, const OnnxExportOptions& options)
   }
 }
 
-Document Emitter::finish() && {
+void Emitter::require_alike_graphs() const {
+  if (!are_alike(graphs_[0], graphs_.back()) || !are_alike(graphs_[0], graphs_[graphs_.size() / 2]))
+    refuse_batch("the function's ops change");
+}
+
+Names Emitter::take_graph() {
   const Graph& graph = graphs_[0];
   for (size_t index = 0; index < graph.constants.size(); ++index) take_constant(index);
   for (node_ = 0; node_ < graph.nodes.size(); ++node_) take_node();
-  for (size_t i = 0; i < graph.results.size(); ++i) {
-    const ValueId result = graph.results[i];
-    const std::string computed = value(result, spec(result).dtype());
-    document_.nodes.push_back({"Identity", output_names_[i], {computed}, {output_names_[i]}, {}});
-    document_.outputs.push_back(declare(output_names_[i], result));
+  Names results;
+  for (const ValueId result : graph.results) results.push_back(value(result, spec(result).dtype()));
+  return results;
+}
+
+Document Emitter::finish() && {
+  const Names computed = take_graph();
+  for (size_t i = 0; i < computed.size(); ++i) {
+    const std::string& name = output_names_[i];
+    document_.nodes.push_back({"Identity", name, {computed[i]}, {name}, {}});
+    document_.outputs.push_back(declare(name, graphs_[0].results[i]));
   }
   return std::move(document_);
 }
@@ -141,7 +157,7 @@ std::vector<std::string> Emitter::names_for(const std::string& kind, std::vector
 }
 
 std::string Emitter::unique(const std::string& name) {
-  const int earlier = uses_of_names_[name]++;
+  const int earlier = root_->uses_of_names_[name]++;
   return earlier == 0 ? name : unique(fmt::format("{}_{}", name, earlier));
 }
 
@@ -203,8 +219,18 @@ void Emitter::require_fixed_attributes(size_t sized) const {
 
 void Emitter::take_node() {
   const tandem::Node& node = graphs_[0].nodes[node_];
-  if (node.outputs.size() == 1) note_if_empty(node.outputs[0]);
-  if (known_[node.outputs[0]].defined()) return;
+  for (const ValueId output : node.outputs) note_if_empty(output);
+  if (std::ranges::all_of(node.outputs, [&](ValueId output) { return known_[output].defined(); }))
+    return;
+  if (!detail::bodies_of(node.attrs).empty()) {
+    const Names outputs = node.op == &ops::scan   ? take_scan()
+                          : node.op == &ops::cond ? take_cond()
+                                                  : take_while_loop();
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!known_[node.outputs[i]].defined()) names_[node.outputs[i]] = outputs[i];
+    }
+    return;
+  }
   if (!follows_from_weights(node)) {
     names_[node.outputs[0]] = translate(node, *this);
     return;
@@ -239,6 +265,8 @@ std::string Emitter::repeated(const Tensor& tensor, ValueId value) {
 }
 
 std::string Emitter::value(ValueId value, DType dtype) {
+  if (const auto outer = captured_.find(value); outer != captured_.end())
+    names_[value] = outer_->value(outer->second, spec(value).dtype());
   if (names_[value].empty()) {
     Tensor once = known_[value];
     for (int axis = 0; axis < once.rank() && once.numel() != 0; ++axis) {
@@ -256,7 +284,7 @@ std::string Emitter::constant(const Tensor& tensor, std::optional<ValueId> sourc
   // A reader would take such an initializer for a weight, and train it.
   if (!is_named && is_float(tensor.dtype()) && tensor.rank() > 0)
     return add({"Constant", "", {}, {}, {{"value", tensor}}});
-  return document_.initializers
+  return root_->document_.initializers
       .emplace_back(unique(is_named ? origins_[*source] : "constant"), tensor)
       .first;
 }
@@ -265,7 +293,7 @@ std::string Emitter::add(Node node, int outputs) {
   const std::vector<tandem::Node>& nodes = graphs_[0].nodes;
   const std::string name = node_ < nodes.size() ? nodes[node_].scope + "/" + node.op : node.op;
   while (std::ssize(node.outputs) < outputs) node.name = node.outputs.emplace_back(unique(name));
-  return document_.nodes.emplace_back(std::move(node)).name;
+  return target_->nodes.emplace_back(std::move(node)).name;
 }
 
 std::string Emitter::sizes(const Sizes& of, bool may_infer) {
@@ -273,6 +301,15 @@ std::string Emitter::sizes(const Sizes& of, bool may_infer) {
   samples.reserve(graphs_.size());
   for (const Graph& graph : graphs_) samples.push_back(of(graph, graph.nodes[node_]));
   return list_of(samples, may_infer);
+}
+
+std::string Emitter::batch_size() {
+  if (batch_.empty()) {
+    const auto batched = std::ranges::find_if(
+        graphs_[0].arguments, [&](ValueId input) { return spec(input).rank() > 0; });
+    batch_ = add({"Shape", "", {names_[*batched]}, {}, {{"end", int64_t{1}}}});
+  }
+  return batch_;
 }
 
 std::string Emitter::list_of(const std::vector<Dims>& samples, bool may_infer) {
@@ -289,15 +326,11 @@ std::string Emitter::list_of(const std::vector<Dims>& samples, bool may_infer) {
     for (size_t i = 0; i < slopes.size(); ++i) offsets[i] = slopes[i] != 0 ? -1 : offsets[i];
     return constant(tensor(offsets));
   }
-  if (batch_.empty()) {
-    const auto batched = std::ranges::find_if(
-        graphs_[0].arguments, [&](ValueId input) { return spec(input).rank() > 0; });
-    batch_ = add({"Shape", "", {names_[*batched]}, {}, {{"end", int64_t{1}}}});
-  }
   const auto combine = [&](const char* op, const std::string& a, const Tensor& b) {
     return add({op, "", {a, constant(b)}, {}, {}});
   };
-  std::string list = combine("Add", combine("Mul", batch_, tensor(slopes)), tensor(offsets));
+  std::string list =
+      combine("Add", combine("Mul", root_->batch_size(), tensor(slopes)), tensor(offsets));
   // Below 0, a slice's bound would count from the end.
   return std::ranges::min(offsets) < 0 ? combine("Max", list, tensor(int64_t{0})) : list;
 }

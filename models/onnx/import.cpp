@@ -13,6 +13,7 @@ namespace tandem::onnx_format {
 namespace {
 
 constexpr int64_t newest_known_opset = 29;
+constexpr size_t max_unrolled_steps = 200'000;
 
 std::string declaration_of(const OnnxValue& value) {
   std::vector<std::string> sizes;
@@ -36,31 +37,13 @@ std::string some_of(const std::vector<std::string>& names) {
                                : fmt::format("{} and {} more", listed, names.size() - shown);
 }
 
-// Works out, from the results back, how each value is used.
-void mark_uses(Plan& plan) {
-  for (const size_t result : plan.results) {
-    plan.values[result].last_step = std::ssize(plan.steps);
-    plan.values[result].reaches_result = true;
-  }
-  for (int64_t index = std::ssize(plan.steps) - 1; index >= 0; --index) {
-    const Step& step = plan.steps[index];
-    const auto gives = [&](bool Value::* property) {
-      return std::ranges::any_of(step.outputs,
-                                 [&](size_t id) { return plan.values[id].*property; });
-    };
-    const bool feeds_host = gives(&Value::is_read_on_host);
-    const bool feeds_result = gives(&Value::reaches_result);
-    for (size_t i = 0; i < step.inputs.size(); ++i) {
-      if (step.inputs[i] == 0) continue;
-      Value& input = plan.values[step.inputs[i]];
-      const bool reads_values = step.reads_values_of(i);
-      const bool is_for_host = i >= step.op->first_host_input;
-      input.last_step = std::max(input.last_step, index);
-      input.is_read_on_host |= is_for_host || (feeds_host && reads_values);
-      input.reaches_result |= feeds_result && reads_values && !is_for_host;
-      if (step.node.op == "BatchNormalization" && i > 0)
-        input.role = i < 3 ? Role::norm_parameter : Role::statistic;
-    }
+// A flag or a count that decides which steps run is worth a trace for each value. The steps can
+// also be chosen as the graph runs, so it is no error if its value cannot be had.
+Tensor specialized_if_setting(const Tensor& x) {
+  try {
+    return x.numel() == 1 && !is_float(x.dtype()) ? specialize(x) : x;
+  } catch (const Error&) {
+    return x;
   }
 }
 
@@ -126,36 +109,61 @@ class Program final : public detail::OnnxProgram {
                           bool is_training) const override {
     if ((is_training || detail::is_recording()) && !has_trained_.exchange(true))
       warn_of_training(variables);
-    Frame frame{TensorList(plan_.values.size()), PoolVector<char>(plan_.branches), variables,
-                is_training};
-    frame.is_taken[0] = 1;
+    Frame frame{TensorList(plan_.values.size()), variables, is_training};
     const Device device = take_inputs(given, frame);
-    for (int64_t index = 0; index < std::ssize(plan_.steps); ++index) {
-      const Step& step = plan_.steps[index];
-      try {
-        if (frame.is_taken[step.branch] != 0) run_step(step, frame);
-      } catch (const OutOfMemory& error) {
-        throw OutOfMemory(fmt::format("{}: {}", file_, error.what()));
-      } catch (const Error& error) {
-        fail("{}: in the {} node '{}': {}", file_, step.node.op, step.node.name, error.what());
-      }
-      for (const size_t id : step.inputs) {
-        if (plan_.values[id].last_step == index) frame.computed[id] = {};
-      }
+    try {
+      run_body(0, frame);
+    } catch (const OutOfMemory& error) {
+      throw OutOfMemory(fmt::format("{}: {}", file_, error.what()));
+    } catch (const Error& error) {
+      fail("{}: {}", file_, error.what());
     }
     std::vector<Tensor> results;
     results.reserve(outputs.size());
     for (size_t i = 0; i < outputs.size(); ++i)
-      results.push_back(cast(read(plan_.results[i], frame), outputs[i].dtype).to(device));
+      results.push_back(cast(read(plan_.results()[i], frame), outputs[i].dtype).to(device));
     return results;
   }
 
  private:
   struct Frame {
     TensorList computed;
-    PoolVector<char> is_taken;  // For each branch.
     std::span<const Variable> variables;
     bool is_training;
+    size_t traced_steps = 0;
+  };
+
+  class BodiesOfStep final : public Subgraphs {
+   public:
+    BodiesOfStep(const Program& program, const Step& step, Frame& frame)
+        : program_(&program), step_(&step), frame_(&frame) {
+      if (step.bodies.empty()) return;
+      const Body& first = program.plan_.bodies[step.bodies[0]];
+      declared = first.declared.get();
+      is_read_on_host = first.is_read_on_host;
+    }
+
+    TensorList run(size_t index, TensorList arguments) const override {
+      const Body& body = program_->plan_.bodies[step_->bodies[index]];
+      if (is_tracing()) frame_->traced_steps += body.steps.size() + 1;
+      if (frame_->traced_steps > program_->plan_.steps.size() + max_unrolled_steps) {
+        fail("its loops unroll to over {} nodes in a trace; run the model eagerly",
+             max_unrolled_steps);
+      }
+      for (size_t i = 0; i < arguments.size(); ++i) {
+        if (body.arguments[i] != 0) frame_->computed[body.arguments[i]] = std::move(arguments[i]);
+      }
+      program_->run_body(step_->bodies[index], *frame_);
+      TensorList results;
+      for (const size_t id : body.results)
+        results.push_back(std::exchange(frame_->computed[id], {}));
+      return results;
+    }
+
+   private:
+    const Program* program_;
+    const Step* step_;
+    Frame* frame_;
   };
 
   // Of whatever may not train as it did in the program that the file comes from.
@@ -191,7 +199,7 @@ class Program final : public detail::OnnxProgram {
            "export with dynamo=True");
     report(unsure_scalars,
            "are 0-d and do not train; if they are parameters, export with dynamo=True");
-    report(fixed, "decide a shape or a branch, so they do not train");
+    report(fixed, "decide a shape, so they do not train");
     report(plan_.dropped_weights,
            "were folded away or left out by the exporter, so they do not train; export with "
            "optimize=False");
@@ -225,7 +233,10 @@ class Program final : public detail::OnnxProgram {
     for (const size_t id : given_values_) {
       const Value& value = plan_.values[id];
       const Tensor& x = all[value.input];
-      if (x.defined()) frame.computed[id] = value.is_read_on_host ? specialize(x) : x;
+      if (!x.defined()) continue;
+      frame.computed[id] = value.is_read_on_host ? specialize(x)
+                           : value.decides_steps ? specialized_if_setting(x)
+                                                 : x;
     }
     return device.value_or(default_device());
   }
@@ -241,6 +252,24 @@ class Program final : public detail::OnnxProgram {
     if (frame.computed[id].defined()) return {};
     return {value.variable >= 0 ? &frame.variables[value.variable] : nullptr,
             value.stored.defined()};
+  }
+
+  void run_body(size_t body, Frame& frame) const {
+    for (const size_t index : plan_.bodies[body].steps) {
+      const Step& step = plan_.steps[index];
+      try {
+        run_step(step, frame);
+      } catch (const OutOfMemory&) {
+        throw;
+      } catch (const Error& error) {
+        fail("in the {} node '{}': {}", step.node.op, step.node.name, error.what());
+      }
+      // A value from outside stays, as this body may run again.
+      for (const size_t id : step.inputs) {
+        const Value& value = plan_.values[id];
+        if (std::cmp_equal(value.last_step, index) && value.body == body) frame.computed[id] = {};
+      }
+    }
   }
 
   // Constants and shapes stay on the host until they meet a tensor that is not.
@@ -259,13 +288,13 @@ class Program final : public detail::OnnxProgram {
     const DeviceScope beside(device);
     std::optional<NameScope> scope;
     if (detail::wants_names()) scope.emplace(step.node.name);
+    const BodiesOfStep bodies(*this, step, frame);
     Outputs made = step.op->run(
-        {step.node, plan_.opset, operands, sources, frame.is_training, is_training_file_});
+        {step.node, plan_.opset, operands, sources, frame.is_training, is_training_file_, &bodies});
     if (step.tied_copy >= 0) {
       const Variable& weight = frame.variables[plan_.values[step.inputs[0]].variable];
       made[0] = with_offset(made[0], weight, step.tied_copy);
     }
-    if (step.opens != 0) frame.is_taken[step.opens + (made[0].item<bool>() ? 0 : 1)] = 1;
     for (size_t i = 0; i < step.outputs.size(); ++i) {
       if (step.outputs[i] == 0 || plan_.values[step.outputs[i]].last_step < 0) continue;
       if (i >= made.size() || !made[i].defined()) fail("it has no output {}", i);

@@ -1,4 +1,4 @@
-// Resolves a document's names, and lays the branches of each If out in line.
+// Resolves a document's names, and lays its subgraphs out in line.
 #include <fmt/ranges.h>
 
 #include <ranges>
@@ -23,7 +23,8 @@ class Linker {
       if (id == 0) fail("is damaged: an input has no name");
       plan_.values[id].input = index++;
     }
-    plan_.results = add_nodes(document, 0);
+    std::vector<size_t> results = add_nodes(document);
+    plan_.bodies[0].results = std::move(results);
   }
 
   Plan finish() && { return std::move(plan_); }
@@ -38,10 +39,10 @@ class Linker {
     }
   }
 
-  Step step_for(Node node, size_t branch) {
+  Step step_for(Node node) {
     const Operator* op = find_operator(node, plan_.opset, unsupported_);
     if (op == nullptr) fail("is damaged: it imports no opset of ONNX's own");
-    return {.node = std::move(node), .op = op, .branch = branch};
+    return {.node = std::move(node), .op = op, .body = body_};
   }
 
   void bind(const std::string& name, size_t id) {
@@ -51,7 +52,11 @@ class Linker {
   size_t define(const std::string& name) {
     if (name.empty()) return 0;
     bind(name, plan_.values.size());
-    plan_.values.push_back({name});
+    return add_value(name);
+  }
+
+  size_t add_value(const std::string& name) {
+    plan_.values.push_back({.name = name, .body = body_});
     return plan_.values.size() - 1;
   }
 
@@ -73,19 +78,17 @@ class Linker {
   }
 
   // Gives the graph's outputs.
-  std::vector<size_t> add_nodes(const Document& graph, size_t branch) {
+  std::vector<size_t> add_nodes(const Document& graph) {
     for (const Node& node : graph.nodes) {
       if (node.is_safeguard && !node.inputs.empty() && node.outputs.size() == 1) {
         bind(node.outputs[0], find(node.inputs.back()));
         continue;
       }
-      Step step = step_for(node, branch);
+      Step step = step_for(node);
       for (const std::string& name : node.inputs) step.inputs.push_back(find(name));
-      if (node.op == "If") {
-        add_branches(std::move(step));
-        continue;
-      }
-      for (const std::string& name : node.outputs) step.outputs.push_back(define(name));
+      if (node.op == "If") add_branches(step);
+      if (node.op == "Loop" || node.op == "Scan") add_loop(step);
+      for (const std::string& name : step.node.outputs) step.outputs.push_back(define(name));
       if (!settle_early(step)) plan_.steps.push_back(std::move(step));
     }
     std::vector<size_t> outputs;
@@ -95,35 +98,61 @@ class Linker {
     return outputs;
   }
 
-  // Each branch ends by copying its outputs to the If's.
-  void add_branches(Step choice) {
-    const Node node = choice.node;
-    const size_t first_output = plan_.values.size();
-    for (const std::string& name : node.outputs) plan_.values.push_back({name});
-    size_t branch = choice.opens = plan_.branches;
-    plan_.branches += 2;
-    choice.node.attributes.clear();
-    plan_.steps.push_back(std::move(choice));
+  void add_branches(Step& step) {
+    step.inputs.resize(1);
     for (const char* side : {"then_branch", "else_branch"}) {
-      const auto found = node.attributes.find(side);
-      const Subgraph* body =
-          found != node.attributes.end() ? std::get_if<Subgraph>(&found->second) : nullptr;
-      if (body == nullptr || (*body)->outputs.size() != node.outputs.size())
-        fail("is damaged: the If node '{}' has no {} that gives its outputs", node.name, side);
-      scopes_.emplace_back();
-      add_initializers(**body);
-      for (size_t id = first_output; const size_t output : add_nodes(**body, branch)) {
-        Step& copy =
-            plan_.steps.emplace_back(step_for({"Identity", node.name, {}, {}, {}}, branch));
-        copy.inputs = {output};
-        copy.outputs = {id++};
-      }
-      scopes_.pop_back();
-      ++branch;
+      if (add_body(step, side, 0) != step.node.outputs.size())
+        refuse(step, fmt::format("has no {} that gives its outputs", side));
     }
-    for (size_t i = 0; i < node.outputs.size(); ++i) {
-      if (!node.outputs[i].empty()) bind(node.outputs[i], first_output + i);
+  }
+
+  void add_loop(Step& step) {
+    const bool is_loop = step.node.op == "Loop";
+    int64_t others = 2;  // The inputs that are not carried.
+    if (is_loop) {
+      step.inputs.resize(std::max<size_t>(step.inputs.size(), 2));
+    } else {
+      const int64_t* sequences = std::get_if<int64_t>(&step.node.attributes["num_scan_inputs"]);
+      others = sequences != nullptr ? *sequences : 0;
+      if (others < 1 || others > std::ssize(step.inputs))
+        refuse(step, "has no num_scan_inputs that fits its inputs");
     }
+    step.carries = step.inputs.size() - others;
+    const size_t results = add_body(step, "body", step.inputs.size());
+    const size_t conditions = is_loop ? 1 : 0;
+    if (results < conditions + std::max(step.carries, step.node.outputs.size()))
+      refuse(step, "has no body that gives its outputs");
+    step.node.outputs.resize(results - conditions);
+  }
+
+  // Takes a subgraph out of the step's attributes, and gives the number of its results. It ends by
+  // copying them, so that each is a value of its own.
+  size_t add_body(Step& step, const std::string& name, size_t arguments) {
+    const auto attribute = step.node.attributes.extract(name);
+    const Subgraph* found = attribute ? std::get_if<Subgraph>(&attribute.mapped()) : nullptr;
+    if (found == nullptr || (*found)->inputs.size() != arguments)
+      refuse(step, fmt::format("has no {} that takes {} inputs", name, arguments));
+    step.node.torch_call.clear();  // The weights that it names are the subgraph's, not its inputs.
+    const Document& graph = **found;
+    Body body{.declared = std::make_shared<Document>(
+                  Document{.inputs = graph.inputs, .outputs = graph.outputs})};
+    body_ = step.bodies.emplace_back(plan_.bodies.size());
+    plan_.bodies.emplace_back();
+    scopes_.emplace_back();
+    for (const OnnxValue& input : graph.inputs) body.arguments.push_back(define(input.name));
+    add_initializers(graph);
+    for (const size_t output : add_nodes(graph)) {
+      Step& copy = plan_.steps.emplace_back(step_for({"Identity", step.node.name, {}, {}, {}}));
+      copy.inputs = {output};
+      copy.outputs = {body.results.emplace_back(add_value(""))};
+    }
+    scopes_.pop_back();
+    plan_.bodies[std::exchange(body_, step.body)] = std::move(body);
+    return graph.outputs.size();
+  }
+
+  [[noreturn]] static void refuse(const Step& step, std::string_view problem) {
+    fail("is damaged: the {} node '{}' {}", step.node.op, step.node.name, problem);
   }
 
   // PyTorch's older exporter stores weights that happen to be equal once, and copies them with
@@ -138,7 +167,7 @@ class Linker {
       } catch (const Error& error) {
         fail("is damaged: in the Constant '{}', {}", output.name, error.what());
       }
-    } else if (step.node.op == "Identity" && step.inputs.size() == 1 && step.branch == 0 &&
+    } else if (step.node.op == "Identity" && step.inputs.size() == 1 && step.body == 0 &&
                plan_.values[step.inputs[0]].stored.defined()) {
       // It also transposes a layer's weight anew for each call, and then names it like this.
       plan_.values[step.inputs[0]].may_be_copy |= output.name.starts_with("onnx::MatMul");
@@ -149,6 +178,7 @@ class Linker {
   }
 
   Plan plan_;
+  size_t body_ = 0;  // The one that is being added.
   std::set<std::string> unsupported_;
   std::vector<std::unordered_map<std::string, size_t>> scopes_{1};  // The innermost is last.
 };

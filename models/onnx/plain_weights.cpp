@@ -44,13 +44,17 @@ struct Uses {
 
 std::vector<Uses> uses_of_values(const Plan& plan) {
   std::vector<Uses> uses(plan.values.size());
-  for (const size_t result : plan.results) uses[result].has_gradient = true;
+  for (const size_t result : plan.results()) uses[result].has_gradient = true;
   for (auto step = plan.steps.rbegin(); step != plan.steps.rend(); ++step) {
     const std::string& op = step->node.op;
     const auto gives = [&](bool Uses::* property) {
       return std::ranges::any_of(step->outputs, [&](size_t id) { return uses[id].*property; });
     };
     const bool has_gradient = gives(&Uses::has_gradient) && passes_gradients(plan, *step);
+    for (const size_t body : step->bodies) {
+      for (const size_t result : plan.bodies[body].results)
+        uses[result].has_gradient = has_gradient;
+    }
     const bool is_view = op == "Slice" || op == "Unsqueeze" || op == "Reshape" || op == "Expand";
     const bool is_added = op == "Add" || (is_view && gives(&Uses::is_added));
     const bool is_layer =

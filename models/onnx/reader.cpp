@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 using detail::InputFile;
 
 constexpr int64_t max_parts = 2'000'000;
-constexpr int max_nesting = 32;
+constexpr int max_nesting = 100;  // Of messages. A subgraph takes three.
 constexpr uint64_t max_external_reuse = 4;
 constexpr int graph_metadata = 16, node_metadata = 9, value_metadata = 4;
 
@@ -128,10 +128,20 @@ class Reader {
   }
 
   Subgraph take_subgraph(onnx::GraphProto& graph) {
+    if (++depth_ > max_subgraph_depth)
+      file_.fail("has subgraphs over {} levels deep, which is the limit", max_subgraph_depth);
     const auto body = std::make_shared<Document>();
     take_body(graph, *body);
+    // Old files list the initializers among the inputs.
+    std::set<std::string_view> stored;
+    for (const auto& [name, tensor] : body->initializers) stored.insert(name);
+    for (const auto& input : graph.input()) {
+      if (!stored.contains(input.name()))
+        body->inputs.push_back({input.name(), f32, shape_of(input)});
+    }
     for (const auto& output : graph.output())
       body->outputs.push_back({output.name(), f32, std::nullopt});
+    --depth_;
     return body;
   }
 
@@ -174,21 +184,24 @@ class Reader {
     return dtype_for(code);
   }
 
-  OnnxValue value_of(const onnx::ValueInfoProto& info) {
-    OnnxValue value{info.name(), f32, std::nullopt};
-    if (!info.type().has_tensor_type()) {
-      document_.unsupported.insert("inputs or outputs that are not tensors");
-      return value;
-    }
+  static std::optional<std::vector<OnnxDim>> shape_of(const onnx::ValueInfoProto& info) {
     const auto& type = info.type().tensor_type();
-    value.dtype = dtype_of(type.elem_type()).value_or(f32);
-    if (!type.has_shape()) return value;
-    std::vector<OnnxDim>& shape = value.shape.emplace();
+    if (!type.has_shape()) return std::nullopt;
+    std::vector<OnnxDim> shape;
     for (const auto& dim : type.shape().dim()) {
       const bool is_fixed = dim.has_dim_value() && dim.dim_value() >= 0;
       shape.push_back({is_fixed ? std::optional(dim.dim_value()) : std::nullopt, dim.dim_param()});
     }
-    return value;
+    return shape;
+  }
+
+  OnnxValue value_of(const onnx::ValueInfoProto& info) {
+    if (!info.type().has_tensor_type()) {
+      document_.unsupported.insert("inputs or outputs that are not tensors");
+      return {info.name(), f32, std::nullopt};
+    }
+    const DType dtype = dtype_of(info.type().tensor_type().elem_type()).value_or(f32);
+    return {info.name(), dtype, shape_of(info)};
   }
 
   Node take_node(onnx::NodeProto& stored) {
@@ -295,6 +308,7 @@ class Reader {
   fs::path path_;
   InputFile file_;
   Document document_;
+  int depth_ = 0;  // Of the subgraph that is being read.
 };
 
 }  // namespace

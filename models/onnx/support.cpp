@@ -9,9 +9,10 @@ namespace {
 const std::map<std::string_view, Operator>& operators() {
   static const auto by_name = [] {
     std::map<std::string_view, Operator> all;
-    for (const auto family : {elementwise_operators, shape_operators, index_operators,
-                              scatter_operators, reduction_operators, product_operators,
-                              window_operators, norm_operators, resize_operators}) {
+    for (const auto family :
+         {elementwise_operators, shape_operators, index_operators, scatter_operators,
+          reduction_operators, product_operators, window_operators, norm_operators,
+          resize_operators, control_operators}) {
       for (const Operator& op : family()) all.emplace(op.name, op);
     }
     return all;

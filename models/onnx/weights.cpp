@@ -252,7 +252,7 @@ class Separator {
   void find_folds() {
     std::set<size_t> seen;
     for (const auto& [member, ids] : forms_) seen.insert(ids.begin(), ids.end());
-    std::vector<size_t> read = plan_.results;
+    std::vector<size_t> read = plan_.results();
     for (const Step& step : plan_.steps)
       read.insert(read.end(), step.inputs.begin(), step.inputs.end());
     for (const size_t id : read) {

@@ -6,6 +6,7 @@
 
 #include "tandem/bench/commands/diff.h"
 #include "tandem/bench/commands/report.h"
+#include "tandem/graph/internal/control_ops.h"
 #include "tandem/models/data/idx.h"
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/voc.h"
@@ -140,12 +141,45 @@ Samples onnx_samples(const Path& file) {
                              nn::Linear(8, 3)};
   model.eval();
   td::export_onnx(file, {.symbolic_batch = true}, model, td::ones({2, 1, 4, 4}));
-  return {bytes_of(file)};
+  Samples samples{bytes_of(file)};
+  const auto halved = [](const Tensor& x) {
+    return td::while_loop([](const Tensor& y) { return td::sum(y) > 1.F; },
+                          [](const Tensor& y) { return y * 0.5F; }, x);
+  };
+  const auto nested = [](const Tensor& x) {
+    const auto step = [&](const Tensor& sum, const Tensor& row) {
+      const auto repeated = [&] {
+        return td::scan([&](const Tensor& y) { return std::pair{y * row, y}; }, sum, 2).first;
+      };
+      return std::pair{td::cond(td::any(row > 0.F), repeated, [&] { return row; }), sum};
+    };
+    return td::scan(step, td::sum(x, 0), x).second;
+  };
+  td::export_onnx(file, {}, halved, td::ones({2, 3}));
+  samples.push_back(bytes_of(file));
+  td::export_onnx(file, {}, nested, td::ones({2, 3}));
+  samples.push_back(bytes_of(file));
+  return samples;
+}
+
+constexpr int64_t small = 1 << 14;
+
+// Whether it is sure to end soon, when run `times` over.
+bool is_small(const td::Graph& graph, int64_t times = 1) {
+  const auto is_short = [&](const td::Node& node) {
+    const int64_t length =
+        node.op == &td::ops::scan ? node.attrs.as<td::detail::ScanAttrs>().length : 1;
+    return node.op != &td::ops::while_loop && length <= 64 / times &&
+           std::ranges::all_of(td::detail::bodies_of(node.attrs), [&](const td::Graph& body) {
+             return is_small(body, times * std::max<int64_t>(length, 1));
+           });
+  };
+  return std::ranges::all_of(graph.values, [](const td::Spec& x) { return x.numel() <= small; }) &&
+         std::ranges::all_of(graph.nodes, is_short);
 }
 
 // A model may fairly ask for much work, so only a small one is run. Running may fail on the inputs.
 void read_onnx(const Path& file) {
-  constexpr int64_t small = 1 << 14;
   const td::OnnxModel model = td::load_onnx(file);
   try {
     std::vector<Tensor> inputs;
@@ -156,8 +190,7 @@ void read_onnx(const Path& file) {
       if (td::Spec(input.dtype, shape).numel() > small) return;
       inputs.push_back(td::ones(shape, input.dtype));
     }
-    const auto is_small = [](const td::Spec& value) { return value.numel() <= small; };
-    if (!std::ranges::all_of(td::graph_of(model, inputs).values, is_small)) return;
+    if (!is_small(td::graph_of(model, inputs))) return;
     model(inputs);
     td::trace(model)(inputs);
   } catch (const td::Error&) {

@@ -183,6 +183,78 @@ std::vector<Case> structure_cases() {
   };
 }
 
+// The gradient of a scan is a reversed one.
+Tensor gradient_through(X a, const std::function<Tensor(X)>& function) {
+  const Tensor x = td::cast(a > 0, td::f32) + 1;
+  td::Tape tape;
+  tape.watch(x);
+  return tape.gradient(td::sum(td::square(function(x))), x);
+}
+
+std::vector<Case> control_cases() {
+  const auto halvings = [](X a, X b) {
+    const auto step = [&](const Tensors& s) {
+      return Tensors{s[0] * 0.5F, td::where(s[1] < b, b, a)};
+    };
+    const auto proceeds = [](const Tensors& s) { return s[0] > 0.3F; };
+    return td::while_loop(proceeds, step, Tensors{td::cast(td::any(a != 0), td::f32), a})[1];
+  };
+  return {
+      {"scan",
+       [](X a, X b) {
+         const auto step = [](X best, const Tensors& x) {
+           return std::pair{td::maximum(best, x[0]), Tensors{best, x[1]}};
+         };
+         const auto [last, ys] = td::scan(step, td::flatten(column(a)), Tensors{a, b});
+         return td::concat({td::expand_dims(last, 0), ys[0], ys[1]});
+       }},
+      {"scan_with_no_carry",
+       [](X a, X) {
+         return td::scan([](const Tensors& none, X x) { return std::pair{none, x}; }, Tensors(), a)
+             .second;
+       }},
+      {"scan_of_steps",
+       [](X a, X b) {
+         return td::scan([&](X x) { return std::pair{td::minimum(td::transpose(x), b), x}; }, a, 3)
+             .second;
+       }},
+      {"scan_reversed",
+       [](X a, X) {
+         return gradient_through(a, [](X x) {
+           const auto step = [](X sum, X row) { return std::pair{sum + row, sum * row}; };
+           return td::scan(step, td::zeros({x.size(1)}), x).second;
+         });
+       }},
+      {"scan_of_steps_reversed",  // It stacks what the second gradient reads.
+       [](X a, X) {
+         return gradient_through(a, [&](X x) {
+           return gradient_through(a, [&](X start) {
+             return td::scan([&](X h) { return std::pair{h * x, Tensors()}; }, start, 3).first;
+           });
+         });
+       }},
+      {"while_loop", halvings},
+      {"cond",
+       [=](X a, X b) {
+         const auto either = [&](X holds) {
+           return td::cond(holds, [&] { return halvings(a, b); }, [&] { return b; });
+         };
+         return td::stack({either(td::any(a != 0)), either(td::reshape(td::all(a != 0), {1, 1}))});
+       }},
+      {"nested",
+       [=](X a, X b) {
+         const auto step = [&](X x, X row) {
+           const auto inner = [&] {
+             return td::scan([&](X y) { return std::pair{halvings(y, row), Tensors()}; }, x, 2)
+                 .first;
+           };
+           return std::pair{td::cond(td::any(row > 0), inner, [&] { return x; }), x};
+         };
+         return td::scan(step, a, td::transpose(td::slice(b, 1, 0, 2))).first;
+       }},
+  };
+}
+
 void keep(const fs::path& model, const Tensors& inputs, const Tensor& result, double margin) {
   td::save_safetensors(fs::path(model).replace_extension(".safetensors"),
                        {{{"input_0", inputs[0]},
@@ -229,6 +301,7 @@ void check_exports(const std::vector<Case>& cases) {
 TEST_CASE("exported elementwise ops keep their values") { check_exports(elementwise_cases()); }
 TEST_CASE("exported reductions keep their values") { check_exports(reduction_cases()); }
 TEST_CASE("exported products and moves keep their values") { check_exports(structure_cases()); }
+TEST_CASE("exported loops and branches keep their values") { check_exports(control_cases()); }
 
 TEST_CASE("every op can be exported, but for those of training and detection") {
   using namespace td::onnx_format;

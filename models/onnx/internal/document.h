@@ -9,7 +9,7 @@
 namespace tandem::onnx_format {
 
 struct Document;
-/// It has only initializers, nodes and the names of its outputs.
+/// It has only inputs, outputs, initializers and nodes. A reader leaves out the dtypes.
 using Subgraph = std::shared_ptr<const Document>;
 
 /// Empty for a kind that no supported operator takes.
@@ -28,6 +28,9 @@ struct Node {
   /// So to Tandem, its output is its last input.
   bool is_safeguard = false;
 };
+
+/// How many subgraphs may lie one inside the other. Each level is a recursive call.
+inline constexpr int max_subgraph_depth = 16;
 
 inline constexpr std::string_view own_producer = "tandem";
 /// The doc_string of a safeguard.

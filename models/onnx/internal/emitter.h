@@ -13,7 +13,10 @@ namespace tandem::onnx_format {
 /// Two give the form, and the third checks it.
 inline constexpr std::array<int64_t, 3> traced_batches{6, 7, 13};
 
-class Emitter {
+using Names = std::vector<std::string>;
+
+/// Each body of a loop or a branch has an Emitter of its own.
+class Emitter : detail::Pinned {
  public:
   Emitter(std::vector<Graph> graphs, const OnnxExportOptions& options);
   Document finish() &&;
@@ -37,6 +40,22 @@ class Emitter {
   std::string sizes(const Sizes& of, bool may_infer = false);
 
  private:
+  /// For a body of the node that `outer` is translating, whose nodes go to `target`. The first
+  /// arguments are yet to be named; the last `captures` are the node's last inputs.
+  Emitter(Emitter& outer, size_t body, size_t captures, Document& target);
+
+  void require_alike_graphs() const;
+  /// Gives the names of the results.
+  Names take_graph();
+  Names take_body(const Names& arguments);
+  std::string new_input(const std::string& kind, std::optional<ValueId> like, DType dtype = f32);
+  void add_output(const std::string& computed, std::optional<ValueId> like);
+  Names add_control(Node node, size_t outputs);
+  Names input_names(size_t begin, size_t end);
+  Names take_scan();
+  Names take_while_loop();
+  Names take_cond();
+  std::string batch_size();
   std::string unique(const std::string& name);
   std::vector<std::string> names_for(const std::string& kind, std::vector<std::string> given,
                                      size_t count);
@@ -49,7 +68,12 @@ class Emitter {
   bool follows_from_weights(const tandem::Node& node) const;
 
   std::vector<Graph> graphs_;
+  Emitter* outer_ = nullptr;
+  Emitter* root_ = this;  // It has the file, with all its initializers and names.
+  int depth_ = 0;
   Document document_;
+  Document* target_ = &document_;
+  std::map<ValueId, ValueId> captured_;  // The outer value of an argument.
   std::vector<Tensor> known_;
   std::vector<std::string> names_;    // Empty until it is in the document.
   std::vector<std::string> origins_;  // The first weight that a known value comes from.
@@ -59,6 +83,8 @@ class Emitter {
   std::string batch_;
   size_t node_ = 0;
 };
+
+[[noreturn]] void refuse_batch(std::string_view what);
 
 /// Gives the name of the node's one output. Throws if ONNX has no counterpart.
 std::string translate(const tandem::Node& node, Emitter& out);

@@ -16,6 +16,16 @@ struct Source {
   bool is_constant = false;  ///< Then the host can read it, also in a trace.
 };
 
+/// Those of an If, a Loop or a Scan.
+class Subgraphs {
+ public:
+  virtual ~Subgraphs() = default;
+  virtual TensorList run(size_t index, TensorList arguments) const = 0;
+
+  const Document* declared = nullptr;  ///< The inputs and outputs of the first.
+  bool is_read_on_host = false;        ///< Whether an argument or an output is.
+};
+
 /// One run of one node. Whatever is missing or of the wrong kind throws.
 struct Call {
   const Node& node;
@@ -24,6 +34,7 @@ struct Call {
   std::span<const Source> sources;  ///< One for each input.
   bool is_training;                 ///< The module's mode.
   bool is_training_file;            ///< Whether the file was exported for training.
+  const Subgraphs* subgraphs = nullptr;
 
   bool has(size_t input) const { return input < inputs.size() && inputs[input].defined(); }
   const Tensor& operator[](size_t input) const {
@@ -100,6 +111,7 @@ std::vector<Operator> product_operators();
 std::vector<Operator> window_operators();
 std::vector<Operator> norm_operators();
 std::vector<Operator> resize_operators();
+std::vector<Operator> control_operators();
 
 /// Null if the node is unsupported; then every reason joins `unsupported`.
 const Operator* find_operator(const Node& node, int64_t opset, std::set<std::string>& unsupported);

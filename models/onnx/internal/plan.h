@@ -17,7 +17,10 @@ struct Value {
   bool may_be_copy = false;    ///< Whether it and an equal one might be a single weight.
   bool may_be_either = false;  ///< Whether nothing tells if it is a parameter or a buffer.
   bool is_read_on_host = false;
-  bool reaches_result = false;  ///< By more than deciding a shape or a branch.
+  bool reaches_result = false;  ///< By more than deciding a shape.
+  bool decides_steps =
+      false;        ///< As a condition or a trip count, which a trace would like to know.
+  size_t body = 0;  ///< The one that defines it.
   int64_t variable = -1;
   int64_t last_step = -1;
   size_t linked_id = 0;  ///< The value that it comes from, in the plan as it was linked.
@@ -29,10 +32,13 @@ struct Step {
   Node node;
   const Operator* op;
   std::vector<size_t> inputs = {}, outputs = {};
-  size_t branch = 0;  ///< It runs only if this one is taken, as 0 always is.
-  size_t opens = 0;   ///< An If takes this branch when its condition holds, or else the next.
+  size_t body = 0;                  ///< The one that it is in.
+  std::vector<size_t> bodies = {};  ///< Those that it runs, whose steps come before it.
+  size_t carries = 0;               ///< How many values a Loop or a Scan hands from step to step.
   bool restores_tie = false;  ///< It computes an initializer from the weight that it is a copy of.
   int64_t tied_copy = -1;     ///< That one's place in the weight's Origin.
+
+  bool has_stacks() const { return outputs.size() > carries; }
 
   /// False if only the input's shape or dtype matters.
   bool reads_values_of(size_t input) const {
@@ -40,18 +46,30 @@ struct Step {
   }
 };
 
+/// The file's graph, or a subgraph. It may read the values of those around it.
+struct Body {
+  std::vector<size_t> arguments = {}, results = {};
+  Subgraph declared = nullptr;  ///< Only a subgraph's inputs and outputs.
+  std::vector<size_t> steps = {};
+  bool is_read_on_host = false;  ///< Whether an argument is, or an output of the step that runs it.
+};
+
 struct Plan {
   int64_t opset = 0;
   std::vector<Value> values{1};  ///< The first stands for whatever is left out.
   std::vector<Step> steps;
-  std::vector<size_t> results;
-  size_t branches = 1;
+  std::vector<Body> bodies{1};               ///< The first is the file's graph.
   std::vector<std::string> dropped_weights;  ///< The exporter left them out.
   std::vector<std::string> folded_weights;   ///< It stored what it computed from them.
+
+  const std::vector<size_t>& results() const { return bodies[0].results; }
 };
 
 /// Throws if the document is damaged, or if anything in it is unsupported.
 Plan link(const Document& document);
+
+/// Fills in how each value is used, and each body's steps.
+void mark_uses(Plan& plan);
 
 /// Undoes what PyTorch's exporters do to weights: those merged for being equal get a value each,
 /// and those stored twice or repeated get one.

@@ -7,7 +7,6 @@
 namespace tandem::onnx_format {
 
 using Integers = std::vector<int64_t>;
-using Names = std::vector<std::string>;
 
 /// One node of the graph. Values are known by their names in the file.
 struct Site {

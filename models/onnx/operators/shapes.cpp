@@ -169,8 +169,6 @@ std::vector<Operator> shape_operators() {
          return concat(TensorList(c.inputs.begin(), c.inputs.end()), c.axis(std::nullopt));
        }},
       {"Split", 2, "axis split num_outputs", pieces, 1, Operator::any},
-      // Its branches are steps of their own, so all that it does is give the condition.
-      {"If", 1, "then_branch else_branch", [](const Call& c) { return c[0]; }, 0, Operator::any, 1},
       {"DepthToSpace", 1, "blocksize mode=DCR|CRD", depth_to_space},
   };
 }
