@@ -18,11 +18,9 @@ using ValueOf =
 /// From a carry and an item of xs, to the next carry and a y.
 struct FlatStep {
   void* function;
-  std::pair<Flat, Flat> (*call)(void* function, Flat carry, Flat x);
+  std::pair<Flat, Flat> (*call)(void* function, Flat& carry, Flat& x);
 
-  std::pair<Flat, Flat> operator()(Flat carry, Flat x) const {
-    return call(function, std::move(carry), std::move(x));
-  }
+  std::pair<Flat, Flat> operator()(Flat carry, Flat x) const { return call(function, carry, x); }
 };
 
 /// Without `steps`, it takes their number from `xs`.
@@ -35,7 +33,7 @@ auto scan_as(Step& step, std::optional<int64_t> steps, const Carry& carry, const
   using Result = ResultOf<Step, Carry, Xs...>;
   static_assert(TupleLike<Result>, "a scan's function returns std::pair{next_carry, y}");
   using Y = ValueOf<std::tuple_element_t<1, Result>>;
-  const auto call = [](void* function, Flat flat_carry, [[maybe_unused]] Flat flat_x) {
+  const auto call = [](void* function, Flat& flat_carry, [[maybe_unused]] Flat& flat_x) {
     std::tuple<Carry, Xs...> arguments{Unflattener(flat_carry).next<Carry>(),
                                        Unflattener(flat_x).next<Xs>()...};
     const auto [next, y] = std::apply(*static_cast<Step*>(function), arguments);

@@ -31,11 +31,6 @@ class Verifier {
   }
 
   void check(const Node& node) {
-    for (const Graph& body : detail::bodies_of(node.attrs)) {
-      if (!body.variables.empty() || std::ranges::any_of(body.nodes, &Node::in_prelude))
-        fail("verify: a body of {} has Variables or a prelude", node.op->name);
-      verify(body);
-    }
     inputs_.clear();
     for (const ValueId input : node.inputs) {
       inputs_.push_back(use(input, node.op->name));
@@ -65,6 +60,17 @@ class Verifier {
 }  // namespace
 
 void verify(const Graph& graph) {
+  for (const Node& node : graph.nodes) {
+    for (const Graph& body : detail::bodies_of(node.attrs)) {
+      if (!body.variables.empty() || std::ranges::any_of(body.nodes, &Node::in_prelude))
+        fail("verify: a body of {} has Variables or a prelude", node.op->name);
+      verify(body);
+    }
+  }
+  detail::verify_outline(graph);
+}
+
+void detail::verify_outline(const Graph& graph) {
   // A graph on a device takes a copy of a Variable that is on the CPU.
   const auto placed = [&](const Graph::Capture& capture) {
     return capture.variable.spec().on(graph.values.at(capture.initial).device());

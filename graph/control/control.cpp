@@ -60,18 +60,18 @@ void require_same_carry(const char* op, const Flat& start, const Flat& next) {
   require_alike(op, "the carry", start, "before a step", next, "after it");
 }
 
-const Tensor& checked_flag(const char* op, const Tensor& flag) {
+void require_flag(const char* op, const Tensor& flag) {
   if (flag.dtype() != boolean || flag.numel() != 1) {
     fail("{}: the predicate is {}, but must be one bool; compare it, or reduce it with any or all",
          op, flag.spec());
   }
-  return flag;
 }
 
 Tensor flag_from(FlatFunction proceeds, Flat state) {
   const Flat flag = proceeds(std::move(state));
   if (flag.tensors.empty()) fail("while_loop: the predicate is undefined; return one bool");
-  return checked_flag("while_loop", flag.tensors[0]);
+  require_flag("while_loop", flag.tensors[0]);
+  return flag.tensors[0];
 }
 
 int64_t length_of(const Flat& xs) {
@@ -224,7 +224,8 @@ Flat while_flat(FlatFunction proceeds, FlatFunction step, Flat start) {
 }
 
 Flat cond_flat(const Tensor& predicate, FlatFunction if_true, FlatFunction if_false) {
-  const bool is_known = checked_flag("cond", predicate).impl().storage != Storage::traced;
+  require_flag("cond", predicate);
+  const bool is_known = predicate.impl().storage != Storage::traced;
   Flat results = is_known || !is_tracing() ? (predicate.item<bool>() ? if_true : if_false)({})
                                            : trace_cond(predicate, if_true, if_false);
   set_apart_densely(results);

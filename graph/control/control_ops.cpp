@@ -23,11 +23,17 @@ Key key_of(const Graph& graph) {
   std::vector<Key> constants;
   constants.reserve(graph.constants.size());
   for (const Graph::Constant& constant : graph.constants) constants.push_back(key_of(constant));
-  std::vector<Key> nodes;
-  nodes.reserve(graph.nodes.size());
+  std::vector<int64_t> nodes;  // A Key for each would cost more than the passes do.
+  const auto append = [&](const auto& words) {
+    nodes.push_back(std::ssize(words));
+    nodes.insert(nodes.end(), words.begin(), words.end());
+  };
   for (const Node& node : graph.nodes) {
-    nodes.emplace_back(reinterpret_cast<intptr_t>(node.op), node.attrs.key(), node.inputs,
-                       node.outputs);
+    nodes.push_back(reinterpret_cast<intptr_t>(node.op));
+    append(node.attrs.words());
+    append(node.attrs.payload ? node.attrs.payload->key.words() : std::span<const int64_t>());
+    append(node.inputs);
+    append(node.outputs);
   }
   return Key(graph.arguments, graph.specs_of(graph.arguments), constants, nodes, graph.results);
 }

@@ -27,6 +27,9 @@ std::span<const Graph> bodies_of(const Attrs& attrs);
 /// Gives the node a payload in which `edit` has changed each body, if it has any.
 void edit_bodies(Node& node, const std::function<void(Graph&)>& edit);
 
+/// `verify`, but it takes the bodies on trust.
+void verify_outline(const Graph& graph);
+
 /// How many of a control op's inputs are of each kind, in order. The rest are captures.
 struct ControlInputs {
   static ControlInputs of(const Op& op, const Attrs& attrs);

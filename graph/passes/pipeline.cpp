@@ -37,7 +37,7 @@ void place_on(Graph& graph, Device device) {
 
 void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
   const auto finish = [&](const char* name) {
-    verify(graph);
+    detail::verify_outline(graph);  // Each body has its own turn.
     if (options.on_pass && !is_body) options.on_pass(name, graph);
   };
   finish("traced");
@@ -46,7 +46,8 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
     run(graph, pass);
     finish(name);
   };
-  run_if("remove_dead_code", options.remove_dead_code, remove_dead_code);
+  // This one and the hoisting reach into all bodies by themselves.
+  run_if("remove_dead_code", options.remove_dead_code && !is_body, remove_dead_code);
   const bool has_bodies = std::ranges::any_of(
       graph.nodes, [](const Node& node) { return !detail::bodies_of(node.attrs).empty(); });
   if (has_bodies && !is_body) {

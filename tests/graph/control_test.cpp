@@ -1,5 +1,6 @@
 // What loops and branches compute, and what they refuse.
 #include <cmath>
+#include <thread>
 
 #include "tandem/tests/graph/control_support.h"
 
@@ -293,4 +294,42 @@ TEST_CASE("a loop is one event of a profile") {
     CHECK(profiler.events()[0].op == std::string("scan"));
     CHECK(profiler.events()[0].work.flops >= 99 * 4);
   }
+}
+
+TEST_CASE("a trace goes on as it was after a body has thrown") {
+  const Variable count(td::tensor(0.F));
+  const auto traced = td::trace([&](const Tensor& x) {
+    td::Tape tape;
+    tape.watch(x);
+    const auto step = [&](const Tensor& c) {
+      count.assign(count + 1);
+      return std::pair{td::sum(c * x), c};
+    };
+    check_error([&] { td::scan(step, x, 2); }, {"scan:"});
+    return tape.gradient(td::scan(step, td::sum(x), 2).first, x);
+  });
+  CHECK(same(traced(td::ones({2})), {12, 12}));
+  CHECK(same(count, {2}));
+}
+
+TEST_CASE("threads and queues share one compiled loop") {
+  const auto traced = td::trace([](const Tensor& x) {
+    const auto step = [](const Tensors& c) { return std::pair{Tensors{c[1], c[0] + c[1]}, c[0]}; };
+    return td::scan(step, {x, x}, 7).second;
+  });
+  std::array<bool, 3> are_right{};
+  {
+    std::array<std::jthread, 3> threads;
+    for (int i = 0; i < 3; ++i) {
+      threads[i] = std::jthread([&, i] {
+        std::optional<td::AsyncScope> queued;
+        if (i == 0) queued.emplace();
+        const double x = i + 1;
+        are_right[i] = true;
+        for (int call = 0; call < 200; ++call)
+          are_right[i] &= same(traced(td::tensor(x)), {x, x, 2 * x, 3 * x, 5 * x, 8 * x, 13 * x});
+      });
+    }
+  }
+  CHECK(are_right == std::array{true, true, true});
 }
