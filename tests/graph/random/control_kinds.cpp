@@ -51,9 +51,7 @@ Tensor mixed(Machine& m, const Tensors& results) {
   for (const Tensor& result : results) {
     if (m.flip()) total += m.broadcasting(result, total.shape());
   }
-  if (!m.program->is_smooth) return td::stop_gradient(total);
-  m.tape->watch(total);  // In a trace, a branch that is not taken may have made it tracked.
-  return total;
+  return m.program->is_smooth ? total : td::stop_gradient(total);
 }
 
 Tensor scanned(Machine& m, const Tensor& a, const Tensor& b) {

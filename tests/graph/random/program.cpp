@@ -45,6 +45,9 @@ void Machine::begin(td::Tape& persistent, const Tensor& x) {
 int64_t Machine::side() { return random_side(random, *program); }
 
 Tensor Machine::as_operand(const Tensor& x) {
+  // In a trace, a branch that is not taken may have made it tracked, which a later watch would
+  // tell.
+  if (program->theme == Theme::simulation && program->is_smooth) tape->watch(x);
   if (x.rank() == 0) return td::reshape(x, {1});
   return x.numel() > most_elements || x.rank() > 5 ? fitted(x, {side(), side()}) : x;
 }
