@@ -4,7 +4,8 @@ set(tandem_header_dir ${CMAKE_INSTALL_INCLUDEDIR}/tandem)
 install(FILES tandem.h DESTINATION ${tandem_header_dir})
 install(DIRECTORY runtime ops autodiff graph models DESTINATION ${tandem_header_dir}
   FILES_MATCHING PATTERN "*.h"
-  PATTERN internal EXCLUDE PATTERN cpu EXCLUDE PATTERN cuda EXCLUDE PATTERN passes EXCLUDE
+  PATTERN internal EXCLUDE PATTERN cpu EXCLUDE PATTERN cuda EXCLUDE PATTERN nests EXCLUDE
+  PATTERN passes EXCLUDE
   PATTERN mpi EXCLUDE PATTERN operators EXCLUDE)
 
 install(DIRECTORY bench/study DESTINATION ${tandem_header_dir}/bench

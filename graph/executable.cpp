@@ -45,6 +45,7 @@ Schedule compile(Graph graph, const TraceOptions& options) {
   passes::place_on_one_device(graph);
   copy_assigned_parts(graph);
   passes::optimise(graph, options);
+  const Override generates_code(context.generates_code, options.generate_code);
   Schedule schedule = lower(graph, options);
   if (options.reuse_in_place) reuse_in_place(schedule);
   list_tensors(schedule, options.plan_memory);

@@ -46,6 +46,7 @@ class Traces final : public TraceCache,
         options_(mode_ == Mode::replay ? options.without_passes() : std::move(options)),
         checks_traces_(!environment("TANDEM_CHECK_TRACES").empty() &&
                        environment("TANDEM_CHECK_TRACES") != "0") {
+    if (environment("TANDEM_CODEGEN") == "0") options_.generate_code = false;
     if (options_.max_traces == 0) fail("trace: max_traces is 0; use 1 or more, or Mode::eager");
   }
 

@@ -2,7 +2,9 @@
 
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
+#include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/nests/writer.h"
 #include "tandem/ops/view.h"
 
 namespace tandem {
@@ -90,12 +92,42 @@ void sum_slices_gradient(GradientCall& call) {
   }
 }
 
-constexpr Op at_offsets(const char* name, GradientRule gradient) {
+// Both need offsets that are known.
+nests::Placed slice_of(const nests::Placed& whole, const detail::NestWriter& call, int piece,
+                       const Spec& like) {
+  const auto attrs = call.attrs->as<SliceAtAttrs>();
+  const Tensor& begins = *call.inputs[0].constant;
+  const int64_t at = begins.numel() == 1 ? 0 : piece * begins.strides()[0];
+  return whole.sliced(attrs.axis, static_cast<const int64_t*>(begins.data())[at],
+                      like.shape()[attrs.axis], attrs.step);
+}
+
+bool slice_at_nests(detail::NestWriter& call) {
+  if (call.inputs[0].constant == nullptr) return false;
+  call.copy(slice_of(call.inputs[1], call, 0, call.outputs[0].spec), call.outputs[0]);
+  return true;
+}
+
+bool sum_slices_nests(detail::NestWriter& call) {
+  if (call.inputs[0].constant == nullptr) return false;
+  const nests::Placed& output = call.outputs[0];
+  call.copy({.spec = Spec(output.spec.dtype(), {}), .number = 0}, output);
+  for (int i = 1; i < std::ssize(call.inputs); ++i) {
+    const nests::Placed total = slice_of(output, call, i - 1, call.inputs[i].spec);
+    nests::NestBuilder nest = call.over(total.spec.shape());
+    nest.store(total, nest.apply(ops::add, {nest.load(total), nest.load(call.inputs[i])}));
+  }
+  return true;
+}
+
+constexpr Op at_offsets(const char* name, GradientRule gradient,
+                        bool (*nests)(detail::NestWriter&)) {
   return {.name = name,
           .attribute_names = "axis step length",
           .shape = with_length,
           .gradient = gradient,
           .reads = {0, reads_input(0), reads_input(0)},
+          .nests = nests,
           .sample = {"zero vector 0 1 n"}};
 }
 
@@ -123,8 +155,9 @@ constinit const Op ops::scatter_add{
     .reads = {0, 0, reads_input(1)},
     .sample = {"vector indices vector 0"}};
 
-constinit const Op ops::slice_at = at_offsets("slice_at", slice_at_gradient);
-constinit const Op ops::sum_slices = at_offsets("sum_slices", sum_slices_gradient);
+constinit const Op ops::slice_at = at_offsets("slice_at", slice_at_gradient, slice_at_nests);
+constinit const Op ops::sum_slices =
+    at_offsets("sum_slices", sum_slices_gradient, sum_slices_nests);
 
 void IndexRange::refuse(int64_t index, int64_t position) const {
   if (reader == Reader::attention) {

@@ -1,6 +1,7 @@
 #include "tandem/ops/join.h"
 
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/nests/writer.h"
 #include "tandem/ops/view.h"
 
 namespace tandem {
@@ -39,6 +40,15 @@ void concat_gradient(GradientCall& call) {
   }
 }
 
+bool concat_nests(detail::NestWriter& call) {
+  const int64_t axis = (*call.attrs)[0];
+  for (int64_t begin = 0; const nests::Placed& piece : call.inputs) {
+    const int64_t length = piece.spec.shape()[axis];
+    call.copy(piece, call.outputs[0].sliced(axis, std::exchange(begin, begin + length), length));
+  }
+  return true;
+}
+
 }  // namespace
 
 constinit const Op ops::concat{.name = "concat",
@@ -46,6 +56,7 @@ constinit const Op ops::concat{.name = "concat",
                                .shape = concat_shape,
                                .gradient = concat_gradient,
                                .reads = reads_nothing,
+                               .nests = concat_nests,
                                .sample = {"vector vector 0"}};
 
 Tensor concat(TensorSpan tensors, int axis) {

@@ -107,10 +107,10 @@ constexpr Op expm1_op =
                    from_input([](const Tensor& g, const Tensor& x) { return g * exp(x); }));
 Tensor expm1(const Tensor& x) { return apply_to_floats(expm1_op, x); }
 
-constexpr Op log_op =
+constinit const Op ops::log =
     elementwise<1>("log", Approximation{[](auto x) { return logarithm(x); }},
                    from_input([](const Tensor& g, const Tensor& x) { return g / x; }));
-Tensor log(const Tensor& x) { return apply_to_floats(log_op, x); }
+Tensor log(const Tensor& x) { return apply_to_floats(ops::log, x); }
 
 constexpr Op log1p_op = elementwise<1>(
     "log1p", Approximation{[](auto x) {
@@ -226,8 +226,8 @@ constinit const Op ops::floor =
 Tensor floor(const Tensor& x) { return apply_to_floats(ops::floor, x); }
 
 OpList families::math() {
-  return {&ops::sqrt, &rsqrt_op, &ops::exp, &expm1_op, &log_op, &log1p_op,
-          &sin_op,    &cos_op,   &tan_op,   &atan2_op, &erf_op, &ops::floor};
+  return {&ops::sqrt, &rsqrt_op, &ops::exp, &expm1_op, &ops::log, &log1p_op,
+          &sin_op,    &cos_op,   &tan_op,   &atan2_op, &erf_op,   &ops::floor};
 }
 
 }  // namespace tandem

@@ -1,7 +1,9 @@
 #include "tandem/ops/matmul.h"
 
 #include "tandem/ops/internal/fusion.h"
+#include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/nests/writer.h"
 #include "tandem/ops/view.h"
 
 namespace tandem {
@@ -54,6 +56,36 @@ void matmul_gradient(GradientCall& call) {
   if (call.input_count() > 2) call.set(2, call.upstream());
 }
 
+// A nest adds a sum's products one after another, so a long one would round more than GEMM's.
+bool matmul_nests(detail::NestWriter& call) {
+  constexpr int64_t longest_sum = 1024;
+  const nests::Placed& output = call.outputs[0];
+  const DType dtype = output.spec.dtype();
+  const int rank = output.spec.rank();
+  const nests::Placed& a = call.inputs[0];
+  const nests::Placed& b = call.inputs[1];
+  if (dtype < f32 || b.spec.dtype() != dtype || rank == max_rank ||
+      a.spec.shape().back() > longest_sum)
+    return false;
+  const detail::Fusion fusion = detail::Fusion::of(*call.attrs, call.inputs.size());
+  const bool is_finished = !fusion.has_bias && !fusion.epilogue;
+  const nests::Placed sums = is_finished ? output : call.temporary(output.spec);
+  Shape shape = output.spec.shape();
+  shape.insert(rank - 1, a.spec.shape().back());
+  {
+    nests::NestBuilder nest = call.over(shape);
+    nest.reduce(sums.with_axis_at(rank - 1), ops::add, nest.load(a.with_axis_at(a.spec.rank())),
+                nest.load(b.with_axis_at(b.spec.rank() - 2)));
+  }
+  if (is_finished) return true;
+  nests::NestBuilder nest = call.over(output.spec.shape());
+  int value = nest.load(sums);
+  if (fusion.has_bias) value = nest.apply(ops::add, {value, nest.load(call.inputs[2])});
+  if (fusion.epilogue) value = nest.run(*fusion.epilogue, call.inputs, value)[0];
+  nest.store(output, value);
+  return true;
+}
+
 Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor& bias) {
   if (a.rank() == 0 || b.rank() == 0) {
     fail("matmul: got {} and {}, but needs an axis in each; use * for a scalar", a.spec(),
@@ -76,6 +108,7 @@ constinit const Op ops::matmul{
                 const Spec& output) { return 2 * output.numel() * call.inputs[0].shape().back(); },
     .gradient = matmul_gradient,
     .reads = {reads_input(1), reads_input(0)},
+    .nests = matmul_nests,
     .sample = {"matrix matrix",
                [](const Op&, const TensorList& x) { return tandem::matmul(x[0], x[1]); }}};
 

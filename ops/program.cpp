@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/nests/nest.h"
 
 namespace tandem {
 namespace detail {
@@ -119,6 +120,7 @@ std::string Program::text(const char* first_input) const {
 namespace {
 
 std::vector<Spec> fused_shape(const Signature& call) {
+  if (const auto* procedure = call.attrs.find<nests::Procedure>()) return procedure->outputs;
   const Program& program = *call.attrs.find<Program>();
   require_inputs(call, program);
   std::vector<Spec> outputs;
@@ -126,6 +128,12 @@ std::vector<Spec> fused_shape(const Signature& call) {
   for (const int value : program.outputs)
     outputs.push_back(program.layout.dense(program.steps[value].dtype, program.layout.shape()));
   return outputs;
+}
+
+int64_t fused_flops(const Signature& call, const Spec& output) {
+  const auto* procedure = call.attrs.find<nests::Procedure>();
+  return procedure != nullptr ? procedure->flops
+                              : output.numel() * call.attrs.find<Program>()->op_count();
 }
 
 }  // namespace
@@ -144,11 +152,7 @@ void require_inputs(const Signature& call, const Program& program, int first) {
 constinit const Op ops::fused{.name = "fused",
                               .shape = detail::fused_shape,
                               .reads_slice = [](const Attrs&, size_t) { return true; },
-                              .flops =
-                                  [](const Signature& call, const Spec& output) {
-                                    return output.numel() *
-                                           call.attrs.find<detail::Program>()->op_count();
-                                  },
+                              .flops = detail::fused_flops,
                               .sample = {"vector vector program"}};
 
 }  // namespace tandem

@@ -4,9 +4,11 @@
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
+#include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"
+#include "tandem/ops/nests/writer.h"
 #include "tandem/ops/view.h"
 
 namespace tandem {
@@ -119,17 +121,94 @@ void extreme_gradient(GradientCall& call) {
   call.set(0, where(wins, cast(share, x.dtype()), 0));
 }
 
+// The output of a reduction, with the rank of its input.
+nests::Placed kept_output(const detail::NestWriter& call) {
+  const auto attrs = call.attrs->as<ReduceAttrs>();
+  nests::Placed output = call.outputs[0];
+  for (int axis = 0; axis < call.inputs[0].spec.rank() && attrs.keepdims == 0; ++axis) {
+    if (attrs.reduces(axis)) output = output.with_axis_at(axis);
+  }
+  return output;
+}
+
+// These compute what the kernels do, in 64 bits, though in another order.
+bool sum_nests(detail::NestWriter& call) {
+  const nests::Placed& x = call.inputs[0];
+  const nests::Placed output = kept_output(call);
+  const bool is_mean = call.op == &ops::mean;
+  if (is_mean && x.spec.dtype() == i64) return false;
+  const DType wide = is_float(x.spec.dtype()) ? f64 : i64;
+  const nests::Placed total = call.temporary(output.spec.dense(wide, output.spec.shape()));
+  {
+    nests::NestBuilder nest = call.over(x.spec.shape());
+    const int value = nest.cast(nest.load(x), wide);
+    nest.reduce(total, ops::add, value, call.op == &ops::sum_squares ? value : -1);
+  }
+  nests::NestBuilder nest = call.over(output.spec.shape());
+  int value = nest.load(total);
+  if (is_mean) {
+    const int64_t count = x.spec.numel() / output.spec.numel();
+    value = nest.apply(ops::divide,
+                       {nest.cast(value, f64), nest.number(static_cast<double>(count), f64)});
+  }
+  nest.store(output, nest.cast(value, output.spec.dtype()));
+  return true;
+}
+
+bool sum_squares_nests(detail::NestWriter& call) {
+  return is_float(call.inputs[0].spec.dtype()) && sum_nests(call);
+}
+
+bool variance_nests(detail::NestWriter& call) {
+  const nests::Placed& x = call.inputs[0];
+  if (!is_float(x.spec.dtype())) return false;
+  const nests::Placed output = kept_output(call);
+  const Spec wide = output.spec.dense(f64, output.spec.shape());
+  const nests::Placed distances = call.temporary(wide);
+  const nests::Placed squares = call.temporary(wide);
+  {
+    nests::NestBuilder nest = call.over(x.spec.shape());
+    const int centre = nest.cast(nest.load(x.viewed(wide.shape(), x.spec.strides())), f64);
+    const int distance = nest.apply(ops::subtract, {nest.cast(nest.load(x), f64), centre});
+    nest.reduce(distances, ops::add, distance);
+    nest.reduce(squares, ops::add, distance, distance);
+  }
+  nests::NestBuilder nest = call.over(wide.shape());
+  const int64_t elements = x.spec.numel() / wide.numel();
+  const int count = nest.number(static_cast<double>(elements), f64);
+  const int shift = nest.apply(ops::divide, {nest.load(distances), count});
+  int value = nest.apply(ops::subtract, {nest.apply(ops::divide, {nest.load(squares), count}),
+                                         nest.apply(ops::multiply, {shift, shift})});
+  value = nest.apply(ops::maximum, {value, nest.number(0, f64)});
+  if (call.op == &ops::inverse_deviation) {
+    value = nest.apply(ops::add, {value, nest.number(call.attrs->as<DeviationAttrs>().eps, f64)});
+    value = nest.apply(ops::divide, {nest.number(1, f64), nest.apply(ops::sqrt, {value})});
+  }
+  nest.store(output, nest.cast(value, output.spec.dtype()));
+  return true;
+}
+
+bool extreme_nests(detail::NestWriter& call) {
+  const nests::Placed& x = call.inputs[0];
+  if (x.spec.dtype() != boolean && x.spec.dtype() < f32) return false;
+  nests::NestBuilder nest = call.over(x.spec.shape());
+  nest.reduce(kept_output(call), call.op == &ops::max ? ops::maximum : ops::minimum, nest.load(x));
+  return true;
+}
+
 Tensor reduce(const Op& op, const Tensor& x, const Axes& axes, bool keepdims) {
   const ReduceAttrs attrs{axes.mask(op.name, x.spec()), keepdims ? 1 : 0};
   return apply(op, {x}, Attrs::of(attrs));
 }
 
-constexpr Op reduction(const char* name, ShapeRule shape, GradientRule gradient, Reads reads) {
+constexpr Op reduction(const char* name, ShapeRule shape, GradientRule gradient, Reads reads,
+                       bool (*nests)(detail::NestWriter&) = nullptr) {
   return {.name = name,
           .attribute_names = "axis_mask keepdims eps:real",
           .shape = shape,
           .gradient = gradient,
           .reads = {reads},
+          .nests = nests,
           .sample = {"vector", [](const Op& op, const TensorList& x) {
                        return reduce(op, x[0], {}, false);
                      }}};
@@ -146,17 +225,19 @@ bool reduces_nothing(const char* op, const Tensor& x, const Axes& axes) {
 
 }  // namespace
 
-constinit const Op ops::sum = reduction("sum", sum_shape, sum_gradient, 0);
-constinit const Op ops::mean = reduction("mean", statistic_shape, mean_gradient, 0);
+constinit const Op ops::sum = reduction("sum", sum_shape, sum_gradient, 0, sum_nests);
+constinit const Op ops::mean = reduction("mean", statistic_shape, mean_gradient, 0, sum_nests);
 constinit const Op ops::variance =
-    reduction("variance", statistic_shape, variance_gradient, reads_input(0));
-constinit const Op ops::inverse_deviation =
-    reduction("inverse_deviation", statistic_shape, inverse_deviation_gradient, reads_all);
+    reduction("variance", statistic_shape, variance_gradient, reads_input(0), variance_nests);
+constinit const Op ops::inverse_deviation = reduction(
+    "inverse_deviation", statistic_shape, inverse_deviation_gradient, reads_all, variance_nests);
 constinit const Op ops::sum_squares = reduction(
     "sum_squares", [](const Signature& call) { return std::vector{reduced_spec(call, f64)}; },
-    sum_squares_gradient, reads_input(0));
-constinit const Op ops::max = reduction("max", extreme_shape<false>, extreme_gradient, reads_all);
-constinit const Op ops::min = reduction("min", extreme_shape<false>, extreme_gradient, reads_all);
+    sum_squares_gradient, reads_input(0), sum_squares_nests);
+constinit const Op ops::max =
+    reduction("max", extreme_shape<false>, extreme_gradient, reads_all, extreme_nests);
+constinit const Op ops::min =
+    reduction("min", extreme_shape<false>, extreme_gradient, reads_all, extreme_nests);
 constinit const Op ops::argmax = reduction("argmax", extreme_shape<true>, nullptr, 0);
 constinit const Op ops::argmin = reduction("argmin", extreme_shape<true>, nullptr, 0);
 

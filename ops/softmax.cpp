@@ -3,9 +3,11 @@
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/internal/statistics.h"
 #include "tandem/ops/math.h"
+#include "tandem/ops/nests/writer.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
 
@@ -19,6 +21,45 @@ void softmax_gradient(GradientCall& call) {
 
 void log_softmax_gradient(GradientCall& call) {
   call.set(0, call.upstream() - exp(call.output()) * sum(call.upstream(), -1, true));
+}
+
+bool softmax_nests(detail::NestWriter& call) {
+  if ((*call.attrs)[0] != 0) return false;
+  const nests::Placed& x = call.inputs[0];
+  const DType dtype = x.spec.dtype();
+  const bool is_log = call.op == &ops::log_softmax;
+  Shape rows = x.spec.shape();
+  rows[rows.size() - 1] = 1;
+  const nests::Placed largest = call.temporary(Spec(dtype, rows));
+  const nests::Placed terms = call.temporary(Spec(dtype, x.spec.shape()));
+  const nests::Placed total = call.temporary(Spec(f64, rows));
+  const nests::Placed share = call.temporary(Spec(dtype, rows));
+  const auto shifted = [&](nests::NestBuilder& nest) {
+    return nest.apply(ops::subtract, {nest.load(x), nest.load(largest)});
+  };
+  {
+    nests::NestBuilder nest = call.over(x.spec.shape());
+    nest.reduce(largest, ops::maximum, nest.load(x));
+  }
+  {
+    nests::NestBuilder nest = call.over(x.spec.shape());
+    nest.store(terms, nest.apply(ops::exp, {shifted(nest)}));
+  }
+  {
+    nests::NestBuilder nest = call.over(x.spec.shape());
+    nest.reduce(total, ops::add, nest.cast(nest.load(terms), f64));
+  }
+  {
+    nests::NestBuilder nest = call.over(rows);
+    const int value = is_log ? nest.apply(ops::log, {nest.load(total)})
+                             : nest.apply(ops::divide, {nest.number(1, f64), nest.load(total)});
+    nest.store(share, nest.cast(value, dtype));
+  }
+  nests::NestBuilder nest = call.over(x.spec.shape());
+  nest.store(call.outputs[0],
+             is_log ? nest.apply(ops::subtract, {shifted(nest), nest.load(share)})
+                    : nest.apply(ops::multiply, {nest.load(terms), nest.load(share)}));
+  return true;
 }
 
 Tensor along_axis(const Op& op, const Tensor& x, int axis) {
@@ -35,6 +76,7 @@ constexpr Op over_rows(const char* name, GradientRule gradient) {
           .shape = [](const Signature& call) { return std::vector{call.inputs[0]}; },
           .gradient = gradient,
           .reads = {reads_output()},
+          .nests = softmax_nests,
           .sample = {"vector"}};
 }
 

@@ -5,7 +5,7 @@
 TEST_CASE("a layer includes only layers below it, and a public header only public ones") {
   const std::vector<std::string> layers{"runtime", "ops", "autodiff", "graph", "models", "bench"};
   const std::regex include(R"(#include ["<]([^">]+))");
-  const std::regex private_folder("/(internal|cpu|cuda|passes)/");
+  const std::regex private_folder("/(internal|cpu|cuda|nests|passes)/");
   int includes = 0;
   for (auto layer = layers.begin(); layer != layers.end(); ++layer) {
     const std::filesystem::path root = TANDEM_SOURCE_DIR;

@@ -70,4 +70,8 @@ void recompute_across_peak(Rewriter& rewriter, int64_t above_bytes);
 /// other readers must accept a slice.
 void grow_concats_in_place(Rewriter& graph);
 
+/// On the CPU, makes one procedure of each run of small nodes, whole loops included, and of the
+/// large nodes around a reduction that share its rows. No pass can look inside one, so it is last.
+void fuse_loops(Graph& graph);
+
 }  // namespace tandem::passes

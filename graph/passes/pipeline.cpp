@@ -89,6 +89,12 @@ void place_on_one_device(Graph& graph) {
   if (!device.is_cpu()) place_on(graph, device);
 }
 
-void optimise(Graph& graph, const TraceOptions& options) { optimise_level(graph, options, false); }
+void optimise(Graph& graph, const TraceOptions& options) {
+  optimise_level(graph, options, false);
+  if (!options.fuse_elementwise || !options.fuse_loops) return;
+  fuse_loops(graph);
+  verify(graph);
+  if (options.on_pass) options.on_pass("fuse_loops", graph);
+}
 
 }  // namespace tandem::passes

@@ -12,7 +12,8 @@ namespace tandem::passes {
 inline constexpr size_t max_fused_steps = 32;
 
 inline bool is_fusible(const Node& node) {
-  return node.op->elementwise && !node.op->may_fail && !node.in_prelude;
+  return node.op->elementwise && !node.op->may_fail && !node.in_prelude &&
+         node.inputs.size() <= detail::max_arity;
 }
 
 /// Values of one program have one shape and memory order, in any dtypes.

@@ -122,6 +122,12 @@ ValueId Rewriter::insert(NodeId before, std::span<const ValueId> inputs,
   return result;
 }
 
+ValueId Rewriter::add_constant(const Tensor& tensor) {
+  graph_->constants.push_back({graph_->add_value(tensor.spec()), tensor});
+  values_.push_back({.is_invariant = true});
+  return graph_->constants.back().value;
+}
+
 void Rewriter::replace(NodeId id, Node node) {
   if (node.outputs.empty()) node.outputs = (*this)[id].outputs;
   erase(id);

@@ -60,6 +60,7 @@ class Rewriter {
   /// Inserts the ops that `body` runs on tensors that stand for `inputs`, and gives its result.
   ValueId insert(NodeId before, std::span<const ValueId> inputs,
                  const std::function<Tensor(const TensorList&)>& body);
+  ValueId add_constant(const Tensor& tensor);
   /// Puts `node` in the place of another. With no outputs, it takes over that one's.
   void replace(NodeId id, Node node);
   void set_input(NodeId id, size_t input, ValueId value);

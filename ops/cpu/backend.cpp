@@ -3,6 +3,7 @@
 
 #include "tandem/ops/cpu/gemm/gemm.h"
 #include "tandem/ops/internal/routines.h"
+#include "tandem/ops/nests/nest.h"
 #include "tandem/runtime/internal/host.h"
 
 namespace tandem {
@@ -46,6 +47,8 @@ PrepareKernel Cpu::kernel_for(const Op& op) const {
   if (op.routine == nullptr && &op != &ops::fused && &op != &ops::cast && &op != &ops::copy)
     return nullptr;
   return [](const KernelRequest& request) {
+    if (const auto* procedure = request.attrs.find<nests::Procedure>())
+      return prepare_procedure(*procedure, request.threads);
     return prepare_program(detail::Program::of(request), request.inputs, request.threads);
   };
 }

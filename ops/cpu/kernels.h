@@ -4,6 +4,10 @@
 #include "tandem/ops/cpu/tasks.h"
 #include "tandem/ops/internal/kernels.h"
 
+namespace tandem::nests {
+struct Procedure;
+}  // namespace tandem::nests
+
 namespace tandem::cpu_backend {
 
 AddKernels add_contractions, add_copies, add_draws, add_norms, add_pools, add_reductions, add_rows,
@@ -12,9 +16,19 @@ AddKernels add_contractions, add_copies, add_draws, add_norms, add_pools, add_re
 /// The routine of a cast, or of a copy.
 Routine conversion(DType input, DType output);
 
+/// `number` as an element of this dtype.
+inline uint64_t bits_of(double number, DType dtype) {
+  const void* const source = &number;
+  uint64_t bits = 0;
+  conversion(f64, dtype)(&source, &bits, 1);
+  return bits;
+}
+
 /// Runs a Program on inputs of these specs.
 KernelPtr prepare_program(const detail::Program& program, std::span<const Spec> inputs,
                           int threads);
+
+KernelPtr prepare_procedure(const nests::Procedure& procedure, int threads);
 
 KernelPtr prepare_matmul(const KernelRequest& request);
 /// The convolution, and the gradient of its input.

@@ -17,7 +17,9 @@
 namespace tandem::ops {
 extern const Op add, subtract, multiply, divide, truncate_divide, fmod, pow, maximum, minimum,
     negative, abs, sqrt, floor, equal, not_equal, less, less_equal, where;
-/// These occur only in formulas.
+/// A formula, which the nests of other ops use.
+extern const Op log;
+/// These occur only in formulas, and `fma` in the nests of a product.
 extern const Op fma, copy_sign, power_of_two, exponent, significand;
 }  // namespace tandem::ops
 

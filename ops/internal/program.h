@@ -8,6 +8,9 @@
 
 namespace tandem::detail {
 
+/// The most operands of a step.
+inline constexpr size_t max_arity = 8;
+
 /// Each step defines one value, known by its index, and rounds it as that op would alone.
 struct Program {
   enum class Kind : uint8_t { load, number, op };
@@ -59,6 +62,6 @@ void require_inputs(const Signature& call, const Program& program, int first = 0
 }  // namespace tandem::detail
 
 namespace tandem::ops {
-/// Runs the Program that is its payload, in one pass over memory.
+/// Runs its payload: a Program, in one pass over memory, or on the CPU a nests::Procedure.
 extern const Op fused;
 }  // namespace tandem::ops

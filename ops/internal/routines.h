@@ -20,6 +20,7 @@ enum class Vectors : uint8_t { baseline, avx2, avx512 };
 
 /// The widest that this CPU has, and that the environment allows.
 Vectors widest_vectors();
+inline int vector_bytes() { return widest_vectors() == Vectors::avx512 ? 64 : 32; }
 
 /// A long formula, whose loop is not worth unrolling. If it covers only part of the range, it gives
 /// NaN elsewhere, and a routine asks `Fallback`, a function of plain floats, for those elements.

@@ -286,7 +286,10 @@ TEST_CASE("every op gives eager's bits in a graph, on each of several calls") {
     const auto both = [&](const Tensors& x) {
       return Tensors{entry.call(x), entry.is_differentiable ? gradients(entry, x) : x[0]};
     };
-    const auto traced = td::trace(both, {.poison_dead_memory = true});
+    const auto traced = td::trace(both, {.fuse_loops = false, .poison_dead_memory = true});
+    const auto in_nests = td::trace(both, {.poison_dead_memory = true});
+    // A nest may add a product's terms in another order. Other sums are in f64, which hides that.
+    const double reordering = std::string(entry.name).starts_with("matmul") ? 1e-6 : 0;
     for (const td::DType dtype : {td::f32, td::bf16}) {
       for (unsigned call = 0; call < 6; ++call) {
         const Tensors inputs = each(sample(entry, dtype, call == 5 ? 0 : 3, call),
@@ -295,6 +298,8 @@ TEST_CASE("every op gives eager's bits in a graph, on each of several calls") {
         const Tensors actual = traced(inputs);
         CHECK(relative_error(actual[0], expected[0]) == 0);
         CHECK(relative_error(actual[1], expected[1]) == 0);
+        for (const int i : {0, 1})
+          CHECK(relative_error(in_nests(inputs)[i], expected[i]) <= reordering);
       }
     }
     CHECK(traced.stats().hits >= 6);

@@ -46,9 +46,11 @@ std::string kernels_in(const td::Graph& graph) {
   return names;
 }
 
-td::TraceOptions keeping(td::Graph& graph) {
+td::TraceOptions keeping(td::Graph& graph, bool sees_nests) {
   return {.poison_dead_memory = true,
-          .on_pass = [&graph](const std::string&, const td::Graph& latest) { graph = latest; }};
+          .on_pass = [&graph, sees_nests](const std::string& pass, const td::Graph& latest) {
+            if (sees_nests || pass != "fuse_loops") graph = latest;
+          }};
 }
 
 ScratchFolder::ScratchFolder() {

@@ -39,8 +39,9 @@ void check_error(const std::function<void()>& call, const std::vector<std::strin
 /// The ops that a call runs once every pass is done, without views and the prelude.
 std::string kernels_in(const td::Graph& graph);
 
-/// Options that keep the optimised graph in `graph`, and poison dead memory.
-td::TraceOptions keeping(td::Graph& graph);
+/// Options that keep the optimised graph in `graph`, and poison dead memory. Without `sees_nests`,
+/// it is as the last pass found it, while small ops are still nodes.
+td::TraceOptions keeping(td::Graph& graph, bool sees_nests = false);
 
 /// A folder that lasts as long as this.
 class ScratchFolder {

@@ -1,48 +1,16 @@
 #include "tandem/ops/cpu/elementwise/code.h"
 
-#include "tandem/ops/arithmetic.h"
 #include "tandem/ops/cpu/kernels.h"
-#include "tandem/runtime/core_ops.h"
-#include "tandem/runtime/internal/format.h"
 
 namespace tandem::cpu_backend {
-namespace {
 
 using detail::Program;
-
-bool is_conversion(const Op& op) { return &op == &ops::cast || &op == &ops::copy; }
-
-bool has_handler(const Op& op) { return Handler::of(op, Handler::Carried::both, false) != nullptr; }
-
-// Threaded code carries one value, so only the next primitive of a body may read each result.
-Program threadable_body(const Op& op, size_t arity) {
-  const std::vector<Spec> inputs(arity);
-  Program body = Program::of(op, inputs, Spec()).rewritten([](const Op& own) {
-    return own.formula != nullptr && !has_handler(own);
-  });
-  int previous = -1;
-  for (int value = 0; value < std::ssize(body.steps); ++value) {
-    const Program::Step& step = body.steps[value];
-    if (step.kind == Program::Kind::load) continue;
-    const auto is_older = [&](int operand) {
-      return body.steps[operand].kind == Program::Kind::op && operand != previous;
-    };
-    if (step.kind == Program::Kind::number || !has_handler(*step.op) ||
-        std::ranges::any_of(step.operands, is_older))
-      return {};
-    previous = value;
-  }
-  return body;
-}
-
-}  // namespace
 
 Code::Code(const Program& program, std::span<const Spec> input_specs)
     : sources(program.loaded_inputs()), last_readers(sources.size()) {
   for (const int input : sources) element_bytes.push_back(size_of(input_specs[input].dtype()));
-  const bool may_thread = program.op_count() > 1 && program.layout.numel() >= 32;
   const auto convert = [&](int source, DType from, DType to) {
-    return from == to ? source : emit(ops::cast, {source}, from, to, false);
+    return from == to ? source : emit({conversion(from, to), {source}}, to);
   };
   std::vector<int> registers;
   int loads = 0;
@@ -51,94 +19,36 @@ Code::Code(const Program& program, std::span<const Spec> input_specs)
       registers.push_back(loads++);
       continue;
     }
-    const auto working = [&](DType own) {
-      return is_conversion(*step.op) ? own : compute_dtype(own);
-    };
+    if (step.kind == Program::Kind::number) {
+      registers.push_back(emit({nullptr, {}, bits_of(step.number, step.dtype)}, step.dtype));
+      continue;
+    }
+    if (step.operands.size() > detail::max_arity) {
+      fail("{}: got {} inputs; an elementwise op takes at most {}", step.op->name,
+           step.operands.size(), detail::max_arity);
+    }
+    const bool converts = step.op == &ops::cast || step.op == &ops::copy;
+    const auto working = [&](DType own) { return converts ? own : compute_dtype(own); };
     std::vector<int> operands;
     DType dtype = step.dtype;
     for (const int value : step.operands) {
       dtype = program.steps[value].dtype;
       operands.push_back(convert(registers[value], dtype, working(dtype)));
     }
-    const int result = emit(*step.op, operands, working(dtype), working(step.dtype), may_thread);
-    registers.push_back(convert(result, working(step.dtype), step.dtype));
+    const DType output = working(step.dtype);
+    const Routine routine = (converts ? conversion : step.op->routine)(working(dtype), output);
+    registers.push_back(convert(emit({routine, operands}, output), output, step.dtype));
   }
   for (const int value : program.outputs) outputs.push_back(registers[value]);
-
-  const auto count = static_cast<int>(instructions.size());
-  for (int begin = 0, end = 1; begin < count; begin = end++) {
-    while (end < count && instructions[begin].can_thread() && instructions[end].can_thread()) ++end;
-    segments.push_back({begin, end, {}});
-    if (end - begin > 1) segments.back().handlers = threaded(begin, end, input_specs);
-  }
 }
 
-int Code::emit(const Op& op, std::vector<int> operands, DType input, DType output,
-               bool may_thread) {
-  const size_t arity = operands.size();
-  if (arity > max_arity)
-    fail("{}: got {} inputs; an elementwise op takes at most {}", op.name, arity, max_arity);
+int Code::emit(Instruction instruction, DType output) {
   const auto result = static_cast<int>(element_bytes.size());
-  for (const int operand : operands) last_readers[operand] = result;
+  for (const int operand : instruction.operands) last_readers[operand] = result;
   last_readers.push_back(0);
   element_bytes.push_back(size_of(output));
-  instructions.push_back({&op, (is_conversion(op) ? conversion : op.routine)(input, output),
-                          std::move(operands),
-                          may_thread && input == f32 ? threadable_body(op, arity) : Program()});
+  instructions.push_back(std::move(instruction));
   return result;
-}
-
-std::vector<Code::Link> Code::links_of(int begin, int end) const {
-  std::vector<Link> links;
-  for (int index = begin; index < end; ++index) {
-    const auto& [op, routine, operands, body] = instructions[index];
-    const int result = inputs() + index;
-    if (op == &ops::multiply_add && index > begin && operands[2] == result - 1 &&
-        std::ranges::count(operands, result - 1) == 1) {
-      links.push_back({op, operands[2], operands[0], result, operands[1]});
-      continue;
-    }
-    std::vector<int> places;
-    for (const Program::Step& step : body.steps) {
-      places.push_back(step.kind == Program::Kind::load ? operands[step.input] : unnamed);
-      if (step.kind == Program::Kind::op)
-        links.push_back({step.op, places[step.operands.front()], places[step.operands.back()]});
-    }
-    links.back().result = result;
-  }
-  return links;
-}
-
-std::vector<Handler> Code::threaded(int begin, int end, std::span<const Spec> input_specs) const {
-  using enum Handler::Carried;
-  const auto is_number = [&](int r) {
-    return r >= 0 && r < inputs() && memory_extent(input_specs[sources[r]]) == 1;
-  };
-  const std::vector<Link> links = links_of(begin, end);
-  std::vector<Handler> handlers;
-  int carried = unnamed;
-  for (auto link = links.begin(); link != links.end(); ++link) {
-    if (link->left != carried && link->right != carried) {
-      carried = is_number(link->left) ? link->right : link->left;
-      handlers.push_back({Handler::load(), carried});
-    }
-    const auto side = link->left == link->right ? both : link->left == carried ? left : right;
-    const int other = side == both ? 0 : side == left ? link->right : link->left;
-    handlers.push_back({link->factor == unnamed ? Handler::of(*link->op, side, is_number(other))
-                                                : Handler::add_product(is_number(link->factor)),
-                        other, link->factor});
-    carried = link->result;
-    // A result is stored unless only the next primitive reads it.
-    const auto reads_it = [&](const Link& later) {
-      return later.left == carried || later.right == carried || later.factor == carried;
-    };
-    const bool is_last = link + 1 == links.end();
-    if (is_last || (carried != unnamed && (last_readers[carried] >= inputs() + end ||
-                                           std::ranges::count(outputs, carried) != 0 ||
-                                           std::any_of(link + 2, links.end(), reads_it))))
-      handlers.push_back({Handler::store(is_last), carried});
-  }
-  return handlers;
 }
 
 std::vector<Kernel::Overwrite> Code::safe_overwrites() const {
@@ -149,6 +59,23 @@ std::vector<Kernel::Overwrite> Code::safe_overwrites() const {
     }
   }
   return pairs;
+}
+
+void Code::run(const void* const* registers, int64_t count) const {
+  for (int r = inputs(); const Instruction& instruction : instructions) {
+    void* const result = const_cast<void*>(registers[r]);
+    if (instruction.routine == nullptr) {
+      visit_bits(element_bytes[r], [&]<class T>() {
+        std::fill_n(static_cast<T*>(result), count, static_cast<T>(instruction.bits));
+      });
+    } else {
+      std::array<const void*, detail::max_arity> operands;
+      for (size_t i = 0; i < instruction.operands.size(); ++i)
+        operands[i] = registers[instruction.operands[i]];
+      instruction.routine(operands.data(), result, count);
+    }
+    ++r;
+  }
 }
 
 }  // namespace tandem::cpu_backend

@@ -1,5 +1,7 @@
 #include "tandem/ops/cpu/elementwise/interpreter.h"
 
+#include "tandem/ops/cpu/codegen/machine_code.h"
+#include "tandem/ops/internal/routines.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/parallel.h"
@@ -7,13 +9,13 @@
 namespace tandem::cpu_backend {
 namespace {
 
-constexpr int max_registers = 256;
+constexpr int max_inputs = 256;
+constexpr int max_registers = 1536;
 constexpr int64_t scratch_bytes = 32 << 10;
 
 constexpr int64_t tile_multiple = 64;
 constexpr int64_t long_row = 64;
 constexpr int64_t large_plane = 256;
-constexpr int64_t elements_beyond_cache = 128 << 10;
 
 Loops loops_over(const detail::Program& program, std::span<const Spec> inputs) {
   std::vector<Strides> strides;
@@ -22,13 +24,52 @@ Loops loops_over(const detail::Program& program, std::span<const Spec> inputs) {
   return {program.layout.shape(), program.layout.memory_order(), strides};
 }
 
+bool is_number(const Spec& input) { return memory_extent(input) == 1; }
+
+// What `code` does to a range of elements, from the same registers. Routines run best on tiles, so
+// a program that needs one is left to those.
+std::shared_ptr<const codegen::MachineCode> generate(const detail::Program& program,
+                                                     const Code& code,
+                                                     std::span<const Spec> inputs) {
+  if (code.instructions.size() == 1 || !codegen::is_wanted()) return nullptr;
+  nests::Procedure procedure;
+  nests::Nest nest{.steps = program.steps};
+  const auto add = [&](nests::Buffer::Kind kind, DType dtype, int r, int64_t stride) {
+    procedure.buffers.push_back({kind, Spec(dtype, {}), r});
+    return nests::Access{static_cast<int>(procedure.buffers.size()) - 1, 0, {stride}, {stride}};
+  };
+  for (nests::Step& step : nest.steps) {
+    if (step.kind != nests::StepKind::load) continue;
+    const Spec& input = inputs[std::exchange(step.input, std::ssize(nest.loads))];
+    nest.loads.push_back(
+        add(nests::Buffer::Kind::input, input.dtype(), step.input, is_number(input) ? 0 : 1));
+  }
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    const int value = program.outputs[i];
+    nest.stores.push_back(
+        {add(nests::Buffer::Kind::output, nest.steps[value].dtype, code.outputs[i], 1), value});
+  }
+  const int64_t lanes = nest.lanes(formulas::vector_bytes());
+  for (const int64_t count : {4 * lanes, lanes, int64_t{1}}) {
+    nest.sizes = {count};
+    nest.is_vectorised = count > 1;
+    procedure.statements.push_back(
+        {.kind = nests::Statement::Kind::range, .count = count, .body = {{.nest = nest}}});
+  }
+  auto generated = codegen::MachineCode::of(procedure);
+  return generated && !generated->calls_routines ? generated : nullptr;
+}
+
 }  // namespace
 
 Interpreter::Interpreter(const detail::Program& program, std::span<const Spec> inputs)
-    : code_(program, inputs), loops_(loops_over(program, inputs)) {
+    : code_(program, inputs),
+      generated_(generate(program, code_, inputs)),
+      loops_(loops_over(program, inputs)) {
   const int64_t bytes_per_element = assign_scratch();
-  tile_ = std::max(scratch_bytes / bytes_per_element / tile_multiple, int64_t{1}) * tile_multiple;
-  if (bytes_per_element * tile_ > scratch_bytes || code_.element_bytes.size() > max_registers) {
+  const int64_t room = scratch_bytes / std::max<int64_t>(bytes_per_element, 1);
+  tile_ = room - (room % (room < tile_multiple ? 8 : tile_multiple));
+  if (tile_ == 0 || code_.inputs() > max_inputs || code_.element_bytes.size() > max_registers) {
     fail("fused: a program of {} steps is too large", code_.instructions.size());
   }
   const Spec& layout = program.layout;
@@ -45,14 +86,6 @@ Interpreter::Interpreter(const detail::Program& program, std::span<const Spec> i
   const int64_t plane = loops_.size(0) * loops_.size(1);
   const bool spans_planes = plane < large_plane && !runs_by_rows_;
   tile_elements_ = box_at(loops_, 0, spans_planes ? tile_ : std::min(tile_, plane)).count;
-  if (code_.instructions.size() > 1 && loops_.count() >= elements_beyond_cache) {
-    streamed_ = code_.outputs;
-    for (int r = 0; r < code_.inputs(); ++r) {
-      if (loops_.stride(r, 0) == 1 &&
-          (loops_.size(1) == 1 || loops_.stride(r, 1) == loops_.size(0)))
-        streamed_.push_back(r);
-    }
-  }
 }
 
 // Gives every input, and every intermediate while it lives, a place in the scratch. Returns the
@@ -65,6 +98,7 @@ int64_t Interpreter::assign_scratch() {
   scratch_offsets_.resize(registers);
   for (int r = 0; r < registers; ++r) {
     const bool is_intermediate = r >= code_.inputs() && std::ranges::count(code_.outputs, r) == 0;
+    if (is_intermediate && generated_) continue;
     const auto free = std::ranges::find_if(holders, [&](int holder) {
       return last[holder] <= r && code_.element_bytes[holder] == code_.element_bytes[r];
     });
@@ -91,8 +125,15 @@ struct Interpreter::Gathered {
   int64_t count;
 };
 
+// Machine code needs no tile of a number.
+bool Interpreter::is_read_alone(int r) const {
+  const Loops& loops = gathers_[r].loops();
+  return generated_ && loops.size(0) == loops.count() && loops.stride(0) == 0;
+}
+
 const void* Interpreter::load(const void* input, int r, int64_t first, int64_t count,
                               std::byte* scratch, Gathered& gathered) const {
+  if (is_read_alone(r)) return input;
   const Loops& loops = gathers_[r].loops();
   const int64_t offset = first < loops.size(0) ? first * loops.stride(0) : loops.offset(0, first);
   const std::byte* source =
@@ -105,23 +146,11 @@ const void* Interpreter::load(const void* input, int r, int64_t first, int64_t c
   return scratch;
 }
 
-// The routines touch main memory in bursts, which the hardware does not see coming. So between
-// them, each operand that is read or written in place has one share of its next tile fetched.
-void Interpreter::prefetch_share(const void* const* registers, int64_t count, int64_t share) const {
-  const auto shares = std::ssize(code_.segments);
-  for (const int r : streamed_) {
-    const int64_t bytes = count * code_.element_bytes[r];
-    const int64_t share_bytes = ceil_div(bytes, shares);
-    const auto* next = static_cast<const std::byte*>(registers[r]) + bytes + (share * share_bytes);
-    for (int64_t offset = 0; offset < share_bytes; offset += 64) __builtin_prefetch(next + offset);
-  }
-}
-
 void Interpreter::run(const void* first_input, const Buffers& buffers,
                       std::span<const Range> runs) const {
   alignas(64) std::array<std::byte, scratch_bytes> scratch;
   std::array<const void*, max_registers> registers;
-  std::array<Gathered, max_registers> gathered;
+  std::array<Gathered, max_inputs> gathered;
   const auto scratch_of = [&](size_t r) { return scratch.data() + (scratch_offsets_[r] * tile_); };
   const int inputs = code_.inputs();
   std::fill_n(gathered.begin(), inputs, Gathered{});
@@ -137,14 +166,8 @@ void Interpreter::run(const void* first_input, const Buffers& buffers,
       const int r = code_.outputs[output];
       registers[r] = buffers.out<std::byte>(output) + (first * code_.element_bytes[r]);
     }
-    if (runs_by_rows_) {
-      run_rows(registers.data(), tile);
-      return;
-    }
-    for (int64_t i = 0; i < std::ssize(code_.segments); ++i) {
-      if (code_.segments.size() > 1) prefetch_share(registers.data(), tile.rows * tile.columns, i);
-      run_segment(code_.segments[i], registers.data(), tile.rows * tile.columns);
-    }
+    runs_by_rows_ ? run_rows(registers.data(), tile)
+                  : compute(registers.data(), tile.rows * tile.columns);
   };
   for (const auto [begin, size] : runs) {
     for (int64_t first = begin; first < begin + size;) {
@@ -171,31 +194,17 @@ void Interpreter::run_rows(const void** registers, const Tile& tile) const {
       for (int64_t offset = 0; offset < tile.columns * code_.element_bytes[r]; offset += 64)
         __builtin_prefetch(ahead + offset);
     }
-    for (const Segment& segment : code_.segments) run_segment(segment, registers, tile.columns);
-    for (int r = 0; r < code_.inputs(); ++r)
-      step(r, loops_.stride(r, 0) == 1 ? loops_.stride(r, 1) : tile.columns);
+    compute(registers, tile.columns);
+    for (int r = 0; r < code_.inputs(); ++r) {
+      if (!is_read_alone(r)) step(r, loops_.stride(r, 0) == 1 ? loops_.stride(r, 1) : tile.columns);
+    }
     for (const int r : code_.outputs) step(r, tile.columns);
   }
 }
 
-// The routines do what threaded code leaves.
-void Interpreter::run_segment(const Segment& segment, const void* const* registers,
-                              int64_t count) const {
-  const int64_t done =
-      segment.handlers.empty()
-          ? 0
-          : run_threaded(segment.handlers.data(), registers, count,
-                         code_.segments.size() == 1 ? streamed_ : std::span<const int>());
-  const auto rest_of = [&](int r) {
-    return static_cast<std::byte*>(const_cast<void*>(registers[r])) + (done * sizeof(float));
-  };
-  for (int index = segment.begin; index < segment.end && done < count; ++index) {
-    const Instruction& instruction = code_.instructions[index];
-    std::array<const void*, max_arity> operands;
-    for (size_t i = 0; i < instruction.operands.size(); ++i)
-      operands[i] = rest_of(instruction.operands[i]);
-    instruction.routine(operands.data(), rest_of(code_.inputs() + index), count - done);
-  }
+void Interpreter::compute(const void** registers, int64_t count) const {
+  generated_ ? generated_->run({registers, const_cast<void**>(registers), nullptr}, 0, count)
+             : code_.run(registers, count);
 }
 
 KernelPtr prepare_program(const detail::Program& program, std::span<const Spec> inputs,

@@ -1,10 +1,14 @@
-// Runs a Program with no compiler. The index space is cut into tiles that fit in L1; for each tile,
-// inputs that are not contiguous in it are gathered, and then the routines run one after another.
+// Runs a Program on tiles of its index space that fit in L1. For each tile, inputs that are not
+// contiguous in it are gathered. Then the routines run one after another, or their machine code.
 #pragma once
 
 #include "tandem/ops/cpu/elementwise/code.h"
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/strided_copy.h"
+
+namespace tandem::codegen {
+class MachineCode;
+}  // namespace tandem::codegen
 
 namespace tandem::cpu_backend {
 
@@ -26,17 +30,17 @@ class Interpreter {
 
   int64_t assign_scratch();
   Tile tile_at(int64_t first, int64_t most) const;
+  bool is_read_alone(int r) const;
   const void* load(const void* input, int r, int64_t first, int64_t count, std::byte* scratch,
                    Gathered& gathered) const;
-  void prefetch_share(const void* const* registers, int64_t count, int64_t share) const;
   void run_rows(const void** registers, const Tile& tile) const;
-  void run_segment(const Segment& segment, const void* const* registers, int64_t count) const;
+  void compute(const void** registers, int64_t count) const;
 
   Code code_;
+  std::shared_ptr<const codegen::MachineCode> generated_;
   Loops loops_;
   std::vector<StridedCopy> gathers_;      // By input register, to its scratch.
   std::vector<int64_t> scratch_offsets_;  // By register, in bytes per element of the tile.
-  std::vector<int> streamed_;             // The registers that are prefetched.
   int64_t tile_, tile_elements_;  // What the scratch has room for, and what a whole tile holds.
   bool runs_by_rows_ = false;
 };

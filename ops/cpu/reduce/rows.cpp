@@ -2,6 +2,7 @@
 #include <ranges>
 
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/sequence.h"
 #include "tandem/ops/softmax.h"
@@ -60,7 +61,9 @@ void normalise_row(const T* x, T* y, int64_t length, T largest, bool logarithm, 
 #pragma omp simd reduction(+ : total)
   for (int64_t i = 0; i < length; ++i) total += y[i];
   if (logarithm) {
-    const auto log_total = static_cast<T>(std::log(total));
+    const void* operand = &total;
+    ops::log.routine(f64, f64)(&operand, &total, 1);
+    const auto log_total = static_cast<T>(total);
     for (int64_t i = 0; i < length; ++i) y[i] = x[i] - largest - log_total;
   } else {
     const auto scale = static_cast<T>(1 / total);

@@ -5,10 +5,14 @@
 
 namespace {
 
+enum class Nests : uint8_t { none, interpreted, generated };
+
 // One program in four has some passes off. Only a smooth one gets those that change the rounding.
-td::TraceOptions options_for(const RandomProgram& program, bool generates_code) {
+td::TraceOptions options_for(const RandomProgram& program, Nests nests) {
   std::minstd_rand random(program.seed * 7919UL);
-  td::TraceOptions options{.generate_code = generates_code, .poison_dead_memory = true};
+  td::TraceOptions options{.fuse_loops = nests != Nests::none,
+                           .generate_code = nests != Nests::interpreted,
+                           .poison_dead_memory = true};
   for (bool* pass : {&options.remove_dead_code, &options.merge_common_subexpressions,
                      &options.fold_constants, &options.fuse_epilogues, &options.fuse_elementwise,
                      &options.reuse_in_place, &options.plan_memory})
@@ -77,7 +81,7 @@ bool has_outer_tape(const RandomProgram& program) {
 }
 
 // What four calls give, with gradients and identities, and then the state.
-Tensors outcome(const RandomProgram& program, td::Mode mode, bool generates_code = true) {
+Tensors outcome(const RandomProgram& program, td::Mode mode, Nests nests = Nests::none) {
   const std::vector<Variable> variables = program.make_variables();
   const Tensor captured = program.make_input(-1);
   std::minstd_rand random(program.seed + 1);
@@ -86,7 +90,7 @@ Tensors outcome(const RandomProgram& program, td::Mode mode, bool generates_code
       [&](const Tensor& x, const Tensor& y, const std::vector<Variable>& passed) {
         return program.run(passed.empty() ? variables : passed, x, y, captured);
       },
-      mode, options_for(program, generates_code));
+      mode, options_for(program, nests));
   Tensors seen;
   Tensors handled{captured};
   for (int call = 0; call < 4; ++call) {
@@ -130,8 +134,16 @@ std::string difference(const std::string& name, const Tensor& actual, const Tens
 // Empty if the modes agree. A smooth result that cancels to about nothing is measured against 1.
 std::string disagreement(const RandomProgram& program) try {
   const Tensors expected = outcome(program, td::Mode::eager);
+  const Tensors generated = outcome(program, td::Mode::graph, Nests::generated);
+  const Tensors interpreted = outcome(program, td::Mode::graph, Nests::interpreted);
+  for (size_t i = 0; i < generated.size(); ++i) {
+    if (!has_same_bits(generated[i], interpreted[i]))
+      return difference("generated code", generated[i], interpreted[i], i);
+  }
   for (const td::Mode mode : {td::Mode::async, td::Mode::replay, td::Mode::graph}) {
-    const Tensors actual = outcome(program, mode);
+    // Nests may reorder a sum, which only a smooth program can bear.
+    const Tensors actual =
+        mode == td::Mode::graph && program.is_smooth ? generated : outcome(program, mode);
     const bool may_round =
         program.is_smooth && (mode == td::Mode::graph ||
                               (mode == td::Mode::replay &&
@@ -144,12 +156,6 @@ std::string disagreement(const RandomProgram& program) try {
       if (actual[i].shape() != expected[i].shape() ||
           relative_error(own, wanted) > (may_round ? 1e-9 : 0))
         return difference(to_string(mode), actual[i], expected[i], i);
-    }
-    if (mode != td::Mode::graph) continue;
-    const Tensors interpreted = outcome(program, mode, false);
-    for (size_t i = 0; i < actual.size(); ++i) {
-      if (!has_same_bits(actual[i], interpreted[i]))
-        return difference("generated code", actual[i], interpreted[i], i);
     }
   }
   return "";

@@ -1,0 +1,45 @@
+// A procedure as x86-64 code in this process.
+#pragma once
+
+#include "tandem/ops/cpu/codegen/function.h"
+
+namespace tandem::codegen {
+
+/// Whether this CPU has the instructions. The system may still refuse the pages.
+bool has_generator();
+
+/// Whether it has, and the kernels that this thread now prepares may be machine code.
+bool is_wanted();
+
+class MachineCode : detail::Pinned {
+ public:
+  /// Null unless it is wanted, and can be made. Equal procedures share theirs, which is freed with
+  /// its last user.
+  static std::shared_ptr<const MachineCode> of(const nests::Procedure& procedure);
+
+  virtual ~MachineCode() = default;
+
+  /// Its ranges take the indices from `begin` to `end`.
+  void run(const Buffers& buffers, int64_t begin = 0, int64_t end = 0) const {
+    entry_(buffers.inputs, buffers.outputs, buffers.workspace, begin, end);
+    if (calls_routines) rethrow_from_routine();
+  }
+
+  /// Whether some step always calls its op's routine, a vector at a time.
+  bool calls_routines = false;
+
+ protected:
+  void (*entry_)(const void* const*, void* const*, std::byte*, int64_t, int64_t) = nullptr;
+
+ private:
+  static void rethrow_from_routine();
+};
+
+/// What generated code calls. No exception can pass through that, so one waits until it returns.
+void run_call(const Call& call, std::byte* area) noexcept;
+
+/// Null if the system refuses executable pages, or the function needs too much of the stack.
+std::unique_ptr<MachineCode> encode(const nests::Procedure& procedure, const Function& function,
+                                    int vector_bytes);
+
+}  // namespace tandem::codegen

@@ -1,0 +1,78 @@
+#include "tandem/ops/nests/passes.h"
+
+#include "tandem/ops/internal/routines.h"
+
+namespace tandem::nests {
+
+void optimise(Procedure& procedure) {
+  copy_inputs_of_loops(procedure);
+  unroll_short_axes(procedure);
+  split_temporaries(procedure);
+  remove_copies(procedure);
+  remove_dead_stores(procedure);
+  merge_nests(procedure);
+  remove_dead_stores(procedure);
+  schedule(procedure, formulas::vector_bytes());
+}
+
+std::optional<Coordinates> Coordinates::of(const Access& access, const Shape& sizes,
+                                           const Surroundings& around, const Spec& buffer) {
+  const Strides& strides = buffer.strides();
+  Coordinates found;
+  for (int axis = 0; axis < buffer.rank(); ++axis) {
+    found.begin.push_back(
+        strides[axis] == 0 ? 0 : access.offset / strides[axis] % buffer.shape()[axis]);
+  }
+  Dims last = found.begin;
+  const auto find = [&](int64_t stride, int64_t size, Motion& motion) {
+    if (stride == 0 || size == 1) return true;
+    int64_t widest = 0;
+    for (int axis = 0; axis < buffer.rank(); ++axis) {
+      if (strides[axis] > stride || strides[axis] <= widest) continue;
+      widest = strides[axis];
+      motion = {axis, stride / widest};
+    }
+    last[motion.axis] += motion.step * (size - 1);
+    return widest != 0 && stride % widest == 0 && last[motion.axis] < buffer.shape()[motion.axis];
+  };
+  for (int axis = 0; axis < sizes.size(); ++axis) {
+    if (!find(access.strides[axis], sizes[axis], found.by_axis[axis])) return std::nullopt;
+  }
+  for (int loop = 0; loop < around.depth; ++loop) {
+    if (!find(access.by_loop[loop], around.counts[loop], found.by_loop[loop])) return std::nullopt;
+  }
+  return found;
+}
+
+bool Coordinates::moves_along(int axis) const {
+  const auto does = [&](Motion motion) { return motion.step != 0 && motion.axis == axis; };
+  return std::ranges::any_of(by_axis, does) || std::ranges::any_of(by_loop, does);
+}
+
+void Coordinates::place(Access& access, const Access& first, const Strides& strides) const {
+  const auto stride_of = [&](Motion motion) {
+    return motion.step == 0 ? 0 : motion.step * strides[motion.axis];
+  };
+  access.buffer = first.buffer;
+  access.offset = first.offset;
+  for (int axis = 0; axis < begin.size(); ++axis) access.offset += begin[axis] * strides[axis];
+  for (int axis = 0; axis < access.strides.size(); ++axis)
+    access.strides[axis] = stride_of(by_axis[axis]);
+  for (int loop = 0; loop < max_depth; ++loop)
+    access.by_loop[loop] = first.by_loop[loop] + stride_of(by_loop[loop]);
+}
+
+std::vector<std::vector<Use>> uses_of_arrays(Procedure& procedure) {
+  std::vector<std::vector<Use>> uses(procedure.buffers.size());
+  for_each_nest(procedure.statements, [&](Nest& nest, const Surroundings& around) {
+    nest.for_each_access([&](Access& access) {
+      const Buffer& buffer = procedure.buffers[access.buffer];
+      if (!buffer.is_temporary() || buffer.is_variable()) return;
+      uses[access.buffer].push_back(
+          {&access, Coordinates::of(access, nest.sizes, around, buffer.spec)});
+    });
+  });
+  return uses;
+}
+
+}  // namespace tandem::nests
