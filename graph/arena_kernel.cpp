@@ -59,6 +59,7 @@ void ArenaKernel::poison(std::byte* arena, int before_step) const {
 }
 
 void ArenaKernel::run(const Buffers& buffers) const {
+  const WorkersStayAwake awake;
   run_steps(buffers, 0, static_cast<int>(launches_.size()));
   context.counts.kernels += std::ssize(launches_) - 1;  // Whoever runs this kernel counts one.
 }

@@ -201,6 +201,7 @@ void Executable::run_planned(Frame& frame, bool is_queued) const {
 // Memory comes and goes kernel by kernel, as in eager mode.
 void Executable::run_unplanned(Frame& frame) const {
   const std::span<const Schedule::Buffer> buffers = schedule_.buffers;
+  const WorkersStayAwake awake;
   PoolVector<void*> operands;
   for (int index = 0; const Schedule::Step& step : schedule_.steps) {
     operands.clear();

@@ -61,7 +61,7 @@ Tensor sigmoid(const Tensor& x) { return apply_to_floats(sigmoid_op, x); }
 
 constexpr Op tanh_op = elementwise<1>(
     "tanh", Approximation{[]<class V>(V x) {
-      auto [n, excess] = split_exp(between(abs(x), 0, 20) * 2);
+      auto [n, excess] = split_exp(at_most(abs(x), 20) * 2);
       const V scale = power_of_two(n);
       const V grown = fma(scale, excess, scale - 1);
       return copy_sign(grown / (grown + 2), x);

@@ -209,7 +209,13 @@ Tensor divide(const Operand& a, const Operand& b) {
   return apply_arithmetic(ops::divide, a, b, Needs::floats);
 }
 
+// A product is far quicker than the math library's `pow`, and vectorises.
 Tensor pow(const Operand& base, const Operand& exponent) {
+  const Tensor* const x = base.tensor();
+  if (x != nullptr && x->dtype() >= f32 && exponent.tensor() == nullptr) {
+    if (exponent.scalar().is(2)) return square(*x);
+    if (exponent.scalar().is(3)) return square(*x) * *x;
+  }
   return apply_arithmetic(ops::pow, base, exponent, Needs::floats);
 }
 

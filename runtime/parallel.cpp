@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/float_mode.h"
 #include "tandem/runtime/internal/host.h"
 #include "tandem/runtime/internal/threads.h"
@@ -53,7 +54,10 @@ class alignas(64) Worker : Pinned {
 
   bool has_started() const { return thread_.joinable(); }
 
+  void hold(bool is_held) { for_offer_.is_held.store(is_held, std::memory_order_relaxed); }
+
   void offer(const Share& share) {
+    hold(context.is_in_graph);
     share_ = share;
     state_.store(State::offered);
     for_offer_.wake();
@@ -103,6 +107,7 @@ class Team : Pinned {
 
   void run(Share share) {
     const int helpers = hire(std::min(share.end, num_threads()) - 1);
+    context.holds_workers = context.is_in_graph;
     share.step = helpers + 1;
     for (share.first = 1; share.first <= helpers; ++share.first)
       workers_[share.first - 1]->offer(share);
@@ -116,6 +121,11 @@ class Team : Pinned {
       if (std::exception_ptr failure = workers_[i]->finish()) error = std::move(failure);
     }
     if (error) std::rethrow_exception(error);
+  }
+
+  void release() {
+    context.holds_workers = false;
+    for (const std::unique_ptr<Worker>& worker : workers_) worker->hold(false);
   }
 
  private:
@@ -141,7 +151,14 @@ class Team : Pinned {
   uint32_t forks_seen_ = 0;
 };
 
+Team& own_team() {
+  static thread_local Team team;
+  return team;
+}
+
 }  // namespace
+
+void release_workers() { own_team().release(); }
 
 void run_parts(int parts, void (*call)(const void* body, int part), const void* body) {
   // In the host's own parallel region, the cores are taken already.
@@ -149,8 +166,7 @@ void run_parts(int parts, void (*call)(const void* body, int part), const void* 
     for (int part = 0; part < parts; ++part) call(body, part);
     return;
   }
-  static thread_local Team team;
-  team.run({call, body, 0, 1, parts, float_mode()});
+  own_team().run({call, body, 0, 1, parts, float_mode()});
 }
 
 }  // namespace tandem::detail

@@ -27,6 +27,8 @@ class Scalar {
     return fits_kind ? tensor : dtype_;
   }
 
+  bool is(double value) const { return real_ == value; }
+
   /// A 0-d tensor on the CPU. Throws, naming `op`, if an integer dtype cannot hold the value.
   Tensor to_tensor(DType dtype, const char* op) const;
 

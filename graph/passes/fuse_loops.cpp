@@ -15,16 +15,26 @@ namespace {
 // Past these, an op's own kernel is worth its call: it has threads, or packed operands.
 struct Limits {
   int64_t elements;
-  int64_t multiplies;  // Of a product of two matrices.
+  int64_t multiplies;           // Of a product of two matrices.
+  int64_t elements_by_routine;  // Of an op that machine code calls for each vector.
 };
-constexpr Limits small{1 << 14, 1 << 12};
+constexpr Limits small{1 << 14, 1 << 17, 64};
+// GEMM packs a weight that does not change only once.
+constexpr Limits small_with_fixed_weight{small.elements, 1 << 12, small.elements_by_routine};
 
 // A loop lays its operands out once for all its turns.
-Limits limits_in_loops() { return {num_threads() == 1 ? 1 << 18 : 1 << 15, 1 << 17}; }
+Limits limits_in_loops() { return {num_threads() == 1 ? 1 << 18 : 1 << 15, 1 << 17, 1024}; }
 
 constexpr int64_t longest_row = 1 << 18;
 // With these, the temporaries of a block of rows stay in L1.
 constexpr int64_t block_elements = 2048;
+
+detail::Program program_of(const Graph& graph, const Node& node) {
+  const auto* given = node.attrs.find<detail::Program>();
+  return given != nullptr ? *given
+                          : detail::Program::of(*node.op, graph.specs_of(node.inputs),
+                                                graph.values[node.outputs[0]]);
+}
 
 // Where no code can be generated, the interpreter would multiply far more slowly than GEMM.
 bool fits(const Graph& graph, const Node& node, Limits limits) {
@@ -34,12 +44,14 @@ bool fits(const Graph& graph, const Node& node, Limits limits) {
       if (count == 0 || count > limits.elements) return false;
     }
   }
+  if (is_pointwise(node) && graph.values[node.outputs[0]].numel() > limits.elements_by_routine)
+    return !codegen::needs_routines(program_of(graph, node));
   if (!node.op->traits.channel_axis) return true;
   const Spec& a = graph.values[node.inputs[0]];
   const int64_t multiplies = graph.values[node.outputs[0]].numel() * a.shape().back();
   const int64_t largest = std::max(
       {a.numel(), graph.values[node.inputs[1]].numel(), graph.values[node.outputs[0]].numel()});
-  return codegen::has_generator() && multiplies <= std::max(limits.multiplies, 4 * largest);
+  return codegen::has_generator() && multiplies <= std::max(limits.multiplies, 2 * largest);
 }
 
 bool can_nest(const Graph& graph, const Constants& constants, const Node& node, Limits limits,
@@ -49,7 +61,7 @@ bool can_nest(const Graph& graph, const Constants& constants, const Node& node, 
     return false;
   if (node.op->view != nullptr) return true;
   const auto* bodies = node.attrs.find<detail::Bodies>();
-  if (bodies == nullptr) return fits(graph, node, limits) && has_nests(graph, constants, node);
+  if (bodies == nullptr) return has_nests(graph, constants, node) && fits(graph, node, limits);
   if (depth == nests::max_depth) return false;
   if (node.op != &ops::cond) limits = limits_in_loops();
   return std::ranges::all_of(bodies->graphs, [&](const Graph& body) {
@@ -66,8 +78,9 @@ bool can_nest(const Graph& graph, const Constants& constants, const Node& node, 
 
 class Grouping {
  public:
-  explicit Grouping(Rewriter& graph)
+  Grouping(Rewriter& graph, bool is_body)
       : graph_(&graph),
+        is_body_(is_body),
         constants_(constants_of(graph.graph())),
         count_(static_cast<NodeId>(graph.graph().nodes.size())) {}
 
@@ -91,7 +104,13 @@ class Grouping {
 
   void fuse_small_nodes() {
     const auto is_small = [&](NodeId id) {
-      return can_nest(graph_->graph(), constants_, node(id), small);
+      const Node& own = node(id);
+      // It would pad a narrow product to its tile.
+      const bool suits_gemm = own.op->traits.channel_axis &&
+                              (is_body_ || graph_->is_invariant(own.inputs[1])) &&
+                              graph_->spec(own.outputs[0]).shape().back() >= 16;
+      return can_nest(graph_->graph(), constants_, own,
+                      suits_gemm ? small_with_fixed_weight : small);
     };
     for (NodeId first = 0; first < count_; ++first) {
       if (node(first).op == nullptr || node(first).op->view != nullptr) continue;
@@ -189,7 +208,7 @@ class Grouping {
     if (own.op->traits.channel_axis || own.attrs.find<detail::Bodies>() != nullptr ||
         !std::ranges::all_of(own.outputs, is_in_rows) ||
         !std::ranges::all_of(own.outputs, is_row_major) ||
-        !can_nest(graph_->graph(), constants_, own, {most, 0}))
+        !can_nest(graph_->graph(), constants_, own, {most, 0, small.elements_by_routine}))
       return false;
     std::vector<Spec> inputs;
     for (const ValueId input : own.inputs) {
@@ -293,22 +312,23 @@ class Grouping {
 
   void fuse_in_bodies(NodeId id) {
     Node loop = node(id);
-    detail::edit_bodies(loop, fuse_loops);
+    detail::edit_bodies(loop, [](Graph& body) { fuse_loops(body, true); });
     graph_->replace(id, std::move(loop));
   }
 
   Rewriter* graph_;
+  bool is_body_;
   Constants constants_;
   NodeId count_;
 };
 
 }  // namespace
 
-void fuse_loops(Graph& graph) {
+void fuse_loops(Graph& graph, bool is_body) {
   if (graph.values.empty() || !graph.values[0].device().is_cpu()) return;
-  run(graph, [](Rewriter& edited) { Grouping(edited).fuse_rows(); });
-  run(graph, [](Rewriter& edited) {
-    Grouping(edited).fuse_small_nodes();
+  run(graph, [&](Rewriter& edited) { Grouping(edited, is_body).fuse_rows(); });
+  run(graph, [&](Rewriter& edited) {
+    Grouping(edited, is_body).fuse_small_nodes();
     std::erase_if(edited.graph().constants,
                   [&](const auto& constant) { return edited.uses(constant.value) == 0; });
   });

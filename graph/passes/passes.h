@@ -72,6 +72,6 @@ void grow_concats_in_place(Rewriter& graph);
 
 /// On the CPU, makes one procedure of each run of small nodes, whole loops included, and of the
 /// large nodes around a reduction that share its rows. No pass can look inside one, so it is last.
-void fuse_loops(Graph& graph);
+void fuse_loops(Graph& graph, bool is_body = false);
 
 }  // namespace tandem::passes

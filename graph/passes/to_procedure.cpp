@@ -9,7 +9,6 @@
 #include "tandem/ops/nests/passes.h"
 #include "tandem/ops/nests/writer.h"
 #include "tandem/runtime/internal/rounding.h"
-#include "tandem/runtime/internal/transfer.h"
 
 namespace tandem::passes {
 namespace {
@@ -23,8 +22,9 @@ using nests::Statements;
 
 // Only where a double holds it exactly, whatever the floating-point flags.
 std::optional<double> number_in(const Tensor& constant) {
-  if (constant.numel() != 1) return std::nullopt;
-  const uint64_t bits = detail::bits_of(constant);
+  if (memory_extent(constant.spec()) != 1) return std::nullopt;
+  uint64_t bits = 0;
+  std::memcpy(&bits, constant.data(), size_of(constant.dtype()));
   const double number = visit_dtype(constant.dtype(), [&]<class T>() {
     T value;
     std::memcpy(static_cast<void*>(&value), &bits, sizeof(T));

@@ -41,8 +41,7 @@ TANDEM_INLINE V polynomial(V x, const double (&for_f32)[N], const double (&for_f
 /// `x`, or the bound that it passes. NaN stays.
 template <class V>
 TANDEM_INLINE V between(V x, double low, double high) {
-  const V above = where(x < low, low, x);
-  return where(above > high, high, above);
+  return at_most(at_least(x, low), high);
 }
 
 /// e^x, as `2^power * (1 + excess)`.

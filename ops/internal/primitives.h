@@ -20,7 +20,7 @@ extern const Op add, subtract, multiply, divide, truncate_divide, fmod, pow, max
 /// A formula, which the nests of other ops use.
 extern const Op log;
 /// These occur only in formulas, and `fma` in the nests of a product.
-extern const Op fma, copy_sign, power_of_two, exponent, significand;
+extern const Op fma, at_least, at_most, copy_sign, power_of_two, exponent, significand;
 }  // namespace tandem::ops
 
 namespace tandem::formulas {
@@ -89,6 +89,13 @@ class Number {
   }
   friend Number minimum(Number a, Number b) {
     return run(ops::minimum, [](T x, T y) { return x <= y || std::isnan(x) ? x : y; }, a, b);
+  }
+  /// In these two, a NaN stays, and a tie gives `x`. Each is one instruction.
+  friend Number at_least(Number x, Number low) {
+    return run(ops::at_least, [](T y, T bound) { return y < bound ? bound : y; }, x, low);
+  }
+  friend Number at_most(Number x, Number high) {
+    return run(ops::at_most, [](T y, T bound) { return y > bound ? bound : y; }, x, high);
   }
   friend Number abs(Number x) {
     return run(ops::abs, [](T y) { return std::abs(+y); }, x);

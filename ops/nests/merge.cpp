@@ -49,10 +49,16 @@ bool can_merge(const Nest& earlier, const Nest& later) {
   for (const Store& store : later.stores) {
     if (!is_in_order(store, earlier.loads)) return false;
   }
+  // Nests that step alike want the same vector axis, and share their loops and cursors.
+  const auto steps_alike = [&](const Access& load) {
+    return std::ranges::count(earlier.loads, load.strides, &Access::strides) != 0;
+  };
   const auto is_shared = [&](const Access& load) {
     return std::ranges::max(load.strides) > 0 && std::ranges::count(earlier.loads, load) != 0;
   };
-  return shares || std::ranges::any_of(later.loads, is_shared);
+  return shares || std::ranges::any_of(later.loads, is_shared) ||
+         (later.loads.size() > 1 && std::ranges::all_of(later.loads, steps_alike) &&
+          earlier.loads.size() < 8);
 }
 
 void merge(Nest& earlier, Nest later) {
@@ -64,7 +70,8 @@ void merge(Nest& earlier, Nest later) {
   for (Step& step : later.steps) {
     for (int& operand : step.operands) operand = values[operand];
     if (step.kind != StepKind::load) {
-      values.push_back(earlier.add(std::move(step)));
+      values.push_back(step.kind == StepKind::number ? earlier.number(step.number, step.dtype)
+                                                     : earlier.add(std::move(step)));
       continue;
     }
     const Access& load = later.loads[step.input];

@@ -20,6 +20,15 @@ int Nest::load(const Access& access, DType dtype) {
   return static_cast<int>(std::ranges::find_if(steps, is_it) - steps.begin());
 }
 
+int Nest::number(double value, DType dtype) {
+  const auto found = std::ranges::find_if(steps, [&](const Step& own) {
+    return own.kind == StepKind::number && own.dtype == dtype &&
+           std::bit_cast<uint64_t>(own.number) == std::bit_cast<uint64_t>(value);
+  });
+  if (found != steps.end()) return static_cast<int>(found - steps.begin());
+  return add({.kind = StepKind::number, .dtype = dtype, .number = value});
+}
+
 int64_t Nest::points() const {
   return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
 }
@@ -47,11 +56,18 @@ bool Nest::continues(int outer, int inner) const {
          std::ranges::all_of(stores, is_even);
 }
 
+void Nest::drop_unit_axes() {
+  Dims axes;
+  for (int axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] != 1) axes.push_back(axis);
+  }
+  keep_axes(axes);
+}
+
 void Nest::keep_axes(const Dims& axes) {
   const auto select = [&](Dims& dims) {
-    Dims kept;
-    for (const int64_t axis : axes) kept.push_back(dims[axis]);
-    dims = kept;
+    const Dims all = std::exchange(dims, axes);
+    for (int64_t& axis : dims) axis = all[axis];
   };
   select(sizes);
   for_each_access([&](Access& access) { select(access.strides); });

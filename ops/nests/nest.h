@@ -19,7 +19,7 @@ inline constexpr int max_depth = 6;
 using ByLoop = std::array<int64_t, max_depth>;
 
 /// Of one nest. With these, the interpreter's registers fit its scratch memory.
-inline constexpr size_t most_steps = 200, most_stores = 64;
+inline constexpr size_t most_steps = 320, most_stores = 64;
 
 /// Which element of a buffer each point of a nest sees.
 struct Access {
@@ -46,11 +46,9 @@ struct Nest {
     steps.push_back(std::move(step));
     return static_cast<int>(steps.size()) - 1;
   }
-  /// These give the value. An access is loaded only once.
+  /// These give the value. An access is loaded only once, and so is a number.
   int load(const Access& access, DType dtype);
-  int number(double value, DType dtype) {
-    return add({.kind = StepKind::number, .dtype = dtype, .number = value});
-  }
+  int number(double value, DType dtype);
   int apply(const Op& op, std::vector<int> operands, DType dtype) {
     return add({StepKind::op, dtype, &op, std::move(operands)});
   }
@@ -63,6 +61,7 @@ struct Nest {
   int64_t lanes_to_cover(int axis) const;
   /// Whether every access steps along `outer` just as if `inner` went on.
   bool continues(int outer, int inner) const;
+  void drop_unit_axes();
   /// Keeps the listed axes, in that order. The others are fixed at 0.
   void keep_axes(const Dims& axes);
 

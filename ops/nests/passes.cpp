@@ -1,18 +1,44 @@
 #include "tandem/ops/nests/passes.h"
 
+#include <map>
+
 #include "tandem/ops/internal/routines.h"
 
 namespace tandem::nests {
 
 void optimise(Procedure& procedure) {
-  copy_inputs_of_loops(procedure);
   unroll_short_axes(procedure);
   split_temporaries(procedure);
   remove_copies(procedure);
   remove_dead_stores(procedure);
+  split_readers(procedure);
   merge_nests(procedure);
   remove_dead_stores(procedure);
-  schedule(procedure, formulas::vector_bytes());
+  alternate_buffers(procedure);
+  choose_layouts(procedure, formulas::vector_bytes());
+  order_axes(procedure, formulas::vector_bytes());
+}
+
+void replace_statements(Statements& statements,
+                        const std::function<Statements(const Statement&, int)>& parts) {
+  std::map<const Statement*, Statements> replacements;
+  const auto ask = [&](const auto& again, const Statements& all, int depth) -> void {
+    for (const Statement& statement : all) {
+      if (Statements own = parts(statement, depth); !own.empty())
+        replacements[&statement] = std::move(own);
+      again(again, statement.body, depth + 1);
+    }
+  };
+  const auto replace = [&](const auto& again, Statements& all) -> void {
+    for (Statement& statement : std::exchange(all, {})) {
+      again(again, statement.body);
+      const auto own = replacements.extract(&statement);
+      own ? void(std::ranges::move(own.mapped(), std::back_inserter(all)))
+          : all.push_back(std::move(statement));
+    }
+  };
+  ask(ask, statements, 0);
+  if (!replacements.empty()) replace(replace, statements);
 }
 
 std::optional<Coordinates> Coordinates::of(const Access& access, const Shape& sizes,

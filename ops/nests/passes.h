@@ -1,6 +1,8 @@
-// The rewrites of a procedure, in the order that they run. Only the schedule, and the unrolling of
-// short axes, choose the order of a reduction. No other bit of a result depends on them.
+// The rewrites of a procedure, in the order that they run. They may change the order of a reduction,
+// and no other bit of a result.
 #pragma once
+
+#include <functional>
 
 #include "tandem/ops/nests/nest.h"
 
@@ -8,9 +10,6 @@ namespace tandem::nests {
 
 /// Runs them all.
 void optimise(Procedure& procedure);
-
-/// Copies each matrix that a loop reads again and again to a temporary, whose layout is free.
-void copy_inputs_of_loops(Procedure& procedure);
 
 /// Writes out the axes of up to 4 points, unless they only lengthen another axis.
 void unroll_short_axes(Procedure& procedure);
@@ -22,14 +21,36 @@ void split_temporaries(Procedure& procedure);
 /// Makes the writers of a temporary that is copied whole write the copy's target.
 void remove_copies(Procedure& procedure);
 
+/// Cuts the one reader of a temporary that is written in pieces, as a padded one is, along those.
+void split_readers(Procedure& procedure);
+
 /// Joins nests over the same points, so that values pass between them in registers.
 void merge_nests(Procedure& procedure);
 
 /// Drops the stores to temporaries that nothing loads, and then the steps that no store needs.
 void remove_dead_stores(Procedure& procedure);
 
-/// Chooses the innermost axis of each temporary, and the order and the vector axis of each nest.
-void schedule(Procedure& procedure, int vector_bytes);
+/// Where each turn of a loop ends by copying an array, makes two buffers take turns instead.
+void alternate_buffers(Procedure& procedure);
+
+/// Chooses the innermost axis of each temporary. A nest that reads a matrix again and again gets a
+/// copy, if it wants another.
+void choose_layouts(Procedure& procedure, int vector_bytes);
+
+/// Chooses the order of each nest's axes, and which one its vectors lie along.
+void order_axes(Procedure& procedure, int vector_bytes);
+
+inline constexpr int no_axis = -1;
+
+/// Roughly the instructions of a nest with vectors along `axis`, were that `length` long.
+/// `is_even` says whether an access moves a whole vector at once.
+double cost_of(const Nest& nest, int axis, int64_t length, int64_t lanes,
+               const std::function<bool(const Access&)>& is_even);
+
+/// Puts `parts(statement, depth)` in the place of each statement for which that gives any. It sees
+/// them all before any moves.
+void replace_statements(Statements& statements,
+                        const std::function<Statements(const Statement&, int)>& parts);
 
 /// An access, in terms of the axes of a dense buffer.
 struct Coordinates {

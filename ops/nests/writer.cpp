@@ -30,11 +30,7 @@ Placed Placed::sliced(int64_t axis, int64_t begin, int64_t length, int64_t step)
 }
 
 NestBuilder::~NestBuilder() {
-  Dims axes;
-  for (int axis = 0; axis < nest_.sizes.size(); ++axis) {
-    if (nest_.sizes[axis] != 1) axes.push_back(axis);
-  }
-  nest_.keep_axes(axes);
+  nest_.drop_unit_axes();
   statements_->push_back({.nest = std::move(nest_)});
 }
 

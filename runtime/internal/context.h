@@ -35,7 +35,9 @@ struct Context {
   uint64_t id_limit = 0;
   DispatchCounts counts;
   Stream* own_stream = nullptr;  ///< From its first AsyncScope on. It is `stream` inside one.
-  bool generates_code = false;   ///< Whether the kernels now being prepared may be machine code.
+  bool is_in_graph = false;      ///< See WorkersStayAwake.
+  bool holds_workers = false;
+  bool generates_code = false;  ///< Whether the kernels now being prepared may be machine code.
 
   /// Written so that it compiles to one branch.
   bool has_no_listener() const {
@@ -69,6 +71,19 @@ inline bool is_recording() {
   return context.newest_recorder != nullptr &&
          context.newest_recorder->serial() > context.paused_through;
 }
+
+void release_workers();
+
+/// While it lives, the workers that a kernel has woken do not go back to sleep.
+class WorkersStayAwake : Pinned {
+ public:
+  ~WorkersStayAwake() {
+    if (!in_graph_.before() && context.holds_workers) release_workers();
+  }
+
+ private:
+  Override<bool> in_graph_{context.is_in_graph, true};
+};
 
 /// Hands every op to `tracer` while it lives, with the tapes outside paused. Null suspends a trace.
 class TracerScope {

@@ -17,12 +17,15 @@ enum class Opcode : uint8_t {
   phi,       ///< A loop's value in one turn, or after the last.
   load,      ///< `immediate` bytes, and zeros above them.
   load_splat,
+  load_widened,  ///< f32 to f64.
   store,  ///< The first `immediate` bytes of a.
 
   add,
   subtract,
   multiply,
   divide,
+  larger,   ///< b, unless a is greater.
+  smaller,  ///< b, unless a is less.
   sqrt,
   floor,
   fma,
@@ -48,6 +51,7 @@ enum class Opcode : uint8_t {
 
   // For these, `bytes` and `size` are those of the wider side.
   widen_float,
+  widen_piece,  ///< Half `immediate` of an f32, by way of memory, which saves two shuffles.
   narrow_float,
   widen_integer,
   integer_to_float,  ///< From 32 bits.
@@ -140,6 +144,8 @@ class Builder {
   const Instruction& operator[](Id id) const { return function_.instructions[id]; }
   /// The count of open loops.
   int depth() const { return static_cast<int>(blocks_.size()) - 1; }
+
+  int depth_of(Id id) const { return homes_[id].depth; }
 
   /// It depends only on its operands, its address, and whatever ran before at `least_depth`.
   Id value(const Instruction& instruction, int least_depth = 0);

@@ -62,11 +62,42 @@ Value Lanes::splat(Id scalar, DType dtype) const {
   return each(Opcode::splat, {{{scalar, scalar}, size}});
 }
 
-Id Lanes::scalar(Value value) const {
-  return builder_->value({Opcode::splat, value.size, 16, {value.parts[0], none, none}});
+Value Lanes::from_scalars(std::span<const Id> scalars, DType dtype) const {
+  Value value = splat(scalars[0], dtype);
+  for (size_t lane = 1; lane < scalars.size(); ++lane)
+    value = each(blend, {value, splat(scalars[lane], dtype)}, 1 << lane);
+  return value;
+}
+
+// The bytes from `first` on, as far as the end of their 16.
+Id Lanes::from_byte(Id vector, int width, int first) const {
+  if (first >= 16)
+    vector = builder_->value({extract, width / 16, 16, {vector, none, none}, first / 16});
+  if (first % 16 == 0) return vector;
+  return builder_->value({shift_bytes, 4, 16, {vector, none, none}, first % 16});
+}
+
+Id Lanes::scalar(Value value, int lane) const {
+  const Id low = from_byte(value.parts[0], bytes(value.size), lane * value.size);
+  return builder_->value({Opcode::splat, value.size, 16, {low, none, none}});
 }
 
 Value Lanes::widened(Value value, Opcode opcode) const {
+  if (parts(8) == 2 && opcode == widen_float) {
+    const Instruction source = (*builder_)[value.parts[0]];
+    Value wide{.size = 8};
+    for (const int part : {0, 1}) {
+      wide.parts[part] =
+          source.opcode == Opcode::load && source.immediate == vector_bytes_ &&
+ source.address.buffer != Address::call_area
+              ? builder_->value({.opcode = load_widened, .size = 8, .bytes = vector_bytes_,
+                                 .address = moved(source.address, part * vector_bytes_ / 2),
+                                 .edition = source.edition},
+                                builder_->depth_of(value.parts[0]))
+              : builder_->value({widen_piece, 8, vector_bytes_, {value.parts[0], none, none}, part});
+    }
+    return wide;
+  }
   if (parts(8) == 2)
     value.parts[1] = builder_->value({extract, 2, bytes(4) / 2, {value.parts[0], none, none}, 1});
   value.size = 8;
@@ -168,13 +199,8 @@ void Lanes::store(const Run& run, DType dtype, Value value) const {
   for (int part = 0, first = 0; first < run.count; ++part, first += lanes_ / parts(size)) {
     const int count = lanes_in(part, size, run.count);
     if (run.stride == 1) put(raw.parts[part], first, count);
-    for (int lane = 0; lane < count && run.stride != 1; ++lane) {
-      Id id = raw.parts[part];
-      const int at = lane * size;
-      if (at >= 16) id = builder_->value({extract, width / 16, 16, {id, none, none}, at / 16});
-      if (at % 16 != 0) id = builder_->value({shift_bytes, 4, 16, {id, none, none}, at % 16});
-      put(id, first + lane, 1);
-    }
+    for (int lane = 0; lane < count && run.stride != 1; ++lane)
+      put(from_byte(raw.parts[part], width, lane * size), first + lane, 1);
   }
 }
 

@@ -50,8 +50,9 @@ class Lanes {
   Value first_lanes(Value value, Value rest, int count) const;
   /// The lanes from `count` on, moved down to 0. Their number is a power of two.
   Value upper_half(Value value, int count) const;
-  /// Lane 0, as a scalar.
-  Id scalar(Value value) const;
+  // These two need the lanes to fit one register.
+  Value from_scalars(std::span<const Id> scalars, DType dtype) const;
+  Id scalar(Value value, int lane = 0) const;
 
  private:
   int bytes(int size) const { return std::clamp(lanes_ * size, 16, vector_bytes_); }
@@ -68,6 +69,7 @@ class Lanes {
   Value as_mask_of(Value mask, int size) const;
   bool is_number(Value value) const;
 
+  Id from_byte(Id vector, int width, int first) const;
   Value unpacked(Id raw, DType dtype) const;
   Value packed(Value value, DType dtype) const;
   Value load_one(const Run& run, int lane, DType dtype) const;

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "tandem/ops/cpu/codegen/steps.h"
 #include "tandem/ops/internal/routines.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/threads.h"
@@ -25,6 +26,23 @@ std::mutex& guard() { return detail::mutex_across_forks<MachineCode>(); }
 bool has_generator() { return formulas::widest_vectors() != formulas::Vectors::baseline; }
 
 bool is_wanted() { return detail::context.generates_code && has_generator(); }
+
+// It tries each step on a scalar.
+bool needs_routines(const detail::Program& program) {
+  Builder builder;
+  Steps steps;
+  const Lanes one(builder, 1, formulas::vector_bytes());
+  for (const nests::Step& step : program.steps) {
+    if (step.kind != nests::StepKind::op) continue;
+    std::vector<DType> dtypes;
+    dtypes.reserve(step.operands.size());
+    for (const int operand : step.operands) dtypes.push_back(program.steps[operand].dtype);
+    const auto at = [&](size_t operand, size_t) { return one.number(1, dtypes[operand]); };
+    Value result;
+    steps.run(one, *step.op, {dtypes, at, std::array{1}}, step.dtype, {&result, 1});
+  }
+  return std::ranges::count(builder.finish().instructions, Opcode::call, &Instruction::opcode) != 0;
+}
 
 std::shared_ptr<const MachineCode> MachineCode::of(const nests::Procedure& procedure) {
   if (!is_wanted()) return nullptr;

@@ -11,6 +11,9 @@ bool has_generator();
 /// Whether it has, and the kernels that this thread now prepares may be machine code.
 bool is_wanted();
 
+/// Whether some step has no instructions, so that code would call its routine for each vector.
+bool needs_routines(const detail::Program& program);
+
 class MachineCode : detail::Pinned {
  public:
   /// Null unless it is wanted, and can be made. Equal procedures share theirs, which is freed with
@@ -22,13 +25,11 @@ class MachineCode : detail::Pinned {
   /// Its ranges take the indices from `begin` to `end`.
   void run(const Buffers& buffers, int64_t begin = 0, int64_t end = 0) const {
     entry_(buffers.inputs, buffers.outputs, buffers.workspace, begin, end);
-    if (calls_routines) rethrow_from_routine();
+    if (calls_routines_) rethrow_from_routine();
   }
 
-  /// Whether some step always calls its op's routine, a vector at a time.
-  bool calls_routines = false;
-
  protected:
+  bool calls_routines_ = false;
   void (*entry_)(const void* const*, void* const*, std::byte*, int64_t, int64_t) = nullptr;
 
  private:

@@ -69,6 +69,8 @@ std::optional<Value> Lanes::on_floats(const Op& op, std::span<const Value> x) co
       return each(multiply, {a, bits(((2 * bias) - power) << fraction_bits, size)});
     return each(divide, {a, b});
   }
+  if (&op == &ops::at_least) return each(larger, {b, a});
+  if (&op == &ops::at_most) return each(smaller, {b, a});
   if (&op == &ops::sqrt) return each(sqrt, {a});
   if (&op == &ops::floor) return each(floor, {a});
   if (&op == &ops::negative) return each(bit_xor, {a, bits(sign, size)});

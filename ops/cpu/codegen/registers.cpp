@@ -226,12 +226,17 @@ class Allocator {
   }
 
   void place(Id id, const Instruction& instruction) {
+    if (instruction.opcode == Opcode::load && !outlives(id)) return;
     std::array<Id, 3> operands = instruction.operands;
+    const bool reads_memory = instruction.opcode == Opcode::widen_piece;
     const auto is_held = [&](Id value) { return states_[value].holder != none; };
     if (commutes(instruction.opcode) && !is_held(operands[0]) &&
         (is_held(operands[1]) || next_use(operands[1], true) < next_use(operands[0], true)))
       std::swap(operands[0], operands[1]);
-    if (operands[0] != none && !is_held(operands[0])) {
+    if (reads_memory) {
+      location_of(operands[0]);
+      save(operands[0]);
+    } else if (operands[0] != none && !is_held(operands[0])) {
       const Location source = location_of(operands[0]);
       hold(operands[0], free_register());
       move(Move{location_of(operands[0]), source, bytes_of(operands[0])});
@@ -239,8 +244,8 @@ class Allocator {
     Located located{instruction};
     int reused = none;  // The last is best: an fma overwrites its addend.
     for (size_t i = 0; i < operands.size() && operands[i] != none; ++i) {
-      located.operands[i] = location_of(operands[i]);
-      if (is_held(operands[i]) && !outlives(operands[i])) reused = located.operands[i].index;
+      located.operands[i] = reads_memory ? states_[operands[i]].copy : location_of(operands[i]);
+      if (is_held(operands[i]) && !outlives(operands[i])) reused = states_[operands[i]].holder;
     }
     if (instruction.opcode != Opcode::store && instruction.opcode != Opcode::call) {
       const Location wish = states_[id].wish;

@@ -19,7 +19,7 @@ struct Location {
 };
 
 /// An instruction with places for its values. Unless it is a move, or a loop's begin or end, which
-/// has the flag as its operand, its result and its first operand are in registers.
+/// has the flag as its operand, its result is in a register. So is its first operand, but for `widen_piece`.
 struct Located {
   Instruction instruction;
   Location result;

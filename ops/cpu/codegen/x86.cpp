@@ -272,6 +272,12 @@ class Encoder : VectorEncoder {
       case Opcode::load_splat:
         return load_splat(vector(result.index, instruction.bytes),
                           ptr[memory_at(instruction.address)], instruction.size);
+      case Opcode::load_widened:
+        return vcvtps2pd(vector(result.index, instruction.bytes),
+                         ptr[memory_at(instruction.address)]);
+      case Opcode::widen_piece:
+        return vcvtps2pd(vector(result.index, instruction.bytes),
+                         ptr[memory_of(operands[0]) + (immediate * instruction.bytes / 2)]);
       case Opcode::store:
         return store_bytes(memory_at(instruction.address), operands[0].index, immediate);
       case Opcode::move: return move(result, operands[0], instruction.bytes);
@@ -303,7 +309,7 @@ class Pages final : public MachineCode {
         static_cast<int>(round_up(integers.end, 64) + round_up(allocation.stack_bytes, 64));
     if (frame_bytes > most_stack_bytes) return false;
     calls_ = function.calls;
-    calls_routines = std::ranges::count(function.instructions, Opcode::call, &Instruction::opcode);
+    calls_routines_ = !calls_.empty();
 
     // Pages that stay untouched cost nothing.
     constexpr int64_t longest_item = 256;

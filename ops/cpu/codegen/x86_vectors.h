@@ -209,6 +209,8 @@ class VectorEncoder : public Xbyak::CodeGenerator {
       case subtract: return is_wide ? vsubpd(d, a, b) : vsubps(d, a, b);
       case multiply: return is_wide ? vmulpd(d, a, b) : vmulps(d, a, b);
       case divide: return is_wide ? vdivpd(d, a, b) : vdivps(d, a, b);
+      case larger: return is_wide ? vmaxpd(d, a, b) : vmaxps(d, a, b);
+      case smaller: return is_wide ? vminpd(d, a, b) : vminps(d, a, b);
       case add_integers: return is_wide ? vpaddq(d, a, b) : vpaddd(d, a, b);
       case subtract_integers: return is_wide ? vpsubq(d, a, b) : vpsubd(d, a, b);
       case multiply_integers: return vpmulld(d, a, b);

@@ -9,8 +9,8 @@
 namespace tandem::cpu_backend {
 namespace {
 
-constexpr int max_inputs = 256;
-constexpr int max_registers = 1536;
+constexpr int max_inputs = nests::most_steps;
+constexpr int max_registers = 2048;
 constexpr int64_t scratch_bytes = 32 << 10;
 
 constexpr int64_t tile_multiple = 64;
@@ -31,7 +31,8 @@ bool is_number(const Spec& input) { return memory_extent(input) == 1; }
 std::shared_ptr<const codegen::MachineCode> generate(const detail::Program& program,
                                                      const Code& code,
                                                      std::span<const Spec> inputs) {
-  if (code.instructions.size() == 1 || !codegen::is_wanted()) return nullptr;
+  if (code.instructions.size() == 1 || !codegen::is_wanted() || codegen::needs_routines(program))
+    return nullptr;
   nests::Procedure procedure;
   nests::Nest nest{.steps = program.steps};
   const auto add = [&](nests::Buffer::Kind kind, DType dtype, int r, int64_t stride) {
@@ -56,8 +57,7 @@ std::shared_ptr<const codegen::MachineCode> generate(const detail::Program& prog
     procedure.statements.push_back(
         {.kind = nests::Statement::Kind::range, .count = count, .body = {{.nest = nest}}});
   }
-  auto generated = codegen::MachineCode::of(procedure);
-  return generated && !generated->calls_routines ? generated : nullptr;
+  return codegen::MachineCode::of(procedure);
 }
 
 }  // namespace

@@ -1,0 +1,87 @@
+#include "tandem/ops/cpu/codegen/steps.h"
+
+#include "tandem/ops/cpu/kernels.h"
+
+namespace tandem::codegen {
+
+using detail::max_arity;
+using detail::Program;
+
+const Program& Steps::formula_of(const Op& op, size_t arity, DType dtype) {
+  Program& body = formulas_[{&op, dtype}];
+  if (!body.steps.empty()) return body;
+  std::vector<int> operands(arity);
+  for (int i = 0; i < std::ssize(operands); ++i) operands[i] = body.load(i, dtype);
+  body.outputs = {op.formula(body, operands, dtype)};
+  return body;
+}
+
+int64_t Steps::length_of(const nests::Step& step) {
+  if (step.kind != Program::Kind::op) return 0;
+  if (step.op->formula == nullptr) return 1;
+  return formula_of(*step.op, step.operands.size(), step.dtype == f64 ? f64 : f32).op_count();
+}
+
+void Steps::run(const Lanes& lanes, const Op& op, const Operands& operands, DType output,
+                std::span<Value> results) {
+  if (&op == &ops::cast || &op == &ops::copy) {
+    apply(lanes, op, operands, output, results);
+    return;
+  }
+  std::array<DType, max_arity> wide{};
+  std::ranges::transform(operands.dtypes, wide.begin(), compute_dtype);
+  apply(lanes, op,
+        {std::span(wide).first(operands.dtypes.size()), std::cref(operands.at), operands.counts},
+        compute_dtype(output), results);
+  for (Value& result : results) result = lanes.rounded(result, output);
+}
+
+void Steps::apply(const Lanes& lanes, const Op& op, const Operands& operands, DType output,
+                  std::span<Value> results) {
+  const DType input = operands.dtypes.back();
+  const bool expands = op.formula != nullptr && (is_float(input) || input == i32);
+  if (expands) expand(lanes, op, operands, results);
+  if (expands && op.expression == nullptr) return;
+  const auto routine = [&] {
+    return (op.routine != nullptr ? op.routine : cpu_backend::conversion)(input, output);
+  };
+  for (size_t vector = 0; vector < results.size(); ++vector) {
+    std::array<Value, max_arity> all;
+    const auto x = std::span(all).first(operands.dtypes.size());
+    for (size_t i = 0; i < x.size(); ++i) x[i] = operands.at(i, vector);
+    Value& result = results[vector];
+    if (expands) {
+      result = lanes.completed(result, routine(), x, operands.counts[vector]);
+    } else if (const std::optional<Value> direct = lanes.primitive(op, x, input, output)) {
+      result = *direct;
+    } else {
+      result = lanes.call(routine(), x, operands.dtypes, output, operands.counts[vector]);
+    }
+  }
+}
+
+void Steps::expand(const Lanes& lanes, const Op& op, const Operands& operands,
+                   std::span<Value> results) {
+  const Program& body = formula_of(op, operands.dtypes.size(), operands.dtypes.back());
+  const size_t count = results.size();
+  PoolVector<Value> values(body.steps.size() * count);
+  const auto value_of = [&](int value, size_t vector) {
+    const Program::Step& step = body.steps[value];
+    if (step.kind == Program::Kind::number) return lanes.number(step.number, step.dtype);
+    return step.kind == Program::Kind::load ? operands.at(step.input, vector)
+                                            : values[(value * count) + vector];
+  };
+  for (size_t value = 0; value < body.steps.size(); ++value) {
+    const Program::Step& step = body.steps[value];
+    if (step.kind != Program::Kind::op) continue;
+    std::array<DType, max_arity> dtypes{};
+    for (size_t i = 0; i < step.operands.size(); ++i) dtypes[i] = body.steps[step.operands[i]].dtype;
+    const auto at = [&](size_t i, size_t vector) { return value_of(step.operands[i], vector); };
+    apply(lanes, *step.op, {std::span(dtypes).first(step.operands.size()), at, operands.counts},
+          step.dtype, std::span(values).subspan(value * count, count));
+  }
+  for (size_t vector = 0; vector < count; ++vector)
+    results[vector] = value_of(body.outputs[0], vector);
+}
+
+}  // namespace tandem::codegen
