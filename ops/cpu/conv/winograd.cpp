@@ -112,7 +112,10 @@ class Convolution final : public Kernel {
   // Every block of tiles reads all the filters, so blocks are small only where those are.
   int64_t count_tasks() const {
     const int64_t wanted = parts_ == 1 ? 1 : tasks_per_part * parts_;
-    if (shares_columns_) return round_up(std::clamp<int64_t>(columns_ / 64, 1, wanted), parts_);
+    if (shares_columns_) {
+      return std::min(round_up(std::clamp<int64_t>(columns_ / 64, 1, wanted), parts_),
+                      ceil_div(columns_, width_));
+    }
     const int64_t least_tiles =
         depth_ * columns_ <= 128 * int64_t{128} ? 3 * tile_rows : 6 * tile_rows;
     const int64_t blocks = std::max(ceil_div(tiles_.count(), block_tiles),
