@@ -18,8 +18,10 @@ struct Half {
     if (magnitude >= 0x47800000U) {  // 65536 or more, infinity, NaN
       result = magnitude > 0x7f800000U ? 0x7e00U : 0x7c00U;
     } else if (magnitude < 0x38800000U) {
-      // Subnormal: beside 0.5, one f32 ulp is one f16 subnormal step, so the adder rounds for us.
-      result = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3f000000U;
+      // Subnormal. It is rounded in integers, as floats would follow the rounding mode.
+      const uint32_t shift = 126U - (magnitude < 0x32800000U ? 101U : magnitude >> 23U);
+      const uint32_t digits = (magnitude & 0x7fffffU) | 0x800000U;
+      result = (digits + (1U << (shift - 1)) - 1 + ((digits >> shift) & 1U)) >> shift;
     } else {
       result = (magnitude - 0x38000000U + 0xfffU + ((magnitude >> 13U) & 1U)) >> 13U;
     }

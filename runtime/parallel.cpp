@@ -21,6 +21,8 @@ using namespace std::chrono_literals;
 
 // Long enough to bridge the serial stretches of a step, and the gap to the next.
 constexpr auto worker_patience = 2000us;
+// Within a graph's call, only a serial stretch beside which waking costs nothing lets it sleep.
+constexpr auto patience_in_graph = 100'000us;
 // A part that is this late has probably lost its core, and gets the caller's if that sleeps.
 constexpr auto caller_patience = 200us;
 
@@ -54,7 +56,9 @@ class alignas(64) Worker : Pinned {
 
   bool has_started() const { return thread_.joinable(); }
 
-  void hold(bool is_held) { for_offer_.is_held.store(is_held, std::memory_order_relaxed); }
+  void hold(bool is_held) {
+    patience_.store(is_held ? patience_in_graph : worker_patience, std::memory_order_relaxed);
+  }
 
   void offer(const Share& share) {
     hold(context.is_in_graph);
@@ -82,7 +86,7 @@ class alignas(64) Worker : Pinned {
     works_alone = true;
     move_to_openmp_place(place);
     while (state_.load() != State::dismissed) {
-      for_offer_.wait_until(worker_patience, [&] { return state_.load() != State::idle; });
+      for_offer_.wait_until(patience_, [&] { return state_.load() != State::idle; });
       if (!move(State::offered, State::running)) continue;
       set_float_mode(share_.mode);
       share_.run(error_);
@@ -92,6 +96,7 @@ class alignas(64) Worker : Pinned {
   }
 
   std::atomic<State> state_ = State::idle;
+  std::atomic<std::chrono::microseconds> patience_ = worker_patience;
   Waiter for_offer_, for_result_;
   Share share_{};
   std::exception_ptr error_;

@@ -18,12 +18,12 @@ struct Limits {
   int64_t multiplies;           // Of a product of two matrices.
   int64_t elements_by_routine;  // Of an op that machine code calls for each vector.
 };
-constexpr Limits small{1 << 14, 1 << 17, 64};
+constexpr Limits small{1 << 15, 1 << 17, 64};
 // GEMM packs a weight that does not change only once.
 constexpr Limits small_with_fixed_weight{small.elements, 1 << 12, small.elements_by_routine};
 
 // A loop lays its operands out once for all its turns.
-Limits limits_in_loops() { return {num_threads() == 1 ? 1 << 18 : 1 << 15, 1 << 17, 1024}; }
+Limits limits_in_loops() { return {num_threads() == 1 ? 1 << 18 : 1 << 15, 1 << 17, 256}; }
 
 constexpr int64_t longest_row = 1 << 18;
 // With these, the temporaries of a block of rows stay in L1.
@@ -44,14 +44,19 @@ bool fits(const Graph& graph, const Node& node, Limits limits) {
       if (count == 0 || count > limits.elements) return false;
     }
   }
-  if (is_pointwise(node) && graph.values[node.outputs[0]].numel() > limits.elements_by_routine)
-    return !codegen::needs_routines(program_of(graph, node));
+  if (const int64_t count = graph.values[node.outputs[0]].numel();
+      is_pointwise(node) && count > limits.elements_by_routine) {
+    const detail::Program program = program_of(graph, node);
+    return (num_threads() == 1 || count * program.op_count() <= 8 * limits.elements) &&
+           !codegen::needs_routines(program);
+  }
   if (!node.op->traits.channel_axis) return true;
   const Spec& a = graph.values[node.inputs[0]];
   const int64_t multiplies = graph.values[node.outputs[0]].numel() * a.shape().back();
   const int64_t largest = std::max(
       {a.numel(), graph.values[node.inputs[1]].numel(), graph.values[node.outputs[0]].numel()});
-  return codegen::has_generator() && multiplies <= std::max(limits.multiplies, 2 * largest);
+  return codegen::has_generator() && largest <= small.elements &&
+         multiplies <= std::max(limits.multiplies, 2 * largest);
 }
 
 bool can_nest(const Graph& graph, const Constants& constants, const Node& node, Limits limits,
@@ -96,6 +101,7 @@ class Grouping {
         group = gather(first, [&](NodeId id) { return has_rows(id, *rows); }, *rows);
         first = group.empty() ? seed + 1 : group.back() + 1;
       }
+      free = seed + 1;
       if (work_in(group) < 2) continue;
       fuse(group, in_blocks(*rows, group));
       free = (seed = group.back()) + 1;
@@ -232,7 +238,9 @@ class Grouping {
     if (input.numel() <= small.elements || !input.is_row_major()) return std::nullopt;
     for (Rows rows{input.shape()}; !rows.shape.empty();) {
       rows.shape.erase(rows.shape.size() - 1);
-      if (rows.count() == 1) rows.shape = {};
+      // A block lies along the last of these axes, which a node might reduce unseen were it of
+      // size 1.
+      while (!rows.shape.empty() && rows.shape.back() == 1) rows.shape.erase(rows.shape.size() - 1);
       if (has_rows(id, rows)) return rows;
     }
     return std::nullopt;

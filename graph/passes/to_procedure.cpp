@@ -242,11 +242,9 @@ class Lowering {
   }
 
   static Placed item_of(const Placed& sequence, int depth) {
-    Shape shape = sequence.spec.shape();
-    Strides strides = sequence.spec.strides();
-    shape.erase(0);
-    strides.erase(0);
-    Placed item = sequence.viewed(shape, strides);
+    Placed item = sequence;
+    item.spec = detail::item_of(sequence.spec);
+    item.constant = nullptr;
     item.by_loop[depth] = sequence.spec.strides()[0];
     return item;
   }

@@ -14,8 +14,7 @@ using nests::Nest;
 using nests::Procedure;
 using nests::Statement;
 
-// An output may take the memory of an input that is last read by the nest that first writes it, if
-// each point there writes only what it has read.
+// The pairs that a Procedure allows, where each point of that nest writes only what it has read.
 std::vector<Kernel::Overwrite> safe_overwrites(const Procedure& procedure) {
   const bool has_rows = procedure.rows != 0;
   if (has_rows && procedure.rows % procedure.statements[0].count != 0) return {};
@@ -87,7 +86,7 @@ KernelPtr kernel_of(const Procedure& procedure, int threads, int64_t bytes, auto
 KernelPtr prepare_procedure(const Procedure& procedure, int threads) {
   KernelPtr kernel;
   if (const auto code = codegen::MachineCode::of(procedure)) {
-    kernel = kernel_of(procedure, threads, procedure.array_bytes,
+    kernel = kernel_of(procedure, threads, code->workspace_bytes,
                        [code](const auto&... arguments) { code->run(arguments...); });
   } else {
     const auto interpreter = std::make_shared<const NestInterpreter>(procedure);

@@ -1,5 +1,6 @@
 // Merging nests, and dropping the stores that this leaves unread.
 #include <ranges>
+#include <unordered_map>
 
 #include "tandem/ops/nests/passes.h"
 
@@ -109,8 +110,8 @@ bool try_to_merge(Nest& earlier, Nest& later) {
 }
 
 // Each nest moves up, into the first that it can join among those that it need not follow.
-void merge_nests(Statements& statements, size_t buffers) {
-  std::vector<int> last_reads(buffers), last_writes(buffers);
+void merge_nests(Statements& statements) {
+  std::unordered_map<int, int> last_reads, last_writes;  // By buffer.
   const auto note = [&](const Nest& nest, int position) {
     for (const Access& load : nest.loads)
       last_reads[load.buffer] = std::max(last_reads[load.buffer], position);
@@ -120,7 +121,7 @@ void merge_nests(Statements& statements, size_t buffers) {
   for (Statement& statement : std::exchange(statements, {})) {
     const auto end = static_cast<int>(statements.size());
     if (statement.kind != Statement::Kind::nest) {
-      merge_nests(statement.body, buffers);
+      merge_nests(statement.body);
       for_each_nest(statement.body, [&](const Nest& nest, const auto&) { note(nest, end); });
       if (statement.flag >= 0) last_reads[statement.flag] = end;
       statements.push_back(std::move(statement));
@@ -184,9 +185,7 @@ void remove_dead_stores(Statements& statements, std::vector<bool>& is_needed) {
 
 }  // namespace
 
-void merge_nests(Procedure& procedure) {
-  merge_nests(procedure.statements, procedure.buffers.size());
-}
+void merge_nests(Procedure& procedure) { merge_nests(procedure.statements); }
 
 void remove_dead_stores(Procedure& procedure) {
   std::vector<bool> is_needed;

@@ -204,7 +204,7 @@ class Printer {
 
 Key Procedure::key() const {
   KeyWriter writer;
-  writer.put(rows, buffers.size());
+  writer.put(rows, array_bytes, buffers.size());
   for (const auto& [kind, spec, place] : buffers)
     writer.put(kind, spec.dtype(), spec.numel(), place);
   writer.add(statements);

@@ -69,6 +69,10 @@ struct Nest {
     for (Access& access : loads) visit(access);
     for (Access& access : stores) visit(access);
   }
+  void for_each_access(const auto& visit) const {
+    std::ranges::for_each(loads, visit);
+    std::ranges::for_each(stores, visit);
+  }
 
   Shape sizes;              ///< None is 1.
   std::vector<Step> steps;  ///< A load's input is an index into `loads`.
@@ -112,6 +116,8 @@ struct Buffer {
   bool is_variable() const { return is_temporary() && spec.numel() == 1; }
 };
 
+/// An output may be in the memory of an input, but only if the nest that first writes the one is
+/// the last to read the other, and is in no loop or branch but a range.
 struct Procedure {
   int add_temporary(const Spec& spec) {
     buffers.push_back({Buffer::Kind::temporary, spec});

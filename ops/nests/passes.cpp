@@ -6,6 +6,22 @@
 
 namespace tandem::nests {
 
+namespace {
+
+// A pass that lost a store would otherwise give whatever the workspace held.
+void verify(const Procedure& procedure) {
+  std::vector<bool> is_stored(procedure.buffers.size());
+  for_each_nest(procedure.statements, [&](const Nest& nest, const Surroundings&) {
+    for (const Access& load : nest.loads) {
+      if (procedure.buffers[load.buffer].is_temporary() && !is_stored[load.buffer])
+        throw Error("fuse_loops: a nest reads what none has written; set fuse_loops to false");
+    }
+    for (const Access& store : nest.stores) is_stored[store.buffer] = true;
+  });
+}
+
+}  // namespace
+
 void optimise(Procedure& procedure) {
   unroll_short_axes(procedure);
   split_temporaries(procedure);
@@ -17,6 +33,7 @@ void optimise(Procedure& procedure) {
   alternate_buffers(procedure);
   choose_layouts(procedure, formulas::vector_bytes());
   order_axes(procedure, formulas::vector_bytes());
+  verify(procedure);
 }
 
 void replace_statements(Statements& statements,

@@ -1,5 +1,5 @@
-// The rewrites of a procedure, in the order that they run. They may change the order of a reduction,
-// and no other bit of a result.
+// The rewrites of a procedure, in the order that they run. They may change the order of a
+// reduction, and no other bit of a result.
 #pragma once
 
 #include <functional>
@@ -51,6 +51,9 @@ double cost_of(const Nest& nest, int axis, int64_t length, int64_t lanes,
 /// them all before any moves.
 void replace_statements(Statements& statements,
                         const std::function<Statements(const Statement&, int)>& parts);
+
+/// Whether it only moves an array's elements.
+bool is_copy(const Nest& nest);
 
 /// An access, in terms of the axes of a dense buffer.
 struct Coordinates {

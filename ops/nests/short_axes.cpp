@@ -1,6 +1,7 @@
 // An axis of a few points is too short for a vector or a loop, so each of its points gets steps and
 // buffers of its own.
 #include <map>
+#include <numeric>
 
 #include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/nests/passes.h"
@@ -9,7 +10,6 @@ namespace tandem::nests {
 namespace {
 
 constexpr int64_t longest_short_axis = 4;
-constexpr int64_t most_copies = 64;
 // Of the points that one nest reduces in turn, so that it stays small enough to interpret.
 constexpr int64_t longest_chain = 16;
 
@@ -56,63 +56,113 @@ Nest chained(const Nest& nest, const Dims& axes, bool reduces_others) {
   return chain;
 }
 
-// As they are written, a nest's stores all reduce, or none does.
-void unroll(Nest nest, bool splits_operands, Statements& unrolled) {
-  const int rank = nest.sizes.size();
-  const bool is_tiny =
-      nest.points() <= most_copies &&
-      std::ranges::all_of(nest.sizes, [](int64_t size) { return size <= longest_short_axis; });
-  Dims copied, reduced, left;
-  for (int axis = rank - 1; axis >= 0; --axis) {
-    const int64_t size = nest.sizes[axis];
-    const bool lengthens_another = std::ranges::any_of(all_axes(rank), [&](int other) {
-      return nest.continues(axis, other) || nest.continues(other, axis);
-    });
-    const bool fits = size * points_of(nest, copied) * points_of(nest, reduced) <= most_copies &&
-                      (!nest.reduces(axis) || size * points_of(nest, reduced) <= longest_chain);
-    const bool goes =
-        size <= longest_short_axis && fits && (is_tiny || splits_operands || !lengthens_another);
-    (!goes ? left : nest.reduces(axis) ? reduced : copied).insert(0, axis);
-  }
-  if (!reduced.empty()) {
-    const bool reduces_others =
-        std::ranges::any_of(left, [&](int axis) { return nest.reduces(axis); });
-    nest = chained(nest, reduced, reduces_others);
-  }
-  for (int64_t point = 0, count = points_of(nest, copied); point < count; ++point) {
-    Nest& copy = unrolled.emplace_back().nest;
-    point + 1 < count ? copy = nest : copy = std::move(nest);
-    move_to(copy, copied, point);
-    copy.keep_axes(left);
-  }
+bool lengthens_another(const Nest& nest, int axis) {
+  return std::ranges::any_of(all_axes(nest.sizes.size()), [&](int other) {
+    return nest.continues(axis, other) || nest.continues(other, axis);
+  });
 }
 
-void unroll(Statements& statements, const std::vector<bool>& is_in_loop) {
-  for (Statement& statement : std::exchange(statements, {})) {
-    if (statement.kind != Statement::Kind::nest || statement.nest.sizes.empty()) {
-      unroll(statement.body, is_in_loop);
-      statements.push_back(std::move(statement));
-      continue;
-    }
-    bool splits_operands = false;
-    statement.nest.for_each_access(
-        [&](const Access& access) { splits_operands |= is_in_loop[access.buffer]; });
-    unroll(std::move(statement.nest), splits_operands, statements);
+// A nest whose short axes only lengthen others runs best in whole vectors. But where a loop takes
+// one of its temporaries apart, they are best kept apart throughout.
+class Wishes {
+ public:
+  explicit Wishes(Procedure& procedure)
+      : buffers_(procedure.buffers), groups_(buffers_.size()), is_split_(buffers_.size()) {
+    std::iota(groups_.begin(), groups_.end(), 0);
+    for_each_nest(procedure.statements, [&](Nest& nest, const Surroundings&) {
+      int first = -1;
+      for_each_array(
+          nest, [&](int id) { groups_[group_of(id)] = group_of(first < 0 ? first = id : first); });
+    });
+    for_each_nest(procedure.statements, [&](Nest& nest, const Surroundings& around) {
+      const bool is_uneven = std::ranges::any_of(all_axes(nest.sizes.size()), [&](int axis) {
+        return nest.sizes[axis] <= longest_short_axis && !lengthens_another(nest, axis);
+      });
+      for_each_array(nest, [&](int id) {
+        const bool is_tiny = buffers_[id].spec.numel() <= 16;
+        if ((around.depth > 0 || is_tiny) &&
+            (is_uneven || nest.points() < buffers_[id].spec.numel()))
+          is_split_[group_of(id)] = true;
+      });
+    });
   }
+
+  bool splits(const Nest& nest) {
+    bool does = false;
+    for_each_array(nest, [&](int id) { does |= is_split_[group_of(id)]; });
+    return does;
+  }
+
+ private:
+  void for_each_array(const Nest& nest, const auto& visit) const {
+    nest.for_each_access([&](const Access& access) {
+      const Buffer& buffer = buffers_[access.buffer];
+      const auto is_short = [](int64_t size) { return size > 1 && size <= longest_short_axis; };
+      if (buffer.is_temporary() && std::ranges::any_of(buffer.spec.shape(), is_short))
+        visit(access.buffer);
+    });
+  }
+
+  int group_of(int id) {
+    while (groups_[id] != id) id = groups_[id] = groups_[groups_[id]];
+    return id;
+  }
+
+  const std::vector<Buffer>& buffers_;
+  std::vector<int> groups_;     // By buffer: one that it shares a nest with, up to their leader.
+  std::vector<bool> is_split_;  // By leader.
+};
+
+// Which axes are written out as nests, which as terms of a reduction, and which stay.
+struct Plan {
+  Plan(const Nest& nest, bool splits_operands, int64_t most_copies) {
+    for (int axis = nest.sizes.size() - 1; axis >= 0; --axis) {
+      const int64_t size = nest.sizes[axis];
+      const bool goes = size <= longest_short_axis && size * copies <= most_copies &&
+                        (!nest.reduces(axis) || size * points_of(nest, reduced) <= longest_chain) &&
+                        (splits_operands || nest.points() <= longest_short_axis ||
+                         !lengthens_another(nest, axis));
+      (!goes ? left : nest.reduces(axis) ? reduced : copied).insert(0, axis);
+      if (goes) copies *= size;
+    }
+  }
+
+  Dims copied, reduced, left;
+  int64_t copies = 1;
+};
+
+// As they are written, a nest's stores all reduce, or none does.
+Statements unrolled(const Nest& nest, const Plan& plan) {
+  const bool reduces_others =
+      std::ranges::any_of(plan.left, [&](int axis) { return nest.reduces(axis); });
+  Statements copies(
+      points_of(nest, plan.copied),
+      {.nest = plan.reduced.empty() ? nest : chained(nest, plan.reduced, reduces_others)});
+  for (int64_t point = 0; Statement & copy : copies) {
+    move_to(copy.nest, plan.copied, point++);
+    copy.nest.keep_axes(plan.left);
+  }
+  return copies;
 }
 
 }  // namespace
 
-// Outside loops, splitting a tensor costs as much as it saves.
 void unroll_short_axes(Procedure& procedure) {
-  std::vector<bool> is_in_loop(procedure.buffers.size());
-  for_each_nest(procedure.statements, [&](Nest& nest, const Surroundings& around) {
-    nest.for_each_access([&](const Access& access) {
-      if (around.depth > 0 && procedure.buffers[access.buffer].is_temporary())
-        is_in_loop[access.buffer] = true;
+  // Beyond this, code outgrows the caches and takes long to make, so fewer copies are allowed.
+  constexpr int64_t most_added_steps = 8000;
+  Wishes wishes(procedure);
+  int64_t most_copies = 64;
+  for (; most_copies > longest_short_axis; most_copies /= longest_short_axis) {
+    int64_t added = 0;
+    for_each_nest(procedure.statements, [&](const Nest& nest, const Surroundings&) {
+      added += (Plan(nest, wishes.splits(nest), most_copies).copies - 1) * std::ssize(nest.steps);
     });
+    if (added <= most_added_steps) break;
+  }
+  replace_statements(procedure.statements, [&](const Statement& statement, int) {
+    const Plan plan(statement.nest, wishes.splits(statement.nest), most_copies);
+    return plan.copies == 1 ? Statements() : unrolled(statement.nest, plan);
   });
-  unroll(procedure.statements, is_in_loop);
 }
 
 void split_temporaries(Procedure& procedure) {

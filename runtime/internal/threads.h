@@ -28,8 +28,8 @@ class Waiter : Pinned {
 
   /// Sleeping and being woken costs more than a small kernel, so it first looks for `patience`.
   /// After `selfish` of that it keeps offering its core, which the thread that it waits for may
-  /// need. While `is_held`, it does not sleep.
-  void wait_until(std::chrono::microseconds patience, const auto& is_done) {
+  /// need.
+  void wait_until(const auto& patience, const auto& is_done) {
     using Clock = std::chrono::steady_clock;
     for (Clock::time_point start{};;) {
       for (int look = 0; look < looks_between_yields; ++look, relax()) {
@@ -37,7 +37,7 @@ class Waiter : Pinned {
       }
       const Clock::time_point now = Clock::now();
       if (start == Clock::time_point{}) start = now;
-      if (now - start < patience || is_held.load(std::memory_order_relaxed)) {
+      if (now - start < static_cast<std::chrono::microseconds>(patience)) {
         if (now - start > selfish) std::this_thread::yield();
         continue;
       }
@@ -52,8 +52,6 @@ class Waiter : Pinned {
   void wake() {
     if (is_asleep_.load() && is_asleep_.exchange(false)) sem_post(&alarm_);
   }
-
-  std::atomic<bool> is_held = false;
 
  private:
   static constexpr int looks_between_yields = 256;

@@ -76,7 +76,7 @@ class Lanes {
 
   std::optional<Value> cast(Value x, DType from, DType to) const;
   std::optional<Value> on_floats(const Op& op, std::span<const Value> x) const;
-  std::optional<Value> on_integers(const Op& op, std::span<const Value> x, bool wraps) const;
+  std::optional<Value> on_integers(const Op& op, std::span<const Value> x) const;
   std::optional<Value> on_masks(const Op& op, std::span<const Value> x) const;
 
   Builder* builder_;

@@ -21,11 +21,11 @@ Known& known() {
 
 std::mutex& guard() { return detail::mutex_across_forks<MachineCode>(); }
 
+bool is_wanted() { return detail::context.generates_code && has_generator(); }
+
 }  // namespace
 
 bool has_generator() { return formulas::widest_vectors() != formulas::Vectors::baseline; }
-
-bool is_wanted() { return detail::context.generates_code && has_generator(); }
 
 // It tries each step on a scalar.
 bool needs_routines(const detail::Program& program) {
@@ -67,17 +67,51 @@ std::shared_ptr<const MachineCode> MachineCode::of(const nests::Procedure& proce
   return code;
 }
 
+std::shared_ptr<const MachineCode> MachineCode::of(const detail::Program& program,
+                                                   std::span<const Spec> inputs,
+                                                   std::span<const int> outputs) {
+  if (!is_wanted() || needs_routines(program)) return nullptr;
+  nests::Procedure procedure;
+  nests::Nest nest{.steps = program.steps};
+  const auto add = [&](nests::Buffer::Kind kind, DType dtype, int r, int64_t stride) {
+    procedure.buffers.push_back({kind, Spec(dtype, {}), r});
+    return nests::Access{static_cast<int>(procedure.buffers.size()) - 1, 0, {stride}, {stride}};
+  };
+  for (nests::Step& step : nest.steps) {
+    if (step.kind != nests::StepKind::load) continue;
+    const Spec& input = inputs[std::exchange(step.input, std::ssize(nest.loads))];
+    nest.loads.push_back(add(nests::Buffer::Kind::input, input.dtype(), step.input,
+                             memory_extent(input) == 1 ? 0 : 1));
+  }
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    const int value = program.outputs[i];
+    nest.stores.push_back(
+        {add(nests::Buffer::Kind::output, nest.steps[value].dtype, outputs[i], 1), value});
+  }
+  const int64_t lanes = nest.lanes(formulas::vector_bytes());
+  for (const int64_t count : {4 * lanes, lanes, int64_t{1}}) {
+    nest.sizes = {count};
+    nest.is_vectorised = count > 1;
+    procedure.statements.push_back(
+        {.kind = nests::Statement::Kind::range, .count = count, .body = {{.nest = nest}}});
+  }
+  const auto code = of(procedure);
+  return code && code->workspace_bytes == 0 ? code : nullptr;
+}
+
 void MachineCode::rethrow_from_routine() {
   if (from_routine) std::rethrow_exception(std::exchange(from_routine, nullptr));
 }
 
-void run_call(const Call& call, std::byte* area) noexcept {
+bool run_call(const Call& call, std::byte* area) noexcept {
   std::array<const void*, detail::max_arity> operands;
   for (size_t i = 0; i < operands.size(); ++i) operands[i] = area + ((i + 1) * Call::pitch);
   try {
     call.routine(operands.data(), area, call.count);
+    return true;
   } catch (...) {
-    if (!from_routine) from_routine = std::current_exception();
+    from_routine = std::current_exception();
+    return false;
   }
 }
 

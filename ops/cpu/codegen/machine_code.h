@@ -8,17 +8,21 @@ namespace tandem::codegen {
 /// Whether this CPU has the instructions. The system may still refuse the pages.
 bool has_generator();
 
-/// Whether it has, and the kernels that this thread now prepares may be machine code.
-bool is_wanted();
-
 /// Whether some step has no instructions, so that code would call its routine for each vector.
 bool needs_routines(const detail::Program& program);
 
 class MachineCode : detail::Pinned {
  public:
-  /// Null unless it is wanted, and can be made. Equal procedures share theirs, which is freed with
-  /// its last user.
+  /// Null unless the kernels that this thread now prepares may be machine code, and can be. Equal
+  /// procedures share theirs, which is freed with its last user.
   static std::shared_ptr<const MachineCode> of(const nests::Procedure& procedure);
+
+  /// For a range of a program's elements. Its inputs come in the order of its loads, and each is
+  /// contiguous or one number. `outputs` has the places of those among the buffers. Routines run
+  /// best on tiles, so it is also null if the program needs one.
+  static std::shared_ptr<const MachineCode> of(const detail::Program& program,
+                                               std::span<const Spec> inputs,
+                                               std::span<const int> outputs);
 
   virtual ~MachineCode() = default;
 
@@ -28,6 +32,8 @@ class MachineCode : detail::Pinned {
     if (calls_routines_) rethrow_from_routine();
   }
 
+  int64_t workspace_bytes = 0;
+
  protected:
   bool calls_routines_ = false;
   void (*entry_)(const void* const*, void* const*, std::byte*, int64_t, int64_t) = nullptr;
@@ -36,10 +42,11 @@ class MachineCode : detail::Pinned {
   static void rethrow_from_routine();
 };
 
-/// What generated code calls. No exception can pass through that, so one waits until it returns.
-void run_call(const Call& call, std::byte* area) noexcept;
+/// What generated code calls. No exception can pass through that, so it then gives false, and the
+/// code returns at once.
+bool run_call(const Call& call, std::byte* area) noexcept;
 
-/// Null if the system refuses executable pages, or the function needs too much of the stack.
+/// Null if the system refuses executable pages.
 std::unique_ptr<MachineCode> encode(const nests::Procedure& procedure, const Function& function,
                                     int vector_bytes);
 

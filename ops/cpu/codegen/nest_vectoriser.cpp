@@ -85,7 +85,7 @@ class NestVectoriser {
     }
   }
 
-  // Outside loops, an output may be in the memory of an input.
+  // Procedure says where an output may be in the memory of an input.
   bool may_change(const Store& store, const Step& step) const {
     if (step.kind != StepKind::load) return false;
     const Buffer& source = scope_->buffers[nest_->loads[step.input].buffer];
@@ -97,7 +97,8 @@ class NestVectoriser {
 
   bool works_in_place() const {
     return std::ranges::any_of(nest_->stores, [&](const Store& store) {
-      return std::ranges::any_of(nest_->steps, [&](const Step& step) { return may_change(store, step); });
+      return std::ranges::any_of(nest_->steps,
+                                 [&](const Step& step) { return may_change(store, step); });
     });
   }
 
@@ -148,8 +149,10 @@ class NestVectoriser {
     // Where the totals leave no room for more results, a long body takes several terms at once.
     const int64_t taken = tile_[last_] / lanes * (outer >= 0 ? tile_[order_[outer]] : 1);
     if (totals != 0 && !nest_->reduces(last_) && length > 16) {
-      const int64_t most = std::min({int64_t{4}, longest_body / length, std::max<int64_t>(registers / (temporaries + 1), 2)});
-      tile_[order_.back()] = even_tile(nest_->sizes[order_.back()], std::max<int64_t>(most / taken, 1));
+      const int64_t most = std::min(
+          {int64_t{4}, longest_body / length, std::max<int64_t>(registers / (temporaries + 1), 2)});
+      tile_[order_.back()] =
+          even_tile(nest_->sizes[order_.back()], std::max<int64_t>(most / taken, 1));
     }
   }
 
@@ -309,7 +312,8 @@ class NestVectoriser {
 
   std::array<DType, detail::max_arity> operand_dtypes(const Step& step) const {
     std::array<DType, detail::max_arity> dtypes{};
-    for (size_t i = 0; i < step.operands.size(); ++i) dtypes[i] = nest_->steps[step.operands[i]].dtype;
+    for (size_t i = 0; i < step.operands.size(); ++i)
+      dtypes[i] = nest_->steps[step.operands[i]].dtype;
     return dtypes;
   }
 
@@ -322,11 +326,13 @@ class NestVectoriser {
     if (!is_pending(value)) return;
     const Step& step = nest_->steps[value];
     for (const int operand : step.operands) run_step(operand);
-    if (last_ < 0 && scope_->steps.length_of(step) >= long_formula && run_with_its_like(value)) return;
+    if (last_ < 0 && scope_->steps.length_of(step) >= long_formula && run_with_its_like(value))
+      return;
     const std::array dtypes = operand_dtypes(step);
     const auto at = [&](size_t i, size_t point) { return value_at(step.operands[i], point); };
-    scope_->steps.run(lanes_, *step.op, {std::span(dtypes).first(step.operands.size()), at, counts_},
-                      step.dtype, std::span(values_).subspan(value * points_.size(), points_.size()));
+    scope_->steps.run(lanes_, *step.op,
+                      {std::span(dtypes).first(step.operands.size()), at, counts_}, step.dtype,
+                      std::span(values_).subspan(value * points_.size(), points_.size()));
   }
 
   // Scalars that need the same long formula, and wait for no other, share vectors.
@@ -340,7 +346,8 @@ class NestVectoriser {
       const Step& step = steps[value];
       if (!is_pending(value)) continue;
       const bool waits = std::ranges::any_of(step.operands, [&](int own) { return is_late[own]; });
-      if (!waits && step.op == model.op && step.dtype == model.dtype && operand_dtypes(step) == dtypes)
+      if (!waits && step.op == model.op && step.dtype == model.dtype &&
+          operand_dtypes(step) == dtypes)
         group.push_back(value);
       is_late[value] = waits || scope_->steps.length_of(step) >= long_formula;
     }
@@ -348,8 +355,8 @@ class NestVectoriser {
     for (const int value : group) {
       for (const int operand : steps[value].operands) run_step(operand);
     }
-    const size_t width = std::min<size_t>(scope_->vector_bytes / Lanes::size_in_registers(model.dtype),
-                                          std::bit_ceil(group.size()));
+    const size_t width = std::min<size_t>(
+        scope_->vector_bytes / Lanes::size_in_registers(model.dtype), std::bit_ceil(group.size()));
     const Lanes lanes(scope_->builder, static_cast<int>(width), scope_->vector_bytes);
     std::vector<int> counts;
     for (size_t done = 0; done < group.size(); done += width)
@@ -361,8 +368,9 @@ class NestVectoriser {
       return lanes.from_scalars(scalars, model.dtype);
     };
     Values results(counts.size());
-    scope_->steps.run(lanes, *model.op, {std::span(dtypes).first(model.operands.size()), at, counts},
-                      model.dtype, results);
+    scope_->steps.run(lanes, *model.op,
+                      {std::span(dtypes).first(model.operands.size()), at, counts}, model.dtype,
+                      results);
     for (size_t i = 0; i < group.size(); ++i) {
       const Value& whole = results[i / width];
       values_[group[i]] = {{lanes.scalar(whole, static_cast<int>(i % width)), none}, whole.size};
@@ -420,14 +428,14 @@ class NestVectoriser {
   Dims order_;  // The axes from the outermost loop to the innermost: first `kept_` kept ones.
   int kept_ = 0;
   Dims tile_;
-  bool tail_overlaps_;  // The last vector is whole, and repeats some points.
+  bool tail_overlaps_;             // The last vector is whole, and repeats some points.
   std::vector<int> last_reads_;    // By step.
   std::vector<int> store_places_;  // By store: the step that it follows.
 
   // The present tile.
   Dims looped_, begin_, extent_;
   PoolVector<Point> points_;
-  PoolVector<int> counts_;  // Of those.
+  PoolVector<int> counts_;      // Of those.
   Values values_;               // By step, and then by point.
   std::vector<Values> totals_;  // By store.
 };

@@ -27,7 +27,9 @@ std::optional<Value> Lanes::primitive(const Op& op, std::span<const Value> x, DT
   if (&op == &ops::cast || &op == &ops::copy) return cast(x[0], input, output);
   if (&op == &ops::where) return select(x[0], x[1], as_mask_of(x[2], x[1].size));
   if (input == boolean) return on_masks(op, x);
-  return is_float(input) ? on_floats(op, x) : on_integers(op, x, input != u8);
+  if (is_float(input)) return on_floats(op, x);
+  const std::optional<Value> result = on_integers(op, x);
+  return result && output == u8 ? cast(*result, i32, u8) : result;
 }
 
 std::optional<Value> Lanes::cast(Value x, DType from, DType to) const {
@@ -107,8 +109,7 @@ std::optional<Value> Lanes::on_floats(const Op& op, std::span<const Value> x) co
   return std::nullopt;
 }
 
-// Unless the lanes wrap where the dtype does, only what cannot overflow.
-std::optional<Value> Lanes::on_integers(const Op& op, std::span<const Value> x, bool wraps) const {
+std::optional<Value> Lanes::on_integers(const Op& op, std::span<const Value> x) const {
   const Value a = x.front();
   const Value b = x.back();
   if (&op == &ops::equal) return each(equal_integers, {a, b});
@@ -117,7 +118,10 @@ std::optional<Value> Lanes::on_integers(const Op& op, std::span<const Value> x, 
   if (&op == &ops::less_equal) return invert(each(greater_integer, {a, b}));
   if (&op == &ops::maximum) return select(each(greater_integer, {b, a}), b, a);
   if (&op == &ops::minimum) return select(each(greater_integer, {a, b}), b, a);
-  if (!wraps) return std::nullopt;
+  if (&op == &ops::abs) {
+    const Value zero = bits(0, a.size);
+    return select(each(greater_integer, {zero, a}), each(subtract_integers, {zero, a}), a);
+  }
   if (&op == &ops::add) return each(add_integers, {a, b});
   if (&op == &ops::subtract) return each(subtract_integers, {a, b});
   if (&op == &ops::negative) return each(subtract_integers, {bits(0, a.size), a});
@@ -130,6 +134,8 @@ std::optional<Value> Lanes::on_masks(const Op& op, std::span<const Value> x) con
   const Value b = as_mask_of(x.back(), a.size);
   if (&op == &ops::maximum) return each(bit_or, {a, b});
   if (&op == &ops::minimum) return each(bit_and, {a, b});
+  if (&op == &ops::less) return each(and_not, {a, b});
+  if (&op == &ops::less_equal) return invert(each(and_not, {b, a}));
   if (&op == &ops::not_equal) return each(bit_xor, {a, b});
   if (&op == &ops::equal) return invert(each(bit_xor, {a, b}));
   return std::nullopt;

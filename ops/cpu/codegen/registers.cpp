@@ -172,21 +172,31 @@ class Allocator {
   // As if all at once.
   void move(std::vector<Move> moves) {
     std::erase_if(moves, [](const Move& own) { return own.target == own.source; });
-    const Location spare = moves.size() > 1 ? new_slot(64) : Location();
-    while (!moves.empty()) {
-      const auto ready = std::ranges::find_if(moves, [&](const Move& own) {
-        return std::ranges::count(moves, own.target, &Move::source) == 0;
-      });
-      if (ready != moves.end()) {
-        move(*ready);
-        moves.erase(ready);
-        continue;
-      }
-      // Only cycles are left.
-      move(Move{spare, moves[0].source, moves[0].bytes});
-      moves[0].source = spare;
+    std::map<Location, int> readers;
+    std::map<Location, Move> waiting;  // By target.
+    for (const Move& own : moves) {
+      ++readers[own.source];
+      waiting.emplace(own.target, own);
     }
-    if (spare.kind != nowhere) free_slot(spare, 64);
+    // Each move may free its source for the move that writes that.
+    const auto fill = [&](Location target) {
+      for (; readers[target] == 0 && waiting.contains(target); --readers[target]) {
+        const Move own = waiting.extract(target).mapped();
+        move(own);
+        target = own.source;
+      }
+    };
+    for (const Move& own : moves) fill(own.target);
+    while (!waiting.empty()) {  // Only cycles are left.
+      const Location spare = new_slot(64);
+      Move& own = waiting.begin()->second;
+      const Location freed = std::exchange(own.source, spare);
+      move(Move{spare, freed, own.bytes});
+      readers[freed] = 0;
+      fill(freed);
+      readers[spare] = 0;
+      free_slot(spare, 64);
+    }
   }
 
   void save(Id value) {

@@ -15,11 +15,12 @@ struct Location {
   int index = 0;  ///< A register's number, or else an offset in bytes.
 
   bool is_register() const { return kind == Kind::in_register; }
-  friend bool operator==(Location, Location) = default;
+  friend auto operator<=>(Location, Location) = default;
 };
 
 /// An instruction with places for its values. Unless it is a move, or a loop's begin or end, which
-/// has the flag as its operand, its result is in a register. So is its first operand, but for `widen_piece`.
+/// has the flag as its operand, its result is in a register. So is its first operand, but for
+/// `widen_piece`.
 struct Located {
   Instruction instruction;
   Location result;

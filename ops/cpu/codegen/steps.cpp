@@ -39,7 +39,7 @@ void Steps::run(const Lanes& lanes, const Op& op, const Operands& operands, DTyp
 void Steps::apply(const Lanes& lanes, const Op& op, const Operands& operands, DType output,
                   std::span<Value> results) {
   const DType input = operands.dtypes.back();
-  const bool expands = op.formula != nullptr && (is_float(input) || input == i32);
+  const bool expands = op.formula != nullptr && input != i64;
   if (expands) expand(lanes, op, operands, results);
   if (expands && op.expression == nullptr) return;
   const auto routine = [&] {
@@ -75,7 +75,8 @@ void Steps::expand(const Lanes& lanes, const Op& op, const Operands& operands,
     const Program::Step& step = body.steps[value];
     if (step.kind != Program::Kind::op) continue;
     std::array<DType, max_arity> dtypes{};
-    for (size_t i = 0; i < step.operands.size(); ++i) dtypes[i] = body.steps[step.operands[i]].dtype;
+    for (size_t i = 0; i < step.operands.size(); ++i)
+      dtypes[i] = body.steps[step.operands[i]].dtype;
     const auto at = [&](size_t i, size_t vector) { return value_of(step.operands[i], vector); };
     apply(lanes, *step.op, {std::span(dtypes).first(step.operands.size()), at, operands.counts},
           step.dtype, std::span(values).subspan(value * count, count));

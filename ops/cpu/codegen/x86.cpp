@@ -19,7 +19,7 @@ using Kind = nests::Statement::Kind;
 using Xbyak::Reg64;
 
 constexpr int call_area_bytes = (detail::max_arity + 1) * Call::pitch;
-constexpr int most_stack_bytes = 64 << 10;
+constexpr int most_stack_bytes = 32 << 10;
 
 // rdi points to the inputs, rsi to the outputs, and r14 is the workspace. rax and rdx are spare.
 constexpr std::array integer_registers{Reg64::RBX, Reg64::RCX, Reg64::R8,  Reg64::R9,
@@ -77,8 +77,8 @@ IntegerPlaces::IntegerPlaces(const nests::Procedure& procedure, const Function& 
 class Encoder : VectorEncoder {
  public:
   Encoder(std::span<std::byte> pages, const nests::Procedure& procedure, const Function& function,
-          const IntegerPlaces& integers, std::span<const Call> calls)
-      : VectorEncoder(pages, static_cast<int>(round_up(integers.end, 64))),
+          const IntegerPlaces& integers, std::span<const Call> calls, const Memory& slots)
+      : VectorEncoder(pages, slots),
         buffers_(procedure.buffers),
         function_(&function),
         integers_(&integers),
@@ -102,6 +102,7 @@ class Encoder : VectorEncoder {
     assign(integers_->next_index, rcx);
     assign(integers_->end_index, r8);
     for (const Located& located : allocation.code) write(located);
+    L(end_);
     lea(rsp, ptr[rbp - (8 * saved.size())]);
     for (auto own = saved.rbegin(); own != saved.rend(); ++own) pop(*own);
     pop(rbp);
@@ -242,6 +243,8 @@ class Encoder : VectorEncoder {
     vzeroupper();
     mov(rax, reinterpret_cast<uint64_t>(&run_call));
     call(rax);
+    test(al, al);
+    jz(end_, T_NEAR);
     for (int at = 0; at < bytes; at += vector_bytes)
       vmovups(vector(at / vector_bytes, vector_bytes), ptr[rsp + at]);
     add(rsp, bytes);
@@ -264,11 +267,22 @@ class Encoder : VectorEncoder {
     L(done);
   }
 
+  // A range streams through tensors that may be larger than the caches.
+  void fetch_ahead(const Instruction& load) {
+    constexpr int line = 64, distance = 2048;
+    const Address& address = load.address;
+    if (address.cursor != none && address.displacement % line == 0 && load.immediate >= 32 &&
+        function_->loops[function_->cursors[address.cursor].loop].kind == Kind::range)
+      prefetcht0(ptr[memory_at({address.buffer, address.cursor, address.displacement + distance})]);
+  }
+
   void write(const Located& located) {
     const auto& [instruction, result, operands] = located;
     const auto immediate = static_cast<int>(instruction.immediate);
     switch (instruction.opcode) {
-      case Opcode::load: return load_bytes(result.index, memory_at(instruction.address), immediate);
+      case Opcode::load:
+        fetch_ahead(instruction);
+        return load_bytes(result.index, memory_at(instruction.address), immediate);
       case Opcode::load_splat:
         return load_splat(vector(result.index, instruction.bytes),
                           ptr[memory_at(instruction.address)], instruction.size);
@@ -294,7 +308,7 @@ class Encoder : VectorEncoder {
   const IntegerPlaces* integers_;
   std::span<const Call> calls_;
   std::deque<Open> open_;
-  Xbyak::Label caller_;
+  Xbyak::Label caller_, end_;
 };
 
 // The constants come first, and then the code.
@@ -305,9 +319,15 @@ class Pages final : public MachineCode {
   bool fill(const nests::Procedure& procedure, const Function& function, int vector_bytes) {
     const Allocation allocation = allocate_registers(function);
     const IntegerPlaces integers(procedure, function);
-    const auto frame_bytes =
-        static_cast<int>(round_up(integers.end, 64) + round_up(allocation.stack_bytes, 64));
-    if (frame_bytes > most_stack_bytes) return false;
+    // A thread's stack may be small, so the slots of a very large function follow the arrays.
+    const auto fixed_bytes = static_cast<int>(round_up(integers.end, 64));
+    const auto slot_bytes = static_cast<int>(round_up(allocation.stack_bytes, 64));
+    const bool fits_stack = slot_bytes <= most_stack_bytes;
+    if (!fits_stack && procedure.array_bytes + slot_bytes > INT32_MAX) return false;
+    const int frame_bytes = fixed_bytes + (fits_stack ? slot_bytes : 0);
+    const Xbyak::RegExp slots =
+        fits_stack ? Xbyak::util::rsp + fixed_bytes : Xbyak::util::r14 + procedure.array_bytes;
+    workspace_bytes = procedure.array_bytes + (fits_stack ? 0 : slot_bytes);
     calls_ = function.calls;
     calls_routines_ = !calls_.empty();
 
@@ -322,8 +342,9 @@ class Pages final : public MachineCode {
     if (mapped == MAP_FAILED) return false;
     pages_ = {static_cast<std::byte*>(mapped), most};
     std::ranges::copy(allocation.constants, pages_.begin());
-    const size_t bytes = Encoder(pages_.subspan(start), procedure, function, integers, calls_)
-                             .write(allocation, pages_.data(), frame_bytes, vector_bytes);
+    const size_t bytes =
+        Encoder(pages_.subspan(start), procedure, function, integers, calls_, slots)
+            .write(allocation, pages_.data(), frame_bytes, vector_bytes);
     const size_t used = round_up(start + static_cast<int64_t>(bytes), page);
     if (munmap(pages_.data() + used, most - used) == 0) pages_ = pages_.first(used);
     entry_ = reinterpret_cast<decltype(entry_)>(pages_.data() + start);

@@ -15,7 +15,7 @@ class VectorEncoder : public Xbyak::CodeGenerator {
   using Memory = Xbyak::RegExp;
   using Vector = Xbyak::Xmm;
 
-  VectorEncoder(std::span<std::byte> pages, int slots)
+  VectorEncoder(std::span<std::byte> pages, const Memory& slots)
       : CodeGenerator(pages.size(), pages.data()), slots_(slots) {}
 
   static Vector vector(int index, int bytes) {
@@ -25,7 +25,7 @@ class VectorEncoder : public Xbyak::CodeGenerator {
   static Vector spare(int bytes) { return vector(vector_registers, bytes); }
 
   Memory memory_of(Location location) const {
-    return location.kind == Location::Kind::on_stack ? rsp + slots_ + location.index
+    return location.kind == Location::Kind::on_stack ? slots_ + location.index
                                                      : r15 + location.index;
   }
 
@@ -271,7 +271,7 @@ class VectorEncoder : public Xbyak::CodeGenerator {
     }
   }
 
-  int slots_;  // Where the stack has the values that are not in registers.
+  Memory slots_;  // Of the values that are not in registers.
 };
 
 }  // namespace tandem::codegen

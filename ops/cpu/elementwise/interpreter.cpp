@@ -1,7 +1,6 @@
 #include "tandem/ops/cpu/elementwise/interpreter.h"
 
 #include "tandem/ops/cpu/codegen/machine_code.h"
-#include "tandem/ops/internal/routines.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/rounding.h"
 #include "tandem/runtime/parallel.h"
@@ -24,47 +23,14 @@ Loops loops_over(const detail::Program& program, std::span<const Spec> inputs) {
   return {program.layout.shape(), program.layout.memory_order(), strides};
 }
 
-bool is_number(const Spec& input) { return memory_extent(input) == 1; }
-
-// What `code` does to a range of elements, from the same registers. Routines run best on tiles, so
-// a program that needs one is left to those.
-std::shared_ptr<const codegen::MachineCode> generate(const detail::Program& program,
-                                                     const Code& code,
-                                                     std::span<const Spec> inputs) {
-  if (code.instructions.size() == 1 || !codegen::is_wanted() || codegen::needs_routines(program))
-    return nullptr;
-  nests::Procedure procedure;
-  nests::Nest nest{.steps = program.steps};
-  const auto add = [&](nests::Buffer::Kind kind, DType dtype, int r, int64_t stride) {
-    procedure.buffers.push_back({kind, Spec(dtype, {}), r});
-    return nests::Access{static_cast<int>(procedure.buffers.size()) - 1, 0, {stride}, {stride}};
-  };
-  for (nests::Step& step : nest.steps) {
-    if (step.kind != nests::StepKind::load) continue;
-    const Spec& input = inputs[std::exchange(step.input, std::ssize(nest.loads))];
-    nest.loads.push_back(
-        add(nests::Buffer::Kind::input, input.dtype(), step.input, is_number(input) ? 0 : 1));
-  }
-  for (size_t i = 0; i < program.outputs.size(); ++i) {
-    const int value = program.outputs[i];
-    nest.stores.push_back(
-        {add(nests::Buffer::Kind::output, nest.steps[value].dtype, code.outputs[i], 1), value});
-  }
-  const int64_t lanes = nest.lanes(formulas::vector_bytes());
-  for (const int64_t count : {4 * lanes, lanes, int64_t{1}}) {
-    nest.sizes = {count};
-    nest.is_vectorised = count > 1;
-    procedure.statements.push_back(
-        {.kind = nests::Statement::Kind::range, .count = count, .body = {{.nest = nest}}});
-  }
-  return codegen::MachineCode::of(procedure);
-}
-
 }  // namespace
 
-Interpreter::Interpreter(const detail::Program& program, std::span<const Spec> inputs)
+Interpreter::Interpreter(const detail::Program& program, std::span<const Spec> inputs,
+                         bool may_generate)
     : code_(program, inputs),
-      generated_(generate(program, code_, inputs)),
+      generated_(may_generate && code_.instructions.size() > 1
+                     ? codegen::MachineCode::of(program, inputs, code_.outputs)
+                     : nullptr),
       loops_(loops_over(program, inputs)) {
   const int64_t bytes_per_element = assign_scratch();
   const int64_t room = scratch_bytes / std::max<int64_t>(bytes_per_element, 1);

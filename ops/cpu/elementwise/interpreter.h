@@ -14,7 +14,8 @@ namespace tandem::cpu_backend {
 
 class Interpreter {
  public:
-  Interpreter(const detail::Program& program, std::span<const Spec> inputs);
+  Interpreter(const detail::Program& program, std::span<const Spec> inputs,
+              bool may_generate = true);
 
   const Code& code() const { return code_; }
   int64_t tile_elements() const { return tile_elements_; }

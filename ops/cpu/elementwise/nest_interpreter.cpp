@@ -1,7 +1,6 @@
 #include "tandem/ops/cpu/elementwise/nest_interpreter.h"
 
 #include "tandem/ops/internal/primitives.h"
-#include "tandem/runtime/internal/context.h"
 
 namespace tandem::cpu_backend {
 
@@ -58,7 +57,7 @@ class NestInterpreter::Prepared {
     inputs.reserve(nest.loads.size());
     for (const Access& load : nest.loads)
       inputs.emplace_back(dtype_of(load), nest.sizes, load.strides);
-    interpreter_ = std::make_shared<const Interpreter>(program, inputs);
+    interpreter_ = std::make_shared<const Interpreter>(program, inputs, false);
   }
 
   void run(const Place& place, std::byte* values) const {
@@ -103,12 +102,15 @@ class NestInterpreter::Prepared {
       for (int64_t row = 0; row < kept_.count(); ++row) {
         const int64_t first = kept_.offset(0, row);
         if (combine_ != nullptr) reduce(values, factors, first, totals);
+        const std::byte* const from = combine_ != nullptr ? totals : values + (first * size_);
+        std::byte* const to = target + (kept_.offset(1, row) * size_);
+        if (stride_ <= 1) {
+          std::memcpy(to, from, stride_ == 0 ? size_ : length_ * size_);
+          continue;
+        }
         visit_bits(size_, [&]<class T>() {
-          const T* from = combine_ != nullptr ? reinterpret_cast<const T*>(totals)
-                                              : reinterpret_cast<const T*>(values) + first;
-          std::byte* const to = target + (kept_.offset(1, row) * size_);
-          for (int64_t i = 0; i < (stride_ == 0 ? 1 : length_); ++i)
-            std::memcpy(to + (i * stride_ * sizeof(T)), from + i, sizeof(T));
+          for (int64_t i = 0; i < length_; ++i)
+            std::memcpy(to + (i * stride_ * sizeof(T)), from + (i * sizeof(T)), sizeof(T));
         });
       }
     }
@@ -124,10 +126,13 @@ class NestInterpreter::Prepared {
 
     void reduce(const std::byte* values, const std::byte* factors, int64_t first,
                 std::byte* totals) const {
-      for (int64_t i = 0; i < width_; ++i) std::memcpy(totals + (i * size_), &start_, size_);
+      visit_bits(size_, [&]<class T>() {
+        std::fill_n(reinterpret_cast<T*>(totals), width_, static_cast<T>(start_));
+      });
       for (int64_t row = 0; row < reduced_.count(); ++row) {
+        const int64_t begin = first + reduced_.offset(0, row);
         for (int64_t column = 0; column < length_; column += width_) {
-          const int64_t at = (first + reduced_.offset(0, row) + column) * size_;
+          const int64_t at = (begin + column) * size_;
           using Operands = std::array<const void*, 3>;
           const Operands operands = factors != nullptr ? Operands{values + at, factors + at, totals}
                                                        : Operands{totals, values + at};
@@ -155,7 +160,6 @@ class NestInterpreter::Prepared {
 
 NestInterpreter::NestInterpreter(nests::Procedure procedure)
     : procedure_(std::move(procedure)), values_(round_up(procedure_.workspace_bytes, 64)) {
-  const detail::Override interpreted(detail::context.generates_code, false);
   const auto prepare = [&](const auto& again, const nests::Statements& statements) -> void {
     for (const Statement& statement : statements) {
       const size_t own = prepared_.size();

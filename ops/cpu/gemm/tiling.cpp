@@ -23,8 +23,13 @@ Tiling::Tiling(int64_t products, int64_t rows, int64_t columns, int64_t depth, i
   int64_t& blocks = shares_out_columns_ ? column_blocks_ : row_blocks_;
   const int64_t others = products * (shares_out_columns_ ? row_blocks_ : column_blocks_);
   const int64_t most = shares_out_columns_ ? columns / least_columns : rows / least_rows;
-  blocks = std::max(
-      blocks, std::min(ceil_div(tasks_per_part * parts_, std::max<int64_t>(others, 1)), most));
+  // In a short product, a thread gains more by keeping the rows that it has from the kernel before
+  // than by taking another's.
+  const double millions =
+      static_cast<double>(products * rows * columns) * static_cast<double>(depth) / (1 << 20);
+  const auto tasks = static_cast<int64_t>(
+      std::clamp<double>(millions, parts_, static_cast<double>(tasks_per_part * parts_)));
+  blocks = std::max(blocks, std::min(ceil_div(tasks, std::max<int64_t>(others, 1)), most));
   if (products % parts_ != 0)
     blocks = std::min(round_up(blocks, parts_),
                       shares_out_columns_ ? panels() : ceil_div(rows, tile_rows));

@@ -60,13 +60,19 @@ class Author {
 
  private:
   int64_t draw(size_t count) { return static_cast<int64_t>(random_() % count); }
-  int axis(const Tensor& x) { return static_cast<int>(is_large_ ? x.rank() - 1 : draw(x.rank())); }
+  int axis(const Tensor& x) {
+    return static_cast<int>(is_large_ && draw(3) != 0 ? x.rank() - 1 : draw(x.rank()));
+  }
   Tensor pick(const Tensors& values) {
     return values[values.size() - 1 - draw(draw(2) == 0 ? values.size() : 2)];
   }
 
   Shape any_shape() {
-    if (is_large_) return {3, 1 + (7000 / sides_[0]), sides_[0]};
+    if (is_large_) {
+      Shape shape{3, 1 + (11000 / sides_[0]), sides_[0]};
+      if (sides_[1] < 5) shape.insert(static_cast<int>(sides_[1]) - 1, 1);
+      return shape;
+    }
     Shape shape;
     for (int64_t rank = draw(4); rank > 0 && td::Spec(td::f32, shape).numel() < 100; --rank)
       shape.push_back(sides_[draw(3)]);
@@ -103,6 +109,7 @@ class Author {
     const Tensor a = first.dtype() == td::boolean && draw(2) == 0 ? real(first) : first;
     const Tensor b = along(second, a.shape());
     if (a.dtype() == td::boolean) {
+      if (draw(3) == 0) return draw(2) == 0 ? a < like(b, a) : a <= like(b, a);
       return draw(2) == 0 ? td::where(a, b, like(first, b))
                           : td::logical_or(td::logical_not(a), a == td::cast(b, td::boolean));
     }
@@ -130,7 +137,7 @@ class Author {
 
   Tensor reduced(const Tensor& x) {
     const td::Axes axes = !is_large_ && draw(5) == 0 ? td::Axes() : td::Axes(axis(x));
-    const bool keeps = is_large_ || draw(2) == 0;
+    const bool keeps = draw(is_large_ ? 4 : 2) != 0;
     switch (draw(6)) {
       case 0: return td::max(x, axes, keeps) + 0;  // Either zero may be the largest.
       case 1: return td::min(x, axes, keeps) + 0;
@@ -140,11 +147,21 @@ class Author {
     }
   }
 
+  // Each element and its neighbour along `at`, with an edge of zeros or of the other end.
+  Tensor stencil(const Tensor& x, int at) {
+    const int64_t length = x.size(at);
+    if (length == 1) return x;
+    const Tensor inner = td::slice(x, at, 1, length) - td::slice(x, at, 0, length - 1);
+    const Tensor edge = td::slice(x, at, 0, 1);
+    const Tensor whole = td::concat({inner, draw(2) == 0 ? edge : td::zeros_like(edge)}, at);
+    return draw(3) == 0 ? whole : whole * 0.5 + (draw(2) == 0 ? x : td::ones_like(x));
+  }
+
   Tensor reshaping(const Tensor& a, const Tensor& b) {
     if (a.rank() == 0) return td::stack({a, like(b, a), a});
     const int at = axis(a);
     const int64_t begin = draw(a.size(at));
-    switch (draw(12)) {
+    switch (draw(14)) {
       case 0: return td::swapaxes(a, at, -1);
       case 1: return td::slice(a, at, begin, begin + 1 + draw(a.size(at) - begin), 1 + draw(2));
       case 2: return is_large_ ? a : td::flatten(a, at);
@@ -169,6 +186,8 @@ class Author {
         return tape.vjp({part, td::slice(x, at, 0, 1)},
                         {like(b, part), like(b, td::slice(x, at, 0, 1))}, {x})[0];
       }
+      case 9: return stencil(real(a), at);
+      case 10: return stencil(stencil(real(a), at), axis(a));
       default: return reduced(a);
     }
   }
