@@ -61,10 +61,11 @@ Tensor sigmoid(const Tensor& x) { return apply_to_floats(sigmoid_op, x); }
 
 constexpr Op tanh_op = elementwise<1>(
     "tanh", Approximation{[]<class V>(V x) {
-      auto [n, excess] = split_exp(at_most(abs(x), 20) * 2);
+      // Few steps wait for each other, since a recurrence waits for them all.
+      const V size = at_most(abs(x), 20);
+      auto [n, excess] = split_exp(size * 2, rounded_product(size, 2 * std::numbers::log2e));
       const V scale = power_of_two(n);
-      const V grown = fma(scale, excess, scale - 1);
-      return copy_sign(grown / (grown + 2), x);
+      return copy_sign(fma(scale, excess, scale - 1), x) / fma(scale, excess, scale + 1);
     }},
     from_output([](const Tensor& g, const Tensor& y) { return g * (1 - square(y)); }));
 Tensor tanh(const Tensor& x) { return apply_to_floats(tanh_op, x); }

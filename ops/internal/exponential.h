@@ -51,9 +51,9 @@ struct Exponential {
   V excess;
 };
 
+/// `n` is the nearest whole number to x / ln 2.
 template <class V>
-TANDEM_INLINE Exponential<V> split_exp(V x) {
-  const V n = rounded_product(x, std::numbers::log2e);
+TANDEM_INLINE Exponential<V> split_exp(V x, V n) {
   // ln 2 comes in two parts. The first is short, so its product is exact even without an fma.
   const V coarse = fma(n, is_f32<V> ? -0x1.62ep-1 : -0x1.62e42ffp-1, x);
   const V r = fma(n, is_f32<V> ? -0x1.0bfbe8p-15 : 0x1.718432a1b0e26p-35, coarse);
@@ -64,6 +64,11 @@ TANDEM_INLINE Exponential<V> split_exp(V x) {
                   0.0013888888931852042, 0.0001984126972094691, 2.4801504909686013e-05,
                   2.7557405441993677e-06, 2.762618805734114e-07, 2.5054554424487182e-08});
   return {n, fma(r * r, rest, r)};
+}
+
+template <class V>
+TANDEM_INLINE Exponential<V> split_exp(V x) {
+  return split_exp(x, rounded_product(x, std::numbers::log2e));
 }
 
 template <class V>
