@@ -26,10 +26,10 @@ constexpr auto stages = std::to_array<Stage>({
     {"folding",
      {&TraceOptions::pool_before_pointwise, &TraceOptions::fold_batch_norm,
       &TraceOptions::fold_constants}},
-    {"fusion",
-     {&TraceOptions::fuse_epilogues, &TraceOptions::fuse_elementwise, &TraceOptions::fuse_loops}},
+    {"fusion", {&TraceOptions::fuse_epilogues, &TraceOptions::fuse_elementwise}},
     {"planning", {&TraceOptions::reuse_in_place, &TraceOptions::plan_memory}},
-    {"codegen", {&TraceOptions::generate_code}},
+    // Interpreted nests can be slower than the kernels that they replace, which would flatter it.
+    {"codegen", {&TraceOptions::fuse_loops, &TraceOptions::generate_code}},
 });
 
 void measure_savings(const Subject& subject, const MeasureOptions& options, Profile& result) {

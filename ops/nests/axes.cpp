@@ -49,7 +49,8 @@ void order_axes(Nest& nest, int vector_bytes) {
 
 }  // namespace
 
-double cost_of(const Nest& nest, int axis, int64_t length, int64_t lanes, const std::function<bool(const Access&)>& is_even) {
+double cost_of(const Nest& nest, int axis, int64_t length, int64_t lanes,
+               const std::function<bool(const Access&)>& is_even) {
   const auto moves = [&](const Access& access) {
     return axis == no_axis || is_even(access) ? 1. : static_cast<double>(std::min(lanes, length));
   };

@@ -27,7 +27,8 @@ class StandIns {
       const Spec& to = procedure_->buffers[own].spec;
       const int kept =
           from == to ? source : made.try_emplace({before, source, Key(to)}, own).first->second;
-      if (kept == own) detail::NestWriter(*procedure_, copies[before]).copy({from, source}, {to, own});
+      if (kept == own)
+        detail::NestWriter(*procedure_, copies[before]).copy({from, source}, {to, own});
       for (Access& load : nest->loads) load.buffer = load.buffer == own ? kept : load.buffer;
     }
     insert(procedure_->statements, copies);

@@ -18,7 +18,7 @@ enum class Opcode : uint8_t {
   load,      ///< `immediate` bytes, and zeros above them.
   load_splat,
   load_widened,  ///< f32 to f64.
-  store,  ///< The first `immediate` bytes of a.
+  store,         ///< The first `immediate` bytes of a.
 
   add,
   subtract,

@@ -89,12 +89,15 @@ Value Lanes::widened(Value value, Opcode opcode) const {
     for (const int part : {0, 1}) {
       wide.parts[part] =
           source.opcode == Opcode::load && source.immediate == vector_bytes_ &&
- source.address.buffer != Address::call_area
-              ? builder_->value({.opcode = load_widened, .size = 8, .bytes = vector_bytes_,
+                  source.address.buffer != Address::call_area
+              ? builder_->value({.opcode = load_widened,
+                                 .size = 8,
+                                 .bytes = vector_bytes_,
                                  .address = moved(source.address, part * vector_bytes_ / 2),
                                  .edition = source.edition},
                                 builder_->depth_of(value.parts[0]))
-              : builder_->value({widen_piece, 8, vector_bytes_, {value.parts[0], none, none}, part});
+              : builder_->value(
+                    {widen_piece, 8, vector_bytes_, {value.parts[0], none, none}, part});
     }
     return wide;
   }

@@ -1,5 +1,5 @@
-// An elementwise op on several vectors at once. A formula runs one primitive on all of them and then
-// the next, so that no instruction waits for the one before it.
+// An elementwise op on several vectors at once. A formula runs one primitive on all of them and
+// then the next, so that no instruction waits for the one before it.
 #pragma once
 
 #include <functional>

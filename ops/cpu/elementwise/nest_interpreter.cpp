@@ -1,6 +1,6 @@
 #include "tandem/ops/cpu/elementwise/nest_interpreter.h"
 
-#include "tandem/ops/internal/primitives.h"
+#include "tandem/ops/cpu/elementwise/store_writer.h"
 
 namespace tandem::cpu_backend {
 
@@ -37,22 +37,30 @@ class NestInterpreter::Prepared {
     const auto dtype_of = [&](const Access& access) {
       return procedure.buffers[access.buffer].spec.dtype();
     };
+    const auto is_load = [](const nests::Step& step) { return step.kind == nests::StepKind::load; };
+    const auto is_product = [](const Store& store) { return store.factor >= 0; };
+    // A matmul's operands are read where they lie.
+    const bool only_multiplies =
+        std::ranges::all_of(nest.steps, is_load) && std::ranges::all_of(nest.stores, is_product);
     detail::Program program{Spec(f32, nest.sizes), nest.steps};
-    const auto output = [&](int value) {
-      const DType dtype = program.steps[value].dtype;
-      if (program.steps[value].kind != nests::StepKind::op ||
-          std::ranges::count(program.outputs, value) != 0)
-        value = program.apply(ops::copy, {value}, dtype);
+    const auto strides_of = [&](int value) {
+      const nests::Step step = program.steps[value];
+      if (only_multiplies) return nest.loads[step.input].strides;
+      if (step.kind != nests::StepKind::op || std::ranges::count(program.outputs, value) != 0)
+        value = program.apply(ops::copy, {value}, step.dtype);
       program.outputs.push_back(value);
-      offsets_.push_back(std::exchange(bytes, bytes + round_up(nest.points() * size_of(dtype), 8)));
+      offsets_.push_back(bytes);
+      bytes += round_up(nest.points() * size_of(step.dtype), 8);
+      return program.layout.strides();
     };
     for (const Store& store : nest.stores) {
-      output(store.value);
-      if (store.factor >= 0) output(store.factor);
-      writers_.emplace_back(nest, store, dtype_of(store), program.layout.strides());
+      const Strides values = strides_of(store.value);
+      writers_.emplace_back(nest, store, dtype_of(store), values,
+                            is_product(store) ? strides_of(store.factor) : values);
     }
     totals_ = bytes;
     bytes += 8 * std::max(nest.partials, nest.sizes.empty() ? 1 : nest.sizes.back());
+    if (only_multiplies) return;
     std::vector<Spec> inputs;
     inputs.reserve(nest.loads.size());
     for (const Access& load : nest.loads)
@@ -67,13 +75,18 @@ class NestInterpreter::Prepared {
     for (size_t i = 0; i < nest_->loads.size(); ++i) inputs[i] = place.first_of(nest_->loads[i]);
     for (size_t i = 0; i < offsets_.size(); ++i) outputs[i] = values + offsets_[i];
     const Range all{0, nest_->points()};
-    interpreter_->run(inputs[0], {inputs.data(), outputs.data(), nullptr}, {&all, 1});
-    for (size_t i = 0, output = 0; i < writers_.size(); ++i) {
+    if (interpreter_)
+      interpreter_->run(inputs[0], {inputs.data(), outputs.data(), nullptr}, {&all, 1});
+    size_t output = 0;
+    const auto first_of = [&](int value) {
+      return static_cast<const std::byte*>(interpreter_ ? outputs[output++]
+                                                        : inputs[nest_->steps[value].input]);
+    };
+    for (size_t i = 0; i < writers_.size(); ++i) {
       const Store& store = nest_->stores[i];
-      const auto* const value = static_cast<const std::byte*>(outputs[output++]);
-      const auto* const factor =
-          store.factor < 0 ? nullptr : static_cast<const std::byte*>(outputs[output++]);
-      writers_[i].write(value, factor, values + totals_, place.first_of(store));
+      const std::byte* const value = first_of(store.value);
+      writers_[i].write(value, store.factor < 0 ? nullptr : first_of(store.factor),
+                        values + totals_, place.first_of(store));
     }
   }
 
@@ -81,81 +94,11 @@ class NestInterpreter::Prepared {
   size_t following = 0;  // The next statement that is not inside this one.
 
  private:
-  // One store, a row of the last axis at a time.
-  class Writer {
-   public:
-    Writer(const Nest& nest, const Store& store, DType dtype, const Strides& values)
-        : size_(size_of(dtype)),
-          length_(nest.sizes.empty() ? 1 : nest.sizes.back()),
-          stride_(nest.sizes.empty() ? 1 : store.strides.back()),
-          width_(stride_ == 0 ? nest.partials : length_),
-          kept_(nest.sizes, outer_axes(store, false), {values, store.strides}),
-          reduced_(nest.sizes, outer_axes(store, true), {values}) {
-      if (store.reducer == nullptr) return;
-      combine_ = store.reducer->routine(dtype, dtype);
-      take_in_ = store.factor < 0 ? combine_ : ops::fma.routine(dtype, dtype);
-      start_ = bits_of(store.start, dtype);
-    }
-
-    void write(const std::byte* values, const std::byte* factors, std::byte* totals,
-               std::byte* target) const {
-      for (int64_t row = 0; row < kept_.count(); ++row) {
-        const int64_t first = kept_.offset(0, row);
-        if (combine_ != nullptr) reduce(values, factors, first, totals);
-        const std::byte* const from = combine_ != nullptr ? totals : values + (first * size_);
-        std::byte* const to = target + (kept_.offset(1, row) * size_);
-        if (stride_ <= 1) {
-          std::memcpy(to, from, stride_ == 0 ? size_ : length_ * size_);
-          continue;
-        }
-        visit_bits(size_, [&]<class T>() {
-          for (int64_t i = 0; i < length_; ++i)
-            std::memcpy(to + (i * stride_ * sizeof(T)), from + (i * sizeof(T)), sizeof(T));
-        });
-      }
-    }
-
-   private:
-    static Dims outer_axes(const Store& store, bool reduced) {
-      Dims axes;
-      for (int axis = 0; axis + 1 < store.strides.size(); ++axis) {
-        if ((store.strides[axis] == 0) == reduced) axes.push_back(axis);
-      }
-      return axes;
-    }
-
-    void reduce(const std::byte* values, const std::byte* factors, int64_t first,
-                std::byte* totals) const {
-      visit_bits(size_, [&]<class T>() {
-        std::fill_n(reinterpret_cast<T*>(totals), width_, static_cast<T>(start_));
-      });
-      for (int64_t row = 0; row < reduced_.count(); ++row) {
-        const int64_t begin = first + reduced_.offset(0, row);
-        for (int64_t column = 0; column < length_; column += width_) {
-          const int64_t at = (begin + column) * size_;
-          using Operands = std::array<const void*, 3>;
-          const Operands operands = factors != nullptr ? Operands{values + at, factors + at, totals}
-                                                       : Operands{totals, values + at};
-          take_in_(operands.data(), totals, std::min(width_, length_ - column));
-        }
-      }
-      for (int64_t half = stride_ == 0 ? width_ / 2 : 0; half > 0; half /= 2) {
-        const std::array<const void*, 2> halves{totals, totals + (half * size_)};
-        combine_(halves.data(), totals, half);
-      }
-    }
-
-    int64_t size_, length_, stride_, width_;
-    Loops kept_, reduced_;
-    Routine take_in_ = nullptr, combine_ = nullptr;
-    uint64_t start_ = 0;
-  };
-
   const Nest* nest_;
   std::shared_ptr<const Interpreter> interpreter_;
   std::vector<int64_t> offsets_;  // Of the program's outputs, among the values.
   int64_t totals_ = 0;
-  std::vector<Writer> writers_;
+  std::vector<StoreWriter> writers_;
 };
 
 NestInterpreter::NestInterpreter(nests::Procedure procedure)
