@@ -109,10 +109,9 @@ class Layouts {
       : buffers_(procedure.buffers),
         vector_bytes_(vector_bytes),
         innermost_(procedure.buffers.size(), no_axis) {
-    const std::vector<std::vector<Use>> uses = uses_of_arrays(procedure);
+    const std::vector<std::vector<Use>> uses = uses_of_free_arrays(procedure);
     for (const std::vector<Use>& own : uses) {
-      if (!is_free(own)) continue;
-      for (const Use& use : own) free_[use.access] = &*use.coordinates;
+      for (const Use& use : own) free_[use.access] = &use.coordinates;
     }
     std::vector<std::pair<Nest*, double>> uneven, flat;
     for_each_nest(procedure.statements, [&](Nest& nest, const Surroundings& around) {
@@ -134,7 +133,7 @@ class Layouts {
       order.push_back(innermost_[id]);
       spec = Spec::in_order(spec.dtype(), spec.shape(), order);
       for (const auto& [access, coordinates] : uses[id])
-        coordinates->place(*access, {id}, spec.strides());
+        coordinates.place(*access, {id}, spec.strides());
     }
   }
 

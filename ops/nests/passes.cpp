@@ -105,14 +105,19 @@ void Coordinates::place(Access& access, const Access& first, const Strides& stri
     access.by_loop[loop] = first.by_loop[loop] + stride_of(by_loop[loop]);
 }
 
-std::vector<std::vector<Use>> uses_of_arrays(Procedure& procedure) {
+std::vector<std::vector<Use>> uses_of_free_arrays(Procedure& procedure) {
   std::vector<std::vector<Use>> uses(procedure.buffers.size());
+  std::vector<bool> is_pinned(uses.size());
   for_each_nest(procedure.statements, [&](Nest& nest, const Surroundings& around) {
     nest.for_each_access([&](Access& access) {
       const Buffer& buffer = procedure.buffers[access.buffer];
-      if (!buffer.is_temporary() || buffer.is_variable()) return;
-      uses[access.buffer].push_back(
-          {&access, Coordinates::of(access, nest.sizes, around, buffer.spec)});
+      if (!buffer.is_temporary() || buffer.is_variable() || is_pinned[access.buffer]) return;
+      if (const auto found = Coordinates::of(access, nest.sizes, around, buffer.spec)) {
+        uses[access.buffer].push_back({&access, *found});
+      } else {
+        is_pinned[access.buffer] = true;
+        uses[access.buffer].clear();
+      }
     });
   });
   return uses;

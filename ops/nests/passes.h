@@ -76,18 +76,12 @@ struct Coordinates {
   std::array<Motion, max_depth> by_loop{};
 };
 
-/// One access of a nest. The coordinates are missing if the buffer's layout cannot change for it.
 struct Use {
   Access* access;
-  std::optional<Coordinates> coordinates;
+  Coordinates coordinates;
 };
 
-/// For each temporary of more than one element.
-std::vector<std::vector<Use>> uses_of_arrays(Procedure& procedure);
-
-inline bool is_free(const std::vector<Use>& uses) {
-  return !uses.empty() &&
-         std::ranges::all_of(uses, [](const Use& use) { return use.coordinates.has_value(); });
-}
+/// By buffer. Only a temporary array has any, and only if all its accesses let its layout change.
+std::vector<std::vector<Use>> uses_of_free_arrays(Procedure& procedure);
 
 }  // namespace tandem::nests

@@ -166,14 +166,14 @@ void unroll_short_axes(Procedure& procedure) {
 }
 
 void split_temporaries(Procedure& procedure) {
-  const std::vector<std::vector<Use>> all_uses = uses_of_arrays(procedure);
+  const std::vector<std::vector<Use>> all_uses = uses_of_free_arrays(procedure);
   for (size_t id = 0; id < all_uses.size(); ++id) {
     const std::vector<Use>& uses = all_uses[id];
-    if (!is_free(uses)) continue;
+    if (uses.empty()) continue;
     const Spec whole = procedure.buffers[id].spec;
     Shape shape = whole.shape();
     for (int axis = 0; axis < whole.rank(); ++axis) {
-      const auto moves = [&](const Use& use) { return use.coordinates->moves_along(axis); };
+      const auto moves = [&](const Use& use) { return use.coordinates.moves_along(axis); };
       if (std::ranges::none_of(uses, moves)) shape[axis] = 1;
     }
     if (shape == whole.shape()) continue;
@@ -182,9 +182,9 @@ void split_temporaries(Procedure& procedure) {
     for (const auto& [access, coordinates] : uses) {
       int64_t first = 0;
       for (int axis = 0; axis < whole.rank(); ++axis)
-        first += shape[axis] == 1 ? coordinates->begin[axis] * whole.strides()[axis] : 0;
+        first += shape[axis] == 1 ? coordinates.begin[axis] * whole.strides()[axis] : 0;
       if (!pieces.contains(first)) pieces[first] = procedure.add_temporary(piece);
-      coordinates->place(*access, {pieces[first]}, piece.strides());
+      coordinates.place(*access, {pieces[first]}, piece.strides());
     }
   }
 }

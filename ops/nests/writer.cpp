@@ -97,6 +97,7 @@ bool NestWriter::write(const Op& called, const Attrs& given) {
   Program alone;
   if (program == nullptr) {
     std::vector<Spec> specs;
+    specs.reserve(inputs.size());
     for (const nests::Placed& input : inputs) specs.push_back(input.spec);
     program = &(alone = Program::of(called, specs, outputs[0].spec));
   }

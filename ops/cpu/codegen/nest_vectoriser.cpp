@@ -50,7 +50,7 @@ class NestVectoriser {
     find_last_reads();
     // In a short row, the loads that follow would each wait for two stores.
     tail_overlaps_ = nest.is_vectorised && !nest.reduces(last_) &&
-                     nest.sizes[last_] > 3 * lanes_.count() && !works_in_place();
+                     nest.sizes[last_] > int64_t{3} * lanes_.count() && !works_in_place();
     if (last_ >= 0) choose_tile();
     walk(0);
   }

@@ -273,16 +273,17 @@ class Allocator {
   void begin(const Instruction& instruction) {
     const Loop& loop = function_->loops[instruction.immediate];
     const Liveness::Needs& needs = liveness_.loops[instruction.immediate];
-    const int held_phis = std::min<int>(std::ssize(loop.phis), vector_registers - 2);
+    const int held_phis = std::min(static_cast<int>(loop.phis.size()), vector_registers - 2);
     const int room = vector_registers - std::max(needs.registers, held_phis);
     std::vector<Id> kept;
+    kept.reserve(needs.reads.size() + holders_.size());
     for (const auto& [count, value] : needs.reads) kept.push_back(value);
     for (const Id value : holders_) {
       if (value == none || !outlives(value)) continue;
       save(value);
       if (std::ranges::count(kept, value) == 0) kept.push_back(value);
     }
-    kept.resize(std::clamp<int>(room, 0, std::ssize(kept)));
+    kept.resize(std::clamp<int64_t>(room, 0, std::ssize(kept)));
 
     // Values stay where they are, if they can.
     std::vector<Id> sources = kept;
@@ -331,6 +332,7 @@ class Allocator {
     const Loop& loop = function_->loops[marker.immediate];
     const Head& head = heads_.back();
     std::vector<Move> moves;
+    moves.reserve(head.kept.size() + loop.phis.size());
     for (const auto& [value, holder] : head.kept)
       moves.push_back({{in_register, holder}, location_of(value), bytes_of(value)});
     for (size_t i = 0; i < loop.phis.size(); ++i) {

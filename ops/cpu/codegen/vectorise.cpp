@@ -56,6 +56,7 @@ class Vectoriser {
     });
     const auto values = [&] {
       std::vector<Id> ids;
+      ids.reserve(carried.size());
       for (const int id : carried) {
         ids.push_back(variables[id] != none
                           ? variables[id]

@@ -8,6 +8,7 @@
 
 #include <deque>
 #include <map>
+#include <ranges>
 
 #include "tandem/ops/cpu/codegen/x86_vectors.h"
 #include "tandem/runtime/internal/rounding.h"
@@ -66,7 +67,8 @@ IntegerPlaces::IntegerPlaces(const nests::Procedure& procedure, const Function& 
     if (loop.kind <= Kind::range) counters[instruction.immediate] = place();
     for (const int cursor : loop.cursors) cursors[cursor] = place();
     std::vector<std::pair<int, int>> busiest(reads.begin(), reads.end());
-    std::ranges::stable_sort(busiest, std::greater(), &std::pair<int, int>::second);
+    std::ranges::sort(busiest, {},
+                      [](const auto& own) { return std::pair(-own.second, own.first); });
     for (const auto& [buffer, count] : busiest) {
       if (taken < integer_registers.size()) pointers[instruction.immediate][buffer] = place();
     }
@@ -104,7 +106,7 @@ class Encoder : VectorEncoder {
     for (const Located& located : allocation.code) write(located);
     L(end_);
     lea(rsp, ptr[rbp - (8 * saved.size())]);
-    for (auto own = saved.rbegin(); own != saved.rend(); ++own) pop(*own);
+    for (const Reg64& own : saved | std::views::reverse) pop(own);
     pop(rbp);
     vzeroupper();
     ret();
@@ -248,7 +250,7 @@ class Encoder : VectorEncoder {
     for (int at = 0; at < bytes; at += vector_bytes)
       vmovups(vector(at / vector_bytes, vector_bytes), ptr[rsp + at]);
     add(rsp, bytes);
-    for (auto own = saved.rbegin(); own != saved.rend(); ++own) pop(*own);
+    for (const Reg64& own : saved | std::views::reverse) pop(own);
     ret();
   }
 

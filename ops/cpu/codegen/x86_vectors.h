@@ -107,7 +107,7 @@ class VectorEncoder : public Xbyak::CodeGenerator {
       kmovw(eax, k1);
       return;
     }
-    const Vector mask = spare(x.getBit() / 8);
+    const Vector mask = spare(x.isYMM() ? 32 : 16);
     size == 8 ? vcmppd(mask, x, x, unordered) : vcmpps(mask, x, x, unordered);
     size == 8 ? vmovmskpd(eax, mask) : vmovmskps(eax, mask);
   }

@@ -24,7 +24,8 @@ class Author {
   }
 
   Tensors inputs() {
-    constexpr std::array<double, 8> awkward{0, -0., inf, -inf, not_a_number, 1e-42, 3e7, -1e30};
+    constexpr std::array<double, 8> awkward{0,     -0., HUGE_VAL, -HUGE_VAL, not_a_number,
+                                            1e-42, 3e7, -1e30};
     Tensors all;
     for (int i = 0; i < 3; ++i) {
       const Shape shape = any_shape();
