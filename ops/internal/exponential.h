@@ -22,8 +22,8 @@ TANDEM_INLINE V rounded_product(V a, double b) {
 }
 
 /// The even and the odd terms after the first are summed apart, which halves the latency.
-template <class V, size_t N>
-TANDEM_INLINE V polynomial(V x, const double (&lowest_first)[N]) {
+template <class V, class T, size_t N>
+TANDEM_INLINE V polynomial(V x, const T (&lowest_first)[N]) {
   const V squared = x * x;
   V ahead = lowest_first[N - 1];
   V behind = lowest_first[N - 2];
@@ -33,8 +33,9 @@ TANDEM_INLINE V polynomial(V x, const double (&lowest_first)[N]) {
   return fma(fma(ahead, x, behind), x, lowest_first[0]);
 }
 
+/// Narrowed at run time, a coefficient would follow the rounding mode.
 template <class V, size_t N, size_t M>
-TANDEM_INLINE V polynomial(V x, const double (&for_f32)[N], const double (&for_f64)[M]) {
+TANDEM_INLINE V polynomial(V x, const float (&for_f32)[N], const double (&for_f64)[M]) {
   return is_f32<V> ? polynomial(x, for_f32) : polynomial(x, for_f64);
 }
 

@@ -1,5 +1,7 @@
 #include "tandem/ops/cpu/codegen/steps.h"
 
+#include <cfenv>
+
 #include "tandem/ops/cpu/kernels.h"
 
 namespace tandem::codegen {
@@ -12,7 +14,12 @@ const Program& Steps::formula_of(const Op& op, size_t arity, DType dtype) {
   if (!body.steps.empty()) return body;
   std::vector<int> operands(arity);
   for (int i = 0; i < std::ssize(operands); ++i) operands[i] = body.load(i, dtype);
+  // Its constants round to nearest, as they did when its routine was compiled.
+  std::fenv_t callers;
+  std::fegetenv(&callers);
+  std::fesetround(FE_TONEAREST);
   body.outputs = {op.formula(body, operands, dtype)};
+  std::fesetenv(&callers);
   return body;
 }
 
