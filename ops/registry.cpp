@@ -10,7 +10,7 @@ OpList registered_ops() {
   OpList all{&ops::cast,         &ops::copy,         &ops::transfer, &ops::stop_gradient,
              &ops::slice_offset, &ops::assign_slice, &ops::fused};
   for (const auto family :
-       {activations, arithmetic, comparisons, math, products, convolutions, pools, norms,
+       {activations, arithmetic, comparisons, math, products, quantized, convolutions, pools, norms,
         reductions, softmaxes, sequences, indexing, joins, views, draws, suppressions})
     std::ranges::copy(family(), std::back_inserter(all));
   return all;

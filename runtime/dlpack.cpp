@@ -11,8 +11,8 @@ constexpr uint32_t major_version = 1;
 constexpr uint8_t bool_code = 6;  // Named only since DLPack 0.8.
 
 DLDataType type_of(DType dtype) {
-  constexpr std::array<uint8_t, 8> codes{bool_code, kDLUInt,   kDLInt,   kDLInt,
-                                         kDLFloat,  kDLBfloat, kDLFloat, kDLFloat};
+  constexpr std::array<uint8_t, all_dtypes.size()> codes{
+      bool_code, kDLUInt, kDLInt, kDLInt, kDLInt, kDLFloat, kDLBfloat, kDLFloat, kDLFloat};
   return {codes[static_cast<size_t>(dtype)], static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 

@@ -10,23 +10,24 @@
 namespace tandem {
 
 /// Listed in promotion order.
-enum class DType : uint8_t { boolean, u8, i32, i64, f16, bf16, f32, f64 };
+enum class DType : uint8_t { boolean, u8, i8, i32, i64, f16, bf16, f32, f64 };
 using enum DType;
 
-inline constexpr std::array all_dtypes{boolean, u8, i32, i64, f16, bf16, f32, f64};
+inline constexpr std::array all_dtypes{boolean, u8, i8, i32, i64, f16, bf16, f32, f64};
 
 constexpr bool is_float(DType dtype) { return dtype >= f16; }
 constexpr bool is_integer(DType dtype) { return dtype != boolean && !is_float(dtype); }
 
 constexpr int64_t size_of(DType dtype) {
-  constexpr uint64_t sizes = 0x0804'0202'0804'0101;  // A byte for each dtype, so no table is read.
-  return static_cast<int64_t>((sizes >> (8 * static_cast<unsigned>(dtype))) & 0xffU);
+  constexpr uint64_t sizes = 0x8'4228'4111;  // A digit for each dtype, so no table is read.
+  return static_cast<int64_t>((sizes >> (4 * static_cast<unsigned>(dtype))) & 0xfU);
 }
 
 /// The dtype of a result from two tensors: the later one in DType's order. Neither 16-bit float
-/// holds the other, so together they give f32.
+/// holds the other, so together they give f32; likewise u8 and i8 give i32.
 constexpr DType promote_types(DType a, DType b) {
   if ((a == f16 && b == bf16) || (a == bf16 && b == f16)) return f32;
+  if ((a == u8 && b == i8) || (a == i8 && b == u8)) return i32;
   return a < b ? b : a;
 }
 
@@ -41,6 +42,8 @@ constexpr DType dtype_of() {
     return boolean;
   } else if constexpr (std::is_same_v<T, uint8_t>) {
     return u8;
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    return i8;
   } else if constexpr (std::is_integral_v<T> && std::is_signed_v<T> && sizeof(T) >= 4) {
     return sizeof(T) == 4 ? i32 : i64;
   } else if constexpr (std::is_same_v<T, Half>) {
@@ -50,8 +53,9 @@ constexpr DType dtype_of() {
   } else if constexpr (std::is_same_v<T, float>) {
     return f32;
   } else {
-    static_assert(std::is_same_v<T, double>,
-                  "elements are bool, uint8_t, int32_t, int64_t, Half, BFloat16, float or double");
+    static_assert(
+        std::is_same_v<T, double>,
+        "elements are bool, uint8_t, int8_t, int32_t, int64_t, Half, BFloat16, float or double");
     return f64;
   }
 }
@@ -62,6 +66,7 @@ decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {
   switch (dtype) {
     case boolean: return visitor.template operator()<bool>();
     case u8: return visitor.template operator()<uint8_t>();
+    case i8: return visitor.template operator()<int8_t>();
     case i32: return visitor.template operator()<int32_t>();
     case i64: return visitor.template operator()<int64_t>();
     case f16: return visitor.template operator()<Half>();

@@ -161,7 +161,7 @@ int64_t memory_extent(const Spec& spec) {
 }
 
 std::string to_string(DType dtype) {
-  constexpr std::array names{"bool", "u8", "i32", "i64", "f16", "bf16", "f32", "f64"};
+  constexpr std::array names{"bool", "u8", "i8", "i32", "i64", "f16", "bf16", "f32", "f64"};
   return names[static_cast<size_t>(dtype)];
 }
 

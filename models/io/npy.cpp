@@ -15,7 +15,8 @@ constexpr std::string_view magic = "\x93NUMPY";
 constexpr uint64_t max_npy_header_bytes = 65535;
 
 // By DType; bf16 has none.
-constexpr std::array<std::string_view, 8> type_codes{"b1", "u1", "i4", "i8", "f2", "", "f4", "f8"};
+constexpr std::array<std::string_view, all_dtypes.size()> type_codes{"b1", "u1", "i1", "i4", "i8",
+                                                                     "f2", "",   "f4", "f8"};
 
 std::string_view trimmed(std::string_view text, const char* unwanted = " \t\r\n") {
   text.remove_prefix(std::min(text.find_first_not_of(unwanted), text.size()));

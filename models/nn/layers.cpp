@@ -7,7 +7,6 @@
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/internal/rules.h"
-#include "tandem/ops/matmul.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/random.h"
 #include "tandem/ops/reduce.h"
@@ -40,15 +39,15 @@ Shape filter_shape(int64_t in_channels, int64_t out_channels, Size2d size, int64
 }  // namespace
 
 Linear::Linear(int64_t in_features, int64_t out_features, const LinearOptions& options)
-    : weight(options.init({out_features, in_features}, options.dtype)),
+    : MatrixLayer(options.init({out_features, in_features}, options.dtype)),
       bias(bias_for(weight, options.bias)) {}
 
 void Linear::members(Members& m) {
-  m("weight", weight);
+  m.matrix(*this);
   m("bias", bias);
 }
 
-Tensor Linear::forward(const Tensor& x) const { return linear(x, weight, value_if_any(bias)); }
+Tensor Linear::forward(const Tensor& x) const { return product(x, value_if_any(bias)); }
 
 Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2d kernel_size,
                const Conv2dOptions& options)

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "tandem/models/nn/init.h"
-#include "tandem/models/nn/module.h"
+#include "tandem/models/nn/matrix_layer.h"
 #include "tandem/ops/conv.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/pool.h"
@@ -17,12 +17,12 @@ struct LinearOptions {
   DType dtype = f32;
 };
 
-struct Linear : Module<Linear> {
+/// Its weight is [out,in].
+struct Linear : Module<Linear>, MatrixLayer {
   Linear(int64_t in_features, int64_t out_features, const LinearOptions& options = {});
   void members(Members& m);
   Tensor forward(const Tensor& x) const;
 
-  Variable weight;  ///< [out,in]
   std::optional<Variable> bias;
 };
 

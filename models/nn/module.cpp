@@ -4,6 +4,7 @@
 #include <set>
 
 #include "tandem/models/io/internal/origin.h"
+#include "tandem/models/nn/matrix_layer.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 
@@ -19,6 +20,12 @@ std::string Members::joined(std::string_view outer, std::string_view inner) {
 
 void Members::add(std::string_view name, Variable& variable, Role role) {
   fields_.push_back({joined(prefix_, name), &variable, role});
+}
+
+void Members::matrix(MatrixLayer& layer) {
+  matrices_.push_back(&layer);
+  (*this)("weight", layer.weight);
+  if (layer.weight_scales) buffer("weight_scales", *layer.weight_scales);
 }
 
 std::string Members::enter(std::string_view name, ModuleBase& module) {
@@ -74,6 +81,22 @@ void Members::set_frozen(std::string_view part, bool frozen) const {
   }
   if (!is_found)
     fail("freeze: the model has no part '{}'; use the start of a name in its state", part);
+}
+
+void Members::store_weights_as(WeightFormat format) const {
+  const NoGrad no_grad;
+  const DType* dtype = std::get_if<DType>(&format);
+  std::map<uint64_t, const MatrixLayer*> changed;  // By the weight that it had, so that ties stay.
+  for (MatrixLayer* layer : matrices_) {
+    if (dtype != nullptr && !layer->stands_for_) continue;
+    if (const auto [first, is_new] = changed.try_emplace(layer->weight.id(), layer); !is_new) {
+      *layer = *first->second;
+    } else if (dtype == nullptr) {
+      layer->set_weight(layer->weight_values(), format);
+    } else {
+      *layer = MatrixLayer(layer->weight_values());
+    }
+  }
 }
 
 void Members::cast_parameters(DType dtype) const {

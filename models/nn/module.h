@@ -15,8 +15,10 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <variant>
 #include <vector>
 
+#include "tandem/ops/quantized.h"
 #include "tandem/runtime/dispatch.h"
 #include "tandem/runtime/variable.h"
 
@@ -25,6 +27,10 @@ class ModuleScope;
 }  // namespace tandem::detail
 
 namespace tandem::nn {
+
+class MatrixLayer;
+
+using WeightFormat = std::variant<DType, Quantization>;
 
 struct NamedVariable {
   std::string name;  ///< Such as `layer1.0.conv1.weight`.
@@ -58,6 +64,9 @@ class Members {
   /// State that is saved but not trained, such as a running mean.
   void buffer(std::string_view name, Variable& variable) { add(name, variable, Role::buffer); }
 
+  /// A layer's `weight`, and its `weight_scales` if it is quantised.
+  void matrix(MatrixLayer& layer);
+
   template <std::derived_from<ModuleBase> Child>
   void operator()(std::string_view name, Child& child) {
     const std::string outer = enter(name, child);
@@ -83,6 +92,8 @@ class Members {
   std::vector<Switch> modes() const;
   void set_training(bool training) const;
   void set_frozen(std::string_view part, bool frozen) const;
+  /// Quantises the layers' matrices; for a dtype, makes them plain floats again.
+  void store_weights_as(WeightFormat format) const;
   void cast_parameters(DType dtype) const;
   void move_to(Device device) const;
   /// Replaces every Variable and mode with one of its own. Tied weights stay tied.
@@ -112,6 +123,7 @@ class Members {
 
   std::string prefix_;
   std::vector<Field> fields_;
+  std::vector<MatrixLayer*> matrices_;
   std::vector<Part> modules_;
 };
 
@@ -184,11 +196,13 @@ class Module : public ModuleBase {  // NOLINT(bugprone-crtp-constructor-accessib
     return copy;
   }
 
-  /// An independent module whose float parameters have `dtype`. Buffers and normalisation
-  /// layers stay f32 where that has 16 bits.
-  Derived with_weights_dtype(DType dtype) const {
+  /// An independent module whose float parameters have this dtype. Buffers and normalisation
+  /// layers stay f32 where that has 16 bits. With q8 or q4, only the weights of Linear and
+  /// Embedding layers change.
+  Derived with_weights_dtype(WeightFormat format) const {
     Derived copy = clone();
-    list(copy).cast_parameters(dtype);
+    list(copy).store_weights_as(format);
+    if (const DType* dtype = std::get_if<DType>(&format)) list(copy).cast_parameters(*dtype);
     return copy;
   }
 

@@ -30,9 +30,7 @@ Tensor joined_heads(const Tensor& x) { return flatten(swapaxes(x, 1, 2), 2); }
 }  // namespace
 
 Embedding::Embedding(int64_t count, int64_t width, const EmbeddingOptions& options)
-    : weight(options.init({count, width}, options.dtype)) {}
-
-Tensor Embedding::forward(const Tensor& ids) const { return embedding(ids, weight); }
+    : MatrixLayer(options.init({count, width}, options.dtype)) {}
 
 LayerNorm::LayerNorm(int64_t width, const LayerNormOptions& options)
     : weight(init::constant({width}, 1, options.dtype)),
@@ -79,7 +77,7 @@ Tensor CausalSelfAttention::forward(const Tensor& x, const KeyValueCache& cache,
 
 KeyValueCache CausalSelfAttention::make_cache(int64_t batch, int64_t capacity, DType dtype) const {
   const DeviceScope beside(c_proj.weight.spec().device());
-  const Shape shape{batch, heads, capacity, c_proj.weight.shape()[0] / heads};
+  const Shape shape{batch, heads, capacity, c_proj.weight_shape()[0] / heads};
   return {Variable(zeros(shape, dtype), false), Variable(zeros(shape, dtype), false)};
 }
 

@@ -10,12 +10,13 @@ struct EmbeddingOptions {
   DType dtype = f32;
 };
 
-struct Embedding : Module<Embedding> {
+/// Its weight is [count,width].
+struct Embedding : Module<Embedding>, MatrixLayer {
   Embedding(int64_t count, int64_t width, const EmbeddingOptions& options = {});
-  void members(Members& m) { m("weight", weight); }
-  Tensor forward(const Tensor& ids) const;
-
-  Variable weight;  ///< [count,width]
+  void members(Members& m) { m.matrix(*this); }
+  Tensor forward(const Tensor& ids) const { return rows(ids); }
+  /// `x weight^T`: an output layer that shares the weight.
+  Tensor logits(const Tensor& x) const { return product(x); }
 };
 
 struct LayerNormOptions {

@@ -260,6 +260,7 @@ class Reader {
       case f64: return from_field<double>(stored.double_data(), spec);
       case i64: return from_field<int64_t>(stored.int64_data(), spec);
       case i32: return from_field<int32_t>(stored.int32_data(), spec);
+      case i8: return from_field<int8_t>(stored.int32_data(), spec);
       case u8: return from_field<uint8_t>(stored.int32_data(), spec);
       default: return from_field<uint16_t>(stored.int32_data(), spec);  // Bit patterns.
     }

@@ -24,9 +24,9 @@ void initialise(const Linear& layer, double stddev) {
 }
 
 void require_tokens(const Tensor& tokens, const Embedding& positions) {
-  if (tokens.rank() != 2 || tokens.size(1) > positions.weight.shape()[0]) {
+  if (tokens.rank() != 2 || tokens.size(1) > positions.weight_shape()[0]) {
     fail("Gpt: got {}; pass tokens [batch,positions], with at most {} positions", tokens.spec(),
-         positions.weight.shape()[0]);
+         positions.weight_shape()[0]);
   }
 }
 
@@ -81,7 +81,7 @@ Tensor Gpt::forward(const Tensor& tokens) const {
   require_tokens(tokens, wpe);
   Tensor x = wte(tokens) + slice(wpe.weight, 0, 0, tokens.size(1));
   for (const Block& block : h) x = block(x);
-  return linear(ln_f(x), wte.weight);
+  return wte.logits(ln_f(x));
 }
 
 Tensor Gpt::forward(const Tensor& tokens, const Cache& cache, const Tensor& begin) const {
@@ -90,13 +90,13 @@ Tensor Gpt::forward(const Tensor& tokens, const Cache& cache, const Tensor& begi
     fail("Gpt: the cache has {} layer(s), not {}; use make_cache", cache.size(), h.size());
   Tensor x = wte(tokens) + slice_at(wpe.weight, 0, begin, tokens.size(1));
   for (size_t i = 0; i < h.size(); ++i) x = h[i](x, cache[i], begin);
-  return linear(ln_f(x), wte.weight);
+  return wte.logits(ln_f(x));
 }
 
 Gpt::Cache Gpt::make_cache(int64_t batch, DType dtype) const {
   Cache cache;
   for (const Block& block : h)
-    cache.push_back(block.attn.make_cache(batch, wpe.weight.shape()[0], dtype));
+    cache.push_back(block.attn.make_cache(batch, wpe.weight_shape()[0], dtype));
   return cache;
 }
 

@@ -10,8 +10,8 @@ struct Procedure;
 
 namespace tandem::cpu_backend {
 
-AddKernels add_contractions, add_copies, add_draws, add_norms, add_pools, add_reductions, add_rows,
-    add_suppressions;
+AddKernels add_contractions, add_copies, add_draws, add_norms, add_pools, add_quantized,
+    add_reductions, add_rows, add_suppressions;
 
 /// The routine of a cast, or of a copy.
 Routine conversion(DType input, DType output);
@@ -70,6 +70,7 @@ KernelPtr visit_computable(DType dtype, const Visitor& visitor) {
   if (is_float(dtype)) return visit_float(dtype, visitor);
   if (dtype == i64) return visitor.template operator()<int64_t>();
   if (dtype == i32) return visitor.template operator()<int32_t>();
+  if (dtype == i8) return visitor.template operator()<int8_t>();
   return dtype == u8 ? visitor.template operator()<uint8_t>() : visitor.template operator()<bool>();
 }
 

@@ -7,8 +7,8 @@ namespace tandem::cuda_backend {
 static_assert(max_axes == max_rank);
 
 const char* type_name(DType dtype) {
-  constexpr std::array names{"bool", "unsigned char", "int",   "Int",
-                             "Half", "BFloat16",      "float", "double"};
+  constexpr std::array names{"bool", "unsigned char", "signed char", "int",   "Int",
+                             "Half", "BFloat16",      "float",       "double"};
   return names[static_cast<size_t>(dtype)];
 }
 

@@ -14,7 +14,7 @@ void check(ncclResult_t status, const char* call) {
 }
 
 ncclDataType_t nccl_type(DType dtype) {
-  constexpr std::array by_dtype{ncclUint8,   ncclUint8,    ncclInt32,   ncclInt64,
+  constexpr std::array by_dtype{ncclUint8,   ncclUint8,    ncclInt8,    ncclInt32,  ncclInt64,
                                 ncclFloat16, ncclBfloat16, ncclFloat32, ncclFloat64};
   return by_dtype[static_cast<size_t>(dtype)];
 }

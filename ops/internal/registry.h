@@ -13,8 +13,8 @@ OpList registered_ops();
 
 /// Each family's source ends with its list.
 namespace families {
-OpList activations(), arithmetic(), comparisons(), math(), products(), convolutions(), pools(),
-    norms(), reductions(), softmaxes(), sequences(), indexing(), joins(), views(), draws(),
+OpList activations(), arithmetic(), comparisons(), math(), products(), quantized(), convolutions(),
+    pools(), norms(), reductions(), softmaxes(), sequences(), indexing(), joins(), views(), draws(),
     suppressions();
 }  // namespace families
 

@@ -11,8 +11,8 @@ namespace tandem::detail {
 inline constexpr uint64_t max_header_bytes = uint64_t{16} << 20U;
 inline constexpr const char* metadata_key = "__metadata__";
 /// By DType.
-inline constexpr std::array<std::string_view, 8> stored_type_names{"BOOL", "U8",   "I32", "I64",
-                                                                   "F16",  "BF16", "F32", "F64"};
+inline constexpr std::array<std::string_view, all_dtypes.size()> stored_type_names{
+    "BOOL", "U8", "I8", "I32", "I64", "F16", "BF16", "F32", "F64"};
 
 /// Its files stay open, so one that a running job replaces is still read whole. Only a tensor that
 /// is asked for must have a dtype and a shape that a Tensor can have.

@@ -55,7 +55,7 @@ Document read_document(const std::filesystem::path& path);
 void write_document(const std::filesystem::path& path, const Document& document);
 
 /// The numbers of TensorProto's data types, in the order of DType.
-inline constexpr std::array<int64_t, all_dtypes.size()> type_codes{9, 2, 6, 7, 10, 16, 1, 11};
+inline constexpr std::array<int64_t, all_dtypes.size()> type_codes{9, 2, 3, 6, 7, 10, 16, 1, 11};
 
 inline int64_t code_of(DType dtype) { return type_codes[static_cast<size_t>(dtype)]; }
 
