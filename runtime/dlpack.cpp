@@ -23,7 +23,7 @@ DType dtype_for(DLDataType type) {
   }
   fail(
       "from_dlpack: the elements have code {}, {} bits and {} lane(s); cast them to bool, uint8, "
-      "int32, int64 or a float of 16 to 64 bits",
+      "int8, int32, int64 or a float of 16 to 64 bits",
       type.code, type.bits, type.lanes);
 }
 

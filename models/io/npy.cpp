@@ -73,8 +73,8 @@ Tensor load_npy(const std::filesystem::path& path) {
   const auto* code = std::ranges::find(type_codes, trimmed(descr, "<>|="));
   if (code == type_codes.end() || code->empty()) {
     file.fail(
-        "holds elements of type '{}'; convert it with astype to bool, uint8, int32, int64, "
-        "float16, float32 or float64",
+        "holds elements of type '{}'; convert it with astype to bool, uint8, int8, int32, "
+        "int64, float16, float32 or float64",
         descr);
   }
   const std::string_view is_fortran = field(file, header, "fortran_order");

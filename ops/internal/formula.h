@@ -43,6 +43,7 @@ struct Forms {
   static auto visit_element(DType dtype, const auto& visit) {
     if constexpr (Types == Takes::numbers) {
       if (dtype == i64) return visit(int64_t{});
+      if (dtype == i8) return visit(int8_t{});
       if (!is_float(dtype)) return dtype == i32 ? visit(int32_t{}) : visit(uint8_t{});
     }
     return dtype == f64 ? visit(double{}) : visit(float{});

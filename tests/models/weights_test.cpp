@@ -128,7 +128,7 @@ TEST_CASE("only a tensor that is needed must have a known dtype and few enough a
   const ScratchFolder folder;
   const std::string header =
       R"({"w":{"dtype":"U8","shape":[],"data_offsets":[3,4]},)"
-      R"("codes":{"dtype":"I8","shape":[1],"data_offsets":[0,1]},)"
+      R"("codes":{"dtype":"F8_E5M2","shape":[1],"data_offsets":[0,1]},)"
       R"("deep":{"dtype":"U8","shape":[1,1,1,1,1,1,1,1,1],"data_offsets":[1,2]},)"
       R"("bn.num_batches_tracked":{"dtype":"F8_E4M3","shape":[],"data_offsets":[2,3]}})";
   const uint64_t length = header.size();
@@ -137,7 +137,7 @@ TEST_CASE("only a tensor that is needed must have a known dtype and few enough a
   const Variable w(td::zeros({}, td::u8));
   td::load_weights({{"w", w}}, path, {.except = {"codes", "deep"}});
   CHECK(same(w, {4}));
-  check_error([&] { td::load_weights({{"codes", w}}, path); }, {"'codes' has dtype I8"});
+  check_error([&] { td::load_weights({{"codes", w}}, path); }, {"'codes' has dtype F8_E5M2"});
 }
 
 TEST_CASE("a checkpoint keeps apart the names that are not UTF-8") {

@@ -98,7 +98,7 @@ TEST_CASE("all_reduce sums every dtype and layout, in every mode") {
         CHECK(sums[i].dtype() == td::all_dtypes[i]);
         CHECK(same(sums[i], {sum, 0, 2 * sum, call * sum}));
       }
-      CHECK(world().bytes_sent() - sent == 12 + (4 * (1 + 4 + 8 + 2 + 2 + 4 + 8)));
+      CHECK(world().bytes_sent() - sent == 12 + (4 * (1 + 1 + 4 + 8 + 2 + 2 + 4 + 8)));
     }
   }
 }

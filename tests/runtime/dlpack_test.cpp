@@ -39,7 +39,7 @@ TEST_CASE("from_dlpack refuses what a tensor cannot be, and still gives it back"
   };
   refuses("strides", [](DLTensor& given) { given.strides[0] = -1; });
   refuses("9 axes", [](DLTensor& given) { given.ndim = 9; });
-  refuses("8 bits", [](DLTensor& given) { given.dtype = {kDLInt, 8, 1}; });
+  refuses("16 bits", [](DLTensor& given) { given.dtype = {kDLInt, 16, 1}; });
   refuses("device of type 4", [](DLTensor& given) { given.device.device_type = kDLOpenCL; });
   refuses("aligned", [](DLTensor& given) { given.byte_offset = 1; });
 }

@@ -108,7 +108,7 @@ TEST_CASE("specs whose hashes are marked as unique share them with no other") {
       shape.push_back(near_a_power_of_two(32 / rank));
       strides.push_back(near_a_power_of_two(32 / rank));
     }
-    const td::Spec spec(td::all_dtypes[random() % 8], shape, strides);
+    const td::Spec spec(td::all_dtypes[random() % td::all_dtypes.size()], shape, strides);
     if ((spec.hash() & td::detail::unique_hash_bit) == 0) continue;
     ++unique;
     if (seen.try_emplace(spec.hash(), spec).first->second != spec) FAIL(td::to_string(spec));

@@ -35,6 +35,8 @@ TEST_CASE("dtypes promote by the written rules") {
   const auto of = [](td::DType dtype) { return td::ones({2}, dtype); };
   CHECK((of(td::boolean) + of(td::u8)).dtype() == td::u8);
   CHECK((of(td::u8) + of(td::i32)).dtype() == td::i32);
+  CHECK((of(td::u8) + of(td::i8)).dtype() == td::i32);
+  CHECK((of(td::i8) - 1).dtype() == td::i8);
   CHECK((of(td::i64) + of(td::f16)).dtype() == td::f16);
   CHECK((of(td::f16) + of(td::bf16)).dtype() == td::f32);
   CHECK((of(td::f32) + td::ones({}, td::f64)).dtype() == td::f64);
@@ -52,6 +54,8 @@ TEST_CASE("casts saturate floats, wrap integers, and reach every dtype") {
   CHECK(same(td::cast(td::tensor({-1.9F, 1e20F, -inf, not_a_number}), td::i32),
              {-1, 2147483647, -2147483648.0, 0}));
   CHECK(same(td::cast(td::tensor({257, -1}), td::u8), {1, 255}));
+  CHECK(same(td::cast(td::tensor({257, -1, 128}), td::i8), {1, -1, -128}));
+  CHECK(same(td::cast(td::tensor({-1.9F, 200.F, -200.F}), td::i8), {-1, 127, -128}));
   CHECK(same(td::cast(td::tensor({0.F, 0.1F, not_a_number}), td::boolean), {0, 1, 1}));
   for (const td::DType from : td::all_dtypes) {
     for (const td::DType to : td::all_dtypes)

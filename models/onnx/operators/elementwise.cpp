@@ -207,7 +207,7 @@ std::vector<Operator> elementwise_operators() {
       {"Clip", 6, "min max", clipped},
       {"IsInf", 10, "detect_negative detect_positive", is_infinite},
       {"Where", 9, "", [](const Call& c) { return where(c[0], c[1], c[2]); }},
-      {"Cast", 6, "to=1|2|6|7|9|10|11|16 saturate round_mode",
+      {"Cast", 6, "to=1|2|3|6|7|9|10|11|16 saturate round_mode",
        [](const Call& c) { return cast(c[0], dtype_for(c.get<int64_t>("to")).value_or(f32)); }},
       {"CastLike", 15, "saturate round_mode",
        [](const Call& c) { return cast(c[0], c[1].dtype()); }},

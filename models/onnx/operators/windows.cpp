@@ -62,7 +62,7 @@ int64_t overhang(int64_t side, int64_t size, int64_t stride, int64_t before, int
 }
 
 Tensor pool(const Call& c) {
-  Tensor x = as_image(c[0].dtype() == u8 ? cast(c[0], f32) : c[0]);
+  Tensor x = as_image(c[0].dtype() == u8 || c[0].dtype() == i8 ? cast(c[0], f32) : c[0]);
   const auto [size, stride, stated, dilation] = window_of(c, x, pair_of(c, "kernel_shape", 1));
   Size2d extra = 0;
   if (c.flag("ceil_mode") && std::min(stride.height, stride.width) > 0) {

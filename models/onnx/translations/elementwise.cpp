@@ -16,10 +16,8 @@ Translation plainly(std::string_view own, const char* op, Translation::Types typ
 std::string converted(const Site& s) {
   const DType from = s.spec(0).dtype();
   if (!is_float(from) || !is_integer(s.dtype)) return s[0];
-  const auto [lowest, highest] = s.dtype == u8 ? std::pair<int64_t, int64_t>(0, UINT8_MAX)
-                                 : s.dtype == i32
-                                     ? std::pair<int64_t, int64_t>(INT32_MIN, INT32_MAX)
-                                     : std::pair<int64_t, int64_t>(INT64_MIN, INT64_MAX);
+  const int64_t highest = s.dtype == u8 ? UINT8_MAX : INT64_MAX >> (64 - (8 * size_of(s.dtype)));
+  const int64_t lowest = s.dtype == u8 ? 0 : -highest - 1;
   const Site guard = s.in(compute_dtype(from)).safeguard();
   const std::string x = guard[0];
   const std::string is_low = guard("LessOrEqual", {x, guard.number(lowest)});

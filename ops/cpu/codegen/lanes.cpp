@@ -129,10 +129,17 @@ Value Lanes::rounded(Value value, DType dtype) const {
   return each(bit_and, {chosen, bits(0xffff0000, 4)});
 }
 
+Value Lanes::lowest_byte(Value value, DType dtype) const {
+  value = each(bit_and, {value, bits(0xff, 4)});
+  if (dtype == u8) return value;
+  return each(subtract_integers, {each(bit_xor, {value, bits(0x80, 4)}), bits(0x80, 4)});
+}
+
 Value Lanes::unpacked(Id raw, DType dtype) const {
   if (dtype == f16) return each(from_half, {{{raw}}});
   const Value word = each(unpack, {{{raw}}}, size_of(dtype));
   if (dtype == bf16) return each(shift_left, {word}, 16);
+  if (dtype == i8) return lowest_byte(word, i8);
   return dtype == boolean ? each(greater_integer, {word, bits(0, 4)}) : word;
 }
 
@@ -143,6 +150,7 @@ Value Lanes::packed(Value value, DType dtype) const {
     return source.opcode == from_half ? Value{{source.operands[0], none}} : each(to_half, {value});
   }
   if (dtype == bf16) value = each(shift_right, {value}, 16);
+  if (dtype == i8) value = lowest_byte(value, u8);
   if (dtype == boolean) value = each(shift_right, {as_mask_of(value, 4)}, 31);
   return each(pack, {value}, size_of(dtype));
 }

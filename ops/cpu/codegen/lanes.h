@@ -5,7 +5,7 @@
 
 namespace tandem::codegen {
 
-/// In registers a 16-bit float is an f32, a u8 is an i32, and a bool is a mask of either size.
+/// In registers a 16-bit float is an f32, a byte is an i32, and a bool is a mask of either size.
 struct Value {
   std::array<Id, 2> parts{none, none};  ///< Lanes of 8 bytes may take two registers.
   int size = 4;                         ///< Of a lane.
@@ -69,6 +69,8 @@ class Lanes {
   Value as_mask_of(Value mask, int size) const;
   bool is_number(Value value) const;
 
+  /// The lowest byte of each lane, as a u8 or an i8.
+  Value lowest_byte(Value value, DType dtype) const;
   Id from_byte(Id vector, int width, int first) const;
   Value unpacked(Id raw, DType dtype) const;
   Value packed(Value value, DType dtype) const;

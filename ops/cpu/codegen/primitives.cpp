@@ -29,7 +29,7 @@ std::optional<Value> Lanes::primitive(const Op& op, std::span<const Value> x, DT
   if (input == boolean) return on_masks(op, x);
   if (is_float(input)) return on_floats(op, x);
   const std::optional<Value> result = on_integers(op, x);
-  return result && output == u8 ? cast(*result, i32, u8) : result;
+  return result && (output == u8 || output == i8) ? lowest_byte(*result, output) : result;
 }
 
 std::optional<Value> Lanes::cast(Value x, DType from, DType to) const {
@@ -40,10 +40,10 @@ std::optional<Value> Lanes::cast(Value x, DType from, DType to) const {
     if (to == f64) return widened(x, widen_float);
     return rounded(from == f64 ? narrowed(x) : x, to);
   }
-  if (from != u8 && from != i32) return std::nullopt;
+  if (from > i32) return std::nullopt;
   if (size_of(to) == 8) return widened(x, to == f64 ? integer_to_float : widen_integer);
   if (is_float(to)) return rounded(each(integer_to_float, {x}), to);
-  return to == u8 ? each(bit_and, {x, bits(0xff, 4)}) : x;
+  return to == i32 ? x : lowest_byte(x, to);
 }
 
 std::optional<Value> Lanes::on_floats(const Op& op, std::span<const Value> x) const {

@@ -54,8 +54,9 @@ __device__ T narrow(From value) {
     return __builtin_bit_cast(Half, static_cast<_Float16>(static_cast<float>(value)));
 #endif
   } else if constexpr (is_real<From> && !is_real<T> && !is_same<T, bool>) {
-    constexpr T highest = static_cast<T>(sizeof(T) == 1 ? 255 : ~0ULL >> (65 - 8 * sizeof(T)));
-    constexpr T lowest = static_cast<T>(sizeof(T) == 1 ? 0 : -highest - 1);
+    constexpr bool is_signed = !is_same<T, unsigned char>;
+    constexpr T highest = static_cast<T>(~0ULL >> (64 + is_signed - 8 * sizeof(T)));
+    constexpr T lowest = static_cast<T>(is_signed ? -highest - 1 : 0);
     if (value >= static_cast<From>(highest)) return highest;
     if (value <= static_cast<From>(lowest)) return lowest;
     return value == value ? static_cast<T>(value) : T(0);

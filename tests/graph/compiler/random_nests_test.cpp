@@ -124,7 +124,7 @@ class Author {
       case 6: return draw(2) == 0 ? td::clip(a, 0, 2) : td::maximum(1, a);
       case 7: return draw(2) == 0 ? a < b : a >= b;
       case 8: return td::where(draw(2) == 0 ? a == b : a != 1, b, a);
-      case 9: return td::cast(a, td::all_dtypes[draw(8)]);
+      case 9: return td::cast(a, td::all_dtypes[draw(td::all_dtypes.size())]);
       case 10: return td::cast(a, dtype_);
       case 11: return td::multiply_add(a, b, a);
       case 12: return draw(2) == 0 ? -a : td::abs(a);

@@ -124,7 +124,7 @@ constexpr auto general = std::to_array<Kind>({
     {"log", false, [](M m, T a, T) { return td::log(m.draw(8) == 0 ? a : td::abs(a) + 0.1); }},
     {"maximum", false, [](M m, T a, T b) { return td::maximum(a, m.broadcasting(b, a.shape())); }},
     {"where", false, [](M m, T a, T b) { return td::where(a > 0.1, a, m.broadcasting(b, a.shape())); }},
-    {"cast", false, [](M m, T a, T) { return td::cast(td::cast(a, td::all_dtypes[m.draw(8)]) * 2, a.dtype()); }},
+    {"cast", false, [](M m, T a, T) { return td::cast(td::cast(a, td::all_dtypes[m.draw(td::all_dtypes.size())]) * 2, a.dtype()); }},
     {"dropout", true, [](M, T a, T) { return td::dropout(a, 0.3); }},
 
     {"swapaxes", true, [](M m, T a, T) { return td::swapaxes(a, m.axis(a), -1); }},
