@@ -26,7 +26,8 @@ endfunction()
 
 tandem_test_objects(test_main support/main.cpp)
 set_source_files_properties(support/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-file(GLOB table_sources CONFIGURE_DEPENDS ops/*_cases.cpp ops/op_table_test.cpp)
+file(GLOB table_sources CONFIGURE_DEPENDS ops/*_cases.cpp ops/op_table_test.cpp
+  ops/quantized_test.cpp)
 tandem_test_objects(op_table ${table_sources})
 tandem_test_objects(pitfalls pitfalls_test.cpp)
 
@@ -57,7 +58,7 @@ target_link_libraries(ops_tests PRIVATE op_table)
 # Narrower vectors give every kernel other panels and remainders.
 foreach(width IN ITEMS avx2 baseline)
   add_test(NAME "ops on ${width} vectors"
-    COMMAND ops_tests --source-file=*kernels_test.cpp,*accuracy_test.cpp)
+    COMMAND ops_tests --source-file=*kernels_test.cpp,*accuracy_test.cpp,*quantized_test.cpp)
   set_tests_properties("ops on ${width} vectors" PROPERTIES ENVIRONMENT TANDEM_MAX_VECTORS=${width})
 endforeach()
 

@@ -17,7 +17,10 @@ bool prefers_onednn(const KernelRequest& request) {
 
 template <PrepareKernel Builtin>
 KernelPtr contraction(const KernelRequest& given) {
+  if (given.inputs[0].dtype() == f32 && reads_weight_in_place(given))
+    return prepare_in_place(given);
   return prepare_widened(given, [](const KernelRequest& request) {
+    if (request.inputs[1].dtype() != request.inputs[0].dtype()) return prepare_in_place(request);
     if constexpr (TANDEM_ONEDNN != 0) {
       if (prefers_onednn(request)) {
         if (KernelPtr kernel = prepare_with_onednn(request)) return kernel;

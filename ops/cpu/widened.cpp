@@ -42,7 +42,9 @@ class WidenedKernel final : public Kernel {
     std::vector<Spec> wide;
     for (size_t i = 0; i < inputs_; ++i) {
       const Spec& input = request.inputs[i];
-      const bool stays = input.dtype() == rounding(i) && compute_dtype(rounding(i)) == rounding(i);
+      const bool stays =
+          (input.dtype() == rounding(i) && compute_dtype(rounding(i)) == rounding(i)) ||
+          (i == 1 && reads_weight_in_place(request));
       wide.push_back(stays ? input : input.dense(f32, input.shape()));
       if (stays || input.numel() == 0) continue;
       widened_[i].kernel =

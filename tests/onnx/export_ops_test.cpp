@@ -303,7 +303,7 @@ TEST_CASE("exported reductions keep their values") { check_exports(reduction_cas
 TEST_CASE("exported products and moves keep their values") { check_exports(structure_cases()); }
 TEST_CASE("exported loops and branches keep their values") { check_exports(control_cases()); }
 
-TEST_CASE("every op can be exported, but for those of training and detection") {
+TEST_CASE("every op can be exported, but for those of training, detection and quantised weights") {
   using namespace td::onnx_format;
   std::set<std::string_view> left;
   for (const td::Op* op : td::registered_ops()) left.insert(op->name);
@@ -315,8 +315,8 @@ TEST_CASE("every op can be exported, but for those of training and detection") {
       "assign_slice", "batch_norm_training", "channel_moments",     "channel_sums",
       "fused",        "max_pool2d_select",   "non_max_suppression", "sum_slices"};
   for (const std::string_view name : left) {
-    CHECK_MESSAGE(
-        (others.contains(name) || name.ends_with("_gradient") || name.starts_with("random_")),
-        std::string(name));
+    CHECK_MESSAGE((others.contains(name) || name.ends_with("_gradient") ||
+                   name.starts_with("random_") || name.starts_with("quantized_")),
+                  std::string(name));
   }
 }

@@ -329,9 +329,10 @@ TEST_CASE("a bad call names the op, the values and the remedy") {
 }
 
 TEST_CASE("the table reaches every op, and every op is listed") {
-  // The random ops have no reference, assign_slice is a Variable's, and transfer needs a device;
-  // each has tests of its own.
-  std::set<std::string> reached{"random_uniform", "random_normal", "assign_slice", "transfer"};
+  // The random ops have no reference, assign_slice is a Variable's, transfer needs a device, and
+  // the quantised ops round their operands; each has tests of its own.
+  std::set<std::string> reached{"random_uniform", "random_normal",    "assign_slice",
+                                "transfer",       "quantized_matmul", "quantized_rows"};
   struct Witness final : td::detail::Recorder {
     explicit Witness(std::set<std::string>& names) : Recorder(false), names(&names) {}
     void record(const td::Op& op, td::Inputs, const td::Attrs&, std::span<const Tensor>) override {

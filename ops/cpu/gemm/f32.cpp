@@ -115,11 +115,18 @@ void multiply_block(const Block<float>& block) {
   const int64_t lines =
       ceil_div(first.lines() + second.lines(), tiles * ceil_div(block.size.columns, width));
   Tile tile{0, 0, 0, block.b.first, nullptr, ceil_div(unroll * width, tiles * prefetches)};
+  const bool fetches_a = !block.next_a.empty();
+  if (fetches_a) {
+    const int64_t fetches = tiles * ceil_div(block.size.columns, width) *
+                            ceil_div(block.size.depth, unroll) * prefetches;
+    tile.prefetch = reinterpret_cast<const float*>(block.next_a.data());
+    tile.prefetch_step = ceil_div(std::ssize(block.next_a), fetches * int64_t{sizeof(float)});
+  }
   for (; tile.column < block.size.columns;
        tile.column += width, tile.panel += block.b.panel_stride) {
     tile.columns = std::min(width, block.size.columns - tile.column);
     const bool is_last = tile.column + width >= block.size.columns;
-    tile.prefetch = is_last ? next_b : tile.panel + block.b.panel_stride;
+    if (!fetches_a) tile.prefetch = is_last ? next_b : tile.panel + block.b.panel_stride;
     for (tile.row = 0; tile.row < block.size.rows;) {
       // One or two rows cannot hide the adder's latency, so seven or eight are halved.
       const int64_t left = block.size.rows - tile.row;

@@ -86,6 +86,8 @@ struct Block {
   } c;
   Finish<T> finish;
   std::array<Upcoming, 2> upcoming{};
+  /// If A is the operand in main memory: what to fetch all through the block, in place of B.
+  std::span<const std::byte> next_a = {};
 };
 
 /// f32 runs on our register tiles; the other types on Eigen.
@@ -93,10 +95,12 @@ void multiply(const Block<float>& block);
 template <class T>
 void multiply(const Block<T>& block);
 
-/// Some columns of one contiguous row times an unpacked B, which has a stride of 1.
+/// Some columns of one contiguous row times an unpacked B, which has a stride of 1. If B has
+/// 16 bits, its columns are contiguous.
 struct RowProduct {
   const float* a;
-  MatrixView<float> b;
+  MatrixView<void> b;
+  DType b_dtype;
   int64_t depth;
   Range columns;
   float* c;
@@ -104,6 +108,16 @@ struct RowProduct {
   Finish<float> finish;
 };
 void multiply(const RowProduct& product);
+KernelPtr prepare_row_products(const KernelRequest& request);
+
+/// Whether a matmul has a large [out,in] weight that needs no rounding. `prepare_in_place` takes
+/// that as it is, in any of f16, bf16 and f32, with the other operands in f32.
+bool reads_weight_in_place(const KernelRequest& request);
+KernelPtr prepare_in_place(const KernelRequest& request);
+
+/// Finishes and stores rows of sums, as these columns of the output's rows at these offsets.
+void finish_rows(MatrixView<float> sums, std::span<const int64_t> row_offsets, Range columns,
+                 const Finish<float>& finish, float* output);
 
 /// `copy_matrix` for contiguous columns, and at least four of them and of rows.
 void copy_transposed(const float* source, int64_t source_pitch, int64_t rows, int64_t columns,

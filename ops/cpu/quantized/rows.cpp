@@ -39,6 +39,7 @@ KernelPtr prepare_quantized_rows(const KernelRequest& request) {
 }  // namespace
 
 void add_quantized(KernelTable& table) {
+  add(table, prepare_quantized_matmul, {&ops::quantized_matmul});
   add(table, prepare_quantized_rows, {&ops::quantized_rows});
 }
 

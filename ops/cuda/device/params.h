@@ -86,6 +86,17 @@ struct SuppressionParams {
   Int score_threshold, iou_threshold;  ///< The bits of floats, as every field is a word.
 };
 
+/// The input is `count` rows of floats, or the ids of that many rows of the matrix.
+struct QuantizedParams {
+  const void* input;
+  const void* codes;
+  const void* scales;
+  float* output;
+  signed char* input_codes;
+  float* input_scales;
+  Int count, rows, columns, blocks;
+};
+
 struct RandomParams {
   const void* state;
   void* output;

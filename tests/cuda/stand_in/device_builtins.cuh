@@ -30,7 +30,7 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 
 // clang-format off
 UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(erf) UNARY(floor) UNARY(tanh)
-UNARY(tan) UNARY(trunc) BINARY(copysign) BINARY(pow) BINARY(hypot) BINARY(fmod)
+UNARY(tan) UNARY(rint) UNARY(trunc) BINARY(copysign) BINARY(pow) BINARY(hypot) BINARY(fmod)
 
 template <class Params> Params params_of(void (*)(Params));
 // clang-format on
