@@ -65,6 +65,7 @@
 #include "tandem/ops/quantized.h"
 #include "tandem/ops/random.h"
 #include "tandem/ops/reduce.h"
+#include "tandem/ops/rotary.h"
 #include "tandem/ops/sequence.h"
 #include "tandem/ops/softmax.h"
 #include "tandem/ops/suppression.h"

@@ -13,14 +13,8 @@ namespace {
 using Reader = IndexRange::Reader;
 
 const char* name_of(Reader reader) {
-  constexpr std::array names{"gather",
-                             "take",
-                             "scatter_add",
-                             "cross_entropy",
-                             "one_hot",
-                             "embedding",
-                             "scaled_dot_product_attention",
-                             "categorical"};
+  constexpr std::array names{"gather",  "take",      "scatter_add", "cross_entropy",
+                             "one_hot", "embedding", "attention",   "categorical"};
   return names[static_cast<size_t>(reader)];
 }
 

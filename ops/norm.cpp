@@ -120,6 +120,20 @@ std::vector<Spec> per_channel(const Signature& call) {
   return std::vector(Outputs, Spec(compute_dtype(x.dtype()), {x.shape()[1]}, x.device()));
 }
 
+// The axes of `x` that `weight` spans.
+Dims last_axes(const char* op, const Tensor& x, const Tensor& weight, const Tensor& bias = {}) {
+  detail::require_float(op, x.spec());
+  if (weight.rank() == 0 || weight.rank() > x.rank() ||
+      !std::equal(weight.shape().begin(), weight.shape().end(), x.shape().end() - weight.rank()) ||
+      (bias.defined() && bias.shape() != weight.shape())) {
+    fail("{}: the weight {} does not suit {}; it {} the input's last sizes", op, weight.spec(),
+         x.spec(), bias.defined() ? "and the bias need" : "needs");
+  }
+  Dims axes;
+  for (int axis = -weight.rank(); axis < 0; ++axis) axes.push_back(axis);
+  return axes;
+}
+
 bool any_input(const Attrs& /*attrs*/, size_t /*input*/) { return true; }
 
 constexpr Reads training_reads =
@@ -177,19 +191,19 @@ BatchNormResult batch_norm_training(const Tensor& x, const Tensor& weight, const
 }
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
-  detail::require_float("layer_norm", x.spec());
-  if (weight.rank() == 0 || weight.rank() > x.rank() ||
-      !std::equal(weight.shape().begin(), weight.shape().end(), x.shape().end() - weight.rank()) ||
-      (bias.defined() && bias.shape() != weight.shape())) {
-    fail("layer_norm: the weight {} does not suit {}; it and the bias need the input's last sizes",
-         weight.spec(), x.spec());
-  }
-  Dims axes;
-  for (int axis = -weight.rank(); axis < 0; ++axis) axes.push_back(axis);
+  const Dims axes = last_axes("layer_norm", x, weight, bias);
   const Tensor centred = detail::roughly_centred(detail::widened(x), axes);
   const Tensor scale = detail::inverse_deviation(centred, axes, eps);
   const Tensor unit = multiply_add(centred, scale, -(mean(centred, axes, true) * scale));
   return cast(bias.defined() ? multiply_add(unit, weight, bias) : unit * weight, x.dtype());
+}
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
+  const ReduceAttrs axes{Axes(last_axes("rms_norm", x, weight)).mask("rms_norm", x.spec()), 1};
+  const Tensor wide = detail::widened(x);
+  const Tensor squares = apply(ops::sum_squares, {wide}, Attrs::of(axes));
+  const Tensor scale = cast(rsqrt((squares / weight.numel()) + eps), wide.dtype());
+  return cast(wide * scale * weight, x.dtype());
 }
 
 OpList families::norms() {

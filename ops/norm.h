@@ -24,6 +24,9 @@ BatchNormResult batch_norm_training(const Tensor& x, const Tensor& weight, const
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                   double eps = 1e-5);
 
+/// `x / sqrt(mean(x^2) + eps) * weight`, over the last axes of `x`, whose sizes `weight` has.
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps = 1e-6);
+
 namespace ops {
 extern const Op batch_norm_training;
 /// (x, centre, scale, shift) -> `(x - centre) * scale + shift`, elementwise, in the dtype of x. The

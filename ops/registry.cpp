@@ -11,7 +11,7 @@ OpList registered_ops() {
              &ops::slice_offset, &ops::assign_slice, &ops::fused};
   for (const auto family :
        {activations, arithmetic, comparisons, math, products, quantized, convolutions, pools, norms,
-        reductions, softmaxes, sequences, indexing, joins, views, draws, suppressions})
+        reductions, softmaxes, sequences, indexing, joins, views, draws, suppressions, attentions})
     std::ranges::copy(family(), std::back_inserter(all));
   return all;
 }

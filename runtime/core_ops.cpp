@@ -20,7 +20,7 @@ std::vector<Spec> slice_offset_shape(const Signature& call) {
     fail("slice_offset: a slice of length {} cannot lie in an axis of size {}; use 0 to {}",
          call.attrs[0], call.attrs[1], call.attrs[1]);
   }
-  return {Spec(i64, {}, begin.device())};
+  return {Spec(i64, begin.numel() == 1 ? Shape() : begin.shape(), begin.device())};
 }
 
 std::vector<Spec> assign_slice_shape(const Signature& call) {
@@ -119,11 +119,13 @@ void detail::refuse_slice_offset(int64_t begin, int64_t length, int64_t size) {
       length, begin, size, size - length);
 }
 
-Tensor detail::checked_slice_offset(const Tensor& begin, int64_t length, int64_t size) {
-  if (!is_integer(begin.dtype()) || begin.numel() != 1) {
-    fail("slice_offset: the offset is {}; pass one integer", begin.spec());
+Tensor detail::checked_slice_offset(const Tensor& begin, int64_t length, int64_t size,
+                                    int64_t rows) {
+  if (!is_integer(begin.dtype()) || (begin.numel() != 1 && begin.shape() != Shape{rows})) {
+    fail("slice_offset: the offset is {}; pass one integer{}", begin.spec(),
+         rows == 1 ? "" : fmt::format(", or one for each of the {} rows", rows));
   }
-  return apply(ops::slice_offset, {cast(begin, i64)}, {length, size});
+  return apply(ops::slice_offset, {contiguous(cast(begin, i64))}, {length, size});
 }
 
 }  // namespace tandem

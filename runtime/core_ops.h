@@ -20,8 +20,9 @@ Tensor stop_gradient(const Tensor& x);
 
 namespace detail {
 /// `begin` as a 0-d i64, once it is checked that `length` items from there fit in `size`. The check
-/// is an op of its own so that a graph can run it before it overwrites any Variable.
-Tensor checked_slice_offset(const Tensor& begin, int64_t length, int64_t size);
+/// is an op of its own so that a graph can run it before it overwrites any Variable. It may also be
+/// an offset for each of `rows`, and then stays a vector.
+Tensor checked_slice_offset(const Tensor& begin, int64_t length, int64_t size, int64_t rows = 1);
 
 [[noreturn]] void refuse_slice_offset(int64_t begin, int64_t length, int64_t size);
 }  // namespace detail

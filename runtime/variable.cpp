@@ -99,7 +99,8 @@ void Variable::assign_slice(int axis, const Tensor& begin, const Tensor& values)
   }
   axis = resolve_axis("assign_slice", axis, spec());
   const int64_t length = values.rank() == spec().rank() ? values.shape()[axis] : 0;
-  const Tensor offset = detail::checked_slice_offset(begin, length, shape()[axis]);
+  const int64_t rows = axis == 0 ? 1 : shape()[0];
+  const Tensor offset = detail::checked_slice_offset(begin, length, shape()[axis], rows);
   UndoLog::before_write(*this);
   if (!is_tracing() && detail::is_sole_owner(state_->value)) {
     const std::array<TensorRef, 3> inputs{state_->value, offset, values};

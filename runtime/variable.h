@@ -84,7 +84,8 @@ class Variable {
   void assign(const Tensor& value) const;
 
   /// Writes `values` from index `begin` of `axis` on. When no snapshot shares the buffer, it costs
-  /// the size of `values`. With `begin` as a one-element integer tensor, one trace serves all.
+  /// the size of `values`. `begin` is one integer, or one for each index of axis 0, if that is not
+  /// `axis`. As a tensor, it lets one trace serve all.
   void assign_slice(int axis, const Tensor& begin, const Tensor& values) const;
   void assign_slice(int axis, int64_t begin, const Tensor& values) const;
 

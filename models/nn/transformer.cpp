@@ -3,10 +3,8 @@
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/attention.h"
-#include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/index.h"
-#include "tandem/ops/internal/attention.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/view.h"
@@ -44,8 +42,40 @@ void LayerNorm::members(Members& m) {
 
 Tensor LayerNorm::forward(const Tensor& x) const { return layer_norm(x, weight, bias, eps); }
 
+RMSNorm::RMSNorm(int64_t width, const RMSNormOptions& options)
+    : weight(init::constant({width}, 1, options.dtype)), eps(options.eps) {}
+
+Tensor RMSNorm::forward(const Tensor& x) const { return rms_norm(x, weight, eps); }
+
 Tensor GELU::forward(const Tensor& x) const {
   return approximation == Approximation::tanh ? gelu_tanh(x) : gelu(x);
+}
+
+KeyValueCache KeyValueCache::of(int64_t batch, int64_t heads, int64_t capacity, int64_t width,
+                                DType dtype) {
+  const Shape shape{batch, heads, capacity, width};
+  detail::require_float("KeyValueCache", Spec(dtype, shape));
+  return {Variable(zeros(shape, dtype), false), Variable(zeros(shape, dtype), false)};
+}
+
+Tensor KeyValueCache::attend(const Tensor& query, const Tensor& key, const Tensor& value,
+                             const Tensor& positions, std::optional<double> scale) const {
+  // Checked here, so that a bad call writes neither Variable.
+  const auto suits = [&](const Tensor& x, const Variable& stored, bool is_grouped) {
+    if (x.rank() != 4 || stored.spec().rank() != 4 || !is_float(x.dtype())) return false;
+    const Shape& room = stored.shape();
+    const int64_t group = is_grouped && room[1] != 0 ? x.size(1) / room[1] : 1;
+    return x.shape() == Shape{room[0], group * room[1], query.size(2), room[3]};
+  };
+  if (!suits(query, keys, true) || !suits(key, keys, false) || !suits(value, values, false)) {
+    fail(
+        "KeyValueCache: queries {}, keys {} and values {} do not suit a cache of {} and {}; pass "
+        "floats [batch,heads,positions,width], with its heads or, for the queries, a multiple",
+        query.spec(), key.spec(), value.spec(), keys.spec(), values.spec());
+  }
+  keys.assign_slice(2, positions, cast(key, keys.dtype()));
+  values.assign_slice(2, positions, cast(value, values.dtype()));
+  return attention(query, keys, values, {.scale = scale, .positions = positions});
 }
 
 CausalSelfAttention::CausalSelfAttention(int64_t width, int64_t heads, const LinearOptions& options)
@@ -61,24 +91,18 @@ void CausalSelfAttention::members(Members& m) {
 
 Tensor CausalSelfAttention::forward(const Tensor& x) const {
   const auto [query, key, value] = project(*this, x);
-  return c_proj(joined_heads(scaled_dot_product_attention(query, key, value, {.is_causal = true})));
+  return c_proj(joined_heads(attention(query, key, value, {.is_causal = true})));
 }
 
 Tensor CausalSelfAttention::forward(const Tensor& x, const KeyValueCache& cache,
                                     const Tensor& begin) const {
   const auto [query, key, value] = project(*this, x);
-  cache.keys.assign_slice(2, begin, cast(key, cache.keys.dtype()));
-  cache.values.assign_slice(2, begin, cast(value, cache.values.dtype()));
-  const DeviceScope beside(x.device());
-  const Tensor positions = expand_dims(arange(x.size(1)), 1) + reshape(begin, {});
-  const Tensor is_past = arange(cache.keys.shape()[2]) <= positions;
-  return c_proj(joined_heads(detail::attention_over(query, cache.keys, cache.values, is_past)));
+  return c_proj(joined_heads(cache.attend(query, key, value, begin)));
 }
 
 KeyValueCache CausalSelfAttention::make_cache(int64_t batch, int64_t capacity, DType dtype) const {
   const DeviceScope beside(c_proj.weight.spec().device());
-  const Shape shape{batch, heads, capacity, c_proj.weight_shape()[0] / heads};
-  return {Variable(zeros(shape, dtype), false), Variable(zeros(shape, dtype), false)};
+  return KeyValueCache::of(batch, heads, capacity, c_proj.weight_shape()[0] / heads, dtype);
 }
 
 }  // namespace tandem::nn

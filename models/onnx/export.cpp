@@ -1,8 +1,10 @@
 #include "tandem/graph/internal/control_ops.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/models/onnx/internal/emitter.h"
+#include "tandem/ops/attention.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
+#include "tandem/ops/internal/attention.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
@@ -40,6 +42,25 @@ Graph traced_by_shapes(detail::FlatFunction function, const detail::Flat& argume
   }
 }
 
+// The file's operator set has no attention, so it is written in the ops that make it up.
+void take_attention_apart(Graph& graph) {
+  for (tandem::Node& node : graph.nodes) detail::edit_bodies(node, take_attention_apart);
+  passes::run(graph, [](passes::Rewriter& edited) {
+    for (const passes::NodeId id : edited.nodes()) {
+      if (edited[id].op != &ops::attention && edited[id].op != &ops::attention_gradient) continue;
+      const tandem::Node node = edited[id];
+      for (size_t i = 0; i < (node.op == &ops::attention ? 1 : node.outputs.size()); ++i) {
+        if (edited.uses(node.outputs[i]) == 0) continue;
+        const auto in_parts = [&](const TensorList& inputs) {
+          const Tensor result = detail::attention_in_parts(*node.op, inputs, node.attrs, i);
+          return with_memory_order(result, edited.spec(node.outputs[i]).memory_order());
+        };
+        edited.replace_uses(node.outputs[i], edited.insert(id, node.inputs, in_parts));
+      }
+    }
+  });
+}
+
 Graph traced(detail::FlatFunction function, detail::Flat arguments, std::optional<int64_t> batch) {
   for (Tensor& argument : arguments.tensors) {
     Shape shape = argument.shape();
@@ -52,6 +73,7 @@ Graph traced(detail::FlatFunction function, detail::Flat arguments, std::optiona
         "export_onnx: the function writes a Variable or draws random numbers, and a frozen graph "
         "cannot; call eval() on its modules");
   }
+  take_attention_apart(graph);
   passes::run(graph, passes::remove_dead_code);
   return graph;
 }

@@ -4,9 +4,9 @@
 
 #include "tandem/ops/activation.h"
 #include "tandem/ops/arithmetic.h"
-#include "tandem/ops/index.h"
-#include "tandem/ops/matmul.h"
+#include "tandem/ops/create.h"
 #include "tandem/ops/view.h"
+#include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem::zoo {
@@ -28,6 +28,11 @@ void require_tokens(const Tensor& tokens, const Embedding& positions) {
     fail("Gpt: got {}; pass tokens [batch,positions], with at most {} positions", tokens.spec(),
          positions.weight_shape()[0]);
   }
+}
+
+Tensor first_positions(int64_t count, const Embedding& table) {
+  const DeviceScope beside(table.weight.spec().device());
+  return arange(count);
 }
 
 }  // namespace
@@ -79,7 +84,7 @@ void Gpt::members(Members& m) {
 
 Tensor Gpt::forward(const Tensor& tokens) const {
   require_tokens(tokens, wpe);
-  Tensor x = wte(tokens) + slice(wpe.weight, 0, 0, tokens.size(1));
+  Tensor x = wte(tokens) + wpe(first_positions(tokens.size(1), wpe));
   for (const Block& block : h) x = block(x);
   return wte.logits(ln_f(x));
 }
@@ -88,7 +93,10 @@ Tensor Gpt::forward(const Tensor& tokens, const Cache& cache, const Tensor& begi
   require_tokens(tokens, wpe);
   if (cache.size() != h.size())
     fail("Gpt: the cache has {} layer(s), not {}; use make_cache", cache.size(), h.size());
-  Tensor x = wte(tokens) + slice_at(wpe.weight, 0, begin, tokens.size(1));
+  const Tensor starts =
+      detail::checked_slice_offset(begin, tokens.size(1), wpe.weight_shape()[0], tokens.size(0));
+  const Tensor offsets = first_positions(tokens.size(1), wpe);
+  Tensor x = wte(tokens) + wpe(expand_dims(starts, -1).to(offsets.device()) + offsets);
   for (size_t i = 0; i < h.size(); ++i) x = h[i](x, cache[i], begin);
   return wte.logits(ln_f(x));
 }

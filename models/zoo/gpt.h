@@ -36,8 +36,8 @@ struct Gpt : nn::Module<Gpt> {
   /// From tokens [batch,positions] to the logits of each one's successor.
   Tensor forward(const Tensor& tokens) const;
 
-  /// The same for the positions from `begin` on, a one-element integer tensor, after those that
-  /// `cache` has seen. One trace serves every `begin`.
+  /// The same for the positions from `begin` on, after those that `cache` has seen. It is one
+  /// integer, or one for each row of the batch. One trace serves every `begin`.
   Tensor forward(const Tensor& tokens, const Cache& cache, const Tensor& begin) const;
 
   Cache make_cache(int64_t batch, DType dtype = f32) const;

@@ -42,7 +42,7 @@ PrepareKernel Cpu::kernel_for(const Op& op) const {
   vector_instructions();
   static const KernelTable& table =
       table_of({add_contractions, add_copies, add_draws, add_norms, add_pools, add_quantized,
-                add_reductions, add_rows, add_suppressions});
+                add_reductions, add_rows, add_suppressions, add_attention});
   if (const auto found = table.find(&op); found != table.end()) return found->second;
   if (op.routine == nullptr && &op != &ops::fused && &op != &ops::cast && &op != &ops::copy)
     return nullptr;

@@ -15,7 +15,7 @@ OpList registered_ops();
 namespace families {
 OpList activations(), arithmetic(), comparisons(), math(), products(), quantized(), convolutions(),
     pools(), norms(), reductions(), softmaxes(), sequences(), indexing(), joins(), views(), draws(),
-    suppressions();
+    suppressions(), attentions();
 }  // namespace families
 
 }  // namespace tandem

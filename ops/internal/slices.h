@@ -55,15 +55,23 @@ KernelPtr prepare_slice_at(const KernelRequest& request) {
   });
 }
 
+/// With an offset for each index of axis 0, those rows are written one by one.
 template <class Copy>
 KernelPtr prepare_assign_slice(const KernelRequest& request) {
   CopyLayout slice = CopyLayout::of(request.inputs[2], request);
   slice.target_step = slice.target[request.attrs[0]];
+  const int64_t rows = request.inputs[1].numel();
+  if (rows != 1) slice.shape[0] = 1;
+  const int64_t source_pitch = slice.source[0] * size_of(request.outputs[0].dtype());
+  const int64_t target_pitch = slice.target[0] * size_of(request.outputs[0].dtype());
   const Copy copy_all(request, CopyLayout::of(request.inputs[0], request));
   const Copy copy_slice(request, slice);
   KernelPtr kernel = make_kernel([=](const Buffers& buffers) {
     if (buffers.inputs[0] != buffers.outputs[0]) copy_all(buffers.inputs[0], buffers.outputs[0]);
-    copy_slice(buffers.inputs[2], buffers.outputs[0], buffers.in<int64_t>(1));
+    for (int64_t row = 0; row < rows; ++row) {
+      copy_slice(buffers.in<std::byte>(2) + (row * source_pitch),
+                 buffers.out<std::byte>() + (row * target_pitch), buffers.in<int64_t>(1) + row);
+    }
   });
   kernel->may_overwrite = {{.output = 0, .input = 0}};
   return kernel;

@@ -311,6 +311,7 @@ TEST_CASE("every op can be exported, but for those of training, detection and qu
        {elementwise_translations, reduction_translations, structure_translations}) {
     for (const Translation& translation : family()) CHECK(left.erase(translation.op) == 1);
   }
+  left.erase("attention");  // It is written in the ops that make it up.
   const std::set<std::string_view> others{
       "assign_slice", "batch_norm_training", "channel_moments",     "channel_sums",
       "fused",        "max_pool2d_select",   "non_max_suppression", "sum_slices"};

@@ -100,6 +100,44 @@ Array causally_attended(const Arrays& x, int64_t first_key) {
   });
 }
 
+Array scaled_rows(const Arrays& x) {
+  return generate(x[0].shape, [&](const Index& i) {
+    double squares = 0;
+    for (int64_t j = 0; j < 6; ++j) squares += std::pow(x[0]({i[0], j}), 2) / 6;
+    return x[0](i) / std::sqrt(squares + 1e-6) * x[1](i);
+  });
+}
+
+// Two pairs of a head's five elements, from a position for each row.
+Array rotated(const Arrays& x) {
+  return generate(x[0].shape, [&](const Index& i) {
+    if (i[3] == 4) return x[0](i);
+    const double angle = (x[1]({i[0]}) + static_cast<double>(i[2])) / (i[3] % 2 == 0 ? 1 : 4);
+    const double other = x[0]({i[0], i[1], i[2], i[3] ^ 2});
+    return (x[0](i) * std::cos(angle)) + (other * std::sin(i[3] < 2 ? -angle : angle));
+  });
+}
+
+// Four heads of queries on two of keys, under a bias, from a position for each row.
+Array attended_in_groups(const Arrays& x) {
+  return generate(x[0].shape, [&](const Index& i) {
+    Values scores(static_cast<int64_t>(x[4]({i[0]})) + i[2] + 1);
+    for (int64_t key = 0; key < std::ssize(scores); ++key) {
+      scores[key] = x[3]({i[2], key});
+      for (int64_t k = 0; k < 2; ++k)
+        scores[key] += x[0]({i[0], i[1], i[2], k}) * x[1]({i[0], i[1] / 2, key, k}) * 0.75;
+    }
+    double total = 0;
+    double sum = 0;
+    for (int64_t key = 0; key < std::ssize(scores); ++key) {
+      const double weight = std::exp(scores[key] - std::ranges::max(scores));
+      total += weight;
+      sum += weight * x[2]({i[0], i[1] / 2, key, i[3]});
+    }
+    return sum / total;
+  });
+}
+
 }  // namespace
 
 void add_sequence_ops(OpTable& table) {
@@ -139,6 +177,29 @@ void add_sequence_ops(OpTable& table) {
         {{{varied, 6}}, {{6}}, {{6}}},
         [](const Tensors& x) { return td::layer_norm(x[0], x[1], x[2]); },
         normalised_rows},
+       {"rms_norm",
+        {{{varied, 6}}, {{6}}},
+        [](const Tensors& x) { return td::rms_norm(x[0], x[1]); },
+        scaled_rows},
+       {"rotary_embedding",
+        {{{varied, 2, 3, 5}}, {{varied}, 0, 9, true}},
+        [](const Tensors& x) {
+          const td::DeviceScope beside(x[0].device());
+          const Tensor frequencies = td::rotary_frequencies(4, 16);
+          return td::rotary_embedding(x[0], x[1],
+                                      td::cast(frequencies, td::compute_dtype(x[0].dtype())));
+        },
+        rotated},
+       {"grouped attention with a bias and positions",
+        {{{varied, 4, 2, 2}},
+         {{varied, 2, 4, 2}},
+         {{varied, 2, 4, 2}},
+         {{2, 4}},
+         {{varied}, 0, 3, true}},
+        [](const Tensors& x) {
+          return td::attention(x[0], x[1], x[2], {.mask = x[3], .scale = 0.75, .positions = x[4]});
+        },
+        attended_in_groups},
        {"causal attention",
         {{{varied, 3, 4}}, {{varied, 3, 4}}, {{varied, 3, 2}}},
         [](const Tensors& x) {
@@ -163,6 +224,22 @@ void add_sequence_ops(OpTable& table) {
        {[] { td::one_hot(td::tensor({3}), 3); }, {"one_hot:", "label 3", "use 0 to 2"}},
        {[=] { td::embedding(td::tensor({-1}), x); }, {"embedding:", "index -1", "use 0 to 1"}},
        {[=] { td::layer_norm(x, td::ones({2})); }, {"layer_norm:", "f32[2]", "last sizes"}},
+       {[=] { td::rms_norm(x, td::ones({2})); }, {"rms_norm:", "f32[2]", "last sizes"}},
+       {[] { td::rotary_frequencies(3); }, {"rotary_frequencies:", "width of 3", "even"}},
+       {[=] { td::rotary_embedding(x, td::Rotation(x, x)); },
+        {"rotary_embedding:", "f32[2,3]", "[batch,heads,positions,width]"}},
+       {[=] { td::rotary_embedding(td::ones({1, 1, 2, 4}), td::Rotation(x, x)); },
+        {"rotary_embedding:", "3 pair(s)", "f32[1,1,2,4]"}},
+       {[=] { td::Rotation(x, 1, td::ones({2})); },
+        {"rotary_embedding:", "f32[2,3]", "one integer"}},
+       {[] { td::attention(td::ones({1, 3, 2, 2}), td::ones({1, 2, 2, 2}), td::ones({2, 2})); },
+        {"attention:", "f32[1,3,2,2]", "must divide"}},
+       {[] { td::attention(td::ones({4, 2, 2}), td::ones({2, 2, 2}), td::ones({2, 2})); },
+        {"attention:", "f32[4,2,2]", "must broadcast"}},
+       {[=] { td::attention(x, x, x, {.mask = x}); }, {"attention:", "f32[2,3]", "must broadcast"}},
+       {[=] { td::attention(x, x, x, {.positions = td::tensor(1)}); }, {"offset 1", "0 to 0"}},
+       {[=] { td::attention(x, x, x, {.positions = td::tensor({0, 0})}); },
+        {"i32[2]", "pass one integer"}},
        {[=] { td::scaled_dot_product_attention(x, td::ones({2, 4}), x); },
         {"attention:", "f32[2,4]", "[...,keys,width]"}}});
 }

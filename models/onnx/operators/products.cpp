@@ -161,20 +161,12 @@ Tensor attention(const Call& c) {
     return swapaxes(reshape(x, {x.size(0), x.size(1), count, part_size(x.size(2), count)}), 1, 2);
   };
   const Tensor query = by_head(c[0], "q_num_heads");
-  // Several heads of the query may share one of the key and the value.
-  const auto shared = [&](const Tensor& given) {
-    const Tensor x = by_head(given, "kv_num_heads");
-    const Shape copies{x.size(0), x.size(1), query.size(1) / std::max<int64_t>(x.size(1), 1),
-                       x.size(2), x.size(3)};
-    return reshape(broadcast_to(expand_dims(x, 2), copies), merged(copies, 1, 3));
-  };
-  const Tensor key = shared(c[1]);
+  const Tensor key = by_head(c[1], "kv_num_heads");
   AttentionOptions options{attention_mask(c, key.size(2)), c.flag("is_causal")};
   if (const auto* scale = c.find<double>("scale")) options.scale = *scale;
-  // The value may have a narrower type than the result, which has the query's.
-  const Tensor value = shared(cast(c[2], promote_types(c[2].dtype(), query.dtype())));
-  Tensor y = scaled_dot_product_attention(query, key, value, options);
-  if (value.dtype() != query.dtype()) y = cast(y, query.dtype());
+  const Tensor value = by_head(c[2], "kv_num_heads");
+  Tensor y = tandem::attention(query, key, value, options);
+  if (value.dtype() == f64) y = cast(y, query.dtype());
   return c[0].rank() == 3 ? flatten(swapaxes(y, 1, 2), 2) : y;
 }
 

@@ -177,7 +177,7 @@ std::vector<Translation> structure_translations() {
       {"transfer", same, own},
       {"stop_gradient", same, own},
       {"check_indices", same, own, all},
-      {"slice_offset", [](S s) { return s("Reshape", {s[0], s.list({})}); }, own, all},
+      {"slice_offset", [](S s) { return s.reshaped(s[0]); }, own, all},
       {"matmul", contraction<product>},
       {"conv2d", contraction<convolution<false>>, one_operator, image_words},
       {"conv2d_input_gradient", contraction<convolution<true>>, one_operator, image_words},

@@ -81,10 +81,13 @@ KernelPtr prepare_check_indices(const KernelRequest& request) {
 }
 
 KernelPtr prepare_slice_offset(const KernelRequest& request) {
-  return make_kernel([length = request.attrs[0], size = request.attrs[1]](const Buffers& buffers) {
-    const int64_t begin = *buffers.in<int64_t>(0);
-    if (begin < 0 || begin > size - length) detail::refuse_slice_offset(begin, length, size);
-    *buffers.out<int64_t>() = begin;
+  return make_kernel([count = request.inputs[0].numel(), length = request.attrs[0],
+                      size = request.attrs[1]](const Buffers& buffers) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t begin = buffers.in<int64_t>(0)[i];
+      if (begin < 0 || begin > size - length) detail::refuse_slice_offset(begin, length, size);
+      buffers.out<int64_t>()[i] = begin;
+    }
   });
 }
 

@@ -97,6 +97,29 @@ struct QuantizedParams {
   Int count, rows, columns, blocks;
 };
 
+/// A tile's rows and keys, the rows that a thread takes at once, and a block's columns of a result.
+constexpr int attention_side = 32;
+constexpr int attention_strip = 8;
+template <int ElementBytes>
+constexpr int attention_columns = ElementBytes == 4 ? 128 : 32;
+
+/// [batch...,heads,rows,columns]. With no data, it is not given.
+struct AttentionOperand {
+  Strided batch;
+  Int head, row, column;
+};
+
+struct AttentionParams {
+  IndexSpace batch;
+  AttentionOperand query, key, value, output, statistics, upstream, mask, positions;
+  Int key_heads, group, queries, keys, width, value_width;
+  double scale;
+  Int is_causal;
+  Int tiles = 0, column_tiles = 0;  ///< Of the result, in each head of keys.
+  Int gradient_of = 0;              ///< The query, the key or the value.
+  AttentionOperand result = {};     ///< That gradient.
+};
+
 struct RandomParams {
   const void* state;
   void* output;

@@ -1,0 +1,219 @@
+// How attention's kernels reach their operands. They work on one head of keys and values at a time.
+// Its `rows` are the queries of all the heads that share it, by position and then by head, so that
+// the keys are read once for all of them.
+#pragma once
+
+#include <limits>
+
+#include "tandem/ops/cpu/attention/routines.h"
+#include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/internal/attention.h"
+
+namespace tandem::cpu_backend::attending {
+
+using detail::AttentionCall;
+using enum AttentionCall::Operand;
+
+/// Keys are taken this many at a time: whole tiles of a product, and whole vectors.
+inline constexpr int64_t block_keys = 96;
+
+template <class T>
+inline constexpr T hidden = -std::numeric_limits<T>::infinity();
+
+/// Hands out aligned pieces of a workspace. With none, it only measures them.
+class Carver {
+ public:
+  explicit Carver(std::byte* workspace = nullptr) : workspace_(workspace) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const int64_t offset = std::exchange(bytes_, bytes_ + round_up(count * int64_t{sizeof(T)}, 64));
+    return workspace_ == nullptr ? nullptr : reinterpret_cast<T*>(workspace_ + offset);
+  }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* workspace_;
+  int64_t bytes_ = 0;
+};
+
+/// A call that computes in T. Rows in scratch memory are padded with zeros to whole panels.
+template <class T>
+struct Problem : AttentionCall {
+  explicit Problem(const KernelRequest& request) : AttentionCall(request) {
+    constexpr DType wide = sizeof(T) == 4 ? f32 : f64;
+    for (size_t i = 0; i < layouts.size(); ++i) {
+      if (!layouts[i].is_given) continue;
+      conversions[i] = layouts[i].is_input ? conversion(layouts[i].dtype, wide)
+                                           : conversion(wide, layouts[i].dtype);
+    }
+  }
+
+  /// Among how many threads to share this many products over all the rows and `seen` keys.
+  int parts_for(int threads, int64_t products, int64_t seen) const {
+    const double vectors = static_cast<double>(heads * rows) * static_cast<double>(seen) *
+                           static_cast<double>(products * (pitch + value_pitch)) / 8;
+    return useful_parts(threads, static_cast<int64_t>(std::min(vectors, 1e18)));
+  }
+
+  Routines<T> routines = widest_routines<T>();
+  std::array<Routine, operand_count> conversions{};
+  int64_t panel = routines.panel();
+  int64_t heads = batch.count() * key_heads;  ///< Of keys, in the whole batch.
+  int64_t rows = queries * group;
+  int64_t pitch = round_up(width, panel);
+  int64_t value_pitch = round_up(value_width, panel);
+};
+
+/// Room for the scores of one panel with one block of keys.
+template <class T>
+struct ScoreScratch {
+  ScoreScratch(const Problem<T>& p, Carver& carver)
+      : keys(carver.take<T>(block_keys * p.pitch)),
+        values(carver.take<T>(block_keys * p.value_pitch)),
+        scores(carver.take<T>(block_keys * p.panel)),
+        mask_rows(carver.take<T>(block_keys * p.panel)),
+        mask_columns(carver.take<T>(block_keys * p.panel)) {}
+
+  T *keys, *values, *scores, *mask_rows, *mask_columns;
+};
+
+template <class T>
+class Head {
+ public:
+  Head(const Problem<T>& problem, const Buffers& buffers, int64_t index) : p_(&problem) {
+    for (int i = 0; i < operand_count; ++i) {
+      const AttentionCall::Layout& layout = p_->layouts[i];
+      if (!layout.is_given) continue;
+      const int64_t head = index % p_->key_heads * (is_by_key(i) ? 1 : p_->group);
+      const int64_t offset = p_->batch.offset(i, index / p_->key_heads) + (head * layout.head);
+      firsts_[i] =
+          static_cast<std::byte*>(p_->address(buffers, i)) + (offset * size_of(layout.dtype));
+    }
+    if (firsts_[positions] != nullptr) position_ = *reinterpret_cast<int64_t*>(firsts_[positions]);
+  }
+
+  /// How many keys a row may see. It never falls from one row to the next.
+  int64_t keys_of(int64_t row) const {
+    return p_->is_causal ? std::min(p_->keys, position_ + (row / p_->group) + 1) : p_->keys;
+  }
+
+  bool sees_any(int64_t row) const {
+    const int64_t end = keys_of(row);
+    if (firsts_[mask] == nullptr) return end > 0;
+    const T hiding = p_->layouts[mask].dtype == boolean ? 0 : hidden<T>;
+    std::array<T, block_keys> given;
+    for (int64_t first = 0; first < end; first += block_keys) {
+      const int64_t count = std::min(block_keys, end - first);
+      read(mask, row, {first, count}, given.data(), count);
+      if (std::count(given.begin(), given.begin() + count, hiding) != count) return true;
+    }
+    return false;
+  }
+
+  /// Some columns of a row, and then zeros up to `padded`.
+  void read(int operand, int64_t row, Range columns, T* target, int64_t padded) const {
+    const AttentionCall::Layout& layout = p_->layouts[operand];
+    const int64_t bytes = size_of(layout.dtype);
+    const std::byte* source = row_of(operand, row) + (columns.begin * layout.column * bytes);
+    std::fill(target + columns.size, target + padded, T{0});
+    if (layout.column == 1) return convert(operand, source, target, columns.size);
+    visit_bits(bytes, [&]<class Bits>() {
+      std::array<Bits, 64> together;
+      for (int64_t first = 0; first < columns.size; first += std::ssize(together)) {
+        const int64_t count = std::min(std::ssize(together), columns.size - first);
+        for (int64_t i = 0; i < count; ++i)
+          std::memcpy(&together[i], source + ((first + i) * layout.column * bytes), sizeof(Bits));
+        convert(operand, together.data(), target + first, count);
+      }
+    });
+  }
+
+  /// Scaled, as [padded_rows,pitch].
+  void read_queries(Range rows, int64_t padded_rows, T* target) const {
+    for (int64_t i = 0; i < rows.size; ++i)
+      read(query, rows.begin + i, {0, p_->width}, target + (i * p_->pitch), p_->pitch);
+    scale(target, rows.size * p_->pitch, static_cast<T>(p_->scale));
+    std::fill(target + (rows.size * p_->pitch), target + (padded_rows * p_->pitch), T{0});
+  }
+
+  /// Keys or values, dense and padded: where they lie, if they are so there, or else in `room`.
+  const T* block(int operand, Range keys, T* room) const {
+    const AttentionCall::Layout& layout = p_->layouts[operand];
+    const int64_t width = operand == key ? p_->width : p_->value_width;
+    const int64_t pitch = operand == key ? p_->pitch : p_->value_pitch;
+    if (layout.column != 1 || layout.row != width || width != pitch) {
+      for (int64_t i = 0; i < keys.size; ++i)
+        read(operand, keys.begin + i, {0, width}, room + (i * pitch), pitch);
+      return room;
+    }
+    const std::byte* source = row_of(operand, keys.begin);
+    if (size_of(layout.dtype) == sizeof(T)) return reinterpret_cast<const T*>(source);
+    convert(operand, source, room, keys.size * pitch);
+    return room;
+  }
+
+  void write(int operand, int64_t row, const T* source, int64_t count) const {
+    convert(operand, source, row_of(operand, row), count);
+  }
+
+  /// Makes -inf of the scores that the mask or the order of positions hides. They are
+  /// [keys,panel] if `is_panel`, and else [rows,block_keys].
+  void hide(Range rows, Range keys, bool is_panel, const ScoreScratch<T>& scratch) const {
+    if (firsts_[mask] != nullptr) {
+      T* const given = scratch.mask_rows;
+      for (int64_t i = 0; i < rows.size; ++i)
+        read(mask, rows.begin + i, keys, given + (i * block_keys), block_keys);
+      if (is_panel) {
+        std::fill(given + (rows.size * block_keys), given + (p_->panel * block_keys), T{0});
+        p_->routines.transpose(given, p_->panel, block_keys, scratch.mask_columns);
+      }
+      p_->routines.apply_mask(is_panel ? scratch.mask_columns : given,
+                              p_->layouts[mask].dtype == boolean, scratch.scores,
+                              is_panel ? keys.size * p_->panel : rows.size * block_keys);
+    }
+    for (int64_t i = 0; i < rows.size; ++i) {
+      const int64_t seen = std::max<int64_t>(keys_of(rows.begin + i) - keys.begin, 0);
+      if (seen >= keys.size) return;
+      for (int64_t j = seen; j < keys.size; ++j)
+        scratch.scores[is_panel ? (j * p_->panel) + i : (i * block_keys) + j] = hidden<T>;
+    }
+  }
+
+  /// The scores of a panel, whose queries are [pitch,panel], with a block of keys.
+  void score_panel(Range rows, const T* queries, Range keys, const T* block,
+                   const ScoreScratch<T>& scratch) const {
+    p_->routines.multiply({keys.size, p_->panel, p_->width, block, p_->pitch, 1, queries, p_->panel,
+                           scratch.scores, p_->panel});
+    hide(rows, keys, true, scratch);
+  }
+
+  static void scale(T* values, int64_t count, T factor) {
+    for (int64_t i = 0; i < count; ++i) values[i] *= factor;
+  }
+
+ private:
+  static bool is_by_key(int operand) {
+    return operand == key || operand == value || operand >= key_gradient;
+  }
+
+  std::byte* row_of(int operand, int64_t row) const {
+    const AttentionCall::Layout& layout = p_->layouts[operand];
+    const int64_t offset = is_by_key(operand)
+                               ? row * layout.row
+                               : (row / p_->group * layout.row) + (row % p_->group * layout.head);
+    return firsts_[operand] + (offset * size_of(layout.dtype));
+  }
+
+  void convert(int operand, const void* source, void* target, int64_t count) const {
+    if (count != 0) p_->conversions[operand](&source, target, count);
+  }
+
+  const Problem<T>* p_;
+  std::array<std::byte*, operand_count> firsts_{};
+  int64_t position_ = 0;
+};
+
+KernelPtr prepare_gradient(const KernelRequest& request);
+
+}  // namespace tandem::cpu_backend::attending

@@ -1,0 +1,270 @@
+#include "tandem/ops/cpu/attention/routines.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <limits>
+#include <numbers>
+
+#define HWY_TARGET_INCLUDE "tandem/ops/cpu/attention/routines.cpp"
+#include "tandem/ops/cpu/vectors.h"
+
+namespace tandem::cpu_backend {
+TANDEM_BEGIN_PER_TARGET
+
+using attending::KnownOfQueries;
+using attending::Product;
+
+template <class T>
+struct Blocks {
+  using D = hn::ScalableTag<T>;
+  using V = hn::Vec<D>;
+  static constexpr D d{};
+  static constexpr int64_t side = hn::MaxLanes(D{});
+  static constexpr int64_t panel = 2 * side;
+  static constexpr T hidden = -std::numeric_limits<T>::infinity();
+
+  static HWY_INLINE V load(const T* source) { return hn::LoadU(d, source); }
+  static HWY_INLINE void store(V values, T* target) { hn::StoreU(values, d, target); }
+
+  // For x <= 0, or NaN. What would be subnormal, and so slow to multiply by, is 0.
+  static HWY_INLINE V exponential(V x) {
+    constexpr bool is_f32 = sizeof(T) == 4;
+    static constexpr auto series = [] {
+      std::array<T, is_f32 ? 8 : 14> terms{1};
+      double factorial = 1;
+      for (size_t i = 1; i < terms.size(); ++i)
+        terms[i] = static_cast<T>(1 / (factorial *= static_cast<double>(i)));
+      return terms;
+    }();
+    const V n = hn::Round(hn::Mul(x, hn::Set(d, std::numbers::log2e_v<T>)));
+    // ln 2 comes in two parts. The first is short, so its product is exact even without an fma.
+    constexpr T coarse = is_f32 ? -0x1.62ep-1 : -0x1.62e42ffp-1;
+    constexpr T fine = is_f32 ? -0x1.0bfbe8p-15 : 0x1.718432a1b0e26p-35;
+    const V rest = hn::MulAdd(n, hn::Set(d, fine), hn::MulAdd(n, hn::Set(d, coarse), x));
+    V sum = hn::Set(d, series.back());
+#pragma GCC unroll 16
+    for (size_t i = 2; i <= series.size(); ++i)
+      sum = hn::MulAdd(sum, rest, hn::Set(d, series[series.size() - i]));
+    const V biased = hn::Add(n, hn::Set(d, T{is_f32 ? 0x1p23 + 127 : 0x1p52 + 1023}));
+    const V power = hn::BitCast(
+        d, hn::ShiftLeft<is_f32 ? 23 : 52>(hn::BitCast(hn::RebindToUnsigned<D>(), biased)));
+    return hn::IfThenZeroElse(hn::Lt(x, hn::Set(d, T{is_f32 ? -86 : -707})), hn::Mul(sum, power));
+  }
+
+  // What is taken from the scores. If all are hidden, taking their largest would give NaN.
+  static HWY_INLINE V shift_for(V largest) {
+    return hn::IfThenZeroElse(hn::Eq(largest, hn::Set(d, hidden)), largest);
+  }
+
+  // A NaN never wins. It reaches the result through the sum.
+  static HWY_INLINE V larger(V candidate, V best) {
+    return hn::IfThenElse(hn::Gt(candidate, best), candidate, best);
+  }
+
+  template <int64_t Rows, int64_t Vectors>
+  static void tile(const Product<T>& p, int64_t row, int64_t column) {
+    V sums[Rows * Vectors];
+#pragma GCC unroll 16
+    for (V& sum : sums) sum = hn::Zero(d);
+    const T* a = p.a + (row * p.a_pitch);
+    const T* b = p.b + column;
+    const int64_t a_pitch = p.a_pitch;
+    for (int64_t k = 0; k < p.depth; ++k, a += p.a_step, b += p.b_pitch) {
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < Rows * Vectors; ++i) {
+        sums[i] = hn::MulAdd(hn::Set(d, a[i / Vectors * a_pitch]), load(b + (i % Vectors * side)),
+                             sums[i]);
+      }
+    }
+    V factors[Vectors];
+#pragma GCC unroll 16
+    for (int64_t j = 0; j < Vectors; ++j)
+      factors[j] = p.factors != nullptr ? load(p.factors + column + (j * side)) : hn::Set(d, T{1});
+    T* const c = p.c + (row * p.c_pitch) + column;
+    const int64_t c_pitch = p.c_pitch;
+    const bool adds = p.adds;
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < Rows * Vectors; ++i) {
+      T* const target = c + (i / Vectors * c_pitch) + (i % Vectors * side);
+      store(adds ? hn::MulAdd(load(target), factors[i % Vectors], sums[i]) : sums[i], target);
+    }
+  }
+
+  // Few rows take wider tiles, to have enough sums under way.
+  template <int64_t Rows>
+  static void strip(const Product<T>& p, int64_t row) {
+    int64_t column = 0;
+    if constexpr (Rows <= 3) {
+      for (; column + (2 * panel) <= p.columns; column += 2 * panel) tile<Rows, 4>(p, row, column);
+    }
+    for (; column < p.columns; column += panel) tile<Rows, 2>(p, row, column);
+  }
+
+  static void multiply(const Product<T>& p) {
+    constexpr std::array strips{strip<1>, strip<2>, strip<3>, strip<4>, strip<5>, strip<6>};
+    for (int64_t row = 0; row < p.rows;) {
+      const int64_t left = p.rows - row;
+      const int64_t rows = left == 7 || left == 8 ? 4 : std::min<int64_t>(left, 6);
+      strips[rows - 1](p, row);
+      row += rows;
+    }
+  }
+
+  // The even and the odd lanes of two vectors.
+  static HWY_INLINE void unzip(V first, V second, V& even, V& odd) {
+#if HWY_TARGET == HWY_SCALAR
+    even = first;
+    odd = second;
+#else
+    even = hn::ConcatEven(d, second, first);
+    odd = hn::ConcatOdd(d, second, first);
+#endif
+  }
+
+  // Each round of unzipping moves one bit of an element's place from its column to its row.
+  static void transpose(const T* source, int64_t rows, int64_t columns, T* target) {
+    constexpr int rounds = std::countr_zero(uint64_t{side});
+    for (int64_t row = 0; row < rows; row += side) {
+      for (int64_t column = 0; column < columns; column += side) {
+        V square[side];
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < side; ++i)
+          square[i] = load(source + ((row + i) * columns) + column);
+#pragma GCC unroll 4
+        for (int round = 0; round < rounds; ++round) {
+          V next[side];
+#pragma GCC unroll 8
+          for (int64_t i = 0; i < side / 2; ++i)
+            unzip(square[2 * i], square[(2 * i) + 1], next[i], next[i + (side / 2)]);
+#pragma GCC unroll 16
+          for (int64_t i = 0; i < side; ++i) square[i] = next[i];
+        }
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < side; ++i) store(square[i], target + ((column + i) * rows) + row);
+      }
+    }
+  }
+
+  // Lane i gets the sum of vector i.
+  template <int64_t Count>
+  static HWY_INLINE V sum_each(const V* vectors) {
+    if constexpr (Count == 1) {
+      return vectors[0];
+    } else {
+      V even;
+      V odd;
+      unzip(sum_each<Count / 2>(vectors), sum_each<Count / 2>(vectors + (Count / 2)), even, odd);
+      return hn::Add(even, odd);
+    }
+  }
+
+  static void dots(const T* queries, int64_t rows, const T* keys, int64_t count, int64_t width,
+                   T* scores, int64_t pitch) {
+    for (int64_t first = 0; first < count; first += side) {
+      const T* own[side];
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < side; ++i) own[i] = keys + (std::min(first + i, count - 1) * width);
+      for (int64_t row = 0; row < rows; ++row) {
+        V sums[side];
+#pragma GCC unroll 16
+        for (V& sum : sums) sum = hn::Zero(d);
+        for (int64_t j = 0; j < width; j += side) {
+          const V query = load(queries + (row * width) + j);
+#pragma GCC unroll 16
+          for (int64_t i = 0; i < side; ++i) sums[i] = hn::MulAdd(query, load(own[i] + j), sums[i]);
+        }
+        store(sum_each<side>(sums), scores + (row * pitch) + first);
+      }
+    }
+  }
+
+  static void apply_mask(const T* mask, bool holds_bools, T* scores, int64_t count) {
+    const V hiding = hn::Set(d, holds_bools ? T{0} : hidden);
+    for (int64_t i = 0; i < count; i += side) {
+      const V given = load(mask + i);
+      const V score = holds_bools ? load(scores + i) : hn::Add(load(scores + i), given);
+      store(hn::IfThenElse(hn::Eq(given, hiding), hn::Set(d, hidden), score), scores + i);
+    }
+  }
+
+  static void weigh_panel(T* scores, int64_t keys, T* largest, T* total, T* factors) {
+    V most[2] = {load(largest), load(largest + side)};
+    for (int64_t key = 0; key < keys; ++key) {
+      for (int64_t j = 0; j < 2; ++j)
+        most[j] = larger(load(scores + (key * panel) + (j * side)), most[j]);
+    }
+    for (int64_t j = 0; j < panel; j += side) {
+      const V shift = shift_for(most[j / side]);
+      V sum = hn::Zero(d);
+      for (int64_t key = 0; key < keys; ++key) {
+        T* const place = scores + (key * panel) + j;
+        const V term = exponential(hn::Sub(load(place), shift));
+        store(term, place);
+        sum = hn::Add(sum, term);
+      }
+      const V factor = exponential(hn::Sub(load(largest + j), shift));
+      store(factor, factors + j);
+      store(hn::MulAdd(load(total + j), factor, sum), total + j);
+      store(most[j / side], largest + j);
+    }
+  }
+
+  static T weigh_row(T* scores, int64_t keys, T& largest, T& total) {
+    V most = hn::Set(d, largest);
+    for (int64_t key = 0; key < keys; key += side) most = larger(load(scores + key), most);
+    most = hn::MaxOfLanes(d, most);
+    const V shift = shift_for(most);
+    V sum = hn::Zero(d);
+    for (int64_t key = 0; key < keys; key += side) {
+      const V term = exponential(hn::Sub(load(scores + key), shift));
+      store(term, scores + key);
+      sum = hn::Add(sum, term);
+    }
+    const T factor = hn::GetLane(exponential(hn::Sub(hn::Set(d, largest), shift)));
+    total = (total * factor) + hn::GetLane(hn::SumOfLanes(d, sum));
+    largest = hn::GetLane(most);
+    return factor;
+  }
+
+  static void differentiate(const T* scores, const T* slopes, int64_t keys, KnownOfQueries<T> known,
+                            T* weights, T* score_slopes, int64_t pitch) {
+    for (int64_t j = 0; j < panel; j += side) {
+      const V largest = load(known.largest + j);
+      const V share = load(known.share + j);
+      const V mean_slope = load(known.mean_slope + j);
+      for (int64_t key = 0; key < keys; ++key) {
+        // A score that was summed in another order may pass the largest.
+        const V shifted = hn::Sub(load(scores + (key * panel) + j), largest);
+        const V capped = hn::IfThenZeroElse(hn::Gt(shifted, hn::Zero(d)), shifted);
+        const V weight = hn::Mul(exponential(capped), share);
+        store(weight, weights + (key * pitch) + j);
+        store(hn::Mul(weight, hn::Sub(load(slopes + (key * panel) + j), mean_slope)),
+              score_slopes + (key * pitch) + j);
+      }
+    }
+  }
+
+  static attending::Routines<T> all() {
+    return {side, multiply, transpose, dots, apply_mask, weigh_panel, weigh_row, differentiate};
+  }
+};
+
+attending::Routines<float> f32_routines() { return Blocks<float>::all(); }
+attending::Routines<double> f64_routines() { return Blocks<double>::all(); }
+
+TANDEM_END_PER_TARGET
+
+#if HWY_ONCE
+template <>
+attending::Routines<float> attending::widest_routines() {
+  return TANDEM_WIDEST(f32_routines)();
+}
+
+template <>
+attending::Routines<double> attending::widest_routines() {
+  return TANDEM_WIDEST(f64_routines)();
+}
+#endif
+
+}  // namespace tandem::cpu_backend

@@ -1,0 +1,66 @@
+// The vector loops of attention, on blocks that lie in cache. A `panel` is two vectors' worth of
+// queries. With a query in each lane, a softmax needs no sum across lanes, and keys and values are
+// multiplied as they lie, an element at a time.
+#pragma once
+
+#include <cstdint>
+
+namespace tandem::cpu_backend::attending {
+
+/// `c = a b`, for [rows,depth] and [depth,columns]. The columns are whole panels.
+template <class T>
+struct Product {
+  int64_t rows, columns, depth;
+  const T* a;
+  int64_t a_pitch, a_step;  ///< Along its rows and along the depth.
+  const T* b;
+  int64_t b_pitch;
+  T* c;
+  int64_t c_pitch;
+  bool adds = false;           ///< To what `c` holds.
+  const T* factors = nullptr;  ///< If given, each column of that is first multiplied by one.
+};
+
+/// What the gradient knows of each query of a panel.
+template <class T>
+struct KnownOfQueries {
+  const T* largest;
+  const T* share;       ///< The reciprocal of the sum of exponentials.
+  const T* mean_slope;  ///< The weighted mean of the gradients of its weights.
+};
+
+template <class T>
+struct Routines {
+  int64_t lanes;
+  int64_t panel() const { return 2 * lanes; }
+
+  void (*multiply)(const Product<T>&);
+  /// Of a dense source. Both sizes are whole vectors.
+  void (*transpose)(const T* source, int64_t rows, int64_t columns, T* target);
+  /// The dot product of each query with each key, as [rows,pitch]. Both are dense, with a width of
+  /// whole vectors. The last vector of scores is filled up with the last key's.
+  void (*dots)(const T* queries, int64_t rows, const T* keys, int64_t count, int64_t width,
+               T* scores, int64_t pitch);
+  /// Where `mask` is -inf, or for bools 0, the score becomes -inf. Any other float is added.
+  void (*apply_mask)(const T* mask, bool holds_bools, T* scores, int64_t count);
+
+  /// One step of a running softmax, on [keys,panel]. The scores become exponentials. `largest` and
+  /// `total` are brought up to date, and `factors` get what the earlier sums must be scaled by.
+  void (*weigh_panel)(T* scores, int64_t keys, T* largest, T* total, T* factors);
+  /// The same for one query's scores, in whole vectors. It gives the factor.
+  T (*weigh_row)(T* scores, int64_t keys, T& largest, T& total);
+  /// From the scores and the gradients of the weights, both [keys,panel], to the weights and the
+  /// gradients of the scores, both [keys,pitch].
+  void (*differentiate)(const T* scores, const T* slopes, int64_t keys, KnownOfQueries<T> known,
+                        T* weights, T* score_slopes, int64_t pitch);
+};
+
+/// For float and double, on the widest vectors.
+template <class T>
+Routines<T> widest_routines();
+template <>
+Routines<float> widest_routines();
+template <>
+Routines<double> widest_routines();
+
+}  // namespace tandem::cpu_backend::attending
