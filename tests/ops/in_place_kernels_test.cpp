@@ -16,10 +16,10 @@ TEST_CASE("a large weight of any float dtype multiplies f32 rows of any count an
   for (const td::DType dtype : {td::f32, td::bf16, td::f16}) {
     const Tensor weight = td::slice(td::randn({499, 540}, dtype), 1, 3, 534);
     for (const Tensor& x :
-         {td::randn({531}), td::randn({2, 531}), td::randn({3, 1, 531}), td::randn({2, 9, 531}),
-          td::transpose(td::randn({531, 21})), td::swapaxes(td::randn({3, 2, 531}), 0, 1),
-          td::broadcast_to(td::randn({531}), {5, 531}), td::randn({0, 531}),
-          td::randn({270, 531})}) {
+         {td::randn({531}), td::randn({2, 531}), td::randn({3, 1, 531}), td::randn({7, 1, 531}),
+          td::randn({2, 9, 531}), td::transpose(td::randn({531, 21})),
+          td::swapaxes(td::randn({3, 2, 531}), 0, 1), td::broadcast_to(td::randn({531}), {5, 531}),
+          td::randn({0, 531}), td::randn({270, 531})}) {
       INFO(to_string(dtype), " ", to_string(x.spec()));
       const Tensor y = td::linear(x, weight, bias);
       CHECK(y.dtype() == td::f32);
@@ -62,7 +62,7 @@ TEST_CASE("a product with a large weight takes an epilogue, and holds no second 
       const Tensor hidden = td::gelu(td::linear(x, weight, bias));
       return td::relu(td::linear(hidden, weight) + td::sin(x));
     };
-    for (const int64_t rows : {1, 13}) {
+    for (const int64_t rows : {1, 3, 13}) {
       const Tensor x = td::randn({rows, 1024});
       const int64_t before = td::memory_stats().in_use_bytes;
       const auto traced = td::trace(layers);

@@ -108,7 +108,6 @@ struct RowProduct {
   Finish<float> finish;
 };
 void multiply(const RowProduct& product);
-KernelPtr prepare_row_products(const KernelRequest& request);
 
 /// Whether a matmul has a large [out,in] weight that needs no rounding. `prepare_in_place` takes
 /// that as it is, in any of f16, bf16 and f32, with the other operands in f32.

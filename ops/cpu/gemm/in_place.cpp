@@ -42,6 +42,7 @@ class InPlaceProduct final : public Kernel {
   void run(const Buffers& buffers) const override {
     auto* scratch = reinterpret_cast<Scratch*>(buffers.workspace);
     auto* packed = reinterpret_cast<float*>(scratch + parts_);
+    const int64_t strips = round_up(ceil_div(columns_, strip), parts_);
     for (int64_t band = 0; band < bands_; ++band) {
       const Range rows = piece_of(rows_, bands_, band, width_);
       const int64_t panels = ceil_div(rows.size, width_);
@@ -51,8 +52,8 @@ class InPlaceProduct final : public Kernel {
         pack_panel<float>({first, input_step_, input_pitch_}, depth_, rows.size - (panel * width_),
                           width_, packed + (panel * width_ * depth_));
       });
-      share_tasks(parts_, ceil_div(columns_, strip), [&](int64_t task, int part) {
-        const Range columns{task * strip, std::min(strip, columns_ - (task * strip))};
+      share_tasks(parts_, strips, [&](int64_t task, int part) {
+        const Range columns = piece_of(columns_, strips, task, 16);
         multiply_strip(buffers.in<std::byte>(1), packed, rows.size, columns, scratch[part]);
         store(buffers, rows, columns, scratch[part]);
       });
@@ -60,8 +61,9 @@ class InPlaceProduct final : public Kernel {
   }
 
  private:
-  // A task is this many of the weight's rows, which are the output's columns, by a band of rows.
-  static constexpr int64_t strip = 8 * tile_rows;
+  // A task is up to this many of the weight's rows, which are the output's columns, by a band of
+  // rows.
+  static constexpr int64_t strip = 16 * tile_rows;
   static constexpr int64_t band_rows = Epilogue::max_rows;
   static constexpr int64_t sums_pitch = packed_pitch(band_rows);
   static constexpr int64_t widened_pitch = packed_pitch(max_block_depth);
@@ -95,8 +97,8 @@ class InPlaceProduct final : public Kernel {
           .b = {packed + (depths.begin * width_), width_ * depth_},
           .c = {scratch.sums.data(), offsets.data()},
           .finish = {.partial = step == 0 ? nullptr : scratch.sums.data()},
-          .next_a = {weight + (strip * (pitch + (depths.begin * weight_bytes_))),
-                     static_cast<size_t>(strip * depths.size * weight_bytes_)}});
+          .next_a = {weight + (columns.size * (pitch + (depths.begin * weight_bytes_))),
+                     static_cast<size_t>(columns.size * depths.size * weight_bytes_)}});
     }
   }
 
@@ -120,6 +122,36 @@ class InPlaceProduct final : public Kernel {
   Epilogue epilogue_;
 };
 
+// A few rows would leave most lanes of the GEMM core idle. So each is multiplied by itself, with a
+// strip of the weight that the first brings into the cache.
+KernelPtr few_rows(const KernelRequest& request, int64_t rows) {
+  const Spec& weight = request.inputs[1];
+  const int64_t depth = weight.shape()[0];
+  const int64_t columns = weight.shape()[1];
+  const int parts = useful_parts(request.threads, weight.numel() / 8);
+  const int64_t strips = round_up(rows == 1 ? 1 : ceil_div(weight.bytes(), 256 << 10), parts);
+  const Epilogue epilogue(request);
+  KernelPtr kernel =
+      make_kernel([=, pitch = row_pitch(request.inputs[0]).value_or(0)](const Buffers& buffers) {
+        share_tasks(parts, strips, [&](int64_t strip, int) {
+          const Range own = piece_of(columns, strips, strip, 16);
+          for (int64_t row = 0; row < rows; ++row) {
+            multiply(RowProduct{buffers.in<float>(0) + (row * pitch),
+                                {buffers.inputs[1], 1, weight.strides()[1]},
+                                weight.dtype(),
+                                depth,
+                                own,
+                                buffers.out<float>(),
+                                row * columns,
+                                epilogue.in_registers<float>(buffers)});
+            epilogue.finish(buffers, std::array{row * columns}, own);
+          }
+        });
+      });
+  kernel->may_overwrite = epilogue.overwrites(false);
+  return kernel;
+}
+
 }  // namespace
 
 bool reads_weight_in_place(const KernelRequest& request) {
@@ -137,8 +169,8 @@ bool reads_weight_in_place(const KernelRequest& request) {
 
 KernelPtr prepare_in_place(const KernelRequest& request) {
   const Spec& x = request.inputs[0];
-  if (x.numel() == x.shape().back() && x.strides().back() == 1)
-    return prepare_row_products(request);
+  const int64_t rows = x.numel() / x.shape().back();
+  if (rows <= tile_rows && x.strides().back() == 1) return few_rows(request, rows);
   return std::make_unique<InPlaceProduct>(request);
 }
 

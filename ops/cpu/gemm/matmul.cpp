@@ -67,6 +67,34 @@ bool suits_row_products(const KernelRequest& request) {
           (b.row_stride == 1 && (b.rows >= long_column || request.inputs[1].rank() > 2)));
 }
 
+KernelPtr row_products(const KernelRequest& request) {
+  const Spec& output = request.outputs[0];
+  const Loops batch = batch_loops(request, {request.inputs[0], request.inputs[1]});
+  const MatrixLayout b(request.inputs[1]);
+  // An element costs only a load, so it takes many to pay for waking a thread.
+  const int parts = useful_parts(request.threads, output.numel() * b.rows / 8);
+  const int64_t pieces = batch.count() % parts == 0 ? 1 : parts;
+  const Epilogue epilogue(request);
+  KernelPtr kernel = make_kernel([=](const Buffers& buffers) {
+    parallel_each(parts, batch.count() * pieces, [&](int64_t task) {
+      const int64_t product = task / pieces;
+      const Range columns = piece_of(b.columns, pieces, task % pieces, 16);
+      multiply(RowProduct{
+          buffers.in<float>(0) + batch.offset(0, product),
+          {buffers.in<float>(1) + batch.offset(1, product), b.row_stride, b.column_stride},
+          f32,
+          b.rows,
+          columns,
+          buffers.out<float>(),
+          product * b.columns,
+          epilogue.in_registers<float>(buffers)});
+      epilogue.finish(buffers, std::array{product * b.columns}, columns);
+    });
+  });
+  kernel->may_overwrite = epilogue.overwrites(false);
+  return kernel;
+}
+
 // The products of A with a packed B.
 template <class T>
 class Products {
@@ -214,39 +242,9 @@ KernelPtr matmul(const KernelRequest& request) {
 
 }  // namespace
 
-KernelPtr prepare_row_products(const KernelRequest& request) {
-  const Spec& output = request.outputs[0];
-  const Loops batch = batch_loops(request, {request.inputs[0], request.inputs[1]});
-  const MatrixLayout b(request.inputs[1]);
-  // An element costs only a load, so it takes many to pay for waking a thread.
-  const int parts = useful_parts(request.threads, output.numel() * b.rows / 8);
-  const int64_t pieces = batch.count() % parts == 0 ? 1 : parts;
-  const DType dtype = request.inputs[1].dtype();
-  const Epilogue epilogue(request);
-  KernelPtr kernel = make_kernel([=](const Buffers& buffers) {
-    parallel_each(parts, batch.count() * pieces, [&](int64_t task) {
-      const int64_t product = task / pieces;
-      const Range columns = piece_of(b.columns, pieces, task % pieces, 16);
-      multiply(RowProduct{buffers.in<float>(0) + batch.offset(0, product),
-                          {buffers.in<std::byte>(1) + (batch.offset(1, product) * size_of(dtype)),
-                           b.row_stride, b.column_stride},
-                          dtype,
-                          b.rows,
-                          columns,
-                          buffers.out<float>(),
-                          product * b.columns,
-                          epilogue.in_registers<float>(buffers)});
-      epilogue.finish(buffers, std::array{product * b.columns}, columns);
-    });
-  });
-  kernel->may_overwrite = epilogue.overwrites(false);
-  return kernel;
-}
-
 KernelPtr prepare_matmul(const KernelRequest& request) {
   switch (request.outputs[0].dtype()) {
-    case f32:
-      return suits_row_products(request) ? prepare_row_products(request) : matmul<float>(request);
+    case f32: return suits_row_products(request) ? row_products(request) : matmul<float>(request);
     case f64: return matmul<double>(request);
     case i32: return matmul<int32_t>(request);
     default: return matmul<int64_t>(request);

@@ -1,4 +1,4 @@
-// Transposes f32 matrices in squares of four.
+// Transposes f32 matrices, four rows of the result at a time.
 #include "tandem/ops/cpu/gemm/gemm.h"
 
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/gemm/transpose.cpp"
@@ -7,25 +7,58 @@
 namespace tandem::cpu_backend {
 TANDEM_BEGIN_PER_TARGET
 
+#if HWY_TARGET == HWY_SCALAR
 void transpose_squares(const float* source, int64_t source_pitch, int64_t rows, int64_t columns,
                        float* target, int64_t pitch) {
-  const hn::CappedTag<float, 4> d;
-  constexpr int64_t side = hn::MaxLanes(d);
-  // A last square overlaps the one before it.
-  for (int64_t i = 0; i < rows; i += side) {
-    const int64_t row = std::min(i, rows - side);
-    for (int64_t j = 0; j < columns; j += 4) {
-      const int64_t column = std::min(j, columns - 4);
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; ++j) target[(i * pitch) + j] = source[(j * source_pitch) + i];
+  }
+}
+#else
+// Four floats from every fourth line, side by side. Loading them so leaves shuffles only within
+// 128 bits, which are the quick ones.
+template <class D>
+HWY_INLINE hn::Vec<D> load_fours(D d, const float* source, int64_t source_pitch) {
+  if constexpr (hn::MaxLanes(D{}) == 4) {
+    return hn::LoadU(d, source);
+  } else {
+    const hn::Half<D> half;
+    return hn::Combine(d, hn::LoadU(half, source + (4 * source_pitch)), hn::LoadU(half, source));
+  }
+}
+
+// A last square overlaps the one before it.
+template <class D>
+void transpose_by(D d, const float* source, int64_t source_pitch, int64_t rows, int64_t columns,
+                  float* target, int64_t pitch) {
+  constexpr int64_t side = hn::MaxLanes(D{});
+  for (int64_t i = 0; i < rows; i += 4) {
+    const int64_t row = std::min(i, rows - 4);
+    for (int64_t j = 0; j < columns; j += side) {
+      const int64_t column = std::min(j, columns - side);
       const float* from = source + (column * source_pitch) + row;
-      std::array<float, 4 * side> square;
-      hn::StoreInterleaved4(hn::LoadU(d, from), hn::LoadU(d, from + source_pitch),
-                            hn::LoadU(d, from + (2 * source_pitch)),
-                            hn::LoadU(d, from + (3 * source_pitch)), d, square.data());
-      for (int64_t k = 0; k < side; ++k)
-        std::memcpy(target + ((row + k) * pitch) + column, &square[4 * k], 4 * sizeof(float));
+      std::array<hn::Vec<D>, 4> lines;
+      for (auto& line : lines) line = load_fours(d, take_step(from, source_pitch), source_pitch);
+      for (int round = 0; round < 2; ++round) {
+        lines = {
+            hn::InterleaveLower(d, lines[0], lines[2]), hn::InterleaveUpper(d, lines[0], lines[2]),
+            hn::InterleaveLower(d, lines[1], lines[3]), hn::InterleaveUpper(d, lines[1], lines[3])};
+      }
+      float* to = target + (row * pitch) + column;
+      for (const auto& line : lines) hn::StoreU(line, d, take_step(to, pitch));
     }
   }
 }
+
+void transpose_squares(const float* source, int64_t source_pitch, int64_t rows, int64_t columns,
+                       float* target, int64_t pitch) {
+  if (columns >= 8) {
+    transpose_by(hn::CappedTag<float, 8>(), source, source_pitch, rows, columns, target, pitch);
+  } else {
+    transpose_by(hn::CappedTag<float, 4>(), source, source_pitch, rows, columns, target, pitch);
+  }
+}
+#endif
 
 TANDEM_END_PER_TARGET
 
