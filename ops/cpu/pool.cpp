@@ -2,9 +2,10 @@
 #include "tandem/ops/pool.h"
 
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/runtime/internal/rounding.h"
 
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/pool.cpp"
-#include "tandem/ops/cpu/vectors.h"
+#include "tandem/ops/cpu/stored_floats.h"
 
 namespace tandem::cpu_backend {
 TANDEM_BEGIN_PER_TARGET
@@ -15,6 +16,7 @@ struct PoolPlace {
   int64_t rows, columns, channels;
   int64_t row_stride;
   int64_t divisor;
+  int64_t origin;  // The element of the image that a gradient's output starts at.
 };
 
 using PoolRoutine = void (*)(const Buffers&, const PoolPlace&);
@@ -47,67 +49,71 @@ class Taps {
 
 template <class D, class T>
 HWY_INLINE hn::Vec<D> largest(D d, const T* x, const PoolPlace& place) {
-  auto best = hn::LoadU(d, x + place.corner);
+  auto best = load_floats(d, x + place.corner);
   for (const int64_t offset : Taps(place)) {
-    const auto value = hn::LoadU(d, x + offset);
+    const auto value = load_floats(d, x + offset);
     best = hn::IfThenElse(hn::Or(hn::Gt(value, best), hn::IsNaN(value)), value, best);
   }
   return best;
+}
+
+template <class D, class T>
+HWY_INLINE void add_to(D d, T* sums, hn::Vec<D> value) {
+  hn::StoreU(hn::Add(hn::LoadU(d, sums), value), d, sums);
 }
 
 // Each struct's `at` takes the first input, the image `x` and the output, from one channel on.
 struct Max {
   template <class D, class T>
   static HWY_INLINE void at(D d, const T* /*first*/, const T* x, T* out, const PoolPlace& place) {
-    hn::StoreU(largest(d, x, place), d, out + place.pooled);
+    store_floats(largest(d, x, place), d, out + place.pooled);
   }
 };
 
 // Sends a value to the first largest pixel, or fetches one from there.
 template <bool Sends>
 struct Route {
-  template <class D, class T>
-  static HWY_INLINE void at(D d, const T* values, const T* x, T* out, const PoolPlace& place) {
+  template <class D, class T, class Out>
+  static HWY_INLINE void at(D d, const T* values, const T* x, Out* out, const PoolPlace& place) {
     const auto best = largest(d, x, place);
-    auto carried = Sends ? hn::LoadU(d, values + place.pooled) : hn::Zero(d);
+    auto carried = Sends ? load_floats(d, values + place.pooled) : hn::Zero(d);
     auto is_found = hn::FirstN(d, 0);
     for (const int64_t offset : Taps(place)) {
-      const auto value = hn::LoadU(d, x + offset);
+      const auto value = load_floats(d, x + offset);
       const auto wins = hn::AndNot(is_found, hn::Or(hn::Eq(value, best), hn::IsNaN(value)));
       is_found = hn::Or(is_found, wins);
       if constexpr (Sends) {
-        hn::StoreU(hn::Add(hn::LoadU(d, out + offset), hn::IfThenElseZero(wins, carried)), d,
-                   out + offset);
+        add_to(d, out + (offset - place.origin), hn::IfThenElseZero(wins, carried));
       } else {
-        carried = hn::IfThenElse(wins, hn::LoadU(d, values + offset), carried);
+        carried = hn::IfThenElse(wins, load_floats(d, values + offset), carried);
       }
     }
-    if constexpr (!Sends) hn::StoreU(carried, d, out + place.pooled);
+    if constexpr (!Sends) store_floats(carried, d, out + place.pooled);
   }
 };
 
 struct AverageGradient {
   template <class D, class T>
-  static HWY_INLINE void at(D d, const T* upstream, const T* /*x*/, T* out,
+  static HWY_INLINE void at(D d, const T* upstream, const T* /*x*/, Computed<T>* out,
                             const PoolPlace& place) {
-    const auto share = hn::Mul(hn::LoadU(d, upstream + place.pooled),
-                               hn::Set(d, 1 / static_cast<T>(place.divisor)));
-    for (const int64_t offset : Taps(place))
-      hn::StoreU(hn::Add(hn::LoadU(d, out + offset), share), d, out + offset);
+    const auto share = hn::Mul(load_floats(d, upstream + place.pooled),
+                               hn::Set(d, 1 / static_cast<Computed<T>>(place.divisor)));
+    for (const int64_t offset : Taps(place)) add_to(d, out + (offset - place.origin), share);
   }
 };
 
-template <class Rule, class T, int ImageInput>
+template <class Rule, class T, int ImageInput, class Out = T>
 void over_channels(const Buffers& buffers, const PoolPlace& given) {
   const PoolPlace place = given;  // A copy that no store can alias.
   const T* first = buffers.in<T>(0);
   const T* x = buffers.in<T>(ImageInput);
-  T* out = buffers.out<T>();
-  const hn::ScalableTag<T> wide;
+  Out* out = buffers.out<Out>();
+  const hn::ScalableTag<Computed<T>> wide;
+  const hn::CappedTag<Computed<T>, 1> one;
   const auto step = static_cast<int64_t>(hn::Lanes(wide));
   int64_t c = 0;
   for (; c + step <= place.channels; c += step) Rule::at(wide, first + c, x + c, out + c, place);
-  for (; c < place.channels; ++c) Rule::at(hn::CappedTag<T, 1>(), first + c, x + c, out + c, place);
+  for (; c < place.channels; ++c) Rule::at(one, first + c, x + c, out + c, place);
 }
 
 // Sums in doubles, because a window may be a whole image.
@@ -119,20 +125,27 @@ void average(const Buffers& buffers, const PoolPlace& place) {
     const int64_t count = std::min(chunk, place.channels - first);
     const T* x = buffers.in<T>(0) + first;
     std::array<double, chunk> totals{};
+    std::array<Computed<T>, chunk> values;
     for (const int64_t offset : Taps(place)) {
-      for (int64_t c = 0; c < count; ++c) totals[c] += x[offset + c];
+      if constexpr (std::is_class_v<T>) {
+        convert_floats(x + offset, values.data(), count);
+        for (int64_t c = 0; c < count; ++c) totals[c] += values[c];
+      } else {
+        for (int64_t c = 0; c < count; ++c) totals[c] += x[offset + c];
+      }
     }
     T* out = buffers.out<T>() + place.pooled + first;
-    for (int64_t c = 0; c < count; ++c) out[c] = static_cast<T>(totals[c] * scale);
+    for (int64_t c = 0; c < count; ++c) values[c] = static_cast<Computed<T>>(totals[c] * scale);
+    convert_floats(values.data(), out, count);
   }
 }
 
 template <class T>
 PoolRoutine routine_of(const Op* op) {
   if (op == &ops::max_pool2d) return over_channels<Max, T, 0>;
-  if (op == &ops::max_pool2d_gradient) return over_channels<Route<true>, T, 1>;
+  if (op == &ops::max_pool2d_gradient) return over_channels<Route<true>, T, 1, Computed<T>>;
   if (op == &ops::max_pool2d_select) return over_channels<Route<false>, T, 1>;
-  return op == &ops::avg_pool2d ? average<T> : over_channels<AverageGradient, T, 0>;
+  return op == &ops::avg_pool2d ? average<T> : over_channels<AverageGradient, T, 0, Computed<T>>;
 }
 
 class Pool final : public Kernel {
@@ -141,13 +154,24 @@ class Pool final : public Kernel {
   explicit Pool(const KernelRequest& request)
       : attrs_(request.attrs.as<PoolAttrs>()),
         dtype_(request.inputs[0].dtype()),
-        at_place_(dtype_ == f64 ? routine_of<double>(&request.op) : routine_of<float>(&request.op)),
+        at_place_(
+            visit_stored_float(dtype_, [&]<class T>() { return routine_of<T>(&request.op); })),
         writes_image_(request.op.traits.gradient_of != nullptr),
         pooled_((writes_image_ ? request.inputs : request.outputs)[0].shape()),
         tasks_(pooled_[0] * (writes_image_ ? 1 : pooled_[2])),
-        parts_(useful_parts(request.threads, pooled_[0] * image_elements(), tasks_)) {}
+        parts_(useful_parts(request.threads, pooled_[0] * image_elements(), tasks_)) {
+    if (writes_image_ && compute_dtype(dtype_) != dtype_)
+      workspace_bytes = parts_ * band_pitch() * int64_t{sizeof(float)};
+  }
 
   void run(const Buffers& buffers) const override {
+    if (workspace_bytes != 0) {
+      parallel_for(parts_, tasks_, [&](int64_t begin, int64_t end, int part) {
+        float* band = reinterpret_cast<float*>(buffers.workspace) + (part * band_pitch());
+        for (int64_t image = begin; image < end; ++image) add_by_band(buffers, image, band);
+      });
+      return;
+    }
     const int64_t image_bytes = image_elements() * size_of(dtype_);
     const int64_t rows = writes_image_ ? pooled_[2] : 1;
     parallel_each(parts_, tasks_, [&](int64_t task) {
@@ -158,12 +182,41 @@ class Pool final : public Kernel {
   }
 
  private:
-  int64_t image_elements() const { return attrs_.image.height * attrs_.image.width * pooled_[1]; }
+  int64_t row_elements() const { return attrs_.image.width * pooled_[1]; }
+  int64_t image_elements() const { return attrs_.image.height * row_elements(); }
+  int64_t band_rows() const { return std::min(attrs_.window.size.height, attrs_.image.height); }
+  int64_t band_pitch() const { return round_up(band_rows() * row_elements(), 16); }
+  int64_t top_of(int64_t row) const {
+    return (row % pooled_[2] * attrs_.window.stride.height) - attrs_.window.padding.top;
+  }
 
-  void run_row(const Buffers& buffers, int64_t row) const {
+  // A 16-bit gradient is rounded once. So its sums build up in `band`, in f32, which holds the
+  // image's rows that a window covers, and moves down with it.
+  void add_by_band(const Buffers& buffers, int64_t image, float* band) const {
+    const int64_t length = band_rows() * row_elements();
+    const int64_t start = image * image_elements();
+    int64_t first = start;  // The element of the output that the band starts at.
+    const auto move_to = [&](int64_t y) {
+      while (const int64_t count = std::min(start + (y * row_elements()) - first, length)) {
+        const void* sums = band;
+        narrow_(&sums, buffers.out<uint16_t>() + first, count);
+        std::fill_n(std::copy(band + count, band + length, band), count, 0.F);
+        first += count;
+      }
+    };
+    std::fill_n(band, length, 0.F);
+    for (int64_t row = image * pooled_[2]; row < (image + 1) * pooled_[2]; ++row) {
+      move_to(std::max<int64_t>(top_of(row), 0));
+      void* sums = band;
+      run_row({buffers.inputs, &sums, nullptr}, row, first);
+    }
+    move_to(attrs_.image.height);
+  }
+
+  void run_row(const Buffers& buffers, int64_t row, int64_t origin = 0) const {
     const Window& window = attrs_.window;
     const int64_t channels = pooled_[1];
-    const int64_t top = (row % pooled_[2] * window.stride.height) - window.padding.top;
+    const int64_t top = top_of(row);
     const int64_t y = std::max<int64_t>(top, 0);
     const int64_t rows = std::min(top + window.size.height, attrs_.image.height) - y;
     for (int64_t column = 0; column < pooled_[3]; ++column) {
@@ -175,13 +228,14 @@ class Pool final : public Kernel {
       const int64_t divisor =
           attrs_.count_include_pad != 0 ? window.size.height * window.size.width : rows * columns;
       at_place_(buffers, {((row * pooled_[3]) + column) * channels, corner, rows, columns, channels,
-                          attrs_.image.width * channels, divisor});
+                          row_elements(), divisor, origin});
     }
   }
 
   PoolAttrs attrs_;
   DType dtype_;
   PoolRoutine at_place_;
+  Routine narrow_ = conversion(f32, dtype_);
   bool writes_image_;
   Shape pooled_;
   int64_t tasks_;
@@ -195,7 +249,7 @@ TANDEM_END_PER_TARGET
 #if HWY_ONCE
 void add_pools(KernelTable& table) {
   const PrepareKernel prepare = [](const KernelRequest& request) {
-    return prepare_widened(request, TANDEM_WIDEST(prepare_pool));
+    return TANDEM_WIDEST(prepare_pool)(request);
   };
   add(table, prepare,
       {&ops::max_pool2d, &ops::max_pool2d_gradient, &ops::max_pool2d_select, &ops::avg_pool2d,

@@ -34,7 +34,9 @@ Id Builder::value(const Instruction& instruction, int least_depth) {
   return known = add(instruction, least_depth);
 }
 
-Id Builder::effect(const Instruction& instruction) { return add(instruction, depth()); }
+Id Builder::effect(const Instruction& instruction) {
+  return effects_.emplace_back(add(instruction, depth()));
+}
 
 int64_t Builder::add_call(const Call& call) {
   function_.calls.push_back(call);
@@ -80,6 +82,18 @@ std::vector<Id> Builder::close(std::span<const Id> nexts) {
 
 Function Builder::finish() {
   function_.order = std::move(blocks_[0].order);
+  // An operand comes before its reader, so one pass finds the values that nothing needs.
+  std::vector<bool> is_needed(homes_.size());
+  for (const Id id : effects_) is_needed[id] = true;
+  for (const Loop& loop : function_.loops) {
+    for (const Loop::Phi& phi : loop.phis) is_needed[phi.first] = is_needed[phi.next] = true;
+  }
+  for (Id id = static_cast<Id>(is_needed.size()) - 1; id >= 0; --id) {
+    for (const Id operand : (*this)[id].operands) {
+      if (operand != none && is_needed[id]) is_needed[operand] = true;
+    }
+  }
+  std::erase_if(function_.order, [&](Id id) { return !is_needed[id]; });
   return std::move(function_);
 }
 

@@ -18,6 +18,8 @@ enum class Opcode : uint8_t {
   load,      ///< `immediate` bytes, and zeros above them.
   load_splat,
   load_widened,  ///< f32 to f64.
+  load_words,    ///< 16 bits to a lane, with zeros above them.
+  load_halves,   ///< f16 to f32.
   store,         ///< The first `immediate` bytes of a.
 
   add,
@@ -35,6 +37,8 @@ enum class Opcode : uint8_t {
   multiply_integers,
   equal_integers,
   greater_integer,
+  signed_by,      ///< a times the sign of b, as integers. AVX-512 lacks it.
+  add_if_shared,  ///< a + c where a and b share a bit, and else a. Only AVX-512 has it.
   shift_left,
   shift_right,
   bit_and,
@@ -161,6 +165,7 @@ class Builder {
   /// Takes their values for the next turn, and gives them as they are after the loop.
   std::vector<Id> close(std::span<const Id> nexts = {});
 
+  /// Leaves out the values that no effect needs.
   Function finish();
 
  private:
@@ -181,6 +186,7 @@ class Builder {
   std::vector<Block> blocks_;
   std::vector<Home> homes_;  // By instruction.
   std::vector<int> loop_depths_;
+  std::vector<Id> effects_;
   std::unordered_map<Instruction, Id, Hash> known_;
 };
 

@@ -2,12 +2,15 @@
 #include "tandem/ops/cpu/codegen/lanes.h"
 
 #include <bit>
+#include <cmath>
 
 namespace tandem::codegen {
 
 using enum Opcode;
 
 namespace {
+
+constexpr uint32_t upper_bits = 0xffff0000;  // Those that a bf16 keeps of an f32.
 
 Address moved(Address address, int64_t bytes) {
   address.displacement += bytes;
@@ -122,11 +125,27 @@ Value Lanes::as_mask_of(Value mask, int size) const {
 Value Lanes::rounded(Value value, DType dtype) const {
   if (dtype == f16) return each(from_half, {each(to_half, {value})});
   if (dtype != bf16) return value;
-  const Value is_odd = each(bit_and, {each(shift_right, {value}, 16), bits(1, 4)});
-  const Value raised = each(add_integers, {each(add_integers, {value, bits(0x7fff, 4)}), is_odd});
   const Value chosen = select(compare(Comparison::unordered, value, value),
-                              each(bit_or, {value, bits(0x400000, 4)}), raised);
-  return each(bit_and, {chosen, bits(0xffff0000, 4)});
+                              each(bit_or, {value, bits(0x400000, 4)}), raised(value));
+  return each(bit_and, {chosen, bits(upper_bits, 4)});
+}
+
+// Adds half of bf16's last place, unless the value is exact or halfway, and that place is even.
+Value Lanes::raised(Value value) const {
+  const Value deciding = bits(0x17fff, 4);
+  const Value half = bits(0x8000, 4);
+  if (bytes(4) == 64) return each(add_if_shared, {value, deciding, half});
+  return each(add_integers, {value, each(signed_by, {half, each(bit_and, {value, deciding})})});
+}
+
+Value Lanes::rounded_with_short_nans(Value value) const {
+  return each(bit_and, {raised(value), bits(upper_bits, 4)});
+}
+
+Value Lanes::with_short_nans(Value value) const {
+  const auto number = static_cast<uint32_t>((*builder_)[value.parts[0]].immediate);
+  if (is_number(value) && !std::isnan(std::bit_cast<float>(number))) return value;
+  return select(compare(Comparison::unordered, value, value), rounded(value, bf16), value);
 }
 
 Value Lanes::lowest_byte(Value value, DType dtype) const {
@@ -143,13 +162,21 @@ Value Lanes::unpacked(Id raw, DType dtype) const {
   return dtype == boolean ? each(greater_integer, {word, bits(0, 4)}) : word;
 }
 
+// The shift makes a rounding's last instruction needless.
+Value Lanes::bf16_bits(Value value) const {
+  const Instruction source = (*builder_)[value.parts[0]];
+  const bool is_cut =
+      source.opcode == bit_and && source.operands[1] == bits(upper_bits, 4).parts[0];
+  return each(shift_right, {is_cut ? Value{{source.operands[0], none}} : value}, 16);
+}
+
 Value Lanes::packed(Value value, DType dtype) const {
   if (size_of(dtype) >= 4) return value;
   if (dtype == f16) {
     const Instruction& source = (*builder_)[value.parts[0]];
     return source.opcode == from_half ? Value{{source.operands[0], none}} : each(to_half, {value});
   }
-  if (dtype == bf16) value = each(shift_right, {value}, 16);
+  if (dtype == bf16) value = bf16_bits(value);
   if (dtype == i8) value = lowest_byte(value, u8);
   if (dtype == boolean) value = each(shift_right, {as_mask_of(value, 4)}, 31);
   return each(pack, {value}, size_of(dtype));
@@ -171,6 +198,16 @@ Value Lanes::load_one(const Run& run, int lane, DType dtype) const {
 
 Value Lanes::load(const Run& run, DType dtype) const {
   if (run.stride == 0 || run.count == 1) return load_one(run, 0, dtype);
+  if (size_of(dtype) == 2 && run.stride == 1 && run.count * 4 == bytes(4)) {
+    const Value wide{{builder_->value({.opcode = dtype == f16 ? load_halves : load_words,
+                                       .bytes = bytes(4),
+                                       .immediate = int64_t{2} * run.count,
+                                       .address = run.address,
+                                       .edition = run.edition},
+                                      run.depth),
+                      none}};
+    return dtype == f16 ? wide : each(shift_left, {wide}, 16);
+  }
   const int size = size_in_registers(dtype);
   Value value = bits(0, size);
   for (int part = 0, first = 0; first < run.count; ++part, first += lanes_ / parts(size)) {
@@ -213,6 +250,15 @@ void Lanes::store(const Run& run, DType dtype, Value value) const {
     for (int lane = 0; lane < count && run.stride != 1; ++lane)
       put(from_byte(raw.parts[part], width, lane * size), first + lane, 1);
   }
+}
+
+Value Lanes::load_alternate(const Run& run, bool odd) const {
+  const Value pairs = load(run, i32);
+  return odd ? each(bit_and, {pairs, bits(upper_bits, 4)}) : each(shift_left, {pairs}, 16);
+}
+
+void Lanes::store_alternate(const Run& run, Value even, Value odd) const {
+  store(run, i32, each(bit_or, {bf16_bits(even), odd}));
 }
 
 Value Lanes::call(Routine routine, std::span<const Value> x, std::span<const DType> dtypes,

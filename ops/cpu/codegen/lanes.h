@@ -34,12 +34,25 @@ class Lanes {
   Value splat(Id scalar, DType dtype) const;
   Value load(const Run& run, DType dtype) const;
   void store(const Run& run, DType dtype, Value value) const;
+  /// Two vectors' worth of contiguous bf16 elements, as the even ones and the odd ones. Those are
+  /// the halves of a lane, so no element moves between lanes.
+  Value load_alternate(const Run& run, bool odd) const;
+  void store_alternate(const Run& run, Value even, Value odd) const;
 
   /// `input` is the dtype of the last operand. Nothing if only the op's routine can do it.
   std::optional<Value> primitive(const Op& op, std::span<const Value> x, DType input,
                                  DType output) const;
   /// Rounds an f32 to what `dtype` can hold.
   Value rounded(Value value, DType dtype) const;
+  /// The same for bf16, in half the instructions, if no NaN has a bit in its lower half. Arithmetic
+  /// gives none that does unless an operand did.
+  Value rounded_with_short_nans(Value value) const;
+  /// Makes each NaN such a one.
+  Value with_short_nans(Value value) const;
+  /// Whether the innermost open loop leaves it as it is.
+  bool is_invariant(Value value) const {
+    return is_number(value) || builder_->depth_of(value.parts[0]) < builder_->depth();
+  }
   /// Runs a routine on the first `count` lanes.
   Value call(Routine routine, std::span<const Value> x, std::span<const DType> dtypes, DType output,
              int count) const;
@@ -69,6 +82,8 @@ class Lanes {
   Value as_mask_of(Value mask, int size) const;
   bool is_number(Value value) const;
 
+  Value raised(Value value) const;
+  Value bf16_bits(Value value) const;
   /// The lowest byte of each lane, as a u8 or an i8.
   Value lowest_byte(Value value, DType dtype) const;
   Id from_byte(Id vector, int width, int first) const;

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "tandem/ops/cpu/codegen/steps.h"
+#include "tandem/ops/cpu/codegen/nest_vectoriser.h"
 #include "tandem/ops/internal/routines.h"
 #include "tandem/runtime/internal/context.h"
 #include "tandem/runtime/internal/threads.h"
@@ -89,7 +89,7 @@ std::shared_ptr<const MachineCode> MachineCode::of(const detail::Program& progra
         {add(nests::Buffer::Kind::output, nest.steps[value].dtype, outputs[i], 1), value});
   }
   const int64_t lanes = nest.lanes(formulas::vector_bytes());
-  for (const int64_t count : {4 * lanes, lanes, int64_t{1}}) {
+  for (const int64_t count : {vectors_in_flight(nest) * lanes, lanes, int64_t{1}}) {
     nest.sizes = {count};
     nest.is_vectorised = count > 1;
     procedure.statements.push_back(

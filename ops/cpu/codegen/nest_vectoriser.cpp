@@ -130,7 +130,7 @@ class NestVectoriser {
         totals += lanes_.parts(Lanes::size_in_registers(dtype_of(store)));
     }
     int64_t vectors = std::min(registers / std::max<int64_t>(temporaries + totals, 1),
-                               totals == 0 ? 4 : registers);
+                               totals == 0 ? vectors_in_flight(*nest_) : registers);
     vectors = std::max<int64_t>(std::min(vectors, longest_body / length), 1);
     const int outer = kept_ - (nest_->reduces(last_) ? 1 : 2);
     const int64_t lanes = lanes_.count();
@@ -307,6 +307,9 @@ class NestVectoriser {
     const Access& access = nest_->loads[step.input];
     if (scope_->buffers[access.buffer].is_variable())
       return known = lanes_.splat(scope_->variables[access.buffer], step.dtype);
+    if (alternates_ && access.strides[last_] != 0) {
+      return known = lanes_.load_alternate(run_of(access, points_[point / 2 * 2]), point % 2 != 0);
+    }
     return known = lanes_.load(run_of(access, points_[point]), step.dtype);
   }
 
@@ -396,8 +399,23 @@ class NestVectoriser {
     }
   }
 
+  // Whether each two vectors of the tile may take the even and the odd ones of their elements.
+  bool can_alternate() const {
+    if (!nest_->is_vectorised || lanes_.count() * 4 != scope_->vector_bytes ||
+        extent_[last_] % (int64_t{2} * lanes_.count()) != 0)
+      return false;
+    const auto is_bf16_run = [&](const Access& access) {
+      return access.strides[last_] == 1 && dtype_of(access) == bf16;
+    };
+    return kept_ == order_.size() && std::ranges::all_of(nest_->stores, is_bf16_run) &&
+           std::ranges::all_of(nest_->loads, [&](const Access& load) {
+             return load.strides[last_] == 0 || is_bf16_run(load);
+           });
+  }
+
   void run_tile() {
     points_ = points(order_.size());
+    alternates_ = can_alternate();
     counts_.clear();
     for (const Point& point : points_) counts_.push_back(point.count);
     const auto end = static_cast<int>(nest_->steps.size());
@@ -417,8 +435,12 @@ class NestVectoriser {
       if (!may_change(own, nest_->steps[value])) continue;
       for (size_t point = 0; point < points_.size(); ++point) value_at(value, point);
     }
-    for (size_t point = 0; point < points_.size(); ++point)
-      store(lanes_, own, points_[point], value_at(own.value, point));
+    for (size_t point = 0; point < points_.size(); point += alternates_ ? 2 : 1) {
+      const Value value = value_at(own.value, point);
+      alternates_ ? lanes_.store_alternate(run_of(own, points_[point]), value,
+                                           value_at(own.value, point + 1))
+                  : store(lanes_, own, points_[point], value);
+    }
   }
 
   Scope* scope_;
@@ -435,12 +457,21 @@ class NestVectoriser {
   // The present tile.
   Dims looped_, begin_, extent_;
   PoolVector<Point> points_;
-  PoolVector<int> counts_;      // Of those.
+  PoolVector<int> counts_;  // Of those.
+  bool alternates_ = false;
   Values values_;               // By step, and then by point.
   std::vector<Values> totals_;  // By store.
 };
 
 }  // namespace
+
+// Rounding to 16 bits makes each step about twice as long to wait for.
+int64_t vectors_in_flight(const Nest& nest) {
+  const auto rounds = [](const Step& step) {
+    return step.kind == StepKind::op && compute_dtype(step.dtype) != step.dtype;
+  };
+  return std::ranges::any_of(nest.steps, rounds) ? 8 : 4;
+}
 
 void add_nest(Scope& scope, const Nest& nest) { const NestVectoriser vectoriser(scope, nest); }
 

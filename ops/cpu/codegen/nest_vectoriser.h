@@ -16,6 +16,9 @@ struct Scope {
   int edition = 0;                                                ///< Each nest has another.
 };
 
+/// How many vectors to work on at once, if the registers allow, so that none waits for a result.
+int64_t vectors_in_flight(const nests::Nest& nest);
+
 void add_nest(Scope& scope, const nests::Nest& nest);
 
 }  // namespace tandem::codegen

@@ -236,7 +236,6 @@ class Allocator {
   }
 
   void place(Id id, const Instruction& instruction) {
-    if (instruction.opcode == Opcode::load && !outlives(id)) return;
     std::array<Id, 3> operands = instruction.operands;
     const bool reads_memory = instruction.opcode == Opcode::widen_piece;
     const auto is_held = [&](Id value) { return states_[value].holder != none; };

@@ -3,6 +3,7 @@
 #include <cfenv>
 
 #include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/internal/primitives.h"
 
 namespace tandem::codegen {
 
@@ -29,18 +30,55 @@ int64_t Steps::length_of(const nests::Step& step) {
   return formula_of(*step.op, step.operands.size(), step.dtype == f64 ? f64 : f32).op_count();
 }
 
+Steps::Work Steps::work_of(const Op& op, size_t arity) {
+  const auto is_among = [&](std::initializer_list<const Op*> listed) {
+    return std::ranges::count(listed, &op) != 0;
+  };
+  if (is_among({&ops::where, &ops::maximum, &ops::minimum, &ops::at_least, &ops::at_most,
+                &ops::negative, &ops::abs, &ops::copy_sign, &ops::floor, &ops::equal,
+                &ops::not_equal, &ops::less, &ops::less_equal}))
+    return Work::selects;
+  if (is_among({&ops::add, &ops::subtract, &ops::multiply, &ops::divide, &ops::fma, &ops::sqrt,
+                &ops::power_of_two, &ops::exponent, &ops::significand}))
+    return Work::computes;
+  if (op.formula == nullptr || op.expression != nullptr) return Work::unknown;
+  Work most = Work::selects;
+  for (const Program::Step& step : formula_of(op, arity, f32).steps) {
+    if (step.kind == Program::Kind::op)
+      most = std::max(most, work_of(*step.op, step.operands.size()));
+    if (step.kind == Program::Kind::number && step.number != 0 && std::abs(step.number) != 1)
+      most = std::max(most, Work::computes);
+  }
+  return most;
+}
+
 void Steps::run(const Lanes& lanes, const Op& op, const Operands& operands, DType output,
                 std::span<Value> results) {
   if (&op == &ops::cast || &op == &ops::copy) {
     apply(lanes, op, operands, output, results);
     return;
   }
+  const size_t arity = operands.dtypes.size();
+  Work work = compute_dtype(output) == output ? Work::unknown : work_of(op, arity);
+  // An f32 operand may have any bits. Its NaNs are worth shortening only outside the loop.
+  for (size_t i = 0; i < arity && work != Work::unknown; ++i) {
+    if (operands.dtypes[i] == output || operands.dtypes[i] == boolean) continue;
+    work = lanes.is_invariant(operands.at(i, 0)) ? Work::computes : Work::unknown;
+  }
+  const bool has_short_nans = output == bf16 && work == Work::computes;
+  const auto at = [&](size_t i, size_t vector) {
+    const Value x = operands.at(i, vector);
+    return has_short_nans && operands.dtypes[i] != bf16 && operands.dtypes[i] != boolean
+               ? lanes.with_short_nans(x)
+               : x;
+  };
   std::array<DType, max_arity> wide{};
   std::ranges::transform(operands.dtypes, wide.begin(), compute_dtype);
-  apply(lanes, op,
-        {std::span(wide).first(operands.dtypes.size()), std::cref(operands.at), operands.counts},
+  apply(lanes, op, {std::span(wide).first(arity), std::cref(at), operands.counts},
         compute_dtype(output), results);
-  for (Value& result : results) result = lanes.rounded(result, output);
+  if (work == Work::selects) return;
+  for (Value& result : results)
+    result = has_short_nans ? lanes.rounded_with_short_nans(result) : lanes.rounded(result, output);
 }
 
 void Steps::apply(const Lanes& lanes, const Op& op, const Operands& operands, DType output,

@@ -26,6 +26,14 @@ class Steps {
            std::span<Value> results);
 
  private:
+  /// What an op does with the bits of its float operands, from the least to the most.
+  enum class Work : uint8_t {
+    selects,   ///< Each result is one of them, 0, 1 or a whole part, with either sign.
+    computes,  ///< A NaN that it gives is one of theirs, or the usual one.
+    unknown,
+  };
+
+  Work work_of(const Op& op, size_t arity);
   const detail::Program& formula_of(const Op& op, size_t arity, DType dtype);
   void apply(const Lanes& lanes, const Op& op, const Operands& operands, DType output,
              std::span<Value> results);

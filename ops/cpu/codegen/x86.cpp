@@ -273,7 +273,7 @@ class Encoder : VectorEncoder {
   void fetch_ahead(const Instruction& load) {
     constexpr int line = 64, distance = 2048;
     const Address& address = load.address;
-    if (address.cursor != none && address.displacement % line == 0 && load.immediate >= 32 &&
+    if (address.cursor != none && address.displacement % line == 0 && load.immediate >= 16 &&
         function_->loops[function_->cursors[address.cursor].loop].kind == Kind::range)
       prefetcht0(ptr[memory_at({address.buffer, address.cursor, address.displacement + distance})]);
   }
@@ -290,6 +290,14 @@ class Encoder : VectorEncoder {
                           ptr[memory_at(instruction.address)], instruction.size);
       case Opcode::load_widened:
         return vcvtps2pd(vector(result.index, instruction.bytes),
+                         ptr[memory_at(instruction.address)]);
+      case Opcode::load_words:
+        fetch_ahead(instruction);
+        return vpmovzxwd(vector(result.index, instruction.bytes),
+                         ptr[memory_at(instruction.address)]);
+      case Opcode::load_halves:
+        fetch_ahead(instruction);
+        return vcvtph2ps(vector(result.index, instruction.bytes),
                          ptr[memory_at(instruction.address)]);
       case Opcode::widen_piece:
         return vcvtps2pd(vector(result.index, instruction.bytes),

@@ -120,6 +120,8 @@ class VectorEncoder : public Xbyak::CodeGenerator {
       multiply_add(located);
     } else if (instruction.opcode == Opcode::select) {
       select(located);
+    } else if (instruction.opcode == Opcode::add_if_shared) {
+      add_if_shared(located);
     } else if (operands[1].kind == Location::Kind::nowhere) {
       of_one(instruction, result.index, operands[0].index);
     } else {
@@ -180,6 +182,20 @@ class VectorEncoder : public Xbyak::CodeGenerator {
     });
   }
 
+  void add_if_shared(const Located& located) {
+    const Vector d = vector(located.result.index, 64);
+    const Vector a = vector(located.operands[0].index, 64);
+    with(located.operands[1], 64, [&](const Operand& b) { vptestmd(k1, a, b); });
+    with(located.operands[2], 64, [&](const Operand& c) {
+      if (located.result == located.operands[0]) {
+        vpaddd(d | k1, a, c);
+        return;
+      }
+      vpaddd(d, a, c);
+      vpblendmd(d | k1, a, d);
+    });
+  }
+
   void compare(const Instruction& instruction, const Vector& d, const Vector& a, const Operand& b) {
     const bool is_wide = instruction.size == 8;
     const auto into = [&](const auto& mask) {
@@ -214,6 +230,7 @@ class VectorEncoder : public Xbyak::CodeGenerator {
       case add_integers: return is_wide ? vpaddq(d, a, b) : vpaddd(d, a, b);
       case subtract_integers: return is_wide ? vpsubq(d, a, b) : vpsubd(d, a, b);
       case multiply_integers: return vpmulld(d, a, b);
+      case signed_by: return vpsignd(d, a, b);
       case bit_and: return vandps(d, a, b);
       case bit_or: return vorps(d, a, b);
       case bit_xor: return vxorps(d, a, b);

@@ -6,32 +6,14 @@
 #include "tandem/ops/elementwise.h"
 
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/elementwise/conversions.cpp"
-#include "tandem/ops/cpu/vectors.h"
+#include "tandem/ops/cpu/stored_floats.h"
 
 namespace tandem::cpu_backend {
 TANDEM_BEGIN_PER_TARGET
 
-// The compiler vectorises this for bf16. For f16 it only finishes what the instructions leave.
 template <class From, class To>
 void convert(const void* const* inputs, void* output, int64_t count) {
-  const auto* in = static_cast<const From*>(inputs[0]);
-  auto* out = static_cast<To*>(output);
-  int64_t i = 0;
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON
-  const hn::ScalableTag<float> wide;
-  const hn::Rebind<hwy::float16_t, decltype(wide)> narrow;
-  for (; (std::is_same_v<From, Half> || std::is_same_v<To, Half>) && i + lanes <= count;
-       i += lanes) {
-    if constexpr (std::is_same_v<From, Half>) {
-      const auto halves = hn::LoadU(narrow, reinterpret_cast<const hwy::float16_t*>(in + i));
-      hn::StoreU(hn::PromoteTo(wide, halves), wide, out + i);
-    } else if constexpr (std::is_same_v<To, Half>) {
-      hn::StoreU(hn::DemoteTo(narrow, hn::LoadU(wide, in + i)), narrow,
-                 reinterpret_cast<hwy::float16_t*>(out + i));
-    }
-  }
-#endif
-  for (; i < count; ++i) out[i] = static_cast<To>(in[i]);
+  convert_floats(static_cast<const From*>(inputs[0]), static_cast<To*>(output), count);
 }
 
 Routine find_conversion(DType input, DType output) {

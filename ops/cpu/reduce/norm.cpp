@@ -6,32 +6,32 @@
 #include "tandem/ops/cpu/kernels.h"
 
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/reduce/norm.cpp"
-#include "tandem/ops/cpu/vectors.h"
+#include "tandem/ops/cpu/stored_floats.h"
 
 namespace tandem::cpu_backend {
 TANDEM_BEGIN_PER_TARGET
 
 // Channels-last pixels of `x` and of its weights `g`. With no `g`, the weights are x - centre.
-template <class T>
+template <class Stored>
 struct ChannelRows {
-  const T* g;
-  const T* x;
+  const Stored* g;
+  const Stored* x;
   int64_t g_pitch, x_pitch;
-  const T* centre;
+  const Computed<Stored>* centre;
   int64_t rows, channels;
 };
 
 // Adds `Count` rows, `spacing` apart, for one vector of channels.
-template <int Count, class D, class T>
-HWY_INLINE void add_vector(D d, const ChannelRows<T>& in, int64_t row, int64_t spacing, int64_t c,
-                           T* sums) {
+template <int Count, class D, class Stored, class T>
+HWY_INLINE void add_vector(D d, const ChannelRows<Stored>& in, int64_t row, int64_t spacing,
+                           int64_t c, T* sums) {
   const auto centre = hn::LoadU(d, in.centre + c);
   auto sum = hn::Zero(d);
   auto products = hn::Zero(d);
 #pragma GCC unroll 4
   for (int i = 0; i < Count; ++i, row += spacing) {
-    const auto centred = hn::Sub(hn::LoadU(d, in.x + (row * in.x_pitch) + c), centre);
-    const auto weight = in.g == nullptr ? centred : hn::LoadU(d, in.g + (row * in.g_pitch) + c);
+    const auto centred = hn::Sub(load_floats(d, in.x + (row * in.x_pitch) + c), centre);
+    const auto weight = in.g == nullptr ? centred : load_floats(d, in.g + (row * in.g_pitch) + c);
     sum = hn::Add(sum, weight);
     products = hn::MulAdd(weight, centred, products);
   }
@@ -39,8 +39,8 @@ HWY_INLINE void add_vector(D d, const ChannelRows<T>& in, int64_t row, int64_t s
   hn::StoreU(hn::Add(hn::LoadU(d, sums + in.channels + c), products), d, sums + in.channels + c);
 }
 
-template <int Count, class T>
-HWY_INLINE void add_rows(const ChannelRows<T>& in, int64_t row, int64_t spacing, T* sums) {
+template <int Count, class Stored, class T>
+HWY_INLINE void add_rows(const ChannelRows<Stored>& in, int64_t row, int64_t spacing, T* sums) {
   const hn::ScalableTag<T> wide;
   constexpr int64_t step = hn::MaxLanes(wide);
   int64_t c = 0;
@@ -53,8 +53,8 @@ HWY_INLINE void add_rows(const ChannelRows<T>& in, int64_t row, int64_t spacing,
 //
 // Only a short block of rows is summed in T before the totals, which are double, take over. Its
 // rows come from four far-apart places, as several streams draw more bandwidth than one.
-template <class T>
-HWY_NOINLINE void add_channel_sums(const ChannelRows<T> in, T* sums, double* totals) {
+template <class Stored, class T>
+HWY_NOINLINE void add_channel_sums(const ChannelRows<Stored> in, T* sums, double* totals) {
   constexpr int64_t block = 32;
   const int64_t quarter = in.rows / 4;
   for (int64_t first = 0; first <= quarter; first += block) {
@@ -69,12 +69,12 @@ HWY_NOINLINE void add_channel_sums(const ChannelRows<T> in, T* sums, double* tot
 
 // The moments are the same two sums with g = x - centre. Centring on a few rows' mean keeps the
 // variance accurate where the mean is far larger than the spread.
-template <class T>
-void estimate_centre(const T* x, int64_t rows, int64_t channels, int64_t pitch, T* centre) {
+template <class Stored, class T>
+void estimate_centre(const Stored* x, int64_t rows, int64_t channels, int64_t pitch, T* centre) {
   const int64_t samples = std::min<int64_t>(rows, 8);
   std::fill_n(centre, channels, T{0});
   for (int64_t sample = 0; sample < samples; ++sample) {
-    const T* row = x + ((((2 * sample) + 1) * rows / (2 * samples)) * pitch);
+    const Stored* row = x + ((((2 * sample) + 1) * rows / (2 * samples)) * pitch);
     for (int64_t c = 0; c < channels; ++c) centre[c] += row[c] / static_cast<T>(samples);
   }
 }
@@ -84,9 +84,9 @@ struct Distances {
   double centre, mean, mean_square;
 };
 
-// For a channel whose sums overflowed in T.
-template <class T>
-Distances distances_in_double(const T* x, int64_t rows, int64_t pitch) {
+// For a channel whose sums overflowed.
+template <class Stored>
+Distances distances_in_double(const Stored* x, int64_t rows, int64_t pitch) {
   const auto mean_of = [&](const auto& term) {
     double sum = 0;
     for (int64_t row = 0; row < rows; ++row) sum += term(x[row * pitch]);
@@ -106,8 +106,9 @@ void store_moments(const Buffers& buffers, int64_t channel, const Distances& fro
   buffers.out<T>(3)[channel] = static_cast<T>(1 / std::sqrt(variance + eps));
 }
 
-template <class T, bool Moments>
+template <class Stored, bool Moments>
 KernelPtr channel_sums(const KernelRequest& request) {
+  using T = Computed<Stored>;
   const int64_t channels = request.outputs[0].numel();
   const int64_t rows = request.inputs[0].numel() / channels;
   const int64_t g_pitch = pixel_pitch(request.inputs[0]);
@@ -119,16 +120,16 @@ KernelPtr channel_sums(const KernelRequest& request) {
     const auto totals_of = [&](int part) {
       return reinterpret_cast<double*>(buffers.workspace + (part * part_bytes));
     };
-    const T* g = buffers.in<T>(0);
-    const T* x = buffers.in<T>(Moments ? 0 : 1);
+    const auto* g = buffers.in<Stored>(0);
+    const auto* x = buffers.in<Stored>(Moments ? 0 : 1);
     if constexpr (Moments) estimate_centre(x, rows, channels, x_pitch, buffers.out<T>(0));
     const T* centre = Moments ? buffers.out<T>(0) : buffers.in<T>(2);
     parallel_for(parts, rows, [&](int64_t begin, int64_t end, int part) {
       double* totals = totals_of(part);
       std::fill_n(totals, 2 * channels, 0.0);
       add_channel_sums(
-          ChannelRows<T>{Moments ? nullptr : g + (begin * g_pitch), x + (begin * x_pitch), g_pitch,
-                         x_pitch, centre, end - begin, channels},
+          ChannelRows<Stored>{Moments ? nullptr : g + (begin * g_pitch), x + (begin * x_pitch),
+                              g_pitch, x_pitch, centre, end - begin, channels},
           reinterpret_cast<T*>(totals + (2 * channels)), totals);
     });
     for (int64_t c = 0; c < channels; ++c) {
@@ -154,7 +155,7 @@ KernelPtr channel_sums(const KernelRequest& request) {
 }
 
 KernelPtr prepare_channel_sums(const KernelRequest& request) {
-  return visit_float(request.inputs[0].dtype(), [&]<class T>() {
+  return visit_stored_float(request.inputs[0].dtype(), [&]<class T>() {
     return &request.op == &ops::channel_moments ? channel_sums<T, true>(request)
                                                 : channel_sums<T, false>(request);
   });
@@ -165,7 +166,7 @@ TANDEM_END_PER_TARGET
 #if HWY_ONCE
 void add_norms(KernelTable& table) {
   const PrepareKernel prepare = [](const KernelRequest& request) {
-    return prepare_widened(request, TANDEM_WIDEST(prepare_channel_sums));
+    return TANDEM_WIDEST(prepare_channel_sums)(request);
   };
   add(table, prepare, {&ops::channel_moments, &ops::channel_sums});
 }
