@@ -34,8 +34,6 @@ formulas::Vectors formulas::widest_vectors() {
   return widest;
 }
 
-bool is_emulated(DType dtype) { return default_device().is_cpu() && compute_dtype(dtype) != dtype; }
-
 std::string Cpu::name() const { return detail::cpu_name(); }
 
 PrepareKernel Cpu::kernel_for(const Op& op) const {

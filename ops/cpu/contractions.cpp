@@ -1,6 +1,7 @@
 // The choice of a matmul's or a convolution's kernel.
 #include "tandem/ops/cpu/conv/patches.h"
 #include "tandem/ops/cpu/conv/winograd.h"
+#include "tandem/ops/cpu/onednn/instructions.h"
 #include "tandem/ops/matmul.h"
 
 namespace tandem {
@@ -15,10 +16,22 @@ bool prefers_onednn(const KernelRequest& request) {
          !is_depthwise(request);
 }
 
+// One row takes as long as reading the weight does, so a packed copy would only cost memory.
+bool waits_for_weight(const KernelRequest& request) {
+  const Spec& x = request.inputs[0];
+  return reads_weight_in_place(request) && x.numel() == x.shape().back();
+}
+
 template <PrepareKernel Builtin>
 KernelPtr contraction(const KernelRequest& given) {
   if (given.inputs[0].dtype() == f32 && reads_weight_in_place(given))
     return prepare_in_place(given);
+  if constexpr (TANDEM_ONEDNN != 0) {
+    if (multiplies_natively(given.inputs[0].dtype(), given.settings.library) &&
+        !waits_for_weight(given)) {
+      if (KernelPtr kernel = prepare_with_onednn(given)) return kernel;
+    }
+  }
   return prepare_widened(given, [](const KernelRequest& request) {
     if (request.inputs[1].dtype() != request.inputs[0].dtype()) return prepare_in_place(request);
     if constexpr (TANDEM_ONEDNN != 0) {
@@ -50,6 +63,13 @@ void add_contractions(KernelTable& table) {
 }
 
 }  // namespace cpu_backend
+
+bool is_emulated(DType dtype) {
+  if (!default_device().is_cpu() || compute_dtype(dtype) == dtype) return false;
+  if constexpr (TANDEM_ONEDNN != 0)
+    return !cpu_backend::multiplies_natively(dtype, settings().library);
+  return true;
+}
 
 bool Cpu::takes_prologue(const Signature& call) const {
   if (&call.op != &ops::conv2d && &call.op != &ops::conv2d_weight_gradient) return false;

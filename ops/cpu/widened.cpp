@@ -1,6 +1,5 @@
-// 16-bit matmuls, convolutions, pools and channel sums, emulated: the operands are widened into the
-// workspace, the f32 kernel runs, and its results are rounded once. A long matmul does that in
-// pieces.
+// 16-bit matmuls and convolutions, emulated: the operands are widened into the workspace, the f32
+// kernel runs, and its result is rounded once. A long matmul does that in pieces.
 #include "tandem/ops/cpu/gemm/gemm.h"
 #include "tandem/ops/matmul.h"
 
@@ -34,7 +33,7 @@ Packing converting_first(const SharedKernel& widen, const Spec& wide, const Pack
 class WidenedKernel final : public Kernel {
  public:
   WidenedKernel(const KernelRequest& request, PrepareKernel prepare)
-      : inputs_(request.inputs.size()), outputs_(request.outputs.size()) {
+      : inputs_(request.inputs.size()) {
     // A contraction's weight is rounded to the dtype of its input.
     const auto rounding = [&](size_t i) {
       return request.inputs[request.op.traits.channel_axis && i == 1 ? 0 : i].dtype();
@@ -50,12 +49,11 @@ class WidenedKernel final : public Kernel {
       widened_[i].kernel =
           converter(request, input, rounding(i) == input.dtype() ? f32 : rounding(i), wide[i]);
     }
-    for (const Spec& output : request.outputs) {
-      wide.push_back(output.dense(f32, output.shape()));
-      if (output.dtype() != f32)
-        widened_[wide.size() - 1].kernel = converter(request, wide.back(), output.dtype(), output);
-    }
-    inner_ = prepare({request.op, std::span(wide).first(inputs_), std::span(wide).last(outputs_),
+    const Spec& output = request.outputs[0];
+    wide.push_back(output.dense(f32, output.shape()));
+    if (output.dtype() != f32)
+      widened_[inputs_].kernel = converter(request, wide.back(), output.dtype(), output);
+    inner_ = prepare({request.op, std::span(wide).first(inputs_), std::span(wide).last(1),
                       request.attrs, request.threads, request.settings});
 
     packing = inner_->packing;
@@ -74,17 +72,15 @@ class WidenedKernel final : public Kernel {
 
   void run(const Buffers& buffers) const override {
     std::array<void*, max_operands> wide;
-    for (size_t i = 0; i < inputs_ + outputs_; ++i) {
+    for (size_t i = 0; i <= inputs_; ++i) {
       const auto& [kernel, offset] = widened_[i];
-      void* own = i < inputs_ ? const_cast<void*>(buffers.inputs[i]) : buffers.outputs[i - inputs_];
+      void* own = i < inputs_ ? const_cast<void*>(buffers.inputs[i]) : buffers.outputs[0];
       wide[i] = kernel ? buffers.workspace + offset : own;
       if (kernel && i < inputs_) convert(*kernel, own, wide[i]);
     }
     inner_->run({wide.data(), wide.data() + inputs_, buffers.workspace});
-    for (size_t i = 0; i < outputs_; ++i) {
-      if (const SharedKernel& kernel = widened_[inputs_ + i].kernel)
-        convert(*kernel, wide[inputs_ + i], buffers.outputs[i]);
-    }
+    if (const SharedKernel& kernel = widened_[inputs_].kernel)
+      convert(*kernel, wide[inputs_], buffers.outputs[0]);
   }
 
  private:
@@ -94,8 +90,8 @@ class WidenedKernel final : public Kernel {
     int64_t offset = 0;
   };
 
-  size_t inputs_, outputs_;
-  std::array<Widened, max_operands> widened_;  // The inputs, then the outputs.
+  size_t inputs_;
+  std::array<Widened, max_operands> widened_;  // The inputs, then the output.
   KernelPtr inner_;
 };
 
@@ -224,9 +220,7 @@ KernelPtr in_pieces(const KernelRequest& request, PrepareKernel prepare, KernelP
 KernelPtr prepare_widened(const KernelRequest& request, PrepareKernel prepare) {
   const auto is_narrow = [](const Spec& x) { return compute_dtype(x.dtype()) != x.dtype(); };
   // An epilogue reads any dtype.
-  if (!is_narrow(request.inputs[0]) &&
-      (request.inputs.size() == 1 || !is_narrow(request.inputs[1])))
-    return prepare(request);
+  if (!is_narrow(request.inputs[0]) && !is_narrow(request.inputs[1])) return prepare(request);
   KernelPtr whole = std::make_unique<WidenedKernel>(request, prepare);
   if (&request.op != &ops::matmul || request.outputs[0].rank() != 2) return whole;
   return in_pieces(request, prepare, std::move(whole));

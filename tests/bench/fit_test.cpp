@@ -30,8 +30,12 @@ std::string file_in(const std::string& folder, const std::string& prefix) {
 TEST_CASE("fit learns from IDX files in every mode and dtype") {
   const ScratchFolder folder;
   write_idx_folder(folder);
-  for (const std::string precision :
-       {"--dtype f32", "--dtype bf16", "--dtype f16", "--weights-dtype bf16"}) {
+  for (const auto& own : {std::pair<std::string, td::DType>{"--dtype f32", td::f32},
+                          {"--dtype bf16", td::bf16},
+                          {"--dtype f16", td::f16},
+                          {"--weights-dtype bf16", td::bf16}}) {
+    const std::string& precision = own.first;
+    const td::DType dtype = own.second;
     INFO(precision);
     const json runs =
         rows(folder,
@@ -40,7 +44,7 @@ TEST_CASE("fit learns from IDX files in every mode and dtype") {
       CHECK(run.at("accuracy") > 0.95);
       CHECK(run.at("epoch_s").size() == 8);
       CHECK(run.at("step_losses").size() == 40);
-      CHECK(run.at("emulated") == (precision != "--dtype f32"));
+      CHECK(run.at("emulated") == td::is_emulated(dtype));
       CHECK((run.at("step_losses") == runs[0].at("step_losses") || run.at("mode") == "graph"));
     }
   }

@@ -29,7 +29,8 @@ bool keeps_to_its_workspace(const td::Graph& graph, const td::Node& node) {
   return td::all(td::slice(memory.back(), 0, -fence, INT64_MAX) == 1).item<bool>();
 }
 
-void check_convolution(const Shape& image, const Shape& filters, const td::ConvOptions& options) {
+void check_convolution(td::DType dtype, const Shape& image, const Shape& filters,
+                       const td::ConvOptions& options) {
   INFO(image, " ", filters, " stride ", options.stride.height, " dilation ",
        options.dilation.height, " threads ", td::num_threads());
   const auto results = [&](const Tensor& x, const Tensor& w) {
@@ -40,8 +41,8 @@ void check_convolution(const Shape& image, const Shape& filters, const td::ConvO
     Tensors found = tape.gradient(td::sum(td::square(y)), {x, w});
     return found.push_back(y), found;
   };
-  const Tensor x = td::randn(image);
-  const Tensor w = td::randn(filters);
+  const Tensor x = td::cast(td::randn(image), dtype);
+  const Tensor w = td::cast(td::randn(filters), dtype);
   const td::Graph graph = td::graph_of(results, x, w);
   for (const td::Node& node : graph.nodes) {
     if (std::string_view(node.op->name).starts_with("conv2d"))
@@ -49,16 +50,16 @@ void check_convolution(const Shape& image, const Shape& filters, const td::ConvO
   }
   const Tensors found = results(x, w);
   const Tensors expected = results(td::cast(x, td::f64), td::cast(w, td::f64));
-  for (size_t i = 0; i < found.size(); ++i) CHECK(relative_error(found[i], expected[i]) < 1e-4);
+  // In bf16, a gradient is rounded, and so is the product that it reads.
+  const double tolerance = dtype == td::f32 ? 1e-4 : 0x1p-7;
+  for (size_t i = 0; i < found.size(); ++i)
+    CHECK(relative_error(found[i], expected[i]) < tolerance);
 }
 
-}  // namespace
-
-TEST_CASE("oneDNN gives f64's convolutions and gradients, however they are cut") {
-  if (!td::has_onednn()) return;
+void check_random_convolutions(td::DType dtype) {
   td::set_kernel_library(td::KernelLibrary::onednn);
   td::set_num_threads(2);
-  check_convolution({32, 4, 64, 64}, {16, 4, 1, 1}, {.stride = 2});
+  check_convolution(dtype, {32, 4, 64, 64}, {16, 4, 1, 1}, {.stride = 2});
   const char* given = std::getenv("TANDEM_RANDOM_CONVOLUTIONS");
   std::minstd_rand random(1);
   const auto one_of = [&](std::initializer_list<int64_t> choices) {
@@ -71,7 +72,7 @@ TEST_CASE("oneDNN gives f64's convolutions and gradients, however they are cut")
     const int64_t outputs = groups > 2 ? one_of({1, 1, 2, 4}) : one_of({1, 8, 16, 33});
     const int64_t size = one_of({1, 2, 3, 3, 5});
     check_convolution(
-        {one_of({1, 1, 2, 7}), groups * inputs, one_of({14, 23, 32}), one_of({9, 28})},
+        dtype, {one_of({1, 1, 2, 7}), groups * inputs, one_of({14, 23, 32}), one_of({9, 28})},
         {groups * outputs, inputs, size, size},
         {.stride = one_of({1, 1, 2, 3}),
          .padding = one_of({0, size / 2, size / 2, size}),
@@ -80,4 +81,14 @@ TEST_CASE("oneDNN gives f64's convolutions and gradients, however they are cut")
   }
   td::set_kernel_library(td::KernelLibrary::automatic);
   td::set_num_threads(0);
+}
+
+}  // namespace
+
+TEST_CASE("oneDNN gives f64's convolutions and gradients, however they are cut") {
+  if (td::has_onednn()) check_random_convolutions(td::f32);
+}
+
+TEST_CASE("where the CPU multiplies bf16, oneDNN gives those convolutions too") {
+  if (!td::is_emulated(td::bf16)) check_random_convolutions(td::bf16);
 }
