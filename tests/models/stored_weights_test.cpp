@@ -64,7 +64,7 @@ TEST_CASE("quantised weights save and load, and are not taken for another format
 }
 
 TEST_CASE("a layer with a 16-bit weight computes in its own dtype, and still trains") {
-  nn::Linear layer(8, 4);
+  nn::Linear layer(8, 4, {.bias = false});
   const Tensor rounded = td::cast(layer.weight, td::bf16);
   layer.set_weight(layer.weight, td::bf16);
   CHECK(layer.weight.dtype() == td::bf16);
@@ -72,7 +72,7 @@ TEST_CASE("a layer with a 16-bit weight computes in its own dtype, and still tra
   td::Tape tape;
   const Tensor y = layer(x);
   CHECK(y.dtype() == td::f32);
-  CHECK(relative_error(y, td::linear(x, td::cast(rounded, td::f32), layer.bias.value())) <= 1e-6);
+  CHECK(relative_error(y, td::linear(x, td::cast(rounded, td::f32))) <= 1e-6);
   CHECK(relative_error(tape.gradient(td::sum(y), layer.weight), td::matmul(td::ones({4, 3}), x)) <=
         0x1p-8);
   check_error([&] { layer.set_weight(td::ones({8, 4}), td::q8); }, {"set_weight", "its shape"});

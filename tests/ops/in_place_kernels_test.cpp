@@ -43,7 +43,7 @@ TEST_CASE("16-bit rows times a large weight of their dtype are rounded once") {
 TEST_CASE("a 16-bit weight keeps its infinities and NaN") {
   const td::Autocast keeps_f32(td::f32);
   for (const td::DType dtype : {td::bf16, td::f16}) {
-    const Tensor column = td::tensor(Values{inf, -inf, not_a_number, 0x1p-20}, {4, 1});
+    const Tensor column = td::tensor(std::vector{inf, -inf, not_a_number, 0x1p-20F}, {4, 1});
     const Tensor weight = td::cast(td::pad(column, {{0, 252}, {5, 250}}), dtype);
     for (const int64_t rows : {1, 3}) {
       const Tensor y = td::linear(td::ones({rows, 256}), weight);
@@ -64,10 +64,10 @@ TEST_CASE("a product with a large weight takes an epilogue, and holds no second 
     };
     for (const int64_t rows : {1, 3, 13}) {
       const Tensor x = td::randn({rows, 1024});
-      const int64_t before = td::memory_stats().in_use_bytes;
+      const size_t before = td::memory_stats().in_use_bytes;
       const auto traced = td::trace(layers);
       CHECK(relative_error(traced(x), layers(x)) <= 1e-6);
-      CHECK(td::memory_stats().in_use_bytes - before < 1 << 20);
+      CHECK(td::memory_stats().in_use_bytes < before + (1U << 20U));
     }
   }
 }

@@ -52,7 +52,7 @@ void transpose_by(D d, const float* source, int64_t source_pitch, int64_t rows, 
 
 void transpose_squares(const float* source, int64_t source_pitch, int64_t rows, int64_t columns,
                        float* target, int64_t pitch) {
-  if (columns >= 8) {
+  if (columns >= 8) {  // NOLINT(bugprone-branch-clone): alike only with narrow vectors
     transpose_by(hn::CappedTag<float, 8>(), source, source_pitch, rows, columns, target, pitch);
   } else {
     transpose_by(hn::CappedTag<float, 4>(), source, source_pitch, rows, columns, target, pitch);
