@@ -67,8 +67,10 @@ endif()
 tandem_library(tandem_data data)
 tandem_add_unit(tandem_data models/data)
 tandem_add_unit(tandem_data -O1 models/recipes)
+tandem_add_unit(tandem_data -O1 models/language)
 target_link_libraries(tandem_data PUBLIC tandem PRIVATE fmt::fmt JPEG::JPEG PNG::PNG ZLIB::ZLIB
-  pugixml::pugixml)
+  pugixml::pugixml ${PCRE2_LIBRARY} $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+target_include_directories(tandem_data SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR})
 
 if(TANDEM_ONNX)
   tandem_library(tandem_onnx onnx)

@@ -12,6 +12,13 @@ find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(pugixml REQUIRED)
+# Debian's has no package file. Unicode's binary properties, such as White_Space, came with 10.40.
+find_path(PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
+find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
+tandem_header_version(pcre2_version ${PCRE2_INCLUDE_DIR}/pcre2.h PCRE2)
+if(pcre2_version VERSION_LESS 10.40)
+  message(FATAL_ERROR "Tandem: PCRE2 ${pcre2_version} was found, but 10.40 or newer is needed")
+endif()
 
 if(TANDEM_ONEDNN)
   find_package(dnnl 3 CONFIG QUIET)

@@ -52,7 +52,8 @@ if(TANDEM_ONEDNN)
 endif()
 tandem_pkg_config(tandem "A small tensor runtime, eager and traced" ""
   -lfmt -lhwy ${onednn_libs} ${OpenMP_CXX_FLAGS} -ldl)
-tandem_pkg_config(tandem-data "Pictures and datasets" tandem -ljpeg -lpng -lz -lpugixml)
+tandem_pkg_config(tandem-data "Pictures, datasets and language models" tandem
+  -ljpeg -lpng -lz -lpugixml -lpcre2-8)
 tandem_pkg_config(tandem-study "The timing harness" tandem)
 if(TANDEM_ONNX AND BUILD_SHARED_LIBS)
   tandem_pkg_config(tandem-onnx "ONNX files" tandem)

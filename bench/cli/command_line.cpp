@@ -12,6 +12,7 @@
 #include "tandem/bench/commands/dqn.h"
 #include "tandem/bench/commands/export.h"
 #include "tandem/bench/commands/fit.h"
+#include "tandem/bench/commands/generate.h"
 #include "tandem/bench/commands/list.h"
 #include "tandem/bench/commands/profile.h"
 #include "tandem/bench/commands/report.h"
@@ -367,6 +368,29 @@ void define_detect(CLI::App& command, DetectOptions& options, Session& session) 
   add_execution_flags(command, session);
 }
 
+void define_generate(CLI::App& command, GenerateCommandOptions& options, Session& session) {
+  const CLI::Range count(int64_t{0}, int64_t{1} << 31);
+  command.add_option("folder", options.folder, "A Hugging Face folder of Llama or GPT-2")
+      ->required();
+  command.add_option("--prompt", options.prompt, "The text to continue; no chat template is added")
+      ->required();
+  command.add_option("--tokens", options.tokens, "The most new ones; by default 64, if they fit")
+      ->check(count);
+  command
+      .add_option("--temperature", options.temperature,
+                  "By default 0, which is greedy; or 1 with --top-k or --top-p")
+      ->check(from_zero_to(1e38));
+  command.add_option("--top-k", options.top_k, "Draw from this many of the likeliest tokens")
+      ->check(count);
+  command.add_option("--top-p", options.top_p, "Draw from the likeliest that make up this chance")
+      ->check(from_zero_to(1));
+  command.add_flag("--score", options.scores, "Add the prompt's mean next-token cross-entropy");
+  add_execution_flags(command, session);
+  command.get_option("--seed")->description("Of the draws");
+  for (const char* flag : {"--data-format", "--winograd"})
+    command.remove_option(command.get_option(flag));
+}
+
 void define_yolo_suite(CLI::App& command, YoloSuiteOptions& options, Session& session) {
   add_iterating_suite_flags(command, options.sizes, options.choice, session,
                             {"yolov3", "yolov3-tiny"});
@@ -385,7 +409,20 @@ Command bind_command(void (*run)(const Options&, const Session&),
     command.files = [options](const Session& session) { return files_of(*options, session); };
   command.shares_work =
       std::is_same_v<Options, FitCommandOptions> || std::is_same_v<Options, KerasSuiteOptions>;
+  command.reads_model_folder = std::is_same_v<Options, GenerateCommandOptions>;
+  if constexpr (requires { options->workload; })
+    command.reads_model_folder = is_model_folder(options->workload.model.name);
   return command;
+}
+
+// A folder's weights are widened as they are read. Any other model computes in its weights' type.
+void settle_dtypes(Session& session, const Command& command) {
+  Execution& execution = session.execution;
+  if (command.reads_model_folder || execution.weights_dtype == "f32") return;
+  if (std::holds_alternative<Quantization>(execution.weight_format()))
+    throw UsageError(fmt::format("--weights-dtype {} is for a Hugging Face model folder",
+                                 execution.weights_dtype));
+  if (session.given.insert("--dtype").second) execution.dtype = execution.weights_dtype;
 }
 
 }  // namespace
@@ -407,7 +444,7 @@ Command parse_command_line(Session& session) {
                                               void (*define)(CLI::App&, Options&, Session&)) {
     const auto options = std::make_shared<Options>();
     CLI::App& own = *parent->add_subcommand(name, summary);
-    own.callback([&chosen, command = bind_command(run, options)] { chosen = command; });
+    own.callback([&chosen, run, options] { chosen = bind_command(run, options); });
     define(own, *options, session);
     read_numbers_strictly(own);
   };
@@ -426,6 +463,8 @@ Command parse_command_line(Session& session) {
   add_command("classify", "Print the five best classes of each picture", classify_command,
               define_classify);
   add_command("detect", "Find the objects in each picture", detect_command, define_detect);
+  add_command("generate", "Continue a prompt with a language model", generate_command,
+              define_generate);
   add_command("export", "Write a model as an ONNX file", export_command, define_export);
   parent = app.add_subcommand("suite", "Run a published benchmark protocol")->require_subcommand(1);
   add_command("eager", "TensorFlow's eager ResNet50 and DenseNet", eager_suite, define_eager_suite);
@@ -455,8 +494,7 @@ Command parse_command_line(Session& session) {
       session.given.insert(option->get_name());
     command = command->get_subcommands().empty() ? nullptr : command->get_subcommands()[0];
   }
-  if (session.execution.weights_dtype != "f32" && session.given.insert("--dtype").second)
-    session.execution.dtype = session.execution.weights_dtype;
+  settle_dtypes(session, chosen);
   return chosen;
 }
 

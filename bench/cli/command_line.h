@@ -13,6 +13,7 @@ struct Command {
   std::function<void(const Session&)> run;
   std::function<Files(const Session&)> files = [](const Session&) { return Files(); };
   bool shares_work = false;  ///< Among MPI's ranks.
+  bool reads_model_folder = false;
 };
 
 /// Reads `session.arguments`, and fills in the session's flags. After help or a mistake, which it

@@ -96,8 +96,9 @@ void add_execution_flags(CLI::App& command, Session& session) {
       ->transform(one_of({"f32", "bf16", "f16"}));
   command
       .add_option("--weights-dtype", execution.weights_dtype,
-                  "The type that weights are stored in; it is then also the default of --dtype")
-      ->transform(one_of({"f32", "bf16", "f16"}));
+                  "The type that weights are stored in; but for a model folder, it is then also "
+                  "the default of --dtype")
+      ->transform(one_of({"f32", "bf16", "f16", "q8", "q4"}));
   command.add_option("--data-format", execution.data_format, "The axis order of image inputs")
       ->transform(one_of({"nchw", "nhwc"}));
   command.add_option("--device", execution.device, "cpu, cuda or cuda:N")
@@ -200,7 +201,9 @@ void add_dim_flag(CLI::App& command, std::map<std::string, int64_t>& dims) {
 }
 
 void add_workload_flags(CLI::App& command, WorkloadOptions& workload, Session& session) {
-  command.add_option("workload", workload.model.name, "A name from `bench list`, or an ONNX file")
+  command
+      .add_option("workload", workload.model.name,
+                  "A name from `bench list`, an ONNX file, or a Hugging Face model folder")
       ->required();
   add_dim_flag(command, workload.dims);
   command.add_option("--task", workload.task, "Inference, or a whole step of plain SGD")

@@ -34,8 +34,8 @@ bool is_slower_beyond_noise(const Json& before, const Json& after, const char* f
 
 std::vector<Change> changes_between(const Json& before, const Json& after, double tolerance) {
   std::vector<Change> changes;
-  for (const char* field : {"median_s", "eager_s", "graph_s", "wall_s", "wall_time", "kernels",
-                            "peak_bytes", "arena_bytes"}) {
+  for (const char* field : {"median_s", "eager_s", "graph_s", "wall_s", "wall_time", "prompt_s",
+                            "kernels", "peak_bytes", "arena_bytes"}) {
     if (!before.contains(field) || !after.contains(field)) continue;
     Change change{field, before[field], after[field], false};
 

@@ -28,6 +28,9 @@ std::string case_name(const Json& row) {
     name += ", " + field_text(row, "image_size");
   if (row.contains("batch")) name += ", batch " + count_label(row["batch"]);
   if (row.value("dtype", "f32") != "f32") name += ", " + field_text(row, "dtype");
+  if (const std::string stored = row.value("weights_dtype", "f32");
+      stored != "f32" && stored != row.value("dtype", "f32"))
+    name += ", " + stored + " weights";
   if (row.value("data_format", "nchw") != "nchw") name += ", " + field_text(row, "data_format");
   if (row.contains("step_losses")) name += ", to step " + field_text(row, "steps");
   const double delay = row.value("dispatch_delay_s", 0.0);

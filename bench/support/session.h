@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tandem/graph/options.h"
+#include "tandem/models/nn/module.h"
 #include "tandem/models/parallel/communicator.h"
 #include "tandem/runtime/dtype.h"
 
@@ -51,6 +52,10 @@ struct Execution {
   std::optional<DType> autocast() const {
     if (dtype == "f32" && weights_dtype == "f32") return std::nullopt;
     return float_dtype(dtype);
+  }
+  nn::WeightFormat weight_format() const {
+    if (weights_dtype == "q8" || weights_dtype == "q4") return weights_dtype == "q8" ? q8 : q4;
+    return float_dtype(weights_dtype);
   }
   bool is_nhwc() const { return data_format == "nhwc"; }
 };

@@ -55,6 +55,15 @@ std::string printable_message(std::string_view original) {
   return text + detail::printable(message);
 }
 
+void print_text(std::string_view text) {
+  while (!text.empty()) {
+    const size_t end = std::min(text.find_first_of("\n\t"), text.size());
+    fmt::print("{}{}", detail::printable(text.substr(0, end)), text.substr(end, 1));
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  std::fflush(stdout);
+}
+
 void print_note(std::string_view message) {
   std::fputs((detail::printable(message) + "\n").c_str(), stderr);
 }

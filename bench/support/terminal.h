@@ -15,6 +15,9 @@ void reserve_standard_streams();
 /// library calls Recipe::name goes by its flag.
 std::string printable_message(std::string_view original);
 
+/// A model's text, to stdout and at once. Of the control characters, only line feeds and tabs stay.
+void print_text(std::string_view text);
+
 /// To stderr. A run does not fail for want of a reader.
 void print_note(std::string_view message);
 

@@ -1,6 +1,5 @@
 // gpt-tiny: one decoded token, or one training step on whole sequences.
 #include "tandem/bench/workloads/steps.h"
-#include "tandem/runtime/internal/format.h"
 #include "tandem/tandem.h"
 
 namespace tandem::bench {
@@ -12,17 +11,7 @@ Tensor tokens_for(const WorkloadOptions& options, const Execution& execution) {
   if (options.inputs.empty())
     return randint(0, size.vocab_size, {batch_of(options), size.max_positions},
                    Generator(~execution.seed));
-  const Tensor tokens = load_npy(options.inputs[0]);
-  if (!is_integer(tokens.dtype()) || tokens.rank() != 2 || tokens.numel() == 0 ||
-      tokens.size(1) > size.max_positions || min(tokens).item<int64_t>() < 0 ||
-      max(tokens).item<int64_t>() >= size.vocab_size) {
-    fail(
-        "{}: holds {}, but gpt-tiny takes integers from 0 to {}, as [batch,positions] with at most "
-        "{} positions",
-        options.inputs[0], tokens.spec(), size.vocab_size - 1, size.max_positions);
-  }
-  require_batch(options, tokens.size(0));
-  return cast(tokens, i64).to(default_device());
+  return load_tokens(options, size.vocab_size, size.max_positions);
 }
 
 }  // namespace
@@ -51,10 +40,7 @@ Workload gpt_workload(const WorkloadOptions& options, const Execution& execution
   workload.options.parameters = detail::count_parameters(any.state());
   workload.subject = {decode, {contiguous(slice(tokens, 1, last, last + 1)), tensor(last)}};
   workload.state = any.state();
-  for (size_t i = 0; i < cache.size(); ++i) {
-    workload.state.push_back({fmt::format("cache.{}.keys", i), cache[i].keys});
-    workload.state.push_back({fmt::format("cache.{}.values", i), cache[i].values});
-  }
+  add_cache_state(workload, cache);
   return workload;
 }
 

@@ -124,6 +124,27 @@ Tensor load_float_input(const std::string& path) {
   return cast(input, f32).to(default_device());
 }
 
+Tensor load_tokens(const WorkloadOptions& options, int64_t vocab_size, int64_t max_positions) {
+  const Tensor tokens = load_npy(options.inputs[0]);
+  if (!is_integer(tokens.dtype()) || tokens.rank() != 2 || tokens.numel() == 0 ||
+      tokens.size(1) > max_positions || min(tokens).item<int64_t>() < 0 ||
+      max(tokens).item<int64_t>() >= vocab_size) {
+    fail(
+        "{}: holds {}, but {} takes integers from 0 to {}, as [batch,positions] with at most {} "
+        "positions",
+        options.inputs[0], tokens.spec(), options.model.name, vocab_size - 1, max_positions);
+  }
+  require_batch(options, tokens.size(0));
+  return cast(tokens, i64).to(default_device());
+}
+
+void add_cache_state(Workload& workload, const std::vector<nn::KeyValueCache>& cache) {
+  for (size_t i = 0; i < cache.size(); ++i) {
+    workload.state.push_back({fmt::format("cache.{}.keys", i), cache[i].keys});
+    workload.state.push_back({fmt::format("cache.{}.values", i), cache[i].values});
+  }
+}
+
 void require_at_most_inputs(const WorkloadOptions& options, size_t count) {
   if (options.inputs.size() > count) {
     throw UsageError(fmt::format("{} takes {} --input file(s) with --task {}, not {}",

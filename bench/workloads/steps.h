@@ -4,6 +4,7 @@
 #include "tandem/bench/study/internal/harness.h"
 #include "tandem/bench/workloads/workloads.h"
 #include "tandem/models/nn/optimizers.h"
+#include "tandem/models/nn/transformer.h"
 
 namespace tandem::bench {
 
@@ -28,6 +29,9 @@ Workload network_workload(const std::vector<nn::NamedVariable>& state, const Ste
                           TensorList inputs, const WorkloadOptions& options);
 
 Tensor load_float_input(const std::string& path);
+/// The first `--input`, as i64 [batch,positions].
+Tensor load_tokens(const WorkloadOptions& options, int64_t vocab_size, int64_t max_positions);
+void add_cache_state(Workload& workload, const std::vector<nn::KeyValueCache>& cache);
 void require_at_most_inputs(const WorkloadOptions& options, size_t count);
 /// Throws if `--batch` contradicts the input file.
 void require_batch(const WorkloadOptions& options, int64_t batch);
@@ -39,6 +43,7 @@ Workload lstm_workload(const WorkloadOptions& options, const Execution& executio
 Workload dqn_workload(const WorkloadOptions& options, const Execution& execution);
 Workload gpt_workload(const WorkloadOptions& options, const Execution& execution);
 Workload onnx_workload(const WorkloadOptions& options, const Execution& execution);
+Workload language_model_workload(const WorkloadOptions& options, const Execution& execution);
 
 nn::AnyModule lstm_model();
 nn::AnyModule dqn_model();

@@ -110,6 +110,8 @@ Workload make_workload(const WorkloadOptions& options, const Session& session) {
   if (!options.dims.empty() && !detail::is_model_file(options.model.name))
     throw UsageError("--dim is for an ONNX file");
   Workload workload = other != others.end() ? other->make(options, execution)
+                      : is_model_folder(options.model.name)
+                          ? language_model_workload(options, execution)
                       : detail::is_model_file(options.model.name)
                           ? onnx_workload(options, execution)
                           : model_workload(require_model(options.model.name), options, execution);

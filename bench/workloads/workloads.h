@@ -39,6 +39,9 @@ struct WorkloadInfo {
 };
 std::span<const WorkloadInfo> other_workloads();
 
+/// Whether a workload's name is that of a folder, and of no built-in one.
+bool is_model_folder(const std::string& name);
+
 Workload make_workload(const WorkloadOptions& options, const Session& session);
 
 /// The files of `flag`, by position among `names`. Each is NAME=FILE, or else takes the first place
