@@ -29,7 +29,7 @@ constexpr size_t local_bytes_per_class = size_t{128} << 10U;
 // Every such class is whole pages of up to 16 KiB.
 constexpr size_t least_mapped_bytes = size_t{64} << 10U;
 
-void* system_allocate(size_t bytes) {
+void* system_allocate(size_t bytes, [[maybe_unused]] size_t asked) {
   if (bytes < least_mapped_bytes) return std::aligned_alloc(64, bytes);
   const size_t slack = bytes >= huge_page_bytes ? huge_page_bytes : 0;
   void* mapped =
@@ -41,7 +41,8 @@ void* system_allocate(size_t bytes) {
   if (before != 0) munmap(mapped, before);
   munmap(block + bytes, slack - before);
 #ifdef MADV_HUGEPAGE
-  madvise(block, bytes, MADV_HUGEPAGE);
+  // A huge page that is only begun would be resident in full.
+  madvise(block, asked / huge_page_bytes * huge_page_bytes, MADV_HUGEPAGE);
 #endif
   return block;
 }
@@ -127,10 +128,10 @@ void* allocate_shared(size_t asked) {
     pool.heads[index] = pool.heads[index]->next;
     pool.stats.cached_bytes -= bytes;
   } else {
-    block = system_allocate(bytes);
+    block = system_allocate(bytes, asked);
     if (block == nullptr) {
       pool.shrink_to(0);
-      block = system_allocate(bytes);
+      block = system_allocate(bytes, asked);
     }
     if (block == nullptr) throw_out_of_memory(asked, pool.stats.in_use_bytes);
     ++pool.stats.system_allocations;

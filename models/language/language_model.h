@@ -17,7 +17,7 @@ struct LanguageModel {
 };
 
 /// Onto the default device. Matrices are stored as `format`, but the model computes in f32. With
-/// q4, the token embedding and the head are q8. It ends with trim_memory_cache.
+/// q4, the token embedding and the head are q8. It calls trim_memory_cache.
 LanguageModel load_language_model(const std::filesystem::path& folder,
                                   nn::WeightFormat format = f32);
 

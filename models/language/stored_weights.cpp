@@ -24,6 +24,7 @@ std::filesystem::path weights_path(const std::filesystem::path& folder) {
 }
 
 // Each function takes a layer's name, with no `.weight`, and with no prefix such as `model.`.
+// What the allocator kept of one matrix's conversion is given back before the next.
 class WeightReader {
  public:
   struct Part {
@@ -41,6 +42,7 @@ class WeightReader {
 
   // From layers whose outputs it gives side by side.
   void linear(nn::Linear& layer, const std::vector<Part>& parts) {
+    trim_memory_cache();
     TensorList weights;
     TensorList biases;
     for (const auto& [name, rows] : parts) {
@@ -53,6 +55,7 @@ class WeightReader {
 
   // GPT-2's are stored as [in,out].
   void transposed_linear(nn::Linear& layer, const std::string& name) {
+    trim_memory_cache();
     const Shape shape = layer.weight_shape();
     layer.set_weight(contiguous(transpose(read(name + ".weight", {shape[1], shape[0]}))), format_);
     if (layer.bias) layer.bias->assign(cast(read(name + ".bias", {shape[0]}), f32));
