@@ -49,7 +49,8 @@ foreach(layer IN ITEMS runtime ops autodiff graph models)
   list(REMOVE_ITEM sources ${table_sources})
   tandem_test(${layer} ${sources})
 endforeach()
-target_link_libraries(models_tests PRIVATE tandem_data JPEG::JPEG PNG::PNG ZLIB::ZLIB)
+target_link_libraries(models_tests PRIVATE tandem_data JPEG::JPEG PNG::PNG ZLIB::ZLIB
+  nlohmann_json::nlohmann_json)
 target_include_directories(runtime_tests SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(runtime_tests PRIVATE OpenMP::OpenMP_CXX)
 # The header was precompiled without OpenMP.

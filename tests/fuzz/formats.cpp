@@ -10,8 +10,10 @@
 #include "tandem/models/data/idx.h"
 #include "tandem/models/data/image.h"
 #include "tandem/models/data/voc.h"
+#include "tandem/models/language/language_model.h"
 #include "tandem/models/recipes/internal/settings.h"
 #include "tandem/tandem.h"
+#include "tandem/tests/support/tiny_language_model.h"
 
 namespace {
 
@@ -135,6 +137,51 @@ void read_results(const Path& file) {
   td::bench::diff_command({{file, file}}, {});
 }
 
+Samples tokenizer_samples(const Path& /*file*/) {
+  nlohmann::json tokenizer = tiny_tokenizer();
+  const std::string plain = tokenizer.dump();
+  tokenizer.merge_patch(nlohmann::json::parse(R"json({
+    "added_tokens": [{"content": "<s>", "lstrip": true, "rstrip": true, "single_word": true}],
+    "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+      {"type": "Digits", "individual_digits": true},
+      {"type": "Split", "pattern": {"Regex": "(?i:'s)|[^\\s\\p{L}]?\\w+|\\s+(?!\\S)"},
+       "behavior": "Isolated", "invert": false},
+      {"type": "ByteLevel", "add_prefix_space": true, "use_regex": false}]},
+    "post_processor": {"type": "TemplateProcessing", "special_tokens": {"<s>": {"ids": [265]}},
+                       "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]},
+    "model": {"merges": [["h", "e"], ["a", "a"]], "ignore_merges": true, "unk_token": "?"}})json"));
+  return {plain, tokenizer.dump()};
+}
+
+// A pattern that is valid may still be refused for its work on a text.
+void read_tokenizer(const Path& file) {
+  const td::Tokenizer tokenizer(file);
+  try {
+    tokenizer.decode(tokenizer.encode("he's the  <s> 12 aaaaa\r\n\u00e9\U0001f642</s>xyz "), true);
+  } catch (const td::Error&) {
+    return;
+  }
+}
+
+Samples config_samples(const Path& file) {
+  TinyModel model = TinyModel::llama();
+  model.write(file.parent_path());
+  model.config["eos_token_id"] = {1, 2};
+  model.config["rope_scaling"] = {
+      {"rope_type", "llama3"}, {"factor", 8}, {"low_freq_factor", 1}, {"high_freq_factor", 4}};
+  return {bytes_of(file), model.config.dump()};
+}
+
+// Running may fail on a short context.
+void read_model_folder(const Path& file) {
+  const td::LanguageModel model = td::load_language_model(file.parent_path());
+  try {
+    td::TextStream(model, "abc", {.max_tokens = 1, .mode = td::Mode::eager}).next();
+  } catch (const td::Error&) {
+    return;
+  }
+}
+
 #if TANDEM_ONNX
 Samples onnx_samples(const Path& file) {
   const nn::Sequential model{convolutions(), nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(),
@@ -221,6 +268,8 @@ constexpr auto all = std::to_array<Format>({
      },
      read_voc_folder},
     {"results", "a.json", result_samples, read_results},
+    {"tokenizer", "tokenizer.json", tokenizer_samples, read_tokenizer},
+    {"config", "config.json", config_samples, read_model_folder},
 #if TANDEM_ONNX
     {"onnx", "a.onnx", onnx_samples, read_onnx},
 #endif
