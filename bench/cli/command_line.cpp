@@ -368,12 +368,25 @@ void define_detect(CLI::App& command, DetectOptions& options, Session& session) 
   add_execution_flags(command, session);
 }
 
+// CLI11 reads brackets in a value as a list's. A mark before a prompt keeps it as it was typed.
+void mark_prompts(std::vector<std::string>& words) {
+  constexpr std::string_view joined = "--prompt=";
+  for (size_t i = 0; i < words.size(); ++i) {
+    if (words[i] == "--prompt" && i + 1 < words.size()) {
+      words[++i].insert(0, ":");
+    } else if (words[i].starts_with(joined) && words[i] != joined) {
+      words[i].insert(joined.size(), ":");
+    }
+  }
+}
+
 void define_generate(CLI::App& command, GenerateCommandOptions& options, Session& session) {
   const CLI::Range count(int64_t{0}, int64_t{1} << 31);
   command.add_option("folder", options.folder, "A Hugging Face folder of Llama or GPT-2")
       ->required();
   command.add_option("--prompt", options.prompt, "The text to continue; no chat template is added")
-      ->required();
+      ->required()
+      ->transform([](const std::string& marked) { return marked.substr(1); });
   command.add_option("--tokens", options.tokens, "The most new ones; by default 64, if they fit")
       ->check(count);
   command
@@ -479,6 +492,7 @@ Command parse_command_line(Session& session) {
     if (std::ranges::count(words, "") != 0) throw CLI::ValidationError("an argument is empty");
     if (words.size() > 2 && words[0] == "suite" && words[1] == "keras")
       std::ranges::transform(words, words.begin(), with_usual_spelling);
+    if (std::ranges::count(words, "generate") != 0) mark_prompts(words);
     // CLI11 would take the next word for its value.
     for (const std::string& word : words) {
       if (word.starts_with("--") && word.find('=') == word.size() - 1)

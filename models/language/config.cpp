@@ -92,13 +92,17 @@ DecoderOptions llama_options(const Setting& config) {
 DecoderOptions gpt2_options(const Setting& config) {
   config["scale_attn_weights"].allow_only("true");
   config["scale_attn_by_inverse_layer_idx"].allow_only("false");
-  const int64_t width = config["n_embd"].integer(1, max_size, 768);
-  const int64_t heads = config["n_head"].integer(1, max_heads, 12);
+  // Transformers takes Llama's names here too, and prefers them.
+  const auto size = [&](const char* name, const char* alias, int64_t most, int64_t usual) {
+    return config[alias].integer(1, most, config[name].integer(1, most, usual));
+  };
+  const int64_t width = size("n_embd", "hidden_size", max_size, 768);
+  const int64_t heads = size("n_head", "num_attention_heads", max_heads, 12);
   if (width % heads != 0) config["n_head"].expect("a divisor of n_embd");
   return {.vocab_size = config["vocab_size"].integer(1, max_size, 50257),
-          .max_positions = config["n_positions"].integer(1, max_size, 1024),
+          .max_positions = size("n_positions", "max_position_embeddings", max_size, 1024),
           .width = width,
-          .layers = config["n_layer"].integer(1, max_layers, 12),
+          .layers = size("n_layer", "num_hidden_layers", max_layers, 12),
           .heads = heads,
           .key_heads = heads,
           .head_width = width / heads,
@@ -134,6 +138,7 @@ ModelConfig read_config(const std::filesystem::path& folder) {
     name.allow_only(is_llama ? R"("LlamaForCausalLM")" : R"("GPT2LMHeadModel")");
   config["quantization_config"].allow_only();
   config["add_cross_attention"].allow_only("false");
+  config["is_causal"].allow_only("true");
   config["pruned_heads"].allow_only("{}");
 
   ModelConfig result{is_llama ? Architecture::llama : Architecture::gpt2,

@@ -61,8 +61,9 @@ std::string in_pcre2_syntax(std::string_view source) {
                           (rest.starts_with("(?") && !opens_shared_group(rest));
     if (differs) fail("{} is not supported", rest.substr(0, 2));
     rest.remove_prefix(element.size());
-    if (element == "[" && classes++ > 0) continue;
-    if (element == "]" && classes > 0 && --classes > 0) continue;
+    const int before = classes;
+    classes = std::max(classes + (element == "[" ? 1 : element == "]" ? -1 : 0), 0);
+    if (classes != before && std::min(classes, before) > 0) continue;
     result += element.size() == 2 ? translated_escape(element, classes > 0) : std::string(element);
   }
   return result;

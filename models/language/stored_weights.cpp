@@ -3,8 +3,10 @@
 
 #include "tandem/models/io/internal/tensor_store.h"
 #include "tandem/models/language/internal/hugging_face.h"
+#include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/join.h"
+#include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
 
@@ -67,21 +69,20 @@ class WeightReader {
     // Of a tied pair, a file may keep either name.
     const bool is_under_head = !model.head && !has(name + ".weight") && has("lm_head.weight");
     table(model.token_embedding, is_under_head ? "lm_head" : name, format);
-    if (model.head) table(*model.head, "lm_head", format);
+    if (model.head) {
+      table(*model.head, "lm_head", format);
+    } else if (!is_under_head && has("lm_head.weight")) {
+      require_tied(name + ".weight", model.token_embedding.weight_shape());
+    }
   }
 
   // It may be the largest part of a model, so it is converted some rows at a time.
   void table(nn::MatrixLayer& layer, const std::string& name, nn::WeightFormat format) {
-    constexpr int64_t piece_rows = 1024;  // Whole panels of a quantised matrix.
     const Shape shape = layer.weight_shape();
     const std::string stored = checked(name + ".weight", shape);
-    const TensorStore::Entry& entry = store_.entries().at(stored);
-    const DType dtype = store_.spec(stored).dtype();
     layer.set_weight(broadcast_to(zeros({1, shape[1]}), shape), format);
-    entry.file->seek(entry.begin);
     for (int64_t row = 0, done = 0; row < shape[0]; row += piece_rows) {
-      const Spec spec(dtype, {std::min(piece_rows, shape[0] - row), shape[1]}, cpu());
-      const Tensor values = cast(entry.file->read_tensor(spec, stored), f32);
+      const Tensor values = piece_at(stored, row).to(default_device());
       nn::MatrixLayer piece(values);
       piece.set_weight(values, format);
       layer.weight.assign_slice(0, done, piece.weight);
@@ -93,8 +94,8 @@ class WeightReader {
 
   // What is left would be part of another network, unless it is a buffer that older files keep.
   void require_all_used() const {
-    constexpr auto spare = std::to_array<std::string_view>(
-        {".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "lm_head.weight"});
+    constexpr auto spare =
+        std::to_array<std::string_view>({".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"});
     for (const auto& entry : store_.entries()) {
       const std::string& name = entry.first;
       if (!used_.contains(name) &&
@@ -106,6 +107,8 @@ class WeightReader {
   }
 
  private:
+  static constexpr int64_t piece_rows = 1024;  // Whole panels of a quantised matrix.
+
   bool has(const std::string& name) const {
     return store_.entries().contains(prefix_ + name) || store_.entries().contains(name);
   }
@@ -126,6 +129,26 @@ class WeightReader {
 
   Tensor read(const std::string& name, const Shape& shape) {
     return store_.read(checked(name, shape));
+  }
+
+  // In f32, of a matrix that has been checked.
+  Tensor piece_at(const std::string& stored, int64_t row) const {
+    const TensorStore::Entry& entry = store_.entries().at(stored);
+    const DType dtype = store_.spec(stored).dtype();
+    entry.file->seek(entry.begin + (row * entry.shape[1] * size_of(dtype)));
+    const Spec spec(dtype, {std::min(piece_rows, entry.shape[0] - row), entry.shape[1]}, cpu());
+    return cast(entry.file->read_tensor(spec, stored), f32);
+  }
+
+  void require_tied(const std::string& name, const Shape& shape) {
+    const std::string table = checked(name, shape);
+    const std::string head = checked("lm_head.weight", shape);
+    for (int64_t row = 0; row < shape[0]; row += piece_rows) {
+      if (any(piece_at(table, row) != piece_at(head, row)).item<bool>()) {
+        fail("{}: '{}' differs from '{}'; set tie_word_embeddings to false in config.json",
+             path_.string(), head, table);
+      }
+    }
   }
 
   std::filesystem::path path_;

@@ -46,6 +46,17 @@ TEST_CASE("generate stops at an end token, and refuses what does not fit the con
   CHECK(bench(folder, "generate absent --prompt abc").status == 1);
 }
 
+TEST_CASE("a prompt is taken as it was typed") {
+  const ScratchFolder folder;
+  TinyModel::gpt2().write(folder / "tiny");
+  for (const std::string prompt : {"[[bb]]", "[b,c]", "--x=", "--prompt"}) {
+    for (const char* flag : {"--prompt '", "'--prompt="}) {
+      const std::string command = std::string("generate tiny --tokens 0 ").append(flag) + prompt;
+      CHECK(bench(folder, command + "'").out == prompt + "\n");
+    }
+  }
+}
+
 TEST_CASE("generated text cannot control a terminal") {
   const ScratchFolder folder;
   TinyModel::llama().write(folder / "tiny");

@@ -215,7 +215,7 @@ TEST_CASE("a folder may have shards, 16-bit tensors, a prefix, and a tied head u
   for (auto& entry : tensors) entry.second = td::cast(entry.second, td::bf16);
   tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"];
   const Reference reference(tiny);
-  for (const char* left_out : {"lm_head.weight", "model.embed_tokens.weight"}) {
+  for (const char* left_out : {"lm_head.weight", "model.embed_tokens.weight", "neither"}) {
     const ScratchFolder folder;
     std::filesystem::remove(tiny.write(folder / "") + "model.safetensors");
     std::map<std::string, td::TensorFile> shards;
@@ -273,6 +273,8 @@ TEST_CASE("a folder's unsupported settings and mismatched tensors are refused by
       {with(llama, R"({"num_hidden_layers": 3})"), "lacks 'layers.2."},
       {with(llama, R"({"attention_bias": false})"), "k_proj.bias"},
       {with(llama, R"({"vocab_size": 16000000})"), "embed_tokens"},
+      {with(llama, R"({"tie_word_embeddings": true})"), "'lm_head.weight' differs"},
+      {with(gpt2, R"({"num_attention_heads": 5})"), "n_head"},
       {with(gpt2, R"({"scale_attn_by_inverse_layer_idx": true})"), "inverse_layer_idx"},
       {with(gpt2, R"({"tie_word_embeddings": false})"), "lm_head"}};
   for (const auto& entry : cases) check_error([&] { loaded(entry.first); }, {entry.second});
