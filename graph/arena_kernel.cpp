@@ -69,19 +69,28 @@ void ArenaKernel::run_steps(const Buffers& buffers, int begin, int end) const {
       reinterpret_cast<const void* const*>(&buffers.workspace), buffers.inputs, buffers.outputs};
   const ScopedBlock scratch(most_operands_ * sizeof(void*));
   auto* pointers = reinterpret_cast<void**>(scratch.data());
-  for (int index = begin; index < end; ++index) {
-    if (!poison_.empty()) poison(buffers.workspace, index);
-    const Launch& launch = launches_[index];
+  const auto buffers_of = [&](const Launch& launch) {
     const Address* operand = &operands_[launch.first_operand];
     const size_t tensors = launch.inputs + launch.outputs;
     for (size_t i = 0; i <= tensors; ++i, ++operand) {
       const void* base = bases[static_cast<size_t>(operand->base)][operand->index];
       pointers[i] = static_cast<std::byte*>(const_cast<void*>(base)) + operand->offset;
     }
-    run_profiled(schedule_->steps[index], schedule_->device, [&] {
-      launch.kernel->run(
-          {pointers, pointers + launch.inputs, static_cast<std::byte*>(pointers[tensors])});
-    });
+    return Buffers{pointers, pointers + launch.inputs, static_cast<std::byte*>(pointers[tensors])};
+  };
+  for (int index = begin; index < end; ++index) {
+    if (!poison_.empty()) poison(buffers.workspace, index);
+    const Launch& launch = launches_[index];
+    const Buffers own = buffers_of(launch);
+    try {
+      run_profiled(schedule_->steps[index], schedule_->device, [&] { launch.kernel->run(own); });
+    } catch (...) {
+      // After the last check, what the writes kept is gone.
+      for (int done = schedule_->steps[index].may_fail ? index : 0; done-- > 0;) {
+        if (const auto& undo = schedule_->steps[done].undo) undo->run(buffers_of(launches_[done]));
+      }
+      throw;
+    }
   }
 }
 

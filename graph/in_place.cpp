@@ -18,7 +18,8 @@ class InPlace {
   }
 
   // Walks back from the final value, through steps that can each work in place, to one that can
-  // take over the Variable's buffer. So several assign_slices cost only their slices.
+  // take over the Variable's buffer. So several assign_slices cost only their slices. Before
+  // the last check, each must also be a step that can be undone.
   void update_in_own_memory(Schedule::Write& write) {
     const BufferId final = write.final.place.buffer;
     if (buffer(final).home != Home::result || buffer(final).spec != write.final.spec ||
@@ -26,7 +27,8 @@ class InPlace {
       return;
     const int last_check = write.variable != nullptr ? last_check_ : -1;
     std::vector<BufferId> chain{final};
-    for (int index = buffer(final).first; index > last_check; index = buffer(chain.back()).first) {
+    for (int index = buffer(final).first; index > last_check || can_undo(index);
+         index = buffer(chain.back()).first) {
       const BufferId previous = dying_input(index, chain.back(), write.initial);
       if (previous == no_buffer) break;
       if (previous == write.initial) {
@@ -38,6 +40,13 @@ class InPlace {
     // No chain leads back, but the old value may be dead by the time the new one is made.
     if (buffer(final).first > std::max(last_check, buffer(write.initial).last))
       claim({final}, write);
+  }
+
+  // The other steps write to memory that no one sees after a failure, and that may be reused.
+  void keep_needed_undos() {
+    for (Schedule::Step& step : schedule_->steps) {
+      if (step.undo != nullptr && !is_taken_[step.outputs[0]]) step.undo = nullptr;
+    }
   }
 
   void reuse_arena_buffers() {
@@ -61,6 +70,7 @@ class InPlace {
 
  private:
   const Schedule::Buffer& buffer(BufferId id) const { return schedule_->buffers[id]; }
+  bool can_undo(int index) const { return index >= 0 && schedule_->steps[index].undo != nullptr; }
 
   // An input that the step may overwrite with `output`, and that nothing reads later: `preferred`
   // if it is one, otherwise an arena buffer that nothing else has taken.
@@ -96,6 +106,7 @@ class InPlace {
 void reuse_in_place(Schedule& schedule) {
   InPlace pass(schedule);
   for (Schedule::Write& write : schedule.writes) pass.update_in_own_memory(write);
+  pass.keep_needed_undos();
   pass.reuse_arena_buffers();
   pass.rename_buffers();
   find_lifetimes(schedule);

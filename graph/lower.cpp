@@ -1,7 +1,10 @@
 #include <map>
+#include <set>
 
 #include "tandem/graph/internal/control_ops.h"
 #include "tandem/graph/internal/schedule.h"
+#include "tandem/ops/internal/assign_slice.h"
+#include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/float_mode.h"
 #include "tandem/runtime/internal/prepare.h"
 
@@ -32,6 +35,8 @@ class Lowering {
     }
     for (const auto& [value, tensor] : graph.constants)
       add_input(value, Home::constant, options.fold_constants).constant = tensor;
+    if (options.plan_memory && options.reuse_in_place)
+      checks_left_ = std::ranges::count_if(graph.nodes, may_fail);
     for (const Node& node : graph.nodes) add_node(node);
     for (const ValueId result : graph.results) schedule_.results.push_back(exit_of(result));
     for (const auto& [variable, initial, final] : graph.variables) {
@@ -112,7 +117,18 @@ class Lowering {
     }
     const Signature call{*node.op, inputs, node.attrs};
     const std::vector<Spec> outputs = graph_->specs_of(node.outputs);
-    step.kernel = prepare_kernel(call, outputs);
+    if (step.may_fail) --checks_left_;
+    if (checks_left_ > 0 && node.op == &ops::assign_slice &&
+        holds_variable(step.inputs[0].buffer)) {
+      const auto in_role = [&](AssignSliceAttrs::Role role) {
+        const Attrs attrs = Attrs::of(AssignSliceAttrs{node.attrs[0], role});
+        return prepare_kernel({*node.op, inputs, attrs}, outputs);
+      };
+      step.kernel = in_role(AssignSliceAttrs::Role::keeps_old);
+      if (step.kernel->workspace_bytes != 0) step.undo = in_role(AssignSliceAttrs::Role::undoes);
+    } else {
+      step.kernel = prepare_kernel(call, outputs);
+    }
     step.work = work_of(call, outputs);
     if (const std::optional<Packing>& packing = step.kernel->packing;
         packing && (is_planned_ || node.in_prelude)) {
@@ -123,7 +139,13 @@ class Lowering {
     }
     if (node.in_prelude) step.recipe = recipe_of(call);
     const Step& added = add_step(std::move(step), outputs);
+    if (added.undo != nullptr) undoable_.insert(added.outputs[0]);
     for (size_t i = 0; i < outputs.size(); ++i) places_[node.outputs[i]].buffer = added.outputs[i];
+  }
+
+  // As the call found it, or after writes that can be undone.
+  bool holds_variable(BufferId id) const {
+    return schedule_.buffers[id].home == Home::variable || undoable_.contains(id);
   }
 
   bool can_overwrite(const Step& step, Kernel::Overwrite pair, std::span<const Spec> inputs,
@@ -144,9 +166,11 @@ class Lowering {
 
   const Graph* graph_;
   bool is_planned_;
+  int64_t checks_left_ = 0;  // Counted only if a write in place could precede one.
   Schedule schedule_;
   std::vector<Place> places_;  // By value.
   std::map<Key, BufferId> packed_;
+  std::set<BufferId> undoable_;
 };
 
 }  // namespace
@@ -169,6 +193,15 @@ void find_lifetimes(Schedule& schedule) {
     if (step.workspace != no_buffer) write(step.workspace);
     ++index;
   }
+  // What an undo reads outlives the last check, which might otherwise overwrite it.
+  for (int last_check = -1; index-- > 0;) {
+    const Step& step = schedule.steps[index];
+    if (step.may_fail) last_check = std::max(last_check, index);
+    if (step.undo == nullptr) continue;
+    for (const BufferId id : {step.inputs[1].buffer, step.workspace})
+      buffers[id].last = std::max(buffers[id].last, last_check + 1);
+  }
+  index = static_cast<int>(schedule.steps.size());
   for (const auto& result : schedule.results) buffers[result.place.buffer].last = index;
   for (const auto& update : schedule.writes) buffers[update.final.place.buffer].last = index;
 }

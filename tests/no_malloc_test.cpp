@@ -104,3 +104,22 @@ TEST_CASE("nor does a loop, with a branch in it and a gradient through it") {
     CHECK(steady_allocations([&] { train(xs); }) == 0);
   }
 }
+
+TEST_CASE("nor does attention, with its gradient or with a cache") {
+  td::set_num_threads(2);
+  const auto cache = td::nn::KeyValueCache::of(2, 2, 512, 32, td::f16);
+  const Tensor x = td::randn({2, 2, 100, 32});
+  const Tensor positions = td::tensor({400, 7});
+  for (const td::Mode mode : {td::Mode::eager, td::Mode::graph}) {
+    const auto step = td::trace(
+        [&](const Tensor& all, const Tensor& at) {
+          td::Tape tape;
+          tape.watch(all);
+          const Tensor loss = td::sum(td::attention(all, all, all, {.is_causal = true}));
+          const Tensor one = td::slice(tape.gradient(loss, all), 2, 0, 1);
+          return cache.attend(one, one, one, at);
+        },
+        mode);
+    CHECK(steady_allocations([&] { step(x, positions); }) == 0);
+  }
+}

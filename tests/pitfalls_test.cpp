@@ -263,3 +263,25 @@ TEST_CASE("ten training steps agree between the modes") {
   }
   for (size_t i = 0; i < runs[0].size(); ++i) CHECK(relative_error(runs[1][i], runs[0][i]) <= 1e-5);
 }
+
+TEST_CASE("a slice is written in place before a check that reads it, and put back if that fails") {
+  const Variable log{td::reshape(td::cast(td::arange(8), td::f32), {2, 4})};
+  const Tensor table = td::arange(100);
+  const auto step = td::trace(
+      [&](const Tensor& at, const Tensor& column) {
+        log.assign_slice(1, at + 1, column);
+        log.assign_slice(1, at, td::concat({column * 2, column * 3}, 1));
+        return td::take(table, td::cast(td::sum(log), td::i64));
+      },
+      {.poison_dead_memory = true});
+  const Tensor ones = td::ones({2, 1});
+  for (int call = 0; call < 3; ++call) {
+    CHECK(same(step(td::tensor({0, 2}), ones), {24}));
+    check_error([&] { step(td::tensor({1, 0}), ones * 50); }, {"take:", "out of range"});
+    CHECK(same(log, {2, 3, 2, 3, 4, 5, 2, 3}));
+  }
+  if (!td::default_device().is_cpu()) return;
+  const void* memory = log.value().data();
+  step(td::tensor({0, 2}), ones);
+  CHECK(log.value().data() == memory);
+}

@@ -52,6 +52,10 @@ struct Schedule {
     /// step reads in no other way.
     std::vector<Kernel::Overwrite> overwrites = {};
 
+    /// If it writes part of a Variable before a step that may fail: what then takes that back, on
+    /// the same buffers. It reads only input 1 and the workspace.
+    std::shared_ptr<const Kernel> undo = nullptr;
+
     /// In the prelude: all that its outputs depend on, but for its inputs' values.
     std::optional<Key> recipe = std::nullopt;
     const Packing* packs = nullptr;  ///< Set if it packs an operand for a later step's kernel.

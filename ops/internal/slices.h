@@ -3,6 +3,7 @@
 #pragma once
 
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/assign_slice.h"
 #include "tandem/ops/internal/kernels.h"
 
 namespace tandem {
@@ -58,21 +59,42 @@ KernelPtr prepare_slice_at(const KernelRequest& request) {
 /// With an offset for each index of axis 0, those rows are written one by one.
 template <class Copy>
 KernelPtr prepare_assign_slice(const KernelRequest& request) {
-  CopyLayout slice = CopyLayout::of(request.inputs[2], request);
-  slice.target_step = slice.target[request.attrs[0]];
+  const auto attrs = request.attrs.as<AssignSliceAttrs>();
+  const Spec& output = request.outputs[0];
+  const Spec& values = request.inputs[2];
+  const Spec kept = output.dense(output.dtype(), values.shape());
   const int64_t rows = request.inputs[1].numel();
-  if (rows != 1) slice.shape[0] = 1;
-  const int64_t source_pitch = slice.source[0] * size_of(request.outputs[0].dtype());
-  const int64_t target_pitch = slice.target[0] * size_of(request.outputs[0].dtype());
-  const Copy copy_all(request, CopyLayout::of(request.inputs[0], request));
-  const Copy copy_slice(request, slice);
-  KernelPtr kernel = make_kernel([=](const Buffers& buffers) {
+  Shape shape = values.shape();
+  if (rows != 1) shape[0] = 1;
+  // Moves the slice between the output and a tensor of its own size.
+  const auto mover = [&](const Spec& other, bool is_into_output) {
+    const int64_t step = output.strides()[attrs.axis];
+    const CopyLayout layout = is_into_output
+                                  ? CopyLayout{shape, other.strides(), output.strides(), 0, step}
+                                  : CopyLayout{shape, output.strides(), other.strides(), step, 0};
+    return [copy = Copy(request, layout), rows, from = layout.source[0] * size_of(output.dtype()),
+            to = layout.target[0] * size_of(output.dtype())](const void* source, void* target,
+                                                             const Buffers& buffers) {
+      for (int64_t row = 0; row < rows; ++row) {
+        copy(static_cast<const std::byte*>(source) + (row * from),
+             static_cast<std::byte*>(target) + (row * to), buffers.in<int64_t>(1) + row);
+      }
+    };
+  };
+  if (attrs.role == AssignSliceAttrs::Role::undoes) {
+    return make_kernel([restore = mover(kept, true)](const Buffers& buffers) {
+      restore(buffers.workspace, buffers.outputs[0], buffers);
+    });
+  }
+  const bool keeps = attrs.role == AssignSliceAttrs::Role::keeps_old;
+  const auto body = [copy_all = Copy(request, CopyLayout::of(request.inputs[0], request)),
+                     keep = mover(kept, false), write = mover(values, true),
+                     keeps](const Buffers& buffers) {
     if (buffers.inputs[0] != buffers.outputs[0]) copy_all(buffers.inputs[0], buffers.outputs[0]);
-    for (int64_t row = 0; row < rows; ++row) {
-      copy_slice(buffers.in<std::byte>(2) + (row * source_pitch),
-                 buffers.out<std::byte>() + (row * target_pitch), buffers.in<int64_t>(1) + row);
-    }
-  });
+    if (keeps) keep(buffers.outputs[0], buffers.workspace, buffers);
+    write(buffers.inputs[2], buffers.outputs[0], buffers);
+  };
+  KernelPtr kernel = make_kernel(body, keeps ? kept.bytes() : 0);
   kernel->may_overwrite = {{.output = 0, .input = 0}};
   return kernel;
 }

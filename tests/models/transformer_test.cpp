@@ -89,3 +89,25 @@ TEST_CASE("RMSNorm starts as a plain normalisation, which no finite input overfl
   for (const float size : {1e-30F, 1.F, 1e30F})
     CHECK(relative_error(values(norm(td::tensor({1.F, -7.F}) * size)), {0.2, -1.4}) <= 1e-6);
 }
+
+TEST_CASE("a decoder's norm, rotation and attention are few kernels in a graph") {
+  const td::nn::RMSNorm norm(64);
+  const KeyValueCache cache = KeyValueCache::of(1, 2, 16, 16);
+  const Tensor frequencies = td::rotary_frequencies(16);
+  const auto layers = [&](int count) {
+    const auto step = td::trace([&](Tensor x, const Tensor& at) {
+      const td::Rotation rotation(at, 1, frequencies);
+      for (int i = 0; i < count; ++i) {
+        const Tensor heads = td::reshape(norm(x), {1, 4, 1, 16});
+        const Tensor pair = td::slice(heads, 1, 0, 2);
+        x += td::flatten(cache.attend(td::rotary_embedding(heads, rotation),
+                                      td::rotary_embedding(pair, rotation), pair, at));
+      }
+      return x;
+    });
+    step(td::randn({64}), td::tensor(3));
+    return step.stats().plan.kernels;
+  };
+  // The norm with one rotation, the other rotation, two writes, and attention.
+  CHECK(layers(3) - layers(2) <= 5);
+}

@@ -66,6 +66,26 @@ TEST_CASE("an export computes what its function does, at any batch size") {
       {2, 4, 6, 5});
 }
 
+TEST_CASE("a decoder's parts export, as do attention's gradient and attention in a loop") {
+  check_round_trip(
+      [](const Tensor& x) {
+        const Tensor at = td::argmax(td::slice(td::flatten(x, 1), 1, 0, 3), 1);
+        const Tensor query = td::rotary_embedding(
+            td::slice(td::rms_norm(x, td::ones({4})), 2, 0, 2), at, td::rotary_frequencies(4));
+        const Tensor key = td::slice(x, 1, 0, 2);
+        td::Tape tape;
+        tape.watch(x);
+        const Tensor attended = td::attention(x, x, x, {.is_causal = true});
+        const Tensor gradient = tape.gradient(td::sum(td::square(attended)), x);
+        const auto again = [](const Tensor& y) {
+          return std::pair{td::attention(y, y, y), Tensor()};
+        };
+        return Tensors{td::attention(query, key, key, {.positions = at}), gradient,
+                       td::scan(again, x, 2).first};
+      },
+      {2, 4, 5, 4});
+}
+
 TEST_CASE("a module's export keeps its names, and can be fine-tuned") {
   const td::nn::Sequential model = td::zoo::cnn(3, 8);
   model(td::randn({8, 1, 8, 8}) * 3 + 1);  // Gives its batch norms some statistics.

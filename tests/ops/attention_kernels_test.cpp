@@ -107,6 +107,8 @@ void check_problem(const Problem& p) {
        p.width, ", mask ", static_cast<int>(p.mask));
   const td::AttentionOptions options = options_of(p);
   for (const td::DType dtype : {td::f32, td::f64, td::bf16, td::f16}) {
+    // The mock of a GPU is slow. There, only the tiles of a wide head depend on the dtype.
+    if (!td::default_device().is_cpu() && dtype != td::f32 && p.width < 100) continue;
     Tensors x = operands_of(p, dtype);
     const std::array expected = by_loops(p, x, options.mask);
     for (const int threads : {1, 2, 3}) {
@@ -189,4 +191,15 @@ TEST_CASE("attention takes keys and values of other dtypes, and leading axes tha
   const Tensor broadcast = td::attention(query, key, value, {.mask = mask, .scale = 0.3});
   CHECK(broadcast.shape() == Shape{2, 2, 3, 4, 3, 5});
   CHECK(relative_error(broadcast, td::matmul(td::softmax(scores), value)) <= tolerance(td::f32));
+}
+
+TEST_CASE("attention and its gradient hold no matrix of scores") {
+  if (!td::default_device().is_cpu()) return;  // The mock of a GPU would take minutes.
+  td::set_num_threads(2);
+  const Tensors x = operands_of({1, 2, 1, 4096, 4096, 8, 8}, td::bf16);
+  const Tensor mask = td::broadcast_to(td::arange(4096) != 7, {4096, 4096});
+  td::reset_peak_memory();
+  const Tensors found = by_op(x, {.mask = mask, .is_causal = true});
+  const td::MemoryStats memory = td::memory_stats();
+  CHECK(memory.peak_bytes - memory.in_use_bytes < 4 << 20);
 }

@@ -115,7 +115,10 @@ template <class T>
 class ByRows final : public Kernel {
  public:
   ByRows(const Problem<T>& problem, int threads)
-      : p_(problem), threads_(p_.parts_for(threads, cost_of_reading, p_.keys)) {
+      : p_(problem),
+        threads_(p_.parts_for(threads, cost_of_reading, p_.keys)),
+        for_keys_(routines_for(key)),
+        for_values_(routines_for(value)) {
     Carver scratch;
     Scratch(p_, scratch);
     part_bytes_ = scratch.bytes();
@@ -143,7 +146,13 @@ class ByRows final : public Kernel {
       const int64_t begin = task % spans * span;
       const Sums sums = sums_at(spans == 1 ? part : task);
       Carver carver(buffers.workspace + (part * part_bytes_));
-      attend(head, begin, std::min(begin + span, seen), Scratch(p_, carver), sums);
+      const int64_t end = std::min(begin + span, seen);
+      // The keys that the next task starts with.
+      const void* afterwards =
+          end < seen
+              ? head.row_of(key, end)
+              : Head<T>(p_, buffers, std::min((task / spans) + 1, p_.heads - 1)).row_of(key, 0);
+      attend(head, begin, end, afterwards, Scratch(p_, carver), sums);
       if (spans == 1) finish(head, sums);
     });
     for (int64_t i = 0; i < p_.heads && spans > 1; ++i) {
@@ -171,17 +180,31 @@ class ByRows final : public Kernel {
     T *values, *largest, *total;
   };
 
-  void attend(const Head<T>& head, int64_t begin, int64_t end, const Scratch& s,
-              const Sums& sums) const {
+  RowRoutines<T> routines_for(int operand) const {
+    return p_.routines.for_rows_of(p_.layouts[p_.is_dense(operand) ? operand : statistics].dtype);
+  }
+
+  const void* block_of(const Head<T>& head, int operand, Range block, T* room) const {
+    if (p_.is_dense(operand)) return head.row_of(operand, block.begin);
+    return head.block(operand, block, room);
+  }
+
+  void attend(const Head<T>& head, int64_t begin, int64_t end, const void* afterwards,
+              const Scratch& s, const Sums& sums) const {
     head.read_queries({0, p_.rows}, p_.rows, s.queries);
     std::fill_n(sums.values, p_.rows * p_.value_pitch, T{0});
     std::fill_n(sums.largest, p_.rows, hidden<T>);
     std::fill_n(sums.total, p_.rows, T{0});
-    for (int64_t first = begin; first < end; first += block_keys) {
-      const Range block{first, std::min(block_keys, end - first)};
+    if (begin >= end) return;
+    const int64_t blocks = ceil_div(end - begin, block_keys);
+    const int64_t step = round_up(ceil_div(end - begin, blocks), p_.routines.lanes);
+    for (int64_t first = begin; first < end; first += step) {
+      const Range block{first, std::min(step, end - first)};
       const int64_t padded = round_up(block.size, p_.routines.lanes);
-      p_.routines.dots(s.queries, p_.rows, head.block(key, block, s.keys), block.size, p_.pitch,
-                       s.scores, block_keys);
+      const void* keys = block_of(head, key, block, s.keys);
+      const void* values = block_of(head, value, block, s.values);
+      for_keys_.score(s.queries, p_.rows, {keys, block.size, p_.pitch, values}, s.scores,
+                      block_keys);
       head.hide({0, p_.rows}, block, false, s);
       for (int64_t row = 0; row < p_.rows; ++row) {
         T* const scores = s.scores + (row * block_keys);
@@ -189,9 +212,9 @@ class ByRows final : public Kernel {
         const T factor = p_.routines.weigh_row(scores, padded, sums.largest[row], sums.total[row]);
         Head<T>::scale(sums.values + (row * p_.value_pitch), p_.value_pitch, factor);
       }
-      p_.routines.multiply({p_.rows, p_.value_pitch, block.size, s.scores, block_keys, 1,
-                            head.block(value, block, s.values), p_.value_pitch, sums.values,
-                            p_.value_pitch, true});
+      const void* next = first + step < end ? head.row_of(key, first + step) : afterwards;
+      for_values_.add_weighted(s.scores, block_keys, p_.rows,
+                               {values, block.size, p_.value_pitch, next}, sums.values);
     }
   }
 
@@ -219,6 +242,7 @@ class ByRows final : public Kernel {
 
   Problem<T> p_;
   int threads_;
+  RowRoutines<T> for_keys_, for_values_;
   int64_t part_bytes_, sums_bytes_;
 };
 

@@ -56,6 +56,12 @@ struct Problem : AttentionCall {
     return useful_parts(threads, static_cast<int64_t>(std::min(vectors, 1e18)));
   }
 
+  /// Whether the keys or the values lie as they would in scratch memory, but for their dtype.
+  bool is_dense(int operand) const {
+    const int64_t own = operand == key ? width : value_width;
+    return layouts[operand].column == 1 && layouts[operand].row == own && own % panel == 0;
+  }
+
   Routines<T> routines = widest_routines<T>();
   std::array<Routine, operand_count> conversions{};
   int64_t panel = routines.panel();
@@ -91,6 +97,14 @@ class Head {
           static_cast<std::byte*>(p_->address(buffers, i)) + (offset * size_of(layout.dtype));
     }
     if (firsts_[positions] != nullptr) position_ = *reinterpret_cast<int64_t*>(firsts_[positions]);
+  }
+
+  std::byte* row_of(int operand, int64_t row) const {
+    const AttentionCall::Layout& layout = p_->layouts[operand];
+    const int64_t offset = is_by_key(operand)
+                               ? row * layout.row
+                               : (row / p_->group * layout.row) + (row % p_->group * layout.head);
+    return firsts_[operand] + (offset * size_of(layout.dtype));
   }
 
   /// How many keys a row may see. It never falls from one row to the next.
@@ -139,16 +153,15 @@ class Head {
 
   /// Keys or values, dense and padded: where they lie, if they are so there, or else in `room`.
   const T* block(int operand, Range keys, T* room) const {
-    const AttentionCall::Layout& layout = p_->layouts[operand];
     const int64_t width = operand == key ? p_->width : p_->value_width;
     const int64_t pitch = operand == key ? p_->pitch : p_->value_pitch;
-    if (layout.column != 1 || layout.row != width || width != pitch) {
+    if (!p_->is_dense(operand)) {
       for (int64_t i = 0; i < keys.size; ++i)
         read(operand, keys.begin + i, {0, width}, room + (i * pitch), pitch);
       return room;
     }
     const std::byte* source = row_of(operand, keys.begin);
-    if (size_of(layout.dtype) == sizeof(T)) return reinterpret_cast<const T*>(source);
+    if (size_of(p_->layouts[operand].dtype) == sizeof(T)) return reinterpret_cast<const T*>(source);
     convert(operand, source, room, keys.size * pitch);
     return room;
   }
@@ -195,14 +208,6 @@ class Head {
  private:
   static bool is_by_key(int operand) {
     return operand == key || operand == value || operand >= key_gradient;
-  }
-
-  std::byte* row_of(int operand, int64_t row) const {
-    const AttentionCall::Layout& layout = p_->layouts[operand];
-    const int64_t offset = is_by_key(operand)
-                               ? row * layout.row
-                               : (row / p_->group * layout.row) + (row % p_->group * layout.head);
-    return firsts_[operand] + (offset * size_of(layout.dtype));
   }
 
   void convert(int operand, const void* source, void* target, int64_t count) const {

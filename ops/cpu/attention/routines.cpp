@@ -7,13 +7,16 @@
 #include <numbers>
 
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/attention/routines.cpp"
-#include "tandem/ops/cpu/vectors.h"
+#include "tandem/ops/cpu/stored_floats.h"
 
 namespace tandem::cpu_backend {
 TANDEM_BEGIN_PER_TARGET
 
 using attending::KnownOfQueries;
 using attending::Product;
+using attending::StoredRows;
+
+constexpr int64_t line_bytes = 64;
 
 template <class T>
 struct Blocks {
@@ -62,45 +65,37 @@ struct Blocks {
     return hn::IfThenElse(hn::Gt(candidate, best), candidate, best);
   }
 
-  template <int64_t Rows, int64_t Vectors>
-  static void tile(const Product<T>& p, int64_t row, int64_t column) {
-    V sums[Rows * Vectors];
-#pragma GCC unroll 16
-    for (V& sum : sums) sum = hn::Zero(d);
-    const T* a = p.a + (row * p.a_pitch);
-    const T* b = p.b + column;
-    const int64_t a_pitch = p.a_pitch;
-    for (int64_t k = 0; k < p.depth; ++k, a += p.a_step, b += p.b_pitch) {
-#pragma GCC unroll 16
-      for (int64_t i = 0; i < Rows * Vectors; ++i) {
-        sums[i] = hn::MulAdd(hn::Set(d, a[i / Vectors * a_pitch]), load(b + (i % Vectors * side)),
-                             sums[i]);
-      }
-    }
-    V factors[Vectors];
-#pragma GCC unroll 16
-    for (int64_t j = 0; j < Vectors; ++j)
-      factors[j] = p.factors != nullptr ? load(p.factors + column + (j * side)) : hn::Set(d, T{1});
-    T* const c = p.c + (row * p.c_pitch) + column;
-    const int64_t c_pitch = p.c_pitch;
-    const bool adds = p.adds;
-#pragma GCC unroll 16
-    for (int64_t i = 0; i < Rows * Vectors; ++i) {
-      T* const target = c + (i / Vectors * c_pitch) + (i % Vectors * side);
-      store(adds ? hn::MulAdd(load(target), factors[i % Vectors], sums[i]) : sums[i], target);
-    }
-  }
-
-  // Few rows take wider tiles, to have enough sums under way.
   template <int64_t Rows>
   static void strip(const Product<T>& p, int64_t row) {
-    int64_t column = 0;
-    if constexpr (Rows <= 3) {
-      for (; column + (2 * panel) <= p.columns; column += 2 * panel) tile<Rows, 4>(p, row, column);
+    const int64_t a_pitch = p.a_pitch;
+    const int64_t c_pitch = p.c_pitch;
+    const bool adds = p.adds;
+    for (int64_t column = 0; column < p.columns; column += panel) {
+      V sums[2 * Rows];
+#pragma GCC unroll 16
+      for (V& sum : sums) sum = hn::Zero(d);
+      const T* a = p.a + (row * a_pitch);
+      const T* b = p.b + column;
+      for (int64_t k = 0; k < p.depth; ++k, a += p.a_step, b += p.b_pitch) {
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < 2 * Rows; ++i)
+          sums[i] = hn::MulAdd(hn::Set(d, a[i / 2 * a_pitch]), load(b + (i % 2 * side)), sums[i]);
+      }
+      V factors[2] = {hn::Set(d, T{1}), hn::Set(d, T{1})};
+      if (p.factors != nullptr) {
+        factors[0] = load(p.factors + column);
+        factors[1] = load(p.factors + column + side);
+      }
+      T* const c = p.c + (row * c_pitch) + column;
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < 2 * Rows; ++i) {
+        T* const target = c + (i / 2 * c_pitch) + (i % 2 * side);
+        store(adds ? hn::MulAdd(load(target), factors[i % 2], sums[i]) : sums[i], target);
+      }
     }
-    for (; column < p.columns; column += panel) tile<Rows, 2>(p, row, column);
   }
 
+  // Strips of fewer than four rows would wait for their own sums.
   static void multiply(const Product<T>& p) {
     constexpr std::array strips{strip<1>, strip<2>, strip<3>, strip<4>, strip<5>, strip<6>};
     for (int64_t row = 0; row < p.rows;) {
@@ -146,37 +141,124 @@ struct Blocks {
     }
   }
 
-  // Lane i gets the sum of vector i.
+  static HWY_INLINE V sum_pairs(V first, V second) {
+    V even;
+    V odd;
+    unzip(first, second, even, odd);
+    return hn::Add(even, odd);
+  }
+
+  // Each vector gets an equal run of the lanes, which add up to its own sum.
   template <int64_t Count>
   static HWY_INLINE V sum_each(const V* vectors) {
     if constexpr (Count == 1) {
       return vectors[0];
     } else {
-      V even;
-      V odd;
-      unzip(sum_each<Count / 2>(vectors), sum_each<Count / 2>(vectors + (Count / 2)), even, odd);
-      return hn::Add(even, odd);
+      return sum_pairs(sum_each<Count / 2>(vectors), sum_each<Count / 2>(vectors + (Count / 2)));
     }
   }
 
-  static void dots(const T* queries, int64_t rows, const T* keys, int64_t count, int64_t width,
-                   T* scores, int64_t pitch) {
-    for (int64_t first = 0; first < count; first += side) {
-      const T* own[side];
+  template <int64_t Count, class Stored>
+  static HWY_INLINE void fetch(const Stored*& next) {
 #pragma GCC unroll 16
-      for (int64_t i = 0; i < side; ++i) own[i] = keys + (std::min(first + i, count - 1) * width);
-      for (int64_t row = 0; row < rows; ++row) {
-        V sums[side];
-#pragma GCC unroll 16
-        for (V& sum : sums) sum = hn::Zero(d);
-        for (int64_t j = 0; j < width; j += side) {
-          const V query = load(queries + (row * width) + j);
-#pragma GCC unroll 16
-          for (int64_t i = 0; i < side; ++i) sums[i] = hn::MulAdd(query, load(own[i] + j), sums[i]);
+    for (int64_t i = 0; i < Count; i += line_bytes / int64_t{sizeof(Stored)})
+      __builtin_prefetch(next + i, 0, 2);
+    next += Count;
+  }
+
+  // For each query, `sum_each` of its products with `Count` keys. The sums of at most half a
+  // vector's worth of keys fit in registers.
+  template <class Stored, int64_t Rows, int64_t Count>
+  static HWY_INLINE void score_tile(const T* queries, const StoredRows& keys, int64_t first,
+                                    V* scores) {
+    if constexpr (Count == side && side > 1) {
+      V later[Rows];
+      score_tile<Stored, Rows, side / 2>(queries, keys, first, scores);
+      score_tile<Stored, Rows, side / 2>(queries, keys, first + (side / 2), later);
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < Rows; ++i) scores[i] = sum_pairs(scores[i], later[i]);
+    } else {
+      const int64_t width = keys.width;
+      const auto* next = static_cast<const Stored*>(keys.next) + (first * width);
+      const Stored* own[Count];
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < Count; ++i)
+        own[i] =
+            static_cast<const Stored*>(keys.first) + (std::min(first + i, keys.count - 1) * width);
+      V sums[Rows * Count];
+#pragma GCC unroll 24
+      for (V& sum : sums) sum = hn::Zero(d);
+      for (int64_t j = 0; j < width; j += side) {
+        fetch<Count * side>(next);
+#pragma GCC unroll 24
+        for (int64_t i = 0; i < Rows * Count; ++i) {
+          V& sum = sums[(i % Rows * Count) + (i / Rows)];
+          sum = hn::MulAdd(load(queries + (i % Rows * width) + j),
+                           load_floats(d, own[i / Rows] + j), sum);
         }
-        store(sum_each<side>(sums), scores + (row * pitch) + first);
+      }
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < Rows; ++i) scores[i] = sum_each<Count>(sums + (i * Count));
+    }
+  }
+
+  template <class Stored, int64_t Rows = 3>
+  static void score(const T* queries, int64_t rows, const StoredRows& keys, T* scores,
+                    int64_t pitch) {
+    for (; rows >= Rows; rows -= Rows, queries += Rows * keys.width, scores += Rows * pitch) {
+      for (int64_t first = 0; first < keys.count; first += side) {
+        V found[Rows];
+        score_tile<Stored, Rows, side>(queries, keys, first, found);
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < Rows; ++i) store(found[i], scores + (i * pitch) + first);
       }
     }
+    if constexpr (Rows > 1) score<Stored, Rows - 1>(queries, rows, keys, scores, pitch);
+  }
+
+  template <class Stored, int64_t Rows, int64_t Vectors>
+  static HWY_INLINE void add_weighted_tile(const T* weights, int64_t pitch,
+                                           const StoredRows& values, int64_t column, T* target) {
+    const int64_t width = values.width;
+    const auto* value = static_cast<const Stored*>(values.first) + column;
+    const auto* next = static_cast<const Stored*>(values.next) + (column * values.count);
+    V sums[Rows * Vectors];
+#pragma GCC unroll 16
+    for (V& sum : sums) sum = hn::Zero(d);
+    for (int64_t k = 0; k < values.count; ++k, value += width) {
+      fetch<Vectors * side>(next);
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < Rows * Vectors; ++i) {
+        sums[i] = hn::MulAdd(hn::Set(d, weights[(i % Rows * pitch) + k]),
+                             load_floats(d, value + (i / Rows * side)), sums[i]);
+      }
+    }
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < Rows * Vectors; ++i) {
+      T* const place = target + (i % Rows * width) + column + (i / Rows * side);
+      store(hn::Add(load(place), sums[i]), place);
+    }
+  }
+
+  template <class Stored, int64_t Rows = 3>
+  static void add_weighted(const T* weights, int64_t pitch, int64_t rows, const StoredRows& values,
+                           T* sums) {
+    for (; rows >= Rows; rows -= Rows, weights += Rows * pitch, sums += Rows * values.width) {
+      int64_t column = 0;
+      for (; column + (2 * panel) <= values.width; column += 2 * panel)
+        add_weighted_tile<Stored, Rows, 4>(weights, pitch, values, column, sums);
+      if (column < values.width)
+        add_weighted_tile<Stored, Rows, 2>(weights, pitch, values, column, sums);
+    }
+    if constexpr (Rows > 1) add_weighted<Stored, Rows - 1>(weights, pitch, rows, values, sums);
+  }
+
+  static attending::RowRoutines<T> for_rows_of(DType stored) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (stored == f16) return {score<Half>, add_weighted<Half>};
+      if (stored == bf16) return {score<BFloat16>, add_weighted<BFloat16>};
+    }
+    return {score<T>, add_weighted<T>};
   }
 
   static void apply_mask(const T* mask, bool holds_bools, T* scores, int64_t count) {
@@ -246,7 +328,8 @@ struct Blocks {
   }
 
   static attending::Routines<T> all() {
-    return {side, multiply, transpose, dots, apply_mask, weigh_panel, weigh_row, differentiate};
+    return {side,       multiply,    transpose, for_rows_of,
+            apply_mask, weigh_panel, weigh_row, differentiate};
   }
 };
 

@@ -3,7 +3,7 @@
 // multiplied as they lie, an element at a time.
 #pragma once
 
-#include <cstdint>
+#include "tandem/runtime/dtype.h"
 
 namespace tandem::cpu_backend::attending {
 
@@ -29,6 +29,23 @@ struct KnownOfQueries {
   const T* mean_slope;  ///< The weighted mean of the gradients of its weights.
 };
 
+/// Dense keys or values in their own dtype, with a width of whole panels. Reading them from memory
+/// takes as long as multiplying them, so as many bytes from `next` on are fetched meanwhile.
+struct StoredRows {
+  const void* first;
+  int64_t count, width;
+  const void* next;
+};
+
+/// For a few queries, and keys or values of one dtype. Scores and weights are [rows,pitch].
+template <class T>
+struct RowRoutines {
+  /// The last vector of scores is filled up with the last key's.
+  void (*score)(const T* queries, int64_t rows, const StoredRows& keys, T* scores, int64_t pitch);
+  void (*add_weighted)(const T* weights, int64_t pitch, int64_t rows, const StoredRows& values,
+                       T* sums);
+};
+
 template <class T>
 struct Routines {
   int64_t lanes;
@@ -37,10 +54,7 @@ struct Routines {
   void (*multiply)(const Product<T>&);
   /// Of a dense source. Both sizes are whole vectors.
   void (*transpose)(const T* source, int64_t rows, int64_t columns, T* target);
-  /// The dot product of each query with each key, as [rows,pitch]. Both are dense, with a width of
-  /// whole vectors. The last vector of scores is filled up with the last key's.
-  void (*dots)(const T* queries, int64_t rows, const T* keys, int64_t count, int64_t width,
-               T* scores, int64_t pitch);
+  RowRoutines<T> (*for_rows_of)(DType stored);
   /// Where `mask` is -inf, or for bools 0, the score becomes -inf. Any other float is added.
   void (*apply_mask)(const T* mask, bool holds_bools, T* scores, int64_t count);
 
