@@ -116,28 +116,47 @@ void over_channels(const Buffers& buffers, const PoolPlace& given) {
   for (; c < place.channels; ++c) Rule::at(one, first + c, x + c, out + c, place);
 }
 
-// Sums in doubles, because a window may be a whole image.
-template <class T>
-void average(const Buffers& buffers, const PoolPlace& place) {
-  constexpr int64_t chunk = 64;
-  const double scale = 1 / static_cast<double>(place.divisor);
-  for (int64_t first = 0; first < place.channels; first += chunk) {
-    const int64_t count = std::min(chunk, place.channels - first);
-    const T* x = buffers.in<T>(0) + first;
-    std::array<double, chunk> totals{};
-    std::array<Computed<T>, chunk> values;
-    for (const int64_t offset : Taps(place)) {
-      if constexpr (std::is_class_v<T>) {
-        convert_floats(x + offset, values.data(), count);
-        for (int64_t c = 0; c < count; ++c) totals[c] += values[c];
-      } else {
-        for (int64_t c = 0; c < count; ++c) totals[c] += x[offset + c];
-      }
-    }
-    T* out = buffers.out<T>() + place.pooled + first;
-    for (int64_t c = 0; c < count; ++c) values[c] = static_cast<Computed<T>>(totals[c] * scale);
-    convert_floats(values.data(), out, count);
+// The same numbers, as the floats or the doubles of `d`.
+template <class D, class V>
+HWY_INLINE hn::Vec<D> resized(D d, V x) {
+  if constexpr (sizeof(hn::TFromD<D>) > sizeof(hn::TFromV<V>)) {
+    return hn::PromoteTo(d, x);
+  } else if constexpr (sizeof(hn::TFromD<D>) < sizeof(hn::TFromV<V>)) {
+    return hn::DemoteTo(d, x);
+  } else {
+    return x;
   }
+}
+
+// Averages a vector of doubles' worth of channels for each `Index`, from channel `c` on, while that
+// many are left. A window may be a whole image, which is too long a sum for f32.
+template <int... Index, class D, class T>
+HWY_INLINE void average_from(int64_t& c, D d, const T* x, T* out, const PoolPlace& place) {
+  constexpr int64_t step = hn::MaxLanes(D());
+  constexpr int64_t count = step * sizeof...(Index);
+  const hn::Rebind<Computed<T>, D> own;
+  const auto scale = hn::Set(d, 1 / static_cast<double>(place.divisor));
+  for (; c + count <= place.channels; c += count) {
+    std::array totals{(static_cast<void>(Index), hn::Zero(d))...};
+    for (const int64_t offset : Taps(place)) {
+      ((totals[Index] =
+            hn::Add(totals[Index], resized(d, load_floats(own, x + offset + c + (Index * step))))),
+       ...);
+    }
+    (store_floats(resized(own, hn::Mul(totals[Index], scale)), own,
+                  out + place.pooled + c + (Index * step)),
+     ...);
+  }
+}
+
+template <class T>
+void average(const Buffers& buffers, const PoolPlace& given) {
+  const PoolPlace place = given;
+  const T* x = buffers.in<T>(0);
+  int64_t c = 0;
+  average_from<0, 1, 2, 3>(c, hn::ScalableTag<double>(), x, buffers.out<T>(), place);
+  average_from<0>(c, hn::ScalableTag<double>(), x, buffers.out<T>(), place);
+  average_from<0>(c, hn::CappedTag<double, 1>(), x, buffers.out<T>(), place);
 }
 
 template <class T>
