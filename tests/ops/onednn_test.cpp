@@ -90,5 +90,8 @@ TEST_CASE("oneDNN gives f64's convolutions and gradients, however they are cut")
 }
 
 TEST_CASE("where the CPU multiplies bf16, oneDNN gives those convolutions too") {
+  if (!td::has_onednn()) return;
+  td::set_kernel_library(td::KernelLibrary::onednn);
   if (!td::is_emulated(td::bf16)) check_random_convolutions(td::bf16);
+  td::set_kernel_library(td::KernelLibrary::automatic);
 }
