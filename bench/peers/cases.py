@@ -15,6 +15,10 @@ FRAMEWORKS = {
     "ncnn": (["ncnn", "pnnx", "onnx"], ["graph"]),
     "loop": ([], ["fused"]),  # No framework, but C++ written by hand.
 }
+LANGUAGE_FRAMEWORKS = {
+    "llama_cpp": (["llama_cpp", "gguf", "transformers", "torch"], ["graph"]),
+    "transformers": (["transformers", "torch"], ["eager"]),
+}
 GPU_FRAMEWORKS = {"pytorch": (["torch"], ["eager", "compile", "cudagraph"])}
 
 ELEMENTWISE_CASES = ["add", "chain"]  # Timed as inference, whatever the task.

@@ -15,11 +15,13 @@ from cases import (
     FRAMEWORKS,
     GPU_FRAMEWORKS,
     INFERENCE_CASES,
+    LANGUAGE_FRAMEWORKS,
     LOOP_CASES,
     TIMED_CASES,
     USUAL_CASES,
 )
 from comparison import Comparison
+from language import TOLERANCES, language_rows
 from table import print_case
 from vectors import cpu_has, hold_to_avx2
 
@@ -40,12 +42,17 @@ def duration(text: str) -> float:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench compare", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(CASES)}; or loops")
+    parser.add_argument(
+        "workloads", nargs="*", help=f"some of {', '.join(CASES)}; loops; or model folders"
+    )
     parser.add_argument("--peers", help="such as jax,pytorch-eager; by default, all installed")
     parser.add_argument("--mode", default="eager,graph", help="Tandem's")
     parser.add_argument("--device", type=str.lower, default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--task", choices=["infer", "train"], default="infer")
     parser.add_argument("--dtype", choices=["f32", "bf16"], default="f32", help="of training")
+    parser.add_argument(
+        "--weights-dtype", type=str.lower, choices=TOLERANCES, default="f32", help="of a folder"
+    )
     parser.add_argument("--vectors", choices=["avx2"], help="the widest that any side may use")
     parser.add_argument("--batch", type=positive)
     parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)))
@@ -72,6 +79,16 @@ def parse_options() -> argparse.Namespace:
     options.workloads = [
         case for name in named for case in (LOOP_CASES if name == "loops" else [name])
     ]
+    options.folders = [
+        name for name in options.workloads if name not in CASES and Path(name).is_dir()
+    ]
+    if options.folders:
+        if (options.task, options.device) != ("infer", "cpu") or options.batch or options.vectors:
+            parser.error("a model folder only decodes, on the CPU, with no --batch or --vectors")
+        frameworks = frameworks | LANGUAGE_FRAMEWORKS
+        cases = [*cases, *options.folders]
+    if options.weights_dtype != "f32" and options.folders != options.workloads:
+        parser.error("--weights-dtype is only for model folders")
     installed = [
         name
         for name, (packages, _) in frameworks.items()
@@ -104,7 +121,10 @@ def main() -> None:
         comparison = Comparison(options, Path(scratch))
         for workload in options.workloads:
             print(f"comparing {workload}", file=sys.stderr)
-            rows = comparison.rows_of(workload)
+            if workload in options.folders:
+                rows = language_rows(comparison, workload)
+            else:
+                rows = comparison.rows_of(workload)
             results += rows
             if not options.json:
                 print_case(rows)

@@ -92,3 +92,17 @@ class Peer(ABC):
     def trained_weights(self, copy: bool) -> list[Array]:
         """The weights of the latest `training`; without `copy`, valid until its next step."""
         raise TypeError("this framework does not train")
+
+
+class LanguagePeer(ABC):
+    """A language model with a cache. It is made from a path, a type, threads and a capacity."""
+
+    version: str
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Empties the cache."""
+
+    @abstractmethod
+    def read(self, ids: list[int], kept: int = 1) -> Array:
+        """Adds `ids` to the cache. Gives the last `kept` rows of logits, until the next call."""

@@ -1,5 +1,6 @@
 """Prints the rows of one case."""
 
+from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
@@ -21,16 +22,23 @@ def print_case(rows: list[Row]) -> None:
 
     title = f"{rows[0]['workload']}, {rows[0]['task']}, batch {rows[0]['batch']}"
     title += ", bf16" if rows[0].get("dtype") == "bf16" else ""
+    if "prompt_s" in rows[0]:
+        name = ascii(Path(rows[0]["workload"]).resolve().name)[1:-1]
+        title = f"{name}, {rows[0]['weights_dtype']}, one token"
     modes = "".join(f"{'/ ' + row['mode']:>10}" for row in ours)
     memory = f"{'peak MB':>10}{modes}" if PEAK in rows[0] else ""
     first = f"{'first call':>12}{modes}" if FIRST_CALL in rows[0] else ""
-    print(f"\n{title:44}{'seconds':>10}{modes}{memory}{first}")
+    prompt = f"prompt {rows[0].get('prompt_tokens')}"
+    prompt = f"{prompt:>12}{modes}{'loss':>8}" if "prompt_s" in rows[0] else ""
+    print(f"\n{title:44}{'seconds':>10}{modes}{memory}{first}{prompt}")
     for row in rows:
         line = f"  {name_of(row):22}{row['version']:20}{row[field]:10.3g}{ratios(row, field)}"
         if PEAK in row:
             line += f"{row[PEAK] / 1e6:10.0f}{ratios(row, PEAK)}"
         if FIRST_CALL in row:
             line += f"{row[FIRST_CALL]:12.3g}{ratios(row, FIRST_CALL)}"
+        if "prompt_s" in row:
+            line += f"{row['prompt_s']:12.3g}{ratios(row, 'prompt_s')}{row['prompt_loss']:8.4f}"
         if "late_loss" in row:
             line += f"  mean loss of the last 100 steps {row['late_loss']:.3f}"
         if "win_rate" in row:
