@@ -44,6 +44,12 @@ void Decoder::Block::members(nn::Members& m) {
 
 Tensor Decoder::Block::forward(const Tensor& x, const nn::KeyValueCache& cache, const Tensor& begin,
                                const std::optional<Rotation>& rotation, int64_t kept) const {
+  return with_mlp(with_attention(x, cache, begin, rotation, kept));
+}
+
+Tensor Decoder::Block::with_attention(const Tensor& x, const nn::KeyValueCache& cache,
+                                      const Tensor& begin, const std::optional<Rotation>& rotation,
+                                      int64_t kept) const {
   const int64_t positions = x.size(1);
   const int64_t turned_heads = options.heads + options.key_heads;
   const int64_t all_heads = turned_heads + options.key_heads;
@@ -58,11 +64,14 @@ Tensor Decoder::Block::forward(const Tensor& x, const nn::KeyValueCache& cache, 
   const auto last = [&](const Tensor& y) {
     return kept == positions ? y : slice(y, 1, positions - kept, positions);
   };
-  const Tensor mixed = last(x) + out(flatten(last(swapaxes(attended, 1, 2)), 2));
-  const Tensor wide = up(mlp_norm(mixed));
-  if (!options.is_gated) return mixed + down(options.activation(wide));
+  return last(x) + out(flatten(last(swapaxes(attended, 1, 2)), 2));
+}
+
+Tensor Decoder::Block::with_mlp(const Tensor& x) const {
+  const Tensor wide = up(mlp_norm(x));
+  if (!options.is_gated) return x + down(options.activation(wide));
   const std::vector<Tensor> halves = split(wide, 2, 2);
-  return mixed + down(options.activation(halves[0]) * halves[1]);
+  return x + down(options.activation(halves[0]) * halves[1]);
 }
 
 Decoder::Decoder(const DecoderOptions& options)
@@ -79,6 +88,7 @@ Decoder::Decoder(const DecoderOptions& options)
 
 void Decoder::members(nn::Members& m) {
   m("token_embedding", token_embedding);
+  if (column_scales) m.buffer("column_scales", *column_scales);
   m("position_embedding", position_embedding);
   if (frequencies) m.buffer("frequencies", *frequencies);
   m("blocks", blocks);
@@ -97,6 +107,7 @@ Tensor Decoder::forward(const Tensor& tokens, const Cache& cache, const Tensor& 
   const DeviceScope beside(norm.weight.spec().device());
   const int64_t positions = tokens.size(1);
   Tensor x = token_embedding(tokens);
+  if (column_scales) x = x / *column_scales;
   if (position_embedding)
     x = x + (*position_embedding)(reshape(begin, {-1, 1}) + arange(positions));
   std::optional<Rotation> rotation;

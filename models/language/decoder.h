@@ -47,6 +47,10 @@ struct Decoder : nn::Module<Decoder> {
     /// Every position goes into the cache, but only the last `kept` come out.
     Tensor forward(const Tensor& x, const nn::KeyValueCache& cache, const Tensor& begin,
                    const std::optional<Rotation>& rotation, int64_t kept) const;
+    /// Its two halves.
+    Tensor with_attention(const Tensor& x, const nn::KeyValueCache& cache, const Tensor& begin,
+                          const std::optional<Rotation>& rotation, int64_t kept) const;
+    Tensor with_mlp(const Tensor& x) const;
 
     DecoderOptions options;
     Norm attention_norm, mlp_norm;
@@ -70,6 +74,8 @@ struct Decoder : nn::Module<Decoder> {
 
   DecoderOptions options;
   nn::Embedding token_embedding;
+  /// What its columns were multiplied by, to suit a tied head that is quantised.
+  std::optional<Variable> column_scales;
   std::optional<nn::Embedding> position_embedding;
   std::optional<Variable> frequencies;
   std::vector<Block> blocks;

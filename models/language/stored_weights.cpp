@@ -2,12 +2,15 @@
 #include <set>
 
 #include "tandem/models/io/internal/tensor_store.h"
+#include "tandem/models/language/internal/balancer.h"
 #include "tandem/models/language/internal/hugging_face.h"
+#include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/join.h"
 #include "tandem/ops/reduce.h"
 #include "tandem/ops/view.h"
+#include "tandem/runtime/autocast.h"
 #include "tandem/runtime/core_ops.h"
 
 namespace tandem::detail {
@@ -25,64 +28,136 @@ std::filesystem::path weights_path(const std::filesystem::path& folder) {
       folder.string());
 }
 
-// Each function takes a layer's name, with no `.weight`, and with no prefix such as `model.`.
-// What the allocator kept of one matrix's conversion is given back before the next.
+// One of the stored layers whose outputs a Linear gives side by side.
+struct Part {
+  std::string name;
+  int64_t rows;
+};
+
+// Layers' names, with no `.weight`. Those of a block follow `blocks` and its number.
+struct StoredNames {
+  std::string prefix;  // Which a file may leave out.
+  std::string tokens, blocks, attention_norm, mlp_norm, norm;
+  std::vector<Part> qkv, out, up, down;
+  bool is_transposed;  // Whether a block's matrices are [in,out].
+};
+
+StoredNames stored_names(const ModelConfig& config) {
+  const DecoderOptions& size = config.options;
+  if (config.architecture == Architecture::gpt2) {
+    return {.prefix = "transformer.",
+            .tokens = "wte",
+            .blocks = "h",
+            .attention_norm = "ln_1",
+            .mlp_norm = "ln_2",
+            .norm = "ln_f",
+            .qkv = {{"attn.c_attn", 3 * size.width}},
+            .out = {{"attn.c_proj", size.width}},
+            .up = {{"mlp.c_fc", size.mlp_width}},
+            .down = {{"mlp.c_proj", size.width}},
+            .is_transposed = true};
+  }
+  return {.prefix = "model.",
+          .tokens = "embed_tokens",
+          .blocks = "layers",
+          .attention_norm = "input_layernorm",
+          .mlp_norm = "post_attention_layernorm",
+          .norm = "norm",
+          .qkv = {{"self_attn.q_proj", size.heads * size.head_width},
+                  {"self_attn.k_proj", size.key_heads * size.head_width},
+                  {"self_attn.v_proj", size.key_heads * size.head_width}},
+          .out = {{"self_attn.o_proj", size.width}},
+          .up = {{"mlp.gate_proj", size.mlp_width}, {"mlp.up_proj", size.mlp_width}},
+          .down = {{"mlp.down_proj", size.width}},
+          .is_transposed = false};
+}
+
 class WeightReader {
  public:
-  struct Part {
-    std::string name;
-    int64_t rows;
-  };
+  WeightReader(const std::filesystem::path& folder, StoredNames names, nn::WeightFormat format)
+      : path_(weights_path(folder)), store_(path_), names_(std::move(names)), format_(format) {}
 
-  WeightReader(const std::filesystem::path& folder, std::string prefix, nn::WeightFormat format)
-      : path_(weights_path(folder)), store_(path_), prefix_(std::move(prefix)), format_(format) {}
+  void read_into(Decoder& model) {
+    const Shape vocabulary = model.token_embedding.weight_shape();
+    const std::string tokens = token_table(model);
+    if (model.position_embedding) {
+      read_table(*model.position_embedding,
+                 checked("wpe.weight", model.position_embedding->weight_shape()), f32);
+    }
+    if (std::holds_alternative<Quantization>(format_))
+      balancer_.emplace(model, piece_at(tokens, 0));
+    // Four bits would cost the embedding and the head much of the model's accuracy.
+    const nn::WeightFormat format = format_ == nn::WeightFormat(q4) ? q8 : format_;
+    for (size_t i = 0; i < model.blocks.size(); ++i)
+      read_block(model.blocks[i], fmt::format("{}.{}.", names_.blocks, i));
+    read_norm(model.norm, names_.norm);
 
-  void norm(const Decoder::Norm& layer, const std::string& name) {
-    layer.weight.assign(cast(read(name + ".weight", layer.weight.shape()), f32));
-    if (layer.bias) layer.bias->assign(cast(read(name + ".bias", layer.bias->shape()), f32));
+    const std::string head = model.head ? checked("lm_head.weight", vocabulary) : tokens;
+    const Tensor scales =
+        balancer_ ? balancer_->column_scales(model.norm, piece_at(head, 0)) : Tensor();
+    read_table(model.token_embedding, tokens, format, model.head ? Tensor() : scales);
+    if (model.head) read_table(*model.head, head, format, scales);
+    if (!model.head && scales.defined()) model.column_scales.emplace(scales, false);
+    require_all_used();
   }
 
-  // From layers whose outputs it gives side by side.
-  void linear(nn::Linear& layer, const std::vector<Part>& parts) {
-    trim_memory_cache();
+ private:
+  static constexpr int64_t piece_rows = 1024;  // Whole panels of a quantised matrix.
+
+  // Its name in the file, which may keep either of a tied pair, or both.
+  std::string token_table(const Decoder& model) {
+    const Shape& shape = model.token_embedding.weight_shape();
+    const std::string name = names_.tokens + ".weight";
+    if (model.head || !has("lm_head.weight")) return checked(name, shape);
+    if (has(name)) require_tied(name, shape);
+    return checked("lm_head.weight", shape);
+  }
+
+  void read_block(Decoder::Block& block, const std::string& layer) {
+    read_norm(block.attention_norm, layer + names_.attention_norm);
+    read_linear(block.qkv, layer, names_.qkv, &block.attention_norm);
+    read_linear(block.out, layer, names_.out);
+    if (balancer_) balancer_->pass_attention(block);
+    read_norm(block.mlp_norm, layer + names_.mlp_norm);
+    read_linear(block.up, layer, names_.up, &block.mlp_norm);
+    read_linear(block.down, layer, names_.down);
+    if (balancer_) balancer_->pass_mlp(block);
+  }
+
+  void read_norm(const Decoder::Norm& norm, const std::string& name) {
+    norm.weight.assign(cast(read(name + ".weight", norm.weight.shape()), f32));
+    if (norm.bias) norm.bias->assign(cast(read(name + ".bias", norm.bias->shape()), f32));
+  }
+
+  void read_linear(nn::Linear& linear, const std::string& layer, const std::vector<Part>& parts,
+                   const Decoder::Norm* norm_before = nullptr) {
+    trim_memory_cache();  // Of what the last conversion used.
+    const int64_t columns = linear.weight_shape()[1];
     TensorList weights;
     TensorList biases;
-    for (const auto& [name, rows] : parts) {
-      weights.push_back(read(name + ".weight", {rows, layer.weight_shape()[1]}));
-      if (layer.bias) biases.push_back(read(name + ".bias", {rows}));
+    for (const auto& [part, rows] : parts) {
+      const std::string name = layer + part;
+      weights.push_back(names_.is_transposed ? transpose(read(name + ".weight", {columns, rows}))
+                                             : read(name + ".weight", {rows, columns}));
+      if (linear.bias) biases.push_back(read(name + ".bias", {rows}));
     }
-    layer.set_weight(weights.size() == 1 ? weights[0] : concat(weights), format_);
-    if (layer.bias) layer.bias->assign(cast(concat(biases), f32));
-  }
-
-  // GPT-2's are stored as [in,out].
-  void transposed_linear(nn::Linear& layer, const std::string& name) {
-    trim_memory_cache();
-    const Shape shape = layer.weight_shape();
-    layer.set_weight(contiguous(transpose(read(name + ".weight", {shape[1], shape[0]}))), format_);
-    if (layer.bias) layer.bias->assign(cast(read(name + ".bias", {shape[0]}), f32));
-  }
-
-  // The token embedding and the head. Four bits would cost them much of the model's accuracy.
-  void vocabulary(Decoder& model, const std::string& name) {
-    const nn::WeightFormat format = format_ == nn::WeightFormat(q4) ? q8 : format_;
-    // Of a tied pair, a file may keep either name.
-    const bool is_under_head = !model.head && !has(name + ".weight") && has("lm_head.weight");
-    table(model.token_embedding, is_under_head ? "lm_head" : name, format);
-    if (model.head) {
-      table(*model.head, "lm_head", format);
-    } else if (!is_under_head && has("lm_head.weight")) {
-      require_tied(name + ".weight", model.token_embedding.weight_shape());
-    }
+    Tensor weight = weights.size() == 1 ? contiguous(weights[0]) : concat(weights);
+    weights.clear();
+    if (balancer_ && norm_before != nullptr)
+      weight = weight * balancer_->column_scales(*norm_before, weight);
+    linear.set_weight(weight, format_);
+    if (linear.bias) linear.bias->assign(cast(concat(biases), f32));
   }
 
   // It may be the largest part of a model, so it is converted some rows at a time.
-  void table(nn::MatrixLayer& layer, const std::string& name, nn::WeightFormat format) {
+  void read_table(nn::MatrixLayer& layer, const std::string& stored, nn::WeightFormat format,
+                  const Tensor& column_scales = {}) {
+    trim_memory_cache();
     const Shape shape = layer.weight_shape();
-    const std::string stored = checked(name + ".weight", shape);
     layer.set_weight(broadcast_to(zeros({1, shape[1]}), shape), format);
     for (int64_t row = 0, done = 0; row < shape[0]; row += piece_rows) {
-      const Tensor values = piece_at(stored, row).to(default_device());
+      Tensor values = piece_at(stored, row);
+      if (column_scales.defined()) values = values * column_scales;
       nn::MatrixLayer piece(values);
       piece.set_weight(values, format);
       layer.weight.assign_slice(0, done, piece.weight);
@@ -106,11 +181,8 @@ class WeightReader {
     }
   }
 
- private:
-  static constexpr int64_t piece_rows = 1024;  // Whole panels of a quantised matrix.
-
   bool has(const std::string& name) const {
-    return store_.entries().contains(prefix_ + name) || store_.entries().contains(name);
+    return store_.entries().contains(names_.prefix + name) || store_.entries().contains(name);
   }
 
   // Its name in the file.
@@ -119,7 +191,7 @@ class WeightReader {
       fail("{}: lacks '{}', which config.json calls for{}", path_.string(), name,
            name == "lm_head.weight" ? ", as tie_word_embeddings is off" : "");
     }
-    std::string stored = store_.entries().contains(name) ? name : prefix_ + name;
+    std::string stored = store_.entries().contains(name) ? name : names_.prefix + name;
     if (const Spec spec = store_.spec(stored); spec.shape() != shape || !is_float(spec.dtype()))
       fail("{}: '{}' is {}, but config.json calls for floats {}", path_.string(), stored, spec,
            shape);
@@ -128,7 +200,7 @@ class WeightReader {
   }
 
   Tensor read(const std::string& name, const Shape& shape) {
-    return store_.read(checked(name, shape));
+    return store_.read(checked(name, shape)).to(default_device());
   }
 
   // In f32, of a matrix that has been checked.
@@ -137,7 +209,7 @@ class WeightReader {
     const DType dtype = store_.spec(stored).dtype();
     entry.file->seek(entry.begin + (row * entry.shape[1] * size_of(dtype)));
     const Spec spec(dtype, {std::min(piece_rows, entry.shape[0] - row), entry.shape[1]}, cpu());
-    return cast(entry.file->read_tensor(spec, stored), f32);
+    return cast(entry.file->read_tensor(spec, stored), f32).to(default_device());
   }
 
   void require_tied(const std::string& name, const Shape& shape) {
@@ -153,46 +225,11 @@ class WeightReader {
 
   std::filesystem::path path_;
   TensorStore store_;
-  std::string prefix_;
+  StoredNames names_;
   nn::WeightFormat format_;
   std::set<std::string> used_;
+  std::optional<Balancer> balancer_;
 };
-
-void read_llama(Decoder& model, WeightReader& reader) {
-  const DecoderOptions& size = model.options;
-  const int64_t key_width = size.key_heads * size.head_width;
-  reader.vocabulary(model, "embed_tokens");
-  for (size_t i = 0; i < model.blocks.size(); ++i) {
-    Decoder::Block& block = model.blocks[i];
-    const std::string layer = fmt::format("layers.{}.", i);
-    reader.norm(block.attention_norm, layer + "input_layernorm");
-    reader.norm(block.mlp_norm, layer + "post_attention_layernorm");
-    reader.linear(block.qkv, {{layer + "self_attn.q_proj", size.heads * size.head_width},
-                              {layer + "self_attn.k_proj", key_width},
-                              {layer + "self_attn.v_proj", key_width}});
-    reader.linear(block.out, {{layer + "self_attn.o_proj", size.width}});
-    reader.linear(block.up, {{layer + "mlp.gate_proj", size.mlp_width},
-                             {layer + "mlp.up_proj", size.mlp_width}});
-    reader.linear(block.down, {{layer + "mlp.down_proj", size.width}});
-  }
-  reader.norm(model.norm, "norm");
-}
-
-void read_gpt2(Decoder& model, WeightReader& reader) {
-  reader.vocabulary(model, "wte");
-  if (model.position_embedding) reader.table(*model.position_embedding, "wpe", f32);
-  for (size_t i = 0; i < model.blocks.size(); ++i) {
-    Decoder::Block& block = model.blocks[i];
-    const std::string layer = fmt::format("h.{}.", i);
-    reader.norm(block.attention_norm, layer + "ln_1");
-    reader.norm(block.mlp_norm, layer + "ln_2");
-    reader.transposed_linear(block.qkv, layer + "attn.c_attn");
-    reader.transposed_linear(block.out, layer + "attn.c_proj");
-    reader.transposed_linear(block.up, layer + "mlp.c_fc");
-    reader.transposed_linear(block.down, layer + "mlp.c_proj");
-  }
-  reader.norm(model.norm, "ln_f");
-}
 
 Decoder without_values(const DecoderOptions& options) {
   const nn::ShapesOnly shapes_only;
@@ -204,11 +241,9 @@ Decoder without_values(const DecoderOptions& options) {
 Decoder read_decoder(const std::filesystem::path& folder, const ModelConfig& config,
                      nn::WeightFormat format) {
   const NoGrad no_grad;
-  const bool is_llama = config.architecture == Architecture::llama;
-  WeightReader reader(folder, is_llama ? "model." : "transformer.", format);
+  const Autocast suspended(std::nullopt);
   Decoder model = without_values(config.options);
-  (is_llama ? read_llama : read_gpt2)(model, reader);
-  reader.require_all_used();
+  WeightReader(folder, stored_names(config), format).read_into(model);
   model.eval();
   return model;
 }

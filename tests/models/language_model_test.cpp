@@ -209,6 +209,22 @@ TEST_CASE("a folder's weights are stored in the format that is asked for") {
                  td::quantize(tiny.weights.tensors.at("model.embed_tokens.weight"), td::q8)))));
 }
 
+TEST_CASE("a channel that is far larger than the rest does not spoil a quantised model") {
+  // The first channel of each norm grows, and the weights that read it shrink to match.
+  const Tensor gain = td::where(td::arange(TinyModel::width) == 0, 300.F, td::tensor(1.F));
+  for (TinyModel tiny : {TinyModel::llama(), TinyModel::gpt2()}) {
+    for (auto& [name, tensor] : tiny.weights.tensors) {
+      const auto has = [&own = name](const char* part) { return own.find(part) != own.npos; };
+      if (has("norm") || has("ln_")) tensor = tensor * gain;
+      if (has("c_attn.weight") || has("c_fc.weight")) tensor = tensor / td::expand_dims(gain, 1);
+      if (has("wte") || has("lm_head") ||
+          (has("_proj.weight") && !has("o_proj") && !has("down") && !has("c_proj")))
+        tensor = tensor / gain;
+    }
+    CHECK(error_after(some_ids(9), loaded(tiny, td::q8), Reference(tiny)) < 0.1);
+  }
+}
+
 TEST_CASE("a folder may have shards, 16-bit tensors, a prefix, and a tied head under either name") {
   TinyModel tiny = with(TinyModel::llama(), R"({"tie_word_embeddings": true})");
   auto& tensors = tiny.weights.tensors;
