@@ -12,6 +12,7 @@
 #include "tandem/graph/options.h"
 #include "tandem/graph/trace.h"
 #include "tandem/graph/trace_stats.h"
+#include "tandem/graph/transforms.h"
 #include "tandem/models/detection/box_augment.h"
 #include "tandem/models/detection/boxes.h"
 #include "tandem/models/detection/detector.h"

@@ -25,6 +25,8 @@ struct FlatStep {
 
 /// Without `steps`, it takes their number from `xs`.
 std::pair<Flat, Flat> scan_flat(FlatStep step, Flat carry, Flat xs, std::optional<int64_t> steps);
+/// A scan with no carry, whose steps a graph may run all at once.
+Flat map_flat(FlatFunction step, Flat xs);
 Flat while_flat(FlatFunction proceeds, FlatFunction step, Flat start);
 Flat cond_flat(const Tensor& predicate, FlatFunction if_true, FlatFunction if_false);
 

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstring>
+#include <optional>
+#include <string>
 #include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "tandem/graph/fields.h"
 #include "tandem/runtime/variable.h"
 
 namespace tandem::detail {
@@ -33,9 +36,13 @@ template <class T>
 concept Number = (std::is_arithmetic_v<T> || std::is_enum_v<T>) && sizeof(T) <= 8;
 template <class T>
 concept TupleLike = requires { std::tuple_size<T>::value; };
+/// A vector, string, set or map.
 template <class T>
-concept VectorLike =
-    std::is_same_v<T, std::vector<typename T::value_type, typename T::allocator_type>>;
+concept Container = requires(T container, typename T::value_type element) {
+  container.insert(container.end(), element);
+};
+template <class T>
+concept Optional = std::is_same_v<T, std::optional<typename T::value_type>>;
 
 template <class T>
 void flatten_into(Flat& flat, int argument, const T& value) {
@@ -55,12 +62,19 @@ void flatten_into(Flat& flat, int argument, const T& value) {
   } else if constexpr (TupleLike<T>) {
     flat.items.push_back({length, 1, argument, std::tuple_size_v<T>});
     std::apply([&](const auto&... fields) { (flatten_into(flat, argument, fields), ...); }, value);
-  } else {
-    static_assert(VectorLike<T>,
-                  "a traced function takes and returns Tensors, Variables, numbers, and vectors or "
-                  "tuples of them");
+  } else if constexpr (Container<T>) {
     flat.items.push_back({length, 0, argument, value.size()});
     for (const typename T::value_type& element : value) flatten_into(flat, argument, element);
+  } else if constexpr (Optional<T>) {
+    flat.items.push_back({length, 0, argument, value.has_value()});
+    if (value) flatten_into(flat, argument, *value);
+  } else if constexpr (PlainStruct<T>) {
+    flatten_into(flat, argument, fields_of(value));
+  } else {
+    static_assert(PlainStruct<T>,
+                  "a traced function takes and returns Tensors, Variables, numbers, and standard "
+                  "containers, tuples, optionals and plain structs of them; capture anything else. "
+                  "A plain struct has no constructor, base or C array, and up to 16 fields");
   }
 }
 
@@ -82,13 +96,20 @@ class Unflattener {
       return value;
     } else if constexpr (TupleLike<T>) {
       return [this]<size_t... Index>(std::index_sequence<Index...>) {
-        return T{next<std::tuple_element_t<Index, T>>()...};
+        return T{next<std::decay_t<std::tuple_element_t<Index, T>>>()...};
       }(std::make_index_sequence<std::tuple_size_v<T>>{});
-    } else {
+    } else if constexpr (Container<T>) {
       T elements;
-      elements.reserve(bits);
-      for (uint64_t i = 0; i < bits; ++i) elements.push_back(next<typename T::value_type>());
+      if constexpr (requires { elements.reserve(bits); }) elements.reserve(bits);
+      for (uint64_t i = 0; i < bits; ++i)
+        elements.insert(elements.end(), next<typename T::value_type>());
       return elements;
+    } else if constexpr (Optional<T>) {
+      return bits != 0 ? T(next<typename T::value_type>()) : T();
+    } else if constexpr (PlainStruct<T>) {
+      return [this]<class... Field>(std::tuple<const Field&...>* /*fields*/) {
+        return T{next<Field>()...};
+      }(static_cast<decltype(fields_of(std::declval<T>()))*>(nullptr));
     }
   }
 

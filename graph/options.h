@@ -30,6 +30,7 @@ std::optional<Mode> parse_mode(std::string_view name);
 /// How a traced function is compiled. docs/tracing.md says which passes each switch controls.
 struct TraceOptions {
   bool remove_dead_code = true;
+  bool batch_maps = true;
   bool merge_common_subexpressions = true;
   bool pool_before_pointwise = true;
   bool fold_batch_norm = true;

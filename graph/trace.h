@@ -121,8 +121,8 @@ Graph graph_of(Function function, const Args&... args) {
 }
 
 /// Copies `function`, and takes its signature from each call: tensors, Variables, numbers, and
-/// vectors or tuples of them. The body runs once per signature. A new number retraces, and captures
-/// other than Variables are constants, so pass a changing rate as a Tensor or a Variable.
+/// containers or structs of them. The body runs once per signature. A new number retraces, and
+/// captures other than Variables are constants, so pass a changing rate as a Tensor or a Variable.
 template <class Function>
 Traced<Function> trace(Function function, Mode mode = Mode::graph, TraceOptions options = {}) {
   return {std::move(function), mode, std::move(options)};

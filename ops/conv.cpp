@@ -1,6 +1,7 @@
 #include "tandem/ops/conv.h"
 
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/fusion.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/reduce.h"
@@ -93,6 +94,18 @@ bool reads_slice(const Attrs& attrs, size_t input) {
   return fusion != nullptr && (input == 0 ? fusion->prologue.has_value() : input > 1);
 }
 
+// The batch joins the images. Filters that vary have no rule, nor has a gradient for each.
+Tensor conv_batch(const detail::BatchCall& call) {
+  const auto images = [&](size_t input) { return as_kernel_image(detail::merged(call, input)); };
+  if (&call.op == &ops::conv2d_weight_gradient)
+    return call.is_summed ? apply(call.op, {images(0), images(1)}, call.attrs) : Tensor();
+  if (std::count(call.varies.begin() + 1, call.varies.end(), true) != 0) return {};
+  TensorList inputs = call.inputs;
+  inputs[0] = images(0);
+  return reshape(apply(call.op, PoolVector<TensorRef>(inputs.begin(), inputs.end()), call.attrs),
+                 detail::with_batch(call.size, call.output.shape()));
+}
+
 Tensor sample(const Op& op, const TensorList& x) {
   if (&op == &ops::conv2d) return conv2d(x[0], x[1], {}, {.padding = 1});
   return apply(op, {x[0], x[1]}, Attrs::of(ConvAttrs{{3, 1, 1, 1}, 1, x[0].size(2)}));
@@ -109,6 +122,7 @@ constexpr Op convolution(const char* name, ShapeRule shape, GradientRule gradien
           .flops = conv_flops,
           .gradient = gradient,
           .reads = {reads_input(1), reads_input(0)},
+          .batch = conv_batch,
           .sample = {traits.channel_axis ? "image filters" : "image image", sample}};
 }
 
@@ -121,7 +135,7 @@ constinit const Op ops::conv2d_input_gradient =
                 {.channel_axis = 1, .gradient_of = &conv2d});
 constinit const Op ops::conv2d_weight_gradient =
     convolution("conv2d_weight_gradient", weight_gradient_shape, weight_gradient_gradient,
-                {.gradient_of = &conv2d, .by_input = 1});
+                {.gradient_of = &conv2d, .by_input = 1, .sums_batch = true});
 
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
               const ConvOptions& options) {

@@ -2,6 +2,7 @@
 
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
+#include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/nests/writer.h"
@@ -114,6 +115,16 @@ bool sum_slices_nests(detail::NestWriter& call) {
   return true;
 }
 
+// Offsets that vary have no rule.
+Tensor slices_batch(const detail::BatchCall& call) {
+  if (call.varies[0]) return {};
+  TensorList operands{call.inputs[0]};
+  for (size_t i = 1; i < call.inputs.size(); ++i) operands.push_back(detail::stacked(call, i));
+  Attrs attrs = call.attrs;
+  ++attrs[0];
+  return apply(call.op, PoolVector<TensorRef>(operands.begin(), operands.end()), attrs);
+}
+
 constexpr Op at_offsets(const char* name, GradientRule gradient,
                         bool (*nests)(detail::NestWriter&)) {
   return {.name = name,
@@ -121,6 +132,7 @@ constexpr Op at_offsets(const char* name, GradientRule gradient,
           .shape = with_length,
           .gradient = gradient,
           .reads = {0, reads_input(0), reads_input(0)},
+          .batch = slices_batch,
           .nests = nests,
           .sample = {"zero vector 0 1 n"}};
 }
@@ -132,6 +144,7 @@ constinit const Op ops::check_indices{
     .attribute_names = "reader size",
     .shape = [](const Signature& call) { return std::vector{call.inputs[0]}; },
     .may_fail = true,
+    .batch = detail::batch_rows,
     .sample = {"indices 0 n"}};
 
 constinit const Op ops::gather{.name = "gather",
@@ -139,6 +152,7 @@ constinit const Op ops::gather{.name = "gather",
                                .shape = gather_shape,
                                .gradient = gather_gradient,
                                .reads = {reads_input(1)},
+                               .batch = detail::batch_along_axis,
                                .sample = {"vector indices 0"}};
 
 constinit const Op ops::scatter_add{
@@ -147,6 +161,7 @@ constinit const Op ops::scatter_add{
     .shape = [](const Signature& call) { return std::vector{call.inputs[0].dense()}; },
     .gradient = scatter_add_gradient,
     .reads = {0, 0, reads_input(1)},
+    .batch = detail::batch_along_axis,
     .sample = {"vector indices vector 0"}};
 
 constinit const Op ops::slice_at = at_offsets("slice_at", slice_at_gradient, slice_at_nests);
@@ -186,6 +201,17 @@ Tensor gather(const Tensor& x, const Tensor& indices, int axis) {
 Tensor take(const Tensor& x, const Tensor& indices, int axis) {
   return take_slices(Reader::take, x, indices, resolve_axis("take", axis, x.spec()));
 }
+
+Tensor Tensor::operator[](int64_t index) const {
+  if (rank() == 0) fail("index: {} has no axis; read it with item()", spec());
+  const int64_t count = shape()[0];
+  if (index < -count || index >= count)
+    fail("index: {} is out of range for {}; use {} to {}", index, spec(), -count, count - 1);
+  index += index < 0 ? count : 0;
+  return squeeze(slice(*this, 0, index, index + 1), 0);
+}
+
+Tensor Tensor::operator[](const Tensor& indices) const { return take(*this, indices, 0); }
 
 Tensor embedding(const Tensor& ids, const Tensor& table) {
   return take_slices(Reader::embedding, table, ids, resolve_axis("embedding", 0, table.spec()));

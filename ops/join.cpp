@@ -1,5 +1,6 @@
 #include "tandem/ops/join.h"
 
+#include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/nests/writer.h"
 #include "tandem/ops/view.h"
@@ -56,6 +57,7 @@ constinit const Op ops::concat{.name = "concat",
                                .shape = concat_shape,
                                .gradient = concat_gradient,
                                .reads = reads_nothing,
+                               .batch = detail::batch_along_axis,
                                .nests = concat_nests,
                                .sample = {"vector vector 0"}};
 

@@ -1,5 +1,7 @@
 #include "tandem/ops/matmul.h"
 
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/fusion.h"
 #include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/rules.h"
@@ -56,6 +58,34 @@ void matmul_gradient(GradientCall& call) {
   if (call.input_count() > 2) call.set(2, call.upstream());
 }
 
+// Where it can, the batch joins an axis of one large product.
+Tensor batched_product(const detail::BatchCall& call) {
+  const Tensor& a = call.inputs[0];
+  const Tensor& b = call.inputs[1];
+  const int rank = call.output.rank();
+  const Shape shape = detail::with_batch(call.size, call.output.shape());
+  const int64_t depth = a.shape().back();
+  const bool are_alike = a.dtype() == b.dtype();
+  if (depth == 1 && are_alike)
+    return detail::aligned(call, 0, rank) * detail::aligned(call, 1, rank);
+  if (depth != 0 && call.varies[0] && !call.varies[1] && b.rank() == 2)
+    return reshape(multiplied(reshape(a, {-1, depth}), b), shape);
+  if (!call.varies[0] && call.varies[1] && rank == 2 && shape.back() == 1 && are_alike)
+    return reshape(multiplied(squeeze(b, -1), transpose(a)), shape);
+  return multiplied(detail::aligned(call, 0, rank), detail::aligned(call, 1, rank));
+}
+
+Tensor matmul_batch(const detail::BatchCall& call) {
+  const bool has_bias = call.inputs.size() > 2;
+  if (call.is_summed) {
+    if (has_bias || call.output.rank() != 2 || !call.varies[0] || !call.varies[1]) return {};
+    const Tensor rows = flatten(swapaxes(call.inputs[0], 0, 1), 1);
+    return multiplied(rows, detail::merged(call, 1));
+  }
+  const Tensor product = batched_product(call);
+  return has_bias ? product + detail::aligned(call, 2, call.output.rank()) : product;
+}
+
 // A nest adds a sum's products one after another, so a long one would round more than GEMM's.
 bool matmul_nests(detail::NestWriter& call) {
   constexpr int64_t longest_sum = 1024;
@@ -103,11 +133,12 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
 constinit const Op ops::matmul{
     .name = "matmul",
     .shape = matmul_shape,
-    .traits = {.channel_axis = -1},
+    .traits = {.channel_axis = -1, .sums_batch = true},
     .flops = [](const Signature& call,
                 const Spec& output) { return 2 * output.numel() * call.inputs[0].shape().back(); },
     .gradient = matmul_gradient,
     .reads = {reads_input(1), reads_input(0)},
+    .batch = matmul_batch,
     .nests = matmul_nests,
     .sample = {"matrix matrix",
                [](const Op&, const TensorList& x) { return tandem::matmul(x[0], x[1]); }}};

@@ -1,6 +1,8 @@
 #include "tandem/ops/pool.h"
 
+#include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/view.h"
 
 namespace tandem {
 namespace {
@@ -49,6 +51,14 @@ Tensor pool(const Op& op, const Tensor& x, Size2d size, const PoolOptions& optio
   return apply(op, {as_kernel_image(x)}, Attrs::of(attrs));
 }
 
+Tensor pool_batch(const detail::BatchCall& call) {
+  const Tensor x = as_kernel_image(detail::merged(call, 0));
+  const Tensor y = call.inputs.size() == 1
+                       ? apply(call.op, {x}, call.attrs)
+                       : apply(call.op, {x, as_kernel_image(detail::merged(call, 1))}, call.attrs);
+  return reshape(y, detail::with_batch(call.size, call.output.shape()));
+}
+
 Tensor sample(const Op& op, const TensorList& x) {
   if (x.size() == 1) return pool(op, x[0], 3, {1, 1});
   return apply(op, {x[0], x[1]}, Attrs::of(PoolAttrs{{3, 1, 1, 1}, 1, x[0].size(2)}));
@@ -62,6 +72,7 @@ constexpr Op pooling(const char* name, ShapeRule shape, GradientRule gradient, R
           .traits = traits,
           .gradient = gradient,
           .reads = {reads},
+          .batch = pool_batch,
           .sample = {reads == reads_input(1) ? "image image" : "image", sample}};
 }
 

@@ -2,6 +2,7 @@
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/create.h"
+#include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/blocks.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/matmul.h"
@@ -32,6 +33,13 @@ Tensor reading(const Op& op, const Tensor& x, const QuantizedMatrix& matrix) {
                Attrs::of(MatrixSize{matrix.rows, matrix.columns}));
 }
 
+Tensor reading_batch(const detail::BatchCall& call) {
+  if (call.varies[1] || call.varies[2]) return {};
+  const Tensor x = &call.op == &ops::quantized_matmul ? detail::merged(call, 0) : call.inputs[0];
+  return reshape(apply(call.op, {contiguous(x), call.inputs[1], call.inputs[2]}, call.attrs),
+                 detail::with_batch(call.size, call.output.shape()));
+}
+
 void product_gradient(GradientCall& call) {
   const auto size = call.attrs().as<MatrixSize>();
   call.give(0, [&] {
@@ -54,6 +62,7 @@ constinit const Op ops::quantized_matmul{
                 const Spec& output) { return 2 * output.numel() * call.inputs[0].shape()[1]; },
     .gradient = product_gradient,
     .reads = {reads_input(1) | reads_input(2)},
+    .batch = reading_batch,
     .sample = {"matrix codes scales", [](const Op& op, const TensorList& x) {
                  return reading(op, x[0], {x[1], x[2], x[0].size(1), x[0].size(1)});
                }}};
@@ -68,6 +77,7 @@ constinit const Op ops::quantized_rows{
           return std::vector{Spec(f32, shape, call.inputs[0].device())};
         },
     .stops_gradient = true,
+    .batch = reading_batch,
     .sample = {"zero codes scales matrix", [](const Op& op, const TensorList& x) {
                  return reading(op, x[0], {x[1], x[2], x[3].size(1), x[3].size(1)});
                }}};

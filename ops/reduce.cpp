@@ -4,6 +4,7 @@
 
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
+#include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/internal/statistics.h"
@@ -208,6 +209,12 @@ constexpr Op reduction(const char* name, ShapeRule shape, GradientRule gradient,
           .shape = shape,
           .gradient = gradient,
           .reads = {reads},
+          .batch =
+              [](const detail::BatchCall& call) {
+                Attrs attrs = call.attrs;
+                attrs[0] *= 2;
+                return apply(call.op, {call.inputs[0]}, attrs);
+              },
           .nests = nests,
           .sample = {"vector", [](const Op& op, const TensorList& x) {
                        return reduce(op, x[0], {}, false);

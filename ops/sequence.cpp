@@ -1,6 +1,7 @@
 #include "tandem/ops/sequence.h"
 
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/view.h"
 
@@ -28,11 +29,13 @@ constinit const Op ops::cumsum{
           call.set(0, tandem::cumsum(call.upstream(), -1, call.attrs()[0] == 0));
         },
     .reads = reads_nothing,
+    .batch = detail::batch_rows,
     .sample = {"vector 0"}};
 
 constinit const Op ops::top_indices{.name = "top_indices",
                                     .attribute_names = "k largest",
                                     .shape = top_indices_shape,
+                                    .batch = detail::batch_rows,
                                     .sample = {"vector 1 1"}};
 
 Tensor cumsum(const Tensor& x, int axis, bool reverse) {

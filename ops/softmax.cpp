@@ -3,6 +3,7 @@
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/compare.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/internal/statistics.h"
@@ -76,6 +77,7 @@ constexpr Op over_rows(const char* name, GradientRule gradient) {
           .shape = [](const Signature& call) { return std::vector{call.inputs[0]}; },
           .gradient = gradient,
           .reads = {reads_output()},
+          .batch = detail::batch_rows,
           .nests = softmax_nests,
           .sample = {"vector"}};
 }

@@ -1,5 +1,6 @@
 #include "tandem/ops/view.h"
 
+#include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/runtime/scalar.h"
 
@@ -73,6 +74,17 @@ void transpose_gradient(GradientCall& call) {
   call.set(0, transpose(call.upstream(), inverse));
 }
 
+Tensor transpose_batch(const detail::BatchCall& call) {
+  Dims axes{0};
+  for (const int64_t axis : call.attrs.words()) axes.push_back(axis + 1);
+  return transpose(call.inputs[0], axes);
+}
+
+Tensor broadcast_batch(const detail::BatchCall& call) {
+  return broadcast_to(detail::aligned(call, 0, call.output.rank()),
+                      detail::with_batch(call.size, call.output.shape()));
+}
+
 void slice_gradient(GradientCall& call) {
   const auto attrs = call.attrs().as<SliceAttrs>();
   call.set_region(
@@ -93,6 +105,11 @@ constinit const Op reshape{
           call.set(0, tandem::reshape(call.upstream(), call.input_spec(0).shape()));
         },
     .reads = reads_nothing,
+    .batch =
+        [](const detail::BatchCall& call) {
+          return tandem::reshape(call.inputs[0],
+                                 detail::with_batch(call.size, call.output.shape()));
+        },
     .sample = {"vector 1 n"}};
 
 constinit const Op transpose{.name = "transpose",
@@ -100,6 +117,7 @@ constinit const Op transpose{.name = "transpose",
                              .view = transpose_view,
                              .gradient = transpose_gradient,
                              .reads = reads_nothing,
+                             .batch = transpose_batch,
                              .sample = {"vector 0"}};
 
 constinit const Op broadcast_to{
@@ -108,6 +126,7 @@ constinit const Op broadcast_to{
     .view = broadcast_view,
     .gradient = [](GradientCall& call) { call.set(0, call.upstream()); },
     .reads = reads_nothing,
+    .batch = broadcast_batch,
     .sample = {"vector 2 n"}};
 
 constinit const Op slice{.name = "slice",
@@ -115,6 +134,7 @@ constinit const Op slice{.name = "slice",
                          .view = slice_view,
                          .gradient = slice_gradient,
                          .reads = reads_nothing,
+                         .batch = detail::batch_along_axis,
                          .sample = {"vector", [](const Op&, const TensorList& x) {
                                       return tandem::slice(x[0], 0, x[0].numel() / 2, x[0].numel());
                                     }}};

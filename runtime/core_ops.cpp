@@ -1,5 +1,6 @@
 #include "tandem/runtime/core_ops.h"
 
+#include "tandem/runtime/internal/batch_call.h"
 #include "tandem/runtime/internal/format.h"
 
 namespace tandem {
@@ -61,6 +62,7 @@ constinit const Op copy{.name = "copy",
                         .elementwise = true,
                         .gradient = [](GradientCall& call) { call.set(0, call.upstream()); },
                         .reads = reads_nothing,
+                        .batch = [](const detail::BatchCall& call) { return call.inputs[0]; },
                         .expression = "a",
                         .sample = {"vector 0"}};
 

@@ -98,6 +98,8 @@ namespace detail {
 
 struct Program;
 class NestWriter;
+struct BatchCall;
+using BatchRule = Tensor (*)(const BatchCall&);
 
 /// What the passes may assume of a built-in op.
 struct Traits {
@@ -120,6 +122,7 @@ struct Traits {
   const Op* gradient_of = nullptr;
   int by_input = 0;
   bool is_for_training = false;  ///< Inference never runs it.
+  bool sums_batch = false;       ///< Its batch rule can also give the sum of the results.
 };
 
 /// A typical call, which `bench dispatch` times.
@@ -156,6 +159,9 @@ struct Op {
   /// With no rule, asking for a gradient through the op throws.
   GradientRule gradient = nullptr;
   ReadsByInput reads{reads_all, reads_all, reads_all};
+
+  /// Runs a batch of calls for td::vmap. An elementwise op needs none; another runs in a loop.
+  detail::BatchRule batch = nullptr;
 
   /// An elementwise op's CPU routine, from the dtypes of its last input and its output.
   Routine (*routine)(DType input, DType output) = nullptr;

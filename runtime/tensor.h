@@ -84,6 +84,11 @@ class Tensor {
   /// A negative axis counts from the end.
   int64_t size(int axis) const { return shape()[resolve_axis("size", axis, spec())]; }
 
+  /// An item along axis 0, as a view. A negative index counts from the end.
+  Tensor operator[](int64_t index) const;
+  /// `td::take` along axis 0.
+  Tensor operator[](const Tensor& indices) const;
+
   /// A copy on `target`, or itself if it is there. Gradients flow back through it.
   Tensor to(Device target) const;
 

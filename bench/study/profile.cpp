@@ -26,7 +26,8 @@ constexpr auto stages = std::to_array<Stage>({
     {"folding",
      {&TraceOptions::pool_before_pointwise, &TraceOptions::fold_batch_norm,
       &TraceOptions::fold_constants}},
-    {"fusion", {&TraceOptions::fuse_epilogues, &TraceOptions::fuse_elementwise}},
+    {"fusion",
+     {&TraceOptions::batch_maps, &TraceOptions::fuse_epilogues, &TraceOptions::fuse_elementwise}},
     {"planning", {&TraceOptions::reuse_in_place, &TraceOptions::plan_memory}},
     // Interpreted nests can be slower than the kernels that they replace, which would flatter it.
     {"codegen", {&TraceOptions::fuse_loops, &TraceOptions::generate_code}},

@@ -22,11 +22,6 @@ constinit const Op hand_over{
         },
     .reads = reads_nothing};
 
-void set_apart(Tensor& tensor) {
-  if (is_recording() || tensor.impl().references.load(std::memory_order_relaxed) != 1)
-    tensor = apply(hand_over, {tensor});
-}
-
 void set_apart_as(Tensor& tensor, const Spec& spec) {
   if (tensor.spec() != spec)
     tensor = with_memory_order(tensor.to(spec.device()), spec.memory_order());
@@ -134,10 +129,12 @@ std::pair<Flat, Flat> run_scan(FlatStep step, const Flat& start, const Flat& xs,
   return {std::move(carry), std::move(first_y)};
 }
 
-std::pair<Flat, Flat> trace_scan(FlatStep step, const Flat& start, const Flat& xs, int64_t length) {
+std::pair<Flat, Flat> trace_scan(FlatStep step, const Flat& start, const Flat& xs, int64_t length,
+                                 bool is_map) {
   ControlCall::Form form = loop_form(ops::scan, start);
   for (const Tensor& x : xs.tensors) form.operands.push_back({Role::item, x, item_of(x.spec())});
   form.length = length;
+  form.is_map = is_map;
   const size_t carries = start.tensors.size();
   const auto call = std::make_shared<ControlCall>(std::move(form));
   Flat ys;
@@ -199,19 +196,36 @@ Flat trace_cond(const Tensor& predicate, FlatFunction if_true, FlatFunction if_f
   return refilled(std::move(first), call->finish());
 }
 
-}  // namespace
-
-std::pair<Flat, Flat> scan_flat(FlatStep step, Flat carry, Flat xs, std::optional<int64_t> steps) {
+std::pair<Flat, Flat> scan_or_map(FlatStep step, Flat carry, Flat xs, std::optional<int64_t> steps,
+                                  bool is_map) {
   const int64_t length = steps ? *steps : length_of(xs);
   if (length < 0) fail("scan: got {} steps; use 0 or more", length);
   set_apart_densely(carry);
   std::ranges::for_each(xs.tensors, set_apart);
-  if (is_tracing()) return trace_scan(step, carry, xs, length);
+  if (is_tracing()) return trace_scan(step, carry, xs, length, is_map);
   if (length != 0) return run_scan(step, carry, xs, length);
   // With no step to run, only a trace can tell the shapes of the ys.
   Graph unused;
   const GraphTracer tracer(unused);
-  return trace_scan(step, carry, xs, length);
+  return trace_scan(step, carry, xs, length, is_map);
+}
+
+}  // namespace
+
+void set_apart(Tensor& tensor) {
+  if (is_recording() || tensor.impl().references.load(std::memory_order_relaxed) != 1)
+    tensor = apply(hand_over, {tensor});
+}
+
+std::pair<Flat, Flat> scan_flat(FlatStep step, Flat carry, Flat xs, std::optional<int64_t> steps) {
+  return scan_or_map(step, std::move(carry), std::move(xs), steps, false);
+}
+
+Flat map_flat(FlatFunction step, Flat xs) {
+  const auto call = [](void* function, Flat& /*carry*/, Flat& x) {
+    return std::pair{Flat(), (*static_cast<FlatFunction*>(function))(std::move(x))};
+  };
+  return scan_or_map({&step, call}, {}, std::move(xs), std::nullopt, true).second;
 }
 
 Flat while_flat(FlatFunction proceeds, FlatFunction step, Flat start) {

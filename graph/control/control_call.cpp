@@ -160,7 +160,7 @@ TensorList ControlCall::finish() {
     const auto sequences =
         std::ranges::count(bodies_[0].inputs, Role::item, &BodyTracer::Argument::role);
     node.attrs = Attrs::of(ScanAttrs{form_.length, static_cast<int64_t>(carries_), sequences,
-                                     form_.is_reversed ? 1 : 0});
+                                     form_.is_reversed ? 1 : 0, form_.is_map ? 1 : 0});
   }
   node.attrs = node.attrs.with(Bodies{{graphs_.begin(), graphs_.end()}});
   Graph& graph = outer_->graph();

@@ -171,6 +171,13 @@ bool may_fail(const Node& node) {
          });
 }
 
+bool always_ends_well(const Node& node) {
+  return !node.op->may_fail && node.op != &ops::while_loop &&
+         std::ranges::all_of(bodies_of(node.attrs), [](const Graph& body) {
+           return std::ranges::all_of(body.nodes, always_ends_well);
+         });
+}
+
 Spec item_of(const Spec& sequence) {
   Shape shape = sequence.shape();
   Strides strides = sequence.strides();
@@ -190,7 +197,7 @@ Spec stack_of(const Spec& item, int64_t length) {
 }  // namespace detail
 
 constinit const Op ops::scan{.name = "scan",
-                             .attribute_names = "length carries sequences reversed",
+                             .attribute_names = "length carries sequences reversed map",
                              .shape = detail::scan_shape,
                              .flops = detail::body_flops,
                              .kernels = {detail::prepare_loop, detail::prepare_loop}};

@@ -151,6 +151,7 @@ class ControlCall::Gradient {
     Reversal reversal{{.op = &ops::scan,
                        .length = call_->length(),
                        .is_reversed = !call_->form_.is_reversed,
+                       .is_map = call_->form_.is_map,
                        .forward = call_->shared_from_this()}};
     for (const Source* source : flow.sources) {
       if (source->role != Role::capture) continue;

@@ -27,6 +27,7 @@ class ControlCall : public std::enable_shared_from_this<ControlCall>, Pinned {
     std::vector<Operand> operands = {};
     int64_t length = 0;
     bool is_reversed = false;
+    bool is_map = false;
     Tensor predicate = {};
     std::shared_ptr<ControlCall> forward = nullptr;  ///< The call whose gradient this is.
   };
@@ -73,6 +74,9 @@ class ControlCall : public std::enable_shared_from_this<ControlCall>, Pinned {
   size_t carries_ = 0;  // Of the node, so with the Variables that it writes.
   std::vector<ValueId> outputs_;
 };
+
+/// Gives the tensor a new identity, through which gradients pass.
+void set_apart(Tensor& tensor);
 
 /// Zeros that take no memory.
 Tensor broadcast_zeros(const Spec& like);

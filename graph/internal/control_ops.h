@@ -20,6 +20,7 @@ struct ScanAttrs {
   int64_t carries;
   int64_t sequences;
   int64_t is_reversed;  ///< It takes and stacks its items from the last to the first.
+  int64_t is_map;       ///< It is a td::vmap or the gradient of one, so worth batching.
 };
 
 /// None, unless these are a control op's.
@@ -41,6 +42,9 @@ struct ControlInputs {
 
 /// Whether its op, or one in its bodies, throws on bad values.
 bool may_fail(const Node& node);
+
+/// Whether a node is harmless to run where the program would not.
+bool always_ends_well(const Node& node);
 
 Spec item_of(const Spec& sequence);
 /// Dense, with axis 0 outermost.

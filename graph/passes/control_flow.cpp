@@ -78,14 +78,6 @@ void keep_only(std::vector<ValueId>& values, const Mask& mask) {
   values.resize(kept);
 }
 
-// Whether a node is harmless to run where the program would not.
-bool always_ends_well(const Node& node) {
-  return !node.op->may_fail && node.op != &ops::while_loop &&
-         std::ranges::all_of(bodies_of(node.attrs), [](const Graph& body) {
-           return std::ranges::all_of(body.nodes, always_ends_well);
-         });
-}
-
 // Each value that leaves a body keeps its id there, as a new argument.
 class Hoisting {
  public:
@@ -147,8 +139,8 @@ class Hoisting {
     const bool surely_runs =
         node_.op == &ops::scan ? node_.attrs.as<ScanAttrs>().length > 0 : is_test(node_, index);
     for (Node& node : std::exchange(body.nodes, {})) {
-      const bool moves =
-          std::ranges::all_of(node.inputs, is_invariant) && (surely_runs || always_ends_well(node));
+      const bool moves = std::ranges::all_of(node.inputs, is_invariant) &&
+                         (surely_runs || detail::always_ends_well(node));
       // A view costs nothing, and tells more in the body than its spec would.
       if (!moves || node.op->view != nullptr) body.nodes.push_back(node);
       if (!moves) continue;

@@ -1,4 +1,4 @@
-#include "tandem/graph/internal/control_ops.h"
+#include "tandem/graph/internal/batching.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/format.h"
@@ -48,6 +48,11 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
   };
   // This one and the hoisting reach into all bodies by themselves.
   run_if("remove_dead_code", options.remove_dead_code && !is_body, remove_dead_code);
+  if (options.batch_maps && !is_body && std::ranges::any_of(graph.nodes, detail::has_map)) {
+    detail::batch_maps(graph);
+    finish("batch_maps");
+    run_if("remove_dead_code", options.remove_dead_code, remove_dead_code);
+  }
   const bool has_bodies = std::ranges::any_of(
       graph.nodes, [](const Node& node) { return !detail::bodies_of(node.attrs).empty(); });
   if (has_bodies && !is_body) {

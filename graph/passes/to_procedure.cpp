@@ -254,7 +254,8 @@ class Lowering {
     using enum Statement::Kind;
     const int inner = scope.depth + 1;
     if (node.op == &ops::scan) {
-      const auto [length, carries, sequences, is_reversed] = node.attrs.as<detail::ScanAttrs>();
+      const auto [length, carries, sequences, is_reversed, is_map] =
+          node.attrs.as<detail::ScanAttrs>();
       Statement loop{.kind = repeat, .count = length, .is_reversed = is_reversed != 0};
       start_carries(scope, node, operands, carries);
       for (Placed& sequence : std::span(operands).subspan(carries, sequences))

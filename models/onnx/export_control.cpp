@@ -84,7 +84,7 @@ Names Emitter::input_names(size_t begin, size_t end) {
 
 Names Emitter::take_scan() {
   const tandem::Node& node = graphs_[0].nodes[node_];
-  const auto [length, carries, sequences, is_reversed] = node.attrs.as<detail::ScanAttrs>();
+  const auto [length, carries, sequences, is_reversed, is_map] = node.attrs.as<detail::ScanAttrs>();
   const auto operands = static_cast<size_t>(carries + sequences);
   const auto subgraph = std::make_shared<Document>();
   Emitter body(*this, 0, node.inputs.size() - operands, *subgraph);

@@ -109,7 +109,7 @@ TEST_CASE("a body is traced once, into one node, and keeps its constants") {
   td::verify(graph);
   CHECK(runs == 1);
   CHECK(to_string(graph) == R"(%0: f32[2] = constant
-%1: f32[2] = scan(%0) length=1000000000 carries=1 sequences=0 reversed=0
+%1: f32[2] = scan(%0) length=1000000000 carries=1 sequences=0 reversed=0 map=0
   body 0:
     %0: f32[2] = argument 0
     %1: f32[] = constant 0.5

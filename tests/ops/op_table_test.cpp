@@ -306,6 +306,59 @@ TEST_CASE("every op gives eager's bits in a graph, on each of several calls") {
   });
 }
 
+TEST_CASE("every op's jvp matches its gradient") {
+  for_each_case([](const OpCase& entry) {
+    if (!entry.is_differentiable) return;
+    const Tensors inputs = sample(entry, td::f64, 3);
+    const Tensors others = sample(entry, td::f64, 3, 2);
+    Tensors floats;
+    Tensors tangents;
+    Tensors flat;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (entry.inputs[i].is_index) continue;
+      floats.push_back(inputs[i]);
+      flat.push_back(td::flatten(tangents.emplace_back(others[i])));
+    }
+    const auto loss = [&](const Tensors& x) {
+      Tensors all = inputs;
+      for (size_t i = 0, next = 0; i < all.size(); ++i) {
+        if (!entry.inputs[i].is_index) all[i] = x[next++];
+      }
+      return td::sum(td::square(entry.call(all) + 1));
+    };
+    const Tensor terms = gradients(entry, inputs) * td::concat(flat);
+    const Tensor error = td::jvp(loss, floats, tangents).second - td::sum(terms);
+    CHECK(td::abs(error).item<double>() <=
+          tolerance(td::f64) * td::sum(td::abs(terms)).item<double>());
+  });
+}
+
+TEST_CASE("every op and its gradient give under vmap what they give in a loop") {
+  for_each_case([](const OpCase& entry) {
+    const std::array items{sample(entry, td::f32, 3), sample(entry, td::f32, 3, 2)};
+    const size_t count = items[0].size();
+    // All the inputs vary, and then each alone.
+    for (size_t alone = 0; alone < (count > 1 ? count + 1 : 1); ++alone) {
+      INFO("varying input ", alone);
+      const auto varies = [&](size_t i) { return alone == 0 || alone == i + 1; };
+      Tensors stacks;
+      for (size_t i = 0; i < count; ++i)
+        stacks.push_back(reversed_in_memory(td::stack({items[0][i], items[1][i]})));
+      const auto mapped = [&](const Tensors& batch, const Tensors& shared) {
+        return td::vmap([&](Tensors x) {
+          for (size_t i = 0; i < count; ++i) x[i] = varies(i) ? x[i] : shared[i];
+          return Tensors{entry.call(x), entry.is_differentiable ? gradients(entry, x) : x[0]};
+        })(batch);
+      };
+      const Tensors expected = mapped(stacks, items[0]);
+      const Tensors found = td::trace(mapped, {.poison_dead_memory = true})(stacks, items[0]);
+      CHECK(found[0].shape() == expected[0].shape());
+      CHECK(relative_error(found[0], expected[0]) <= tolerance(td::f32));
+      CHECK(relative_error(found[1], expected[1]) <= 2e-5);  // As between f32 and f64, above.
+    }
+  });
+}
+
 // Only the device tests run what is skipped.
 TEST_CASE("every op gives the CPU's values and gradients on a device" * doctest::skip()) {
   for_each_case([](const OpCase& entry) {
