@@ -21,12 +21,13 @@ void MatrixLayer::set_weight(const Tensor& values, WeightFormat format) {
   const NoGrad no_grad;
   const Device device = weight.spec().device();
   if (dtype != nullptr) {
-    weight = Variable(cast(values, *dtype).to(device));
+    weight = Variable(cast(values, *dtype).to(device), trains());
     weight_scales.reset();
   } else {
     const QuantizedMatrix matrix = quantize(values.dtype() == f64 ? cast(values, f32) : values,
                                             std::get<Quantization>(format));
     const Variable scales(matrix.scales.to(device), false);
+    trains_as_floats_ = trains();
     weight = Variable(matrix.codes.to(device), false);
     weight_scales = scales;
   }

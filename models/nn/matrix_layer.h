@@ -33,8 +33,10 @@ class MatrixLayer {
   friend class Members;
 
   QuantizedMatrix quantized(const Variable& scales) const;
+  bool trains() const { return weight_scales ? trains_as_floats_ : weight.trainable(); }
 
   std::optional<Spec> stands_for_;  // The layer's own dtype and shape, if `weight` has others.
+  bool trains_as_floats_ = false;   // While it is quantised.
 };
 
 }  // namespace tandem::nn

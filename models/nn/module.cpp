@@ -86,15 +86,20 @@ void Members::set_frozen(std::string_view part, bool frozen) const {
 void Members::store_weights_as(WeightFormat format) const {
   const NoGrad no_grad;
   const DType* dtype = std::get_if<DType>(&format);
+  std::map<uint64_t, int> other_uses;  // A weight that is also a plain member must stay floats.
+  for (const Field& field : fields_) ++other_uses[field.variable->id()];
+  for (const MatrixLayer* layer : matrices_) --other_uses[layer->weight.id()];
   std::map<uint64_t, const MatrixLayer*> changed;  // By the weight that it had, so that ties stay.
   for (MatrixLayer* layer : matrices_) {
-    if (dtype != nullptr && !layer->stands_for_) continue;
+    if (dtype != nullptr ? !layer->stands_for_ : other_uses[layer->weight.id()] > 0) continue;
     if (const auto [first, is_new] = changed.try_emplace(layer->weight.id(), layer); !is_new) {
       *layer = *first->second;
     } else if (dtype == nullptr) {
       layer->set_weight(layer->weight_values(), format);
     } else {
+      const bool trains = layer->trains();
       *layer = MatrixLayer(layer->weight_values());
+      layer->weight.set_trainable(trains);
     }
   }
 }

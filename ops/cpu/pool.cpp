@@ -122,7 +122,15 @@ HWY_INLINE hn::Vec<D> resized(D d, V x) {
   if constexpr (sizeof(hn::TFromD<D>) > sizeof(hn::TFromV<V>)) {
     return hn::PromoteTo(d, x);
   } else if constexpr (sizeof(hn::TFromD<D>) < sizeof(hn::TFromV<V>)) {
+#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
+    std::array<double, hn::MaxLanes(D())> wide;  // Highway's own makes infinities finite here.
+    std::array<float, hn::MaxLanes(D())> narrow;
+    hn::StoreU(x, hn::Rebind<double, D>(), wide.data());
+    std::ranges::copy(wide, narrow.begin());
+    return hn::LoadU(d, narrow.data());
+#else
     return hn::DemoteTo(d, x);
+#endif
   } else {
     return x;
   }

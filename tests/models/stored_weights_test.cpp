@@ -63,6 +63,26 @@ TEST_CASE("quantised weights save and load, and are not taken for another format
   }
 }
 
+TEST_CASE("a change of format keeps a weight frozen, and tied to a plain member") {
+  const Tied model;
+  model.freeze("mix");
+  Tied again = model.with_weights_dtype(td::q8).with_weights_dtype(td::f32);
+  again.mix.set_weight(again.mix.weight, td::bf16);
+  CHECK_FALSE(again.mix.weight.trainable());
+  CHECK(again.head.weight.trainable());
+
+  struct Shared : nn::Module<Shared> {
+    void members(nn::Members& m) {
+      m("table", table);
+      m("head", head);
+    }
+    nn::Embedding table{4, 8};
+    Variable head = table.weight;
+  };
+  const Shared small = Shared().with_weights_dtype(td::q8);
+  CHECK(small.head.id() == small.table.weight.id());
+}
+
 TEST_CASE("a layer with a 16-bit weight computes in its own dtype, and still trains") {
   nn::Linear layer(8, 4, {.bias = false});
   const Tensor rounded = td::cast(layer.weight, td::bf16);

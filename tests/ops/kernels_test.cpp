@@ -363,3 +363,8 @@ TEST_CASE("kernels repeat their bits, whichever thread takes a task") {
     }
   }
 }
+
+TEST_CASE("an average pool keeps infinities") {
+  const Tensor x = td::tensor({inf, -inf, 1.F}, {1, 3, 1, 1});
+  CHECK(same(td::avg_pool2d(td::broadcast_to(x, {1, 3, 2, 2}), 2), {inf, -inf, 1}));
+}

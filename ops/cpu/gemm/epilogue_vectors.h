@@ -1,6 +1,6 @@
 // The epilogue on sums that are in vector registers. It is included in place of vectors.h.
 #include "tandem/ops/cpu/gemm/epilogue.h"
-#include "tandem/ops/cpu/vectors.h"
+#include "tandem/ops/cpu/stored_floats.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu_backend::HWY_NAMESPACE {

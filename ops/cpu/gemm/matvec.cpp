@@ -17,24 +17,13 @@ constexpr int64_t run_length = 64;
 // widens quickest as its even and its odd elements.
 template <class Weight>
 HWY_INLINE std::array<Vector, 2> load_weights(const Weight* b) {
-  if constexpr (std::is_same_v<Weight, float>) {
-    return {hn::LoadU(Tag{}, b), hn::LoadU(Tag{}, b + lanes)};
-  } else if constexpr (std::is_same_v<Weight, BFloat16>) {
+  if constexpr (std::is_same_v<Weight, BFloat16>) {
     const hn::RebindToUnsigned<Tag> words;
     const auto pairs = hn::LoadU(words, reinterpret_cast<const uint32_t*>(b));
     return {hn::BitCast(Tag{}, hn::ShiftLeft<16>(pairs)),
             hn::BitCast(Tag{}, hn::And(pairs, hn::Set(words, 0xffff'0000U)))};
   } else {
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-    const hn::Rebind<hwy::float16_t, Tag> halves;
-    const auto* first = reinterpret_cast<const hwy::float16_t*>(b);
-    return {hn::PromoteTo(Tag{}, hn::LoadU(halves, first)),
-            hn::PromoteTo(Tag{}, hn::LoadU(halves, first + lanes))};
-#else
-    std::array<float, 2 * lanes> wide;  // Highway's own conversion loses infinities and NaN.
-    std::copy_n(b, wide.size(), wide.begin());
-    return load_weights(wide.data());
-#endif
+    return {load_floats(Tag{}, b), load_floats(Tag{}, b + lanes)};
   }
 }
 

@@ -1,6 +1,6 @@
 // Sums of four products of bytes in each 32-bit lane, as each instruction set gives them. They all
 // reach the same integers. It is included in place of vectors.h.
-#include "tandem/ops/cpu/vectors.h"
+#include "tandem/ops/cpu/stored_floats.h"
 #include "tandem/ops/internal/blocks.h"
 
 #undef TANDEM_X86_VECTORS

@@ -61,11 +61,6 @@ HWY_INLINE V loaded(const void* source) {
   return vector;
 }
 
-HWY_INLINE Vector widened_scales(const BFloat16* scales) {
-  const hn::Rebind<hwy::bfloat16_t, Tag> narrow;
-  return hn::PromoteTo(Tag{}, hn::LoadU(narrow, reinterpret_cast<const hwy::bfloat16_t*>(scales)));
-}
-
 struct Tile {
   int64_t row, panel;
   int64_t panel_step;  // From one of its panels to the next.
@@ -124,9 +119,9 @@ void run_tile(const QuantizedProduct& product, const Tile& tile) {
     }
 #pragma GCC unroll 8
     for (int i = 0; i < vectors; ++i) {
-      const Vector scales =
-          widened_scales(product.scales + ((first_blocks[i / panel_vectors] + block) * panel_rows) +
-                         (i % panel_vectors * lanes));
+      const Vector scales = load_floats(
+          Tag{}, product.scales + ((first_blocks[i / panel_vectors] + block) * panel_rows) +
+                     (i % panel_vectors * lanes));
 #pragma GCC unroll 4
       for (int row = 0; row < Rows; ++row) {
         const Ints sum = Dots::finished(sums[i][row]);
