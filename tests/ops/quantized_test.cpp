@@ -33,16 +33,16 @@ Values expected_product(const Tensor& x, const td::QuantizedMatrix& weight) {
   return product;
 }
 
-// The root mean square error if each block's extreme is simply given the code -8.
+// The root mean square error if each block's extreme has the code -8.
 double plain_q4_error(const Tensor& matrix) {
   const Values all = values(matrix);
   const int64_t columns = matrix.size(1);
   double squares = 0;
   for (int64_t first = 0; first < std::ssize(all);) {
     const int64_t end = first + std::min<int64_t>(32, columns - (first % columns));
-    const double step = *std::ranges::max_element(all.begin() + first, all.begin() + end, {},
-                                                  [](double x) { return std::abs(x); }) /
-                        -8;
+    const double extreme = *std::ranges::max_element(all.begin() + first, all.begin() + end, {},
+                                                     [](double x) { return std::abs(x); });
+    const double step = td::BFloat16(static_cast<float>(extreme / -8));
     for (; first < end; ++first)
       squares += std::pow((std::min(std::rint(all[first] / step), 7.) * step) - all[first], 2);
   }
@@ -55,14 +55,14 @@ double rms(const Tensor& x) { return std::sqrt(td::mean(td::square(x)).item<doub
 
 TEST_CASE("a quantised matrix is within a step of its values, at any size, scale and layout") {
   for (const Shape& shape : {Shape{1, 1}, Shape{17, 33}, Shape{48, 256}}) {
-    for (const double scale : {1e-20, 1., 1e20}) {
+    for (const double scale : {0x1p-70, 1., 0x1p70}) {
       const Tensor matrix = td::transpose(td::randn({shape[1], shape[0]}));
       const auto error = [&](td::Quantization format) {
         return (td::dequantize(td::quantize(matrix * scale, format)) / scale) - matrix;
       };
       const auto largest = td::max(td::abs(matrix)).item<double>();
       CHECK(td::max(td::abs(error(td::q8))).item<double>() <= largest / 250);
-      CHECK(rms(error(td::q4)) <= std::max(plain_q4_error(matrix), largest / 256));
+      CHECK(rms(error(td::q4)) == doctest::Approx(plain_q4_error(matrix)));
     }
   }
   const td::QuantizedMatrix packed = td::quantize(td::zeros({64, 128}, td::bf16), td::q4);

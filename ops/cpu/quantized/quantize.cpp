@@ -57,40 +57,12 @@ ByRow extremes_of(const Block& block) {
   return extremes;
 }
 
-// For each row, the scale of least squared error, as a multiple of its extreme. Sending that to the
-// last code is seldom best, so other sets of codes are tried, each with the scale that fits it.
-ByRow fitted_q4_scales(Block block, const ByRow& extremes) {
-  for (ByRow& values : block) {
-    for (int64_t row = 0; row < panel_rows; ++row) values[row] /= extremes[row];
-  }
-  ByRow scales{};
-  ByRow best_gains{};
-  for (const float code : {-8.F, -7.F, -7.25F, -7.5F, -7.75F, -8.25F, -8.5F, -8.75F, -9.F, 7.F}) {
-    ByRow products{};
-    ByRow squares{};
-    for (const ByRow& values : block) {
-      for (int64_t row = 0; row < panel_rows; ++row) {
-        const float nearest = q4_range.nearest(values[row] * code);
-        products[row] += nearest * values[row];
-        squares[row] += nearest * nearest;
-      }
-    }
-    for (int64_t row = 0; row < panel_rows; ++row) {
-      const float scale = products[row] / squares[row];
-      const bool is_better = scale * products[row] > best_gains[row];
-      scales[row] = is_better ? scale : scales[row];
-      best_gains[row] = is_better ? scale * products[row] : best_gains[row];
-    }
-  }
-  return scales;
-}
-
 void write_block(const Block& block, Quantization format, uint8_t* codes, BFloat16* scales) {
   ByRow steps = extremes_of(block);
-  const ByRow fitted = format == q4 ? fitted_q4_scales(block, steps) : ByRow{};
   for (int64_t row = 0; row < panel_rows; ++row) {
-    // A q8 scale that was rounded down would clip the extreme.
-    scales[row] = BFloat16(format == q4 ? steps[row] * fitted[row]
+    // A q8 scale that was rounded down would clip the extreme. A q4 scale of least squared error
+    // would too, which costs a trained model more than it gains.
+    scales[row] = BFloat16(format == q4 ? steps[row] / q4_range.least
                                         : std::abs(steps[row]) * ((1 + 0x1p-8F) / q8_range.most));
     steps[row] = scales[row] != 0 ? scales[row] : 1.F;
   }
