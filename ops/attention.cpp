@@ -5,6 +5,7 @@
 #include "tandem/ops/internal/attention.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/view.h"
+#include "tandem/runtime/internal/context.h"
 
 namespace tandem {
 namespace {
@@ -236,14 +237,17 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
         detail::checked_slice_offset(options.positions, queries, keys, operands[0].size(0)));
   }
   const auto width = static_cast<double>(std::max<int64_t>(query.size(-1), 1));
+  // The gradient subtracts the result from the values, which would magnify its rounding.
+  const DType kept = detail::is_recording() ? compute_dtype(dtype) : dtype;
   const AttentionAttrs attrs{options.scale.value_or(1 / std::sqrt(width)),
                              options.is_causal || options.positions.defined() ? 1 : 0,
-                             static_cast<int64_t>(dtype)};
+                             static_cast<int64_t>(kept)};
   const PoolVector<TensorRef> inputs(operands.begin(), operands.end());
   std::array<Tensor, 2> outputs;
   dispatch(ops::attention, inputs, Attrs::of(attrs), outputs);
-  if (leading.of_queries.size() >= 2) return outputs[0];
-  return reshape(outputs[0], matrices(leading.of_queries, queries, value.size(-1)));
+  Tensor result = cast(outputs[0], dtype);
+  if (leading.of_queries.size() >= 2) return result;
+  return reshape(result, matrices(leading.of_queries, queries, value.size(-1)));
 }
 
 OpList families::attentions() { return {&ops::attention, &ops::attention_gradient}; }

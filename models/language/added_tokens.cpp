@@ -75,7 +75,8 @@ void AddedTokens::split(const Sought& sought, std::string_view text, std::vector
     while (token.strips_left && begin > done && before(begin, space_) > 0)
       begin -= before(begin, space_);
     if (begin > done) encode_rest(text.substr(done, begin - done));
-    ids.push_back(match->second);
+    // One that strips leftwards may lie wholly in what the last one stripped.
+    if (!token.strips_left || at > done) ids.push_back(match->second);
     spaces_end = std::max(spaces_end, at);
     while (token.strips_right && after(spaces_end, space_) > 0)
       spaces_end += after(spaces_end, space_);

@@ -24,28 +24,30 @@ auto activation_of(const Setting& setting, const std::string& usual) -> Tensor (
 }
 
 // Llama 3 slows the long waves, keeps the short ones, and blends those between.
-void stretch_long_waves(std::vector<double>& frequencies, const Setting& rope, int64_t positions) {
+void stretch_long_waves(std::vector<double>& frequencies, const Setting& rope,
+                        const Setting& config, int64_t positions) {
   const double factor = rope["factor"].positive();
   const double low = rope["low_freq_factor"].positive();
   const double high = rope["high_freq_factor"].positive();
   if (high <= low) rope["high_freq_factor"].expect("above low_freq_factor");
-  const auto trained_on =
-      static_cast<double>(rope["original_max_position_embeddings"].integer(1, max_size, positions));
+  const char* original = "original_max_position_embeddings";
+  const auto trained_on = static_cast<double>(
+      config[original].integer(1, max_size, rope[original].integer(1, max_size, positions)));
   for (double& frequency : frequencies) {
     const double turns = trained_on * frequency / (2 * std::numbers::pi);
     frequency *= std::lerp(1 / factor, 1., std::clamp((turns - low) / (high - low), 0., 1.));
   }
 }
 
-// Before version 5, Transformers wrote `rope_theta` and `rope_scaling`.
+// Before version 5, Transformers wrote `rope_theta` and `rope_scaling`. It still prefers the
+// second to all of `rope_parameters`.
 std::vector<double> rotary_frequencies(const Setting& config, const DecoderOptions& options) {
   const Setting rope =
-      config[config["rope_scaling"].is_null() ? "rope_parameters" : "rope_scaling"];
+      config[config["rope_scaling"].is_empty() ? "rope_parameters" : "rope_scaling"];
   config["rope_interleaved"].allow_only("false");
   config["partial_rotary_factor"].allow_only("1");
   rope["partial_rotary_factor"].allow_only("1");
-  const double theta = rope["rope_theta"].positive(
-      config["rope_theta"].positive(config["rope_parameters"]["rope_theta"].positive(10000)));
+  const double theta = rope["rope_theta"].positive(config["rope_theta"].positive(10000));
   std::vector<double> frequencies(options.head_width / 2);
   for (size_t i = 0; i < frequencies.size(); ++i)
     frequencies[i] =
@@ -56,7 +58,7 @@ std::vector<double> rotary_frequencies(const Setting& config, const DecoderOptio
   if (type.text("default") == "linear") {
     for (double& frequency : frequencies) frequency /= rope["factor"].positive();
   } else if (type.text("default") == "llama3") {
-    stretch_long_waves(frequencies, rope, options.max_positions);
+    stretch_long_waves(frequencies, rope, config, options.max_positions);
   } else if (type.text("default") != "default") {
     type.refuse("default, linear or llama3");
   }

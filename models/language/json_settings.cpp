@@ -48,6 +48,7 @@ std::vector<Setting> Setting::items() const {
 }
 
 bool Setting::is_null() const { return value_->is_null(); }
+bool Setting::is_empty() const { return value_->empty(); }
 bool Setting::is_list() const { return value_->is_array(); }
 bool Setting::is_text() const { return value_->is_string(); }
 

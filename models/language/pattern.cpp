@@ -35,6 +35,19 @@ std::string translated_escape(std::string_view escape, bool is_in_class) {
   return std::string(escape);
 }
 
+// PCRE2 takes a script's bare name for every character that is used with it, such as punctuation.
+std::string translated_property(std::string_view element) {
+  const size_t name = element.starts_with("\\p{^") || element.starts_with("\\P{^") ? 4 : 3;
+  std::string script = std::string(element).insert(name, "sc:");
+  int error = 0;
+  PCRE2_SIZE offset = 0;
+  const std::unique_ptr<pcre2_code, void (*)(pcre2_code*)> code(
+      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(script.c_str()), script.size(), PCRE2_UTF, &error,
+                    &offset, nullptr),
+      pcre2_code_free);
+  return code ? script : std::string(element);
+}
+
 // How much of `rest`'s start is one element.
 size_t element_length(std::string_view rest) {
   for (const std::string_view braced : {"\\p{", "\\P{", "\\x{"}) {
@@ -55,16 +68,22 @@ std::string in_pcre2_syntax(std::string_view source) {
   for (std::string_view rest = source; !rest.empty();) {
     const std::string_view element = rest.substr(0, element_length(rest));
     const bool differs =
-        classes > 0 ? rest.starts_with("&&") || rest.starts_with("[^") || rest.starts_with("[:")
-                    : rest.starts_with("}+") || rest.starts_with("{,") || rest.starts_with("(*") ||
-                          rest.starts_with("[]") || rest.starts_with("[^]") ||
-                          (rest.starts_with("(?") && !opens_shared_group(rest));
+        classes > 0
+            ? rest.starts_with("&&") || rest.starts_with("[^") || rest.starts_with("[:")
+            : rest.starts_with("}+") || rest.starts_with("}?") || rest.starts_with("{,") ||
+                  rest.starts_with("(*") || rest.starts_with("[]") || rest.starts_with("[^]") ||
+                  (rest.starts_with("(?") && !opens_shared_group(rest));
     if (differs) fail("{} is not supported", rest.substr(0, 2));
     rest.remove_prefix(element.size());
     const int before = classes;
     classes = std::max(classes + (element == "[" ? 1 : element == "]" ? -1 : 0), 0);
     if (classes != before && std::min(classes, before) > 0) continue;
-    result += element.size() == 2 ? translated_escape(element, classes > 0) : std::string(element);
+    if (element.starts_with("\\p{") || element.starts_with("\\P{")) {
+      result += translated_property(element);
+    } else {
+      result +=
+          element.size() == 2 ? translated_escape(element, classes > 0) : std::string(element);
+    }
   }
   return result;
 }

@@ -270,6 +270,16 @@ TEST_CASE("rotary settings are read in the old spelling and the new") {
   check(R"({"rope_theta": 8, "rope_scaling": {"rope_type": "llama3", "factor": 8,
             "low_freq_factor": 2, "high_freq_factor": 4, "original_max_position_embeddings": 40}})",
         {1, ((1 - smooth) * 0.5 / 8) + (smooth * 0.5), 0.25 / 8});
+  check(R"({"rope_theta": 8, "original_max_position_embeddings": 4000,
+            "rope_scaling": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 2,
+                             "high_freq_factor": 4, "original_max_position_embeddings": 40}})",
+        {1, 0.5, 0.25});
+  check(R"({"rope_scaling": {},
+            "rope_parameters": {"rope_type": "linear", "factor": 4, "rope_theta": 8}})",
+        {0.25, 0.125, 0.0625});
+  check(R"({"rope_theta": null, "rope_scaling": {"type": "linear", "factor": 1},
+            "rope_parameters": {"rope_theta": 8}})",
+        {1, std::cbrt(1e-4), std::cbrt(1e-8)});
 }
 
 TEST_CASE("a folder's unsupported settings and mismatched tensors are refused by name") {

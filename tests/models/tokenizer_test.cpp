@@ -65,6 +65,9 @@ TEST_CASE("a tokenizer cuts text by each of its steps in turn") {
             .encode("  12") == Ids{261, '1', '2'});
   CHECK(tokenizer_with(split({{"Regex", R"((?i:'S)|\p{N}{1,3}|\s+)"}})).encode("00121212's") ==
         Ids{'0', '0', '1', '2', 262, 262, 263});
+  // The full stop is used with Han, but is not of it.
+  CHECK(tokenizer_with(split({{"Regex", R"(\p{Han})"}}, "Removed")).encode("中。") ==
+        Ids{0xe3, 0x80, 0x82});
   const auto cut = [](const char* letter, const char* behavior, bool inverts = false) {
     return tokenizer_with(split({{"String", letter}}, behavior, inverts)).encode("heaa");
   };
@@ -94,6 +97,12 @@ TEST_CASE("added tokens are found first, by their flags, and a template goes aro
   CHECK(tokenizer.decode(Ids{265, 258}, true) == "<s> the");
 }
 
+TEST_CASE("an added token that strips spaces is not found in those that another has stripped") {
+  const td::Tokenizer tokenizer = tokenizer_with(R"({"added_tokens": [
+    {"content": "<s>", "rstrip": true}, {"content": "\n", "lstrip": true}]})");
+  CHECK(tokenizer.encode("<s>\n.") == Ids{265, '.'});
+}
+
 TEST_CASE("decoding gives whole characters, and U+FFFD for bytes that make none") {
   const td::Tokenizer tokenizer = tokenizer_with();
   td::TextDecoder decoder(tokenizer);
@@ -120,6 +129,7 @@ TEST_CASE("a tokenizer refuses by name what it does not support") {
       {R"({"truncation": {"max_length": 8}})", "truncation"},
       {split({{"Regex", R"(\h+)"}}), R"(\h)"},
       {split({{"Regex", "a{1,3}+"}}), "}+"},
+      {split({{"Regex", "a{2}?"}}), "}?"},
       {split({{"Regex", "(a"}}), "pretokenizers[0].pattern.Regex"}};
   for (const auto& entry : cases)
     check_error([&] { tokenizer_with(entry.first); }, {"tokenizer.json", entry.second});

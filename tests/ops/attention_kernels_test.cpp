@@ -203,3 +203,14 @@ TEST_CASE("attention and its gradient hold no matrix of scores") {
   const td::MemoryStats memory = td::memory_stats();
   CHECK(memory.peak_bytes - memory.in_use_bytes < 4 << 20);
 }
+
+TEST_CASE("rounding attention's result to 16 bits does not spoil its gradient") {
+  const Tensor key = td::randn({2, 8, 64}) + 10;
+  const Tensor value = td::randn({2, 8, 64}) + 100;
+  const Tensor query = td::randn({2, 3, 64});
+  const auto slopes = td::grad(
+      [&](const Tensor& q) { return td::sum(td::cast(td::attention(q, key, value), td::f32)); });
+  const Tensor exact = slopes(query);
+  const td::Autocast mixed(td::bf16);
+  CHECK(relative_error(slopes(query), exact) <= 0x1p-8);
+}

@@ -24,6 +24,8 @@ class Setting {
   const nlohmann::json& json() const { return *value_; }
 
   bool is_null() const;
+  /// Null, or a list or an object with nothing in it.
+  bool is_empty() const;
   bool is_list() const;
   bool is_text() const;
 
