@@ -75,9 +75,9 @@ TEST_CASE("a steady one-thread call makes no malloc") {
 TEST_CASE("nor does a layer whose weight is stored in fewer bits") {
   td::set_num_threads(1);
   for (const auto format : std::vector<td::nn::WeightFormat>{td::f32, td::bf16, td::q8, td::q4}) {
-    td::nn::Linear layer(512, 512);
+    td::nn::Linear layer(512, 576);
     layer.set_weight(layer.weight, format);
-    for (const Tensor& x : {td::randn({1, 512}), td::randn({9, 512})})
+    for (const Tensor& x : {td::randn({1, 512}), td::randn({5, 512}), td::randn({20, 512})})
       CHECK(steady_allocations([&] { layer(x); }) == 0);
   }
 }

@@ -17,15 +17,24 @@ TEST_CASE("a large weight of any float dtype multiplies f32 rows of any count an
     const Tensor weight = td::slice(td::randn({499, 540}, dtype), 1, 3, 534);
     for (const Tensor& x :
          {td::randn({531}), td::randn({2, 531}), td::randn({3, 1, 531}), td::randn({7, 1, 531}),
-          td::randn({2, 9, 531}), td::transpose(td::randn({531, 21})),
-          td::swapaxes(td::randn({3, 2, 531}), 0, 1), td::broadcast_to(td::randn({531}), {5, 531}),
-          td::randn({0, 531}), td::randn({270, 531})}) {
+          td::randn({8, 531}), td::randn({13, 1, 531}), td::randn({2, 9, 531}),
+          td::transpose(td::randn({531, 21})), td::swapaxes(td::randn({3, 2, 531}), 0, 1),
+          td::broadcast_to(td::randn({531}), {5, 531}), td::randn({0, 531}),
+          td::randn({270, 531})}) {
       INFO(to_string(dtype), " ", to_string(x.spec()));
       const Tensor y = td::linear(x, weight, bias);
       CHECK(y.dtype() == td::f32);
       CHECK(relative_error(y, in_f64(x, weight, bias)) <= 2e-6);
     }
   }
+}
+
+TEST_CASE("a few rows take long sums with a large weight") {
+  td::set_num_threads(3);
+  const Tensor weight = td::randn({130, 2500});
+  const Tensor bias = td::randn({130});
+  const Tensor x = td::randn({6, 2500});
+  CHECK(relative_error(td::linear(x, weight, bias), in_f64(x, weight, bias)) <= 2e-6);
 }
 
 TEST_CASE("16-bit rows times a large weight of their dtype are rounded once") {

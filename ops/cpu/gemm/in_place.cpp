@@ -1,6 +1,7 @@
 // A product with a large [out,in] weight, which is read where it lies, so that it is held once and
 // in its own dtype. The GEMM core computes the transposed product: the weight is its A, widened a
 // few rows at a time if need be, and the input is packed as its B.
+#include "tandem/ops/cpu/gemm/few_rows.h"
 #include "tandem/ops/cpu/gemm/gemm.h"
 #include "tandem/ops/matmul.h"
 
@@ -122,32 +123,42 @@ class InPlaceProduct final : public Kernel {
   Epilogue epilogue_;
 };
 
-// A few rows would leave most lanes of the GEMM core idle. So each is multiplied by itself, with a
-// strip of the weight that the first brings into the cache.
 KernelPtr few_rows(const KernelRequest& request, int64_t rows) {
+  constexpr int64_t most_columns = 384;
   const Spec& weight = request.inputs[1];
   const int64_t depth = weight.shape()[0];
   const int64_t columns = weight.shape()[1];
+  const int64_t pitch = weight.strides()[1];
+  const int64_t input_pitch = row_pitch(request.inputs[0]).value_or(0);
   const int parts = useful_parts(request.threads, weight.numel() / 8);
-  const int64_t strips = round_up(rows == 1 ? 1 : ceil_div(weight.bytes(), 256 << 10), parts);
+  const int64_t strips = round_up(rows == 1 ? 1 : ceil_div(columns, most_columns), parts);
   const Epilogue epilogue(request);
-  KernelPtr kernel =
-      make_kernel([=, pitch = row_pitch(request.inputs[0]).value_or(0)](const Buffers& buffers) {
-        share_tasks(parts, strips, [&](int64_t strip, int) {
-          const Range own = piece_of(columns, strips, strip, 16);
-          for (int64_t row = 0; row < rows; ++row) {
-            multiply(RowProduct{buffers.in<float>(0) + (row * pitch),
-                                {buffers.inputs[1], 1, weight.strides()[1]},
-                                weight.dtype(),
-                                depth,
-                                own,
-                                buffers.out<float>(),
-                                row * columns,
-                                epilogue.in_registers<float>(buffers)});
-            epilogue.finish(buffers, std::array{row * columns}, own);
-          }
-        });
-      });
+  KernelPtr kernel = make_kernel([=, dtype = weight.dtype()](const Buffers& buffers) {
+    std::array<int64_t, FewRows::most> offsets;
+    for (int64_t row = 0; row < rows; ++row) offsets[row] = row * columns;
+    const auto used = std::span(offsets).first(rows);
+    const Finish<float> finish = epilogue.in_registers<float>(buffers);
+    share_tasks(parts, strips, [&](int64_t strip, int) {
+      const Range own = piece_of(columns, strips, strip, 16);
+      if (rows == 1) {
+        multiply(RowProduct{buffers.in<float>(0),
+                            {buffers.inputs[1], 1, pitch},
+                            dtype,
+                            depth,
+                            own,
+                            buffers.out<float>(),
+                            0,
+                            finish});
+      } else {
+        std::array<float, FewRows::most * most_columns> sums;
+        multiply(FewRows{buffers.in<float>(0), input_pitch,
+                         buffers.in<std::byte>(1) + (own.begin * pitch * size_of(dtype)), pitch,
+                         dtype, rows, own.size, depth, sums.data()});
+        finish_rows({sums.data(), own.size, 1}, used, own, finish, buffers.out<float>());
+      }
+      epilogue.finish(buffers, used, own);
+    });
+  });
   kernel->may_overwrite = epilogue.overwrites(false);
   return kernel;
 }
@@ -160,7 +171,7 @@ bool reads_weight_in_place(const KernelRequest& request) {
   const Spec& x = request.inputs[0];
   const Spec& weight = request.inputs[1];
   // A packed copy of a smaller weight costs little, and saves the transposing.
-  const int64_t least_elements = weight.dtype() == f32 ? 1 << 18 : 1 << 16;
+  const int64_t least_elements = weight.dtype() == f32 ? (1 << 18) + 1 : 1 << 16;
   return compute_dtype(weight.dtype()) == f32 &&
          (x.dtype() == f32 || x.dtype() == weight.dtype()) && weight.rank() == 2 &&
          weight.strides()[0] == 1 && weight.numel() >= least_elements &&
@@ -170,7 +181,7 @@ bool reads_weight_in_place(const KernelRequest& request) {
 KernelPtr prepare_in_place(const KernelRequest& request) {
   const Spec& x = request.inputs[0];
   const int64_t rows = x.numel() / x.shape().back();
-  if (rows <= tile_rows && x.strides().back() == 1) return few_rows(request, rows);
+  if (rows <= FewRows::most && x.strides().back() == 1) return few_rows(request, rows);
   return std::make_unique<InPlaceProduct>(request);
 }
 
