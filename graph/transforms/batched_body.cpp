@@ -81,7 +81,7 @@ BatchedBody::BatchedBody(const Graph& body, const TensorList& arguments, Variati
   for (size_t i = 0; i < arguments.size(); ++i) values_[body.arguments[i]] = traced(arguments[i]);
   for (const auto& [value, tensor] : body.constants) values_[value] = traced(tensor);
   for (const Node& node : body.nodes) {
-    const Override<std::string> scope(tracer.scope, node.scope);
+    tracer.scope = node.scope;
     const TensorList outputs = outputs_of(node);
     for (size_t i = 0; i < node.outputs.size(); ++i) values_[node.outputs[i]] = outputs[i];
   }

@@ -64,7 +64,8 @@ Flat holding(TensorList tensors) {
 template <class Function>
 FlatFunction on_flat(Function& function) {
   return {&function,
-          [](void* own, Flat flat) { return (*static_cast<Function*>(own))(std::move(flat)); }};
+          // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is FlatFunction's
+          [](void* own, Flat flat) { return (*static_cast<Function*>(own))(flat); }};
 }
 
 // Of one result, by each tensor of x.

@@ -13,7 +13,6 @@ constexpr int64_t panel_vectors = panel_rows / lanes;
 
 // Gives the sum of the codes. The scale is NaN if a value is not finite.
 int32_t round_block(const float* values, RoundedBlock& target) {
-  const hn::RebindToSigned<Tag> ints;
   const hn::Rebind<int8_t, Tag> bytes;
   Vector largest = hn::Zero(Tag{});
   Vector faults = largest;
@@ -28,14 +27,14 @@ int32_t round_block(const float* values, RoundedBlock& target) {
     target.codes.fill(0);
     return 0;
   }
-  auto sums = hn::Zero(ints);
+  Vector sums = hn::Zero(Tag{});
   for (int64_t i = 0; i < block_columns; i += lanes) {
     const Vector share = hn::Div(hn::LoadU(Tag{}, values + i), hn::Set(Tag{}, most));
     const auto codes = hn::NearestInt(hn::Mul(share, hn::Set(Tag{}, 127)));
     hn::StoreU(hn::DemoteTo(bytes, codes), bytes, &target.codes[i]);
-    sums = hn::Add(sums, codes);
+    sums = hn::Add(sums, hn::ConvertTo(Tag{}, codes));
   }
-  return hn::GetLane(hn::SumOfLanes(ints, sums));
+  return static_cast<int32_t>(hn::GetLane(hn::SumOfLanes(Tag{}, sums)));
 }
 
 template <class Dots>
