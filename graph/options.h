@@ -32,10 +32,13 @@ struct TraceOptions {
   bool remove_dead_code = true;
   bool batch_maps = true;
   bool merge_common_subexpressions = true;
+  bool fuse_attention = true;
+  bool merge_copies = true;
   bool pool_before_pointwise = true;
   bool fold_batch_norm = true;
   bool fold_constants = true;
   bool fuse_epilogues = true;
+  bool fuse_statistics = true;
   bool fuse_elementwise = true;
   bool fuse_loops = true;
   /// Off, fused work is interpreted, with the same bits. So it is under TANDEM_CODEGEN=0.

@@ -13,17 +13,19 @@ constexpr int64_t cached_bytes = 1 << 20;
 
 struct Stage {
   const char* name;
-  std::array<bool TraceOptions::*, 3> options;  // Unused ones are null.
+  std::array<bool TraceOptions::*, 5> options;  // Unused ones are null.
 };
 
 constexpr auto stages = std::to_array<Stage>({
     {"simplification",
-     {&TraceOptions::remove_dead_code, &TraceOptions::merge_common_subexpressions}},
+     {&TraceOptions::remove_dead_code, &TraceOptions::merge_common_subexpressions,
+      &TraceOptions::merge_copies}},
     {"folding",
      {&TraceOptions::pool_before_pointwise, &TraceOptions::fold_batch_norm,
       &TraceOptions::fold_constants}},
     {"fusion",
-     {&TraceOptions::batch_maps, &TraceOptions::fuse_epilogues, &TraceOptions::fuse_elementwise}},
+     {&TraceOptions::batch_maps, &TraceOptions::fuse_attention, &TraceOptions::fuse_epilogues,
+      &TraceOptions::fuse_statistics, &TraceOptions::fuse_elementwise}},
     {"planning", {&TraceOptions::reuse_in_place, &TraceOptions::plan_memory}},
     // Interpreted nests can be slower than the kernels that they replace, which would flatter it.
     {"codegen", {&TraceOptions::fuse_loops, &TraceOptions::generate_code}},
