@@ -216,6 +216,7 @@ TensorList run_backward(RecordedCalls& calls, const GradientQuestion& question, 
   }
 
   TensorList received;
+  received.reserve(sources.size());
   for (auto entry = calls.entries.rbegin(); entry != calls.entries.rend(); ++entry) {
     const auto operands = calls.operands_of(*entry);
     if (leads_to_a_source(calls, *entry, adjoints)) {

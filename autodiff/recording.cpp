@@ -91,8 +91,8 @@ void Recording::on_read(const Variable& variable, const Tensor& value) {
 }
 
 void Recording::track_read(const Variable& variable, const Tensor& value) {
-  if (slot_of(variable.id()) == untracked) variables.push_back(variable);
-  track_as(variable.id(), value);
+  const Slot next = calls_.slots;
+  if (track_as(variable.id(), value) == next) variables.push_back(variable);
 }
 
 Slot Recording::track_as(uint64_t id, const Tensor& tensor) {

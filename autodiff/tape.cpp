@@ -49,7 +49,7 @@ TensorList Tape::gradient_if_any(const Tensor& target, std::span<const GradientS
 }
 
 Tensor Tape::gradient(const Tensor& target, GradientSource source) {
-  return std::move(gradient(target, PoolVector<GradientSource>{source})[0]);
+  return std::move(or_zeros(gradient_if_any(target, {&source, 1}), {&source, 1})[0]);
 }
 
 std::vector<Tensor> Tape::gradient(const Tensor& target,

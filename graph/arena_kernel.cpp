@@ -67,8 +67,8 @@ void ArenaKernel::run(const Buffers& buffers) const {
 void ArenaKernel::run_steps(const Buffers& buffers, int begin, int end) const {
   const std::array<const void* const*, 3> bases{
       reinterpret_cast<const void* const*>(&buffers.workspace), buffers.inputs, buffers.outputs};
-  const ScopedBlock scratch(most_operands_ * sizeof(void*));
-  auto* pointers = reinterpret_cast<void**>(scratch.data());
+  Pointers room(most_operands_);
+  void** const pointers = room.data();
   const auto buffers_of = [&](const Launch& launch) {
     const Address* operand = &operands_[launch.first_operand];
     const size_t tensors = launch.inputs + launch.outputs;

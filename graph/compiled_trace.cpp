@@ -3,7 +3,6 @@
 #include "tandem/autodiff/internal/recording.h"
 #include "tandem/runtime/generator.h"
 #include "tandem/runtime/internal/format.h"
-#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/internal/storage.h"
 
 namespace tandem::detail {
@@ -85,8 +84,7 @@ bool CompiledTrace::has_same_switches() const {
 
 bool CompiledTrace::matches(const CallKey& key) const {
   const auto has_spec = [](const Tensor& argument, const Spec& spec) {
-    return argument.spec().hash() == spec.hash() &&
-           ((spec.hash() & unique_hash_bit) != 0 || argument.spec() == spec);
+    return is_same_spec(argument.spec(), spec);
   };
   return key.arguments.items == items_ &&
          std::ranges::equal(key.arguments.tensors, specs_, has_spec) &&

@@ -61,16 +61,36 @@ class Executable::Frame : Pinned {
   Frame(const Executable& owner, std::span<const Tensor> arguments)
       : owner_(&owner),
         arguments_(arguments),
-        block_(owner.schedule_.tensors.size() * (sizeof(Tensor) + sizeof(void*))),
-        held(reinterpret_cast<Tensor*>(block_.data()), owner.schedule_.tensors.size()),
+        room_(2 * owner.schedule_.tensors.size()),
+        held(reinterpret_cast<Tensor*>(room_.data()), owner.schedule_.tensors.size()),
         pointers(reinterpret_cast<void**>(held.data() + held.size())) {
     std::uninitialized_default_construct(held.begin(), held.end());
   }
   ~Frame() { std::destroy(held.begin(), held.end()); }
 
   const Tensor& tensor(BufferId id) const {
+    const Tensor& own = held[owner_->schedule_.buffers[id].slot];
+    return own.defined() ? own : given(id);
+  }
+
+  /// Finds an input's memory, after uploading it if it is on the CPU and the graph is not.
+  void fetch(size_t slot) {
+    const Schedule& schedule = owner_->schedule_;
+    const Tensor* input = &given(schedule.tensors[slot]);
+    if (input->device() != schedule.device)
+      input = &(held[slot] = copy_to(*input, schedule.device));
+    pointers[slot] = values_of("trace", *input);
+  }
+
+  /// Gives an output its memory, unless it is to overwrite some.
+  void* allocate(size_t slot, const Spec& spec) {
+    if (!held[slot].defined()) held[slot] = allocate_tensor(spec);
+    return pointers[slot] = held[slot].impl().data;
+  }
+
+ private:
+  const Tensor& given(BufferId id) const {
     const Schedule::Buffer& buffer = owner_->schedule_.buffers[id];
-    if (held[buffer.slot].defined()) return held[buffer.slot];
     switch (buffer.home) {
       case Home::argument: return arguments_[buffer.argument];
       case Home::variable: return buffer.variable->value;
@@ -79,25 +99,10 @@ class Executable::Frame : Pinned {
     }
   }
 
-  /// Finds an input's memory, after uploading it if it is on the CPU and the graph is not.
-  void fetch(size_t slot) {
-    const Schedule& schedule = owner_->schedule_;
-    const Tensor* input = &tensor(schedule.tensors[slot]);
-    if (input->device() != schedule.device)
-      input = &(held[slot] = copy_to(*input, schedule.device));
-    pointers[slot] = values_of("trace", *input);
-  }
-
-  /// Gives an output its memory, unless it is to overwrite some.
-  void* allocate(const Schedule::Buffer& buffer) {
-    if (!held[buffer.slot].defined()) held[buffer.slot] = allocate_tensor(buffer.spec);
-    return pointers[buffer.slot] = held[buffer.slot].impl().data;
-  }
-
- private:
   const Executable* owner_;
   std::span<const Tensor> arguments_;
-  ScopedBlock block_;
+  static_assert(sizeof(Tensor) == sizeof(void*));
+  Pointers room_;
 
  public:
   const std::span<Tensor> held;
@@ -157,10 +162,12 @@ void Executable::run(std::span<const Tensor> arguments, TensorList& results) con
     run_unplanned(frame);
   }
   if (writes_variables()) take_final_values(frame, true, finals);
+  results.reserve(results.size() + schedule_.results.size());
   for (size_t i = 0; i < schedule_.results.size(); ++i) {
     const auto& [place, spec, is_own] = schedule_.results[i];
-    const Tensor& whole = frame.tensor(place.buffer);
-    Tensor& result = results.emplace_back(is_own ? whole : make_view(whole, spec, place.offset));
+    Tensor& result =
+        results.emplace_back(is_own ? std::move(frame.held[schedule_.buffers[place.buffer].slot])
+                                    : make_view(frame.tensor(place.buffer), spec, place.offset));
     if (const Device device = result_specs_[i].device(); device != schedule_.device)
       result = copy_to(result, device);
   }
@@ -188,7 +195,8 @@ void Executable::run_planned(Frame& frame, bool is_queued) const {
   const ArenaKernel& kernel = *arena_kernel_;  // NOLINT(bugprone-unchecked-optional-access)
   const std::span<const BufferId> tensors = schedule_.tensors;
   const size_t inputs = schedule_.input_count;
-  for (const BufferId id : tensors.subspan(inputs)) frame.allocate(schedule_.buffers[id]);
+  for (size_t slot = inputs; slot < tensors.size(); ++slot)
+    frame.allocate(slot, schedule_.buffers[tensors[slot]].spec);
   if (is_queued) {
     PoolVector<TensorRef> operands;
     for (const BufferId id : tensors.first(inputs)) operands.emplace_back(frame.tensor(id));
@@ -210,7 +218,8 @@ void Executable::run_unplanned(Frame& frame) const {
     operands.clear();
     for (const auto [id, offset] : step.inputs)
       operands.push_back(static_cast<std::byte*>(frame.pointers[buffers[id].slot]) + offset);
-    for (const BufferId output : step.outputs) operands.push_back(frame.allocate(buffers[output]));
+    for (const BufferId output : step.outputs)
+      operands.push_back(frame.allocate(buffers[output].slot, buffers[output].spec));
     run_profiled(step, schedule_.device, [&] {
       Tensor packed;
       if (const std::optional<Packing>& packing = step.kernel->packing) {

@@ -1,4 +1,5 @@
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "tandem/graph/internal/control_ops.h"
@@ -63,11 +64,11 @@ class Lowering {
   void mark_own_results() {
     std::vector<bool> is_taken(schedule_.buffers.size());
     for (const Schedule::Write& write : schedule_.writes) is_taken[write.final.place.buffer] = true;
-    for (auto& [place, spec, is_own] : schedule_.results) {
+    for (auto& [place, spec, is_own] : std::views::reverse(schedule_.results)) {
       const Schedule::Buffer& buffer = schedule_.buffers[place.buffer];
       is_own = buffer.home == Home::result && !is_taken[place.buffer] && place.offset == 0 &&
                spec == buffer.spec;
-      if (is_own) is_taken[place.buffer] = true;
+      is_taken[place.buffer] = true;
     }
   }
 

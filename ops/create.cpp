@@ -12,8 +12,11 @@
 namespace tandem {
 
 Tensor full_like(const Spec& like, Scalar value) {
-  Tensor element = detail::copy_to(value.to_tensor(like.dtype(), "full"), like.device());
-  if (like.numel() == 1) return broadcast_to(element, like.shape());
+  Tensor element = value.to_tensor(like.dtype(), "full");
+  if (!like.device().is_cpu()) element = detail::copy_to(element, like.device());
+  if (like.rank() == 0) return element;
+  if (like.numel() == 1)  // No tape watches the element, so only a tracer needs to hear of this.
+    return is_tracing() ? broadcast_to(element, like.shape()) : detail::make_view(element, like, 0);
   return with_memory_order(broadcast_to(element, like.shape()), like.memory_order());
 }
 

@@ -1,6 +1,6 @@
 #include "tandem/ops/elementwise.h"
 
-#include "tandem/ops/internal/rules.h"
+#include "tandem/ops/internal/promotion.h"
 
 namespace tandem {
 
@@ -44,6 +44,12 @@ DType result_dtype(std::initializer_list<const Operand*> operands) {
     if (operand->tensor() == nullptr) dtype = operand->scalar().promote_with(dtype);
   }
   return dtype;
+}
+
+Tensor apply_promoted(const Op& op, const Operand& a, const Operand& b, Needs needs,
+                      Numbers numbers, const Attrs& attrs) {
+  const DType dtype = at_least(needs, result_dtype({&a, &b}));
+  return apply(op, {to_operand(a, dtype, numbers, op), to_operand(b, dtype, numbers, op)}, attrs);
 }
 
 }  // namespace detail

@@ -47,7 +47,9 @@ View transpose_view(const Spec& x, const Attrs& attrs) {
 
 View broadcast_view(const Spec& x, const Attrs& attrs) {
   const Shape shape = attrs.dims();
-  if (broadcast_shapes(x.shape(), shape) != shape) {
+  const auto fits = [](int64_t size, int64_t wanted) { return size == 1 || size == wanted; };
+  if (shape.size() < x.rank() ||
+      !std::equal(x.shape().begin(), x.shape().end(), shape.end() - x.rank(), fits)) {
     fail("broadcast_to: cannot broadcast {} to {}; from the right, each size must match or be 1", x,
          shape);
   }

@@ -33,6 +33,22 @@ const Kernel& allocate_outputs(const PreparedCall& call, std::span<Tensor> outpu
   run_kernel(call.op->name, allocate_outputs(call, outputs), inputs, outputs);
 }
 
+// For a call that `is_plain`, with up to `inline_pointers` inputs.
+[[gnu::always_inline]] inline Tensor run_plain_call(const PreparedCall& call, Inputs inputs) {
+  std::array<void*, inline_pointers> pointers;
+#pragma GCC unroll 2
+  for (size_t i = 0; i < inputs.size(); ++i) pointers[i] = values_of(call.op->name, *inputs[i]);
+  Tensor output = allocate_tensor(call.first_output, call.first_output_bytes);
+  ++context.counts.kernels;
+  if (call.routine != nullptr) {
+    call.routine(pointers.data(), output.impl().data, call.first_output.numel());
+  } else {
+    void* const target = output.impl().data;
+    call.kernel->run({pointers.data(), &target, nullptr});
+  }
+  return output;
+}
+
 [[gnu::always_inline]] inline void execute_now(const Op& op, Inputs inputs, const Attrs& attrs,
                                                std::span<Tensor> outputs) {
   ++context.counts.ops;
@@ -41,17 +57,11 @@ const Kernel& allocate_outputs(const PreparedCall& call, std::span<Tensor> outpu
     return;
   }
   const PreparedCall& call = KernelCache::find(op, inputs, attrs);
-  if (!call.is_plain || outputs.size() != 1 || inputs.size() > inline_pointers) {
+  if (call.is_plain && outputs.size() == 1 && inputs.size() <= inline_pointers) {
+    outputs[0] = run_plain_call(call, inputs);
+  } else {
     run_any_call(call, inputs, outputs);
-    return;
   }
-  std::array<void*, inline_pointers> pointers;
-  for (size_t i = 0; i < inputs.size(); ++i) pointers[i] = values_of(op.name, *inputs[i]);
-  Tensor output = allocate_tensor(call.first_output, call.first_output_bytes);
-  void* const target = output.impl().data;
-  ++context.counts.kernels;
-  call.kernel->run({pointers.data(), &target, nullptr});
-  outputs[0] = std::move(output);
 }
 
 void spin_for_delay() {
@@ -90,12 +100,24 @@ void note_event(const Op& op, Inputs inputs, const Attrs& attrs, std::span<const
   if (context.checks_nans) require_no_nan(op, inputs, outputs);
 }
 
+// These two keep the frame of `apply_fixed` small.
+
+[[gnu::noinline]] Tensor run_for_one_output(const PreparedCall& call, Inputs inputs) {
+  Tensor output;
+  run_any_call(call, inputs, {&output, 1});
+  return output;
+}
+
+[[gnu::noinline]] Tensor apply_any(const Op& op, Inputs inputs, const Attrs& attrs) {
+  return apply(op, inputs, attrs);
+}
+
 }  // namespace
 
 void run_kernel(const char* name, const Kernel& kernel, Inputs inputs,
                 std::span<const Tensor> outputs, std::byte* workspace) {
-  const ScopedBlock scratch((inputs.size() + outputs.size()) * sizeof(void*));
-  auto* const pointers = reinterpret_cast<void**>(scratch.data());
+  Pointers room(inputs.size() + outputs.size());
+  void** const pointers = room.data();
   void** next = pointers;
   for (const TensorRef input : inputs) *next++ = values_of(name, *input);
   for (const Tensor& output : outputs) *next++ = output.impl().data;
@@ -149,13 +171,12 @@ void execute_in_place(const Op& op, Inputs inputs, const Attrs& attrs) {
 // With the count known, the loops over the inputs unroll.
 template <size_t Arity>
 Tensor detail::apply_fixed(const Op& op, const TensorRef* inputs, const Attrs& attrs) {
-  Tensor output;
-  if (context.has_no_listener() && op.expand == nullptr) {
-    execute_now(op, {inputs, Arity}, attrs, {&output, 1});
-  } else {
-    dispatch_to_listeners(op, {inputs, Arity}, attrs, {&output, 1});
-  }
-  return output;
+  const Inputs all(inputs, Arity);
+  if (!context.has_no_listener() || op.shape == nullptr) [[unlikely]]
+    return apply_any(op, all, attrs);
+  ++context.counts.ops;
+  const PreparedCall& call = KernelCache::find(op, all, attrs);
+  return call.is_plain ? run_plain_call(call, all) : run_for_one_output(call, all);
 }
 template Tensor detail::apply_fixed<1>(const Op&, const TensorRef*, const Attrs&);
 template Tensor detail::apply_fixed<2>(const Op&, const TensorRef*, const Attrs&);

@@ -56,7 +56,7 @@ uint64_t hash_of(const Spec& spec) {
       detail::quick_mix(static_cast<uint64_t>(spec.dtype()) + 1, 256 * spec.device().word());
   for (int axis = 0; axis < spec.rank(); ++axis)
     hash = detail::quick_mix(detail::quick_mix(hash, spec.shape()[axis]), spec.strides()[axis]);
-  return hash & ~detail::unique_hash_bit;
+  return (hash & ~detail::unique_hash_bit) | (detail::unique_hash_bit >> 1U);  // Never 0.
 }
 
 }  // namespace

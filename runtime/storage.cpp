@@ -63,8 +63,19 @@ void keep_packed_form(TensorImpl& buffer, PackedForms::Form form) {
 }
 
 // Inlined, it would slow the release of small tensors.
-[[gnu::noinline]] void deallocate_large_data(const TensorImpl& impl) noexcept {
-  deallocate_on(impl.spec.device(), impl.data, impl.spec.bytes());
+[[gnu::noinline]] void destroy(TensorImpl* impl) noexcept {
+  if (impl->storage == Storage::owned) {
+    drop_packed_forms(*impl);
+    delete impl->error;
+    const size_t bytes = inline_bytes(impl->spec);
+    if (bytes <= max_inline_bytes) return pool_deallocate(impl, header_bytes + bytes);
+    deallocate_on(impl->spec.device(), impl->data, impl->spec.bytes());
+  } else if (impl->storage == Storage::view) {
+    release(impl->owner);
+  } else if (impl->storage == Storage::borrowed) {
+    static_cast<BorrowedImpl*>(impl)->~BorrowedImpl();
+  }
+  pool_deallocate(impl, header_bytes);
 }
 
 }  // namespace
@@ -81,22 +92,13 @@ void release(TensorImpl* impl) noexcept {
       impl->references.fetch_sub(1, std::memory_order_acq_rel) != 1) {
     return;
   }
-  size_t block_bytes = header_bytes;
-  if (impl->storage == Storage::owned) {
-    if (impl->packed != nullptr) drop_packed_forms(*impl);
-    delete impl->error;
-    const size_t bytes = inline_bytes(impl->spec);
-    if (bytes > max_inline_bytes) {
-      deallocate_large_data(*impl);
-    } else {
-      block_bytes += bytes;
-    }
-  } else if (impl->storage == Storage::view) {
-    release(impl->owner);
-  } else if (impl->storage == Storage::borrowed) {
-    static_cast<BorrowedImpl*>(impl)->~BorrowedImpl();
+  const size_t bytes = inline_bytes(impl->spec);
+  if (impl->storage == Storage::owned && bytes <= max_inline_bytes && impl->packed == nullptr &&
+      impl->error == nullptr) {
+    pool_deallocate<header_bytes + 1>(impl, header_bytes + bytes);
+  } else {
+    destroy(impl);
   }
-  pool_deallocate(impl, block_bytes);
 }
 
 Tensor make_placeholder(Storage storage, const Spec& spec) {

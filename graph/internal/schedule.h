@@ -69,7 +69,7 @@ struct Schedule {
   struct Exit {
     Place place;
     Spec spec;
-    /// It is the whole of a buffer that each call makes, and no other result or Variable gets that.
+    /// It is the whole of a buffer that each call makes, which no Variable or later result reads.
     bool is_own = false;
   };
 

@@ -21,6 +21,9 @@ inline Tensor to_operand(const Operand& x, DType dtype, Numbers numbers, const O
   return to_tensor(x, stays_wide ? compute_dtype(dtype) : dtype, op.name);
 }
 
+Tensor apply_promoted(const Op& op, const Operand& a, const Operand& b, Needs needs,
+                      Numbers numbers, const Attrs& attrs);
+
 template <Numbers Taken = Numbers::rounded>
 Tensor apply_binary(const Op& op, const Operand& a, const Operand& b,
                     Needs needs = Needs::any_dtype, const Attrs& attrs = no_attrs) {
@@ -30,8 +33,7 @@ Tensor apply_binary(const Op& op, const Operand& a, const Operand& b,
       left->dtype() == right->dtype()) {
     return apply(op, {*left, *right}, attrs);
   }
-  const DType dtype = at_least(needs, result_dtype({&a, &b}));
-  return apply(op, {to_operand(a, dtype, Taken, op), to_operand(b, dtype, Taken, op)}, attrs);
+  return apply_promoted(op, a, b, needs, Taken, attrs);
 }
 
 inline Tensor apply_arithmetic(const Op& op, const Operand& a, const Operand& b,

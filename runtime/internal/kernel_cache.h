@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <memory>
 #include <vector>
 
@@ -12,16 +13,18 @@
 namespace tandem::detail {
 
 struct PreparedCall {
-  uint64_t hash;
   const Op* op;
   Settings settings;
-  KernelPtr kernel;
-  bool is_plain;           ///< One output, no packing and no workspace.
-  bool has_unique_hashes;  ///< Then they stand for the inputs' specs.
+  /// With no attributes, and one or two inputs whose hashes are unique: those, which are then the
+  /// rest of its key. Otherwise 0, which is no spec's hash.
+  std::array<uint64_t, 2> short_key;
+  Routine routine;  ///< Set if the kernel is only a call of this, on the output's elements.
   size_t first_output_bytes;
   Spec first_output;
+  bool is_plain;  ///< One output, no packing and no workspace.
+  KernelPtr kernel;
   std::vector<Spec> outputs;
-  std::vector<uint64_t> input_hashes;
+  uint64_t hash;
   Attrs attrs;
   std::vector<Spec> inputs;
 };
@@ -32,37 +35,36 @@ class KernelCache {
   static constexpr size_t max_entries = 4096;
 
   /// The result is valid until this thread's next look-up.
-  static const PreparedCall& find(const Op& op, Inputs inputs, const Attrs& attrs) {
+  [[gnu::always_inline]] static const PreparedCall& find(const Op& op, Inputs inputs,
+                                                         const Attrs& attrs) {
     // Spec hashes are mixed already, and every cycle here delays the rest of the call.
     uint64_t hash = reinterpret_cast<uint64_t>(&op) / alignof(Op);
     for (const TensorRef input : inputs) hash = (3 * hash) + input->spec().hash();
-    for (const int64_t word : attrs.words()) hash = quick_mix(hash, word);
-    if (const KernelCache* cache = context.kernels; cache != nullptr) {
-      for (size_t slot = hash % slot_count; cache->slots_[slot]; slot = (slot + 1) % slot_count) {
-        const PreparedCall& entry = *cache->slots_[slot];
-        if (entry.hash == hash && matches(entry, op, inputs, attrs)) return entry;
-      }
+    if (context.kernels != nullptr && may_have_short_key(inputs.size(), attrs)) [[likely]] {
+      const PreparedCall* first = context.kernels->slots_[hash % slot_count].get();
+      if (first != nullptr && has_short_key(*first, op, inputs)) [[likely]]
+        return *first;
     }
-    return insert(hash, op, inputs, attrs);
+    return search(hash, op, inputs, attrs);
   }
 
  private:
   static constexpr size_t slot_count = 2 * max_entries;
 
-  static bool matches(const PreparedCall& entry, const Op& op, Inputs inputs, const Attrs& attrs) {
-    if (entry.op != &op || entry.settings != context.settings || entry.attrs != attrs ||
-        entry.input_hashes.size() != inputs.size()) {
-      return false;
-    }
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (entry.input_hashes[i] != inputs[i]->spec().hash()) return false;
-    }
-    return entry.has_unique_hashes || has_same_specs(entry, inputs);
+  static bool may_have_short_key(size_t inputs, const Attrs& attrs) {
+    return (inputs == 1 || inputs == 2) && attrs.words().empty() && !attrs.payload;
   }
 
-  static bool has_same_specs(const PreparedCall& entry, Inputs inputs);
-  [[gnu::noinline]] static const PreparedCall& insert(uint64_t hash, const Op& op, Inputs inputs,
-                                                      const Attrs& attrs);
+  static bool has_short_key(const PreparedCall& entry, const Op& op, Inputs inputs) {
+    static_assert(std::has_unique_object_representations_v<Settings>);
+    return entry.op == &op &&
+           std::bit_cast<uint64_t>(entry.settings) == std::bit_cast<uint64_t>(context.settings) &&
+           entry.short_key[0] == inputs[0]->spec().hash() &&
+           entry.short_key[1] == (inputs.size() == 2 ? inputs[1]->spec().hash() : 0);
+  }
+
+  static const PreparedCall& search(uint64_t hash, const Op& op, Inputs inputs, const Attrs& attrs);
+  static const PreparedCall& insert(uint64_t hash, const Op& op, Inputs inputs, const Attrs& attrs);
 
   size_t entries_ = 0;
   std::array<std::unique_ptr<PreparedCall>, slot_count> slots_;

@@ -49,8 +49,7 @@ inline void* fenced(void* block, [[maybe_unused]] size_t index, [[maybe_unused]]
   return block;
 }
 
-inline void* pool_allocate(size_t bytes) {
-  const size_t index = size_class(bytes);
+inline void* take_block(size_t index, size_t bytes) {
   if (index >= local_classes || local_lists.heads[index] == nullptr)
     return fenced(allocate_shared(bytes), index, bytes);
   FreeBlock* block = local_lists.heads[index];
@@ -59,8 +58,7 @@ inline void* pool_allocate(size_t bytes) {
   return fenced(block, index, bytes);
 }
 
-inline void pool_deallocate(void* block, size_t bytes) noexcept {
-  const size_t index = size_class(bytes);
+inline void give_block(void* block, size_t index) noexcept {
   fenced(block, index, sizeof(FreeBlock));
   if (index >= local_classes || local_lists.room[index] == 0) {
     deallocate_shared(block, index);
@@ -70,6 +68,21 @@ inline void pool_deallocate(void* block, size_t bytes) noexcept {
   freed->next = local_lists.heads[index];
   local_lists.heads[index] = freed;
   --local_lists.room[index];
+}
+
+// `Least` is the fewest bytes that the caller asks for, as a rule. Their class has a branch of its
+// own, which is predicted, so that the block's address need not wait for its size to be loaded.
+
+template <size_t Least = 1>
+[[gnu::always_inline]] inline void* pool_allocate(size_t bytes) {
+  return bytes - Least < 64 ? take_block(size_class(Least), bytes)
+                            : take_block(size_class(bytes), bytes);
+}
+
+template <size_t Least = 1>
+[[gnu::always_inline]] inline void pool_deallocate(void* block, size_t bytes) noexcept {
+  static_assert(Least % 64 == 1 && size_class(Least) == size_class(Least + 63));
+  bytes - Least < 64 ? give_block(block, size_class(Least)) : give_block(block, size_class(bytes));
 }
 
 }  // namespace tandem::detail

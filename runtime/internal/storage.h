@@ -5,6 +5,7 @@
 
 #include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/context.h"
+#include "tandem/runtime/internal/hash.h"
 #include "tandem/runtime/internal/pool.h"
 
 namespace tandem::detail {
@@ -18,6 +19,13 @@ inline Tensor make_header(void* block, Storage storage, const Spec& spec, std::b
 
 Tensor allocate_large_tensor(const Spec& spec);
 
+inline bool has_unique_hash(const Spec& spec) { return (spec.hash() & unique_hash_bit) != 0; }
+
+/// `a == b`, and for a small spec in one comparison.
+inline bool is_same_spec(const Spec& a, const Spec& b) {
+  return a.hash() == b.hash() && (has_unique_hash(a) || a == b);
+}
+
 /// What a tensor would take beside its header: too much, if it is on a device.
 inline size_t inline_bytes(const Spec& spec) {
   return spec.device().is_cpu() ? spec.bytes() : SIZE_MAX;
@@ -26,7 +34,7 @@ inline size_t inline_bytes(const Spec& spec) {
 /// Uninitialised. `spec` is dense, and `bytes` is its inline_bytes.
 [[gnu::always_inline]] inline Tensor allocate_tensor(const Spec& spec, size_t bytes) {
   if (bytes > max_inline_bytes) return allocate_large_tensor(spec);
-  auto* block = static_cast<std::byte*>(pool_allocate(header_bytes + bytes));
+  auto* block = static_cast<std::byte*>(pool_allocate<header_bytes + 1>(header_bytes + bytes));
   return make_header(block, Storage::owned, spec, block + header_bytes);
 }
 
@@ -69,6 +77,20 @@ class ScopedBlock : Pinned {
   void* data_;
 };
 
+/// Uninitialised room for `count` pointers, on the stack if they are few.
+class Pointers {
+ public:
+  explicit Pointers(size_t count) : many_(count > few_.size() ? count * sizeof(void*) : 0) {}
+
+  void** data() {
+    return many_.data() != nullptr ? reinterpret_cast<void**>(many_.data()) : few_.data();
+  }
+
+ private:
+  std::array<void*, 32> few_;
+  ScopedBlock many_;
+};
+
 Tensor make_borrowed(const void* values, const Spec& spec, std::shared_ptr<const void> owner);
 
 /// A tensor with no values: `storage` is shapes_only.
@@ -90,7 +112,8 @@ void wait_for_values(const char* reader, const Tensor& tensor);
 /// Waits if a queued kernel is still to write them, and throws if it failed.
 inline std::byte* values_of(const char* reader, const Tensor& tensor) {
   const TensorImpl& impl = tensor.impl();
-  if (impl.data == nullptr || impl.status.load(std::memory_order_acquire) != Status::ready) {
+  if (impl.data == nullptr || impl.status.load(std::memory_order_acquire) != Status::ready)
+      [[unlikely]] {
     wait_for_values(reader, tensor);
   }
   return impl.data;

@@ -3,6 +3,7 @@
 #include "tandem/ops/cpu/codegen/machine_code.h"
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/rounding.h"
+#include "tandem/runtime/internal/routine_kernel.h"
 #include "tandem/runtime/parallel.h"
 
 namespace tandem::cpu_backend {
@@ -187,10 +188,7 @@ KernelPtr prepare_program(const detail::Program& program, std::span<const Spec> 
   });
   KernelPtr kernel;
   if (code.instructions.size() == 1 && laid_out_alike && parts == 1) {
-    // Nothing to tile: this is the whole cost of a small eager op.
-    kernel = make_kernel([routine = code.instructions[0].routine, count](const Buffers& buffers) {
-      routine(buffers.inputs, buffers.outputs[0], count);
-    });
+    kernel = std::make_unique<detail::RoutineKernel>(code.instructions[0].routine, count);
   } else {
     kernel = make_kernel([=, tiles = ceil_div(count, tile)](const Buffers& buffers) {
       parallel_for(parts, tiles, [&](int64_t begin, int64_t end, int) {
