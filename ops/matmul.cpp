@@ -5,6 +5,7 @@
 #include "tandem/ops/internal/fusion.h"
 #include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/internal/strides.h"
 #include "tandem/ops/nests/writer.h"
 #include "tandem/ops/view.h"
 
@@ -35,8 +36,22 @@ std::vector<Spec> matmul_shape(const Signature& call) {
   return {output};
 }
 
+// Each of a batch of short matrices would read all of a shared `b`. A kernel takes them as one if
+// their rows are evenly spaced, which is worth a copy.
+Tensor with_even_rows(const Tensor& a, const Tensor& b) {
+  constexpr int64_t many = 64;
+  if (a.rank() == 2 || b.rank() != 2 || a.size(-2) >= many || b.size(1) < many || a.numel() == 0 ||
+      a.spec().is_broadcast())
+    return a;
+  const bool is_even =
+      detail::reshaped_strides(a.spec(), {a.numel() / a.size(-1), a.size(-1)}).has_value();
+  return is_even ? a : contiguous(a);
+}
+
 // In the dtype of `a`.
-Tensor multiplied(const Tensor& a, const Tensor& b) { return apply(ops::matmul, {a, b}); }
+Tensor multiplied(const Tensor& a, const Tensor& b) {
+  return apply(ops::matmul, {with_even_rows(a, b), b});
+}
 
 // The gradient of `b`, laid out like `b` so that an update reads both in one order.
 Tensor rhs_gradient(const Spec& b, Tensor a, Tensor upstream) {
@@ -125,7 +140,7 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
   if (a.rank() == 1) return squeeze(product(name, expand_dims(a, 0), b, bias), -2);
   const DType dtype = detail::contraction_dtype(name, a, b, bias);
   if (!bias.defined()) return multiplied(cast(a, dtype), b);
-  return apply(ops::matmul, {cast(a, dtype), b, contiguous(cast(bias, dtype))});
+  return apply(ops::matmul, {with_even_rows(cast(a, dtype), b), b, contiguous(cast(bias, dtype))});
 }
 
 }  // namespace

@@ -2,14 +2,13 @@
 
 #include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/rules.h"
+#include "tandem/ops/internal/strides.h"
 #include "tandem/runtime/scalar.h"
 
 namespace tandem {
-namespace {
 
-// The strides that show `x`'s elements, in row-major order, as `shape`; or nothing. Working from
-// the innermost axis, each new axis must divide a run of old axes that is evenly spaced in memory.
-std::optional<Strides> reshaped_strides(const Spec& x, const Shape& shape) {
+// From the innermost axis on, each new axis must divide a run of old axes that is evenly spaced.
+std::optional<Strides> detail::reshaped_strides(const Spec& x, const Shape& shape) {
   Strides strides = Strides::filled(shape.size(), 0);
   if (x.numel() == 0) return strides;
   int old_axis = x.rank() - 1;
@@ -28,6 +27,10 @@ std::optional<Strides> reshaped_strides(const Spec& x, const Shape& shape) {
   }
   return strides;
 }
+
+namespace {
+
+using detail::reshaped_strides;
 
 View reshape_view(const Spec& x, const Attrs& attrs) {
   const std::optional<Strides> strides = reshaped_strides(x, attrs.dims());

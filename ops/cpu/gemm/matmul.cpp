@@ -41,12 +41,30 @@ Packing pack_rhs(const Spec& b, const Tiling& tiling, int threads) {
           make_kernel(body)};
 }
 
+// A, with the output's batch axes. Those that share one B join its rows, while these stay evenly
+// spaced: [50,1,768] is one product of 50 rows.
+Spec left_operand(const KernelRequest& request) {
+  const int rank = request.outputs[0].rank();
+  const int rows = rank - 2;
+  Shape shape = request.outputs[0].shape();
+  shape[rank - 1] = request.inputs[0].shape().back();
+  Strides strides = broadcast_strides(request.inputs[0], rank);
+  const Strides of_b = broadcast_strides(request.inputs[1], rank);
+  for (int axis = rows - 1; axis >= 0; --axis) {
+    if (shape[axis] == 1) continue;
+    if (shape[rows] == 1) strides[rows] = strides[axis];
+    if (of_b[axis] != 0 || strides[axis] != strides[rows] * shape[rows]) break;
+    shape[rows] *= std::exchange(shape[axis], 1);
+  }
+  return {request.inputs[0].dtype(), shape, strides};
+}
+
 // For each product of the batch, the offsets of its matrices in these operands.
 Loops batch_loops(const KernelRequest& request, std::initializer_list<Spec> operands) {
-  const Spec& output = request.outputs[0];
+  const Spec a = left_operand(request);
   std::vector<Strides> strides;
-  for (const Spec& operand : operands) strides.push_back(broadcast_strides(operand, output.rank()));
-  return {output.shape(), all_axes(output.rank() - 2), strides};
+  for (const Spec& operand : operands) strides.push_back(broadcast_strides(operand, a.rank()));
+  return {a.shape(), all_axes(a.rank() - 2), strides};
 }
 
 // Its offsets are the numbers of B's matrices.
@@ -60,7 +78,7 @@ Spec matrix_numbers(const Spec& b) {
 // of matrices is seldom a weight, and would be packed on every call.
 bool suits_row_products(const KernelRequest& request) {
   constexpr int64_t long_column = 64;
-  const MatrixLayout a(request.inputs[0]);
+  const MatrixLayout a(left_operand(request));
   const MatrixLayout b(request.inputs[1]);
   return a.rows == 1 && a.column_stride == 1 &&
          (b.column_stride == 1 ||
@@ -101,7 +119,7 @@ class Products {
  public:
   explicit Products(const KernelRequest& request)
       : batch(batch_loops(request, {request.inputs[0], matrix_numbers(request.inputs[1])})),
-        a(request.inputs[0]),
+        a(left_operand(request)),
         columns(request.outputs[0].shape().back()),
         epilogue(request) {}
 
@@ -151,7 +169,7 @@ class Products {
 bool suits_slabs(const KernelRequest& request) {
   constexpr int64_t small_bytes = 8 << 20;
   constexpr int64_t most_features = 1 << 18;
-  const MatrixLayout a(request.inputs[0]);
+  const MatrixLayout a(left_operand(request));
   const MatrixLayout b(request.inputs[1]);
   const int64_t padded = round_up(b.columns, panel_width());
   return request.inputs[1].bytes() / b.columns > small_bytes / padded &&
