@@ -38,6 +38,18 @@ Tensor sliced(const Call& c) {
   return x;
 }
 
+// One constant index, as in `q, k, v = x`, gives a view.
+Tensor gathered(const Call& c) {
+  const int axis = c.axis(0);
+  if (c.sources[1].is_constant && c[1].rank() == 0 && is_integer(c[1].dtype())) {
+    const int64_t size = c[0].size(axis);
+    auto index = c[1].item<int64_t>();
+    if (index < 0) index += size;
+    if (index >= 0 && index < size) return squeeze(slice(c[0], axis, index, index + 1), axis);
+  }
+  return take(c[0], c[1], axis);
+}
+
 // The indices may be shorter than the data on any axis.
 Tensor gathered_elements(const Call& c) {
   const int axis = c.axis(0);
@@ -154,7 +166,7 @@ Tensor row_numbers(const Tensor& x, const Tensor& indices) {
 std::vector<Operator> index_operators() {
   return {
       {"Slice", 1, "starts ends axes", sliced, 1},
-      {"Gather", 1, "axis", [](const Call& c) { return take(c[0], c[1], c.axis(0)); }},
+      {"Gather", 1, "axis", gathered},
       {"GatherElements", 11, "axis", gathered_elements},
       {"GatherND", 11, "batch_dims", gathered_rows},
       {"OneHot", 9, "axis", hot_values},
