@@ -3,35 +3,55 @@
 
 #include "tandem/graph/passes/passes.h"
 #include "tandem/graph/passes/programs.h"
+#include "tandem/graph/passes/views.h"
 
 namespace tandem::passes {
 namespace {
 
-// The product, or its only view if that just drops leading axes of size 1, as a vector's does.
+// The product, or else the last of the reshapes and transposes that alone read it.
 ValueId result_of(const Rewriter& graph, NodeId contraction) {
-  const ValueId product = graph.output(contraction);
-  const NodeId reader = graph.only_reader(product);
-  if (reader == no_node || graph[reader].op->view == nullptr) return product;
-  const Spec& whole = graph.spec(product);
-  const Spec& view = graph.spec(graph.output(reader));
-  const bool is_same = view.numel() == whole.numel() &&
-                       broadcast_shapes(view.shape(), whole.shape()) == whole.shape() &&
-                       broadcast_strides(view, whole.rank()) == whole.strides();
-  return is_same ? graph.output(reader) : product;
+  const std::vector<NodeId> views = reindexings_of(graph, graph.output(contraction));
+  return graph.output(views.empty() ? contraction : views.back());
 }
 
-// The contraction, and then any such view, takes the last member's place.
-void absorb(Rewriter& graph, NodeId contraction, std::span<const NodeId> members) {
-  const ValueId result = result_of(graph, contraction);
-  Node node = with_steps(graph, contraction, result, members, &detail::Fusion::epilogue);
-  if (const NodeId view = graph.producer(result); view != contraction) {
-    const ValueId fused = graph.insert(members.back(), node, node.inputs);
-    node = {graph[view].op, graph[view].attrs, {fused}, {}, graph[view].scope};
-    graph.erase(view);
+// Makes the steps that a node has just gained, on a view of its product, work on the product.
+void reindex_epilogue(Rewriter& graph, NodeId before, NodeId contraction, Node& node) {
+  const Spec product = graph.spec(graph.output(contraction));
+  const Reindexing reindexing(graph.spec(result_of(graph, contraction)), product);
+  for (ValueId& input : std::span(node.inputs).subspan(graph[contraction].inputs.size()))
+    input =
+        graph.insert(before, {&input, 1}, [&](const TensorList& x) { return reindexing(x[0]); });
+  detail::Fusion fusion = detail::Fusion::of(node.attrs, node.inputs.size());
+  if (std::optional<detail::Program>& epilogue = fusion.epilogue)
+    epilogue->layout = product.dense(epilogue->layout.dtype(), product.shape());
+  node.attrs = node.attrs.with(std::move(fusion));
+}
+
+// The contraction, and then any such views, take the last member's place. It gives the new node.
+NodeId absorb(Rewriter& graph, NodeId contraction, std::span<const NodeId> members) {
+  const NodeId last = members.back();
+  const std::vector<NodeId> views = reindexings_of(graph, graph.output(contraction));
+  Node node = with_steps(graph, contraction, result_of(graph, contraction), members,
+                         &detail::Fusion::epilogue);
+  NodeId fused = last;
+  if (!views.empty()) {
+    reindex_epilogue(graph, last, contraction, node);
+    const ValueId product = graph.insert(last, node, node.inputs);
+    fused = graph.producer(product);
+    node = graph[views.back()];
+    node.inputs = {insert_views(graph, last, std::span(views).first(views.size() - 1), product)};
+    node.outputs.clear();
   }
   graph.erase(contraction);
+  for (const NodeId view : views) graph.erase(view);
   for (const NodeId member : members.first(members.size() - 1)) graph.erase(member);
-  graph.replace(members.back(), std::move(node));
+  graph.replace(last, std::move(node));
+  return fused;
+}
+
+size_t epilogue_steps(const Node& node) {
+  const auto* fusion = node.attrs.find<detail::Fusion>();
+  return fusion != nullptr && fusion->epilogue ? fusion->epilogue->op_count() : 0;
 }
 
 // The longest run of elementwise nodes after a contraction of which only the last value is used.
@@ -42,7 +62,9 @@ class EpilogueSearch {
       : graph_(&graph),
         is_open_(&is_open),
         product_(result_of(graph, contraction)),
+        reindexing_(graph.spec(product_), graph.spec(graph.output(contraction))),
         values_{product_},
+        steps_(epilogue_steps(graph[contraction])),
         inputs_(graph[contraction].inputs.size()),
         keeps_dtype_(graph.spec(graph[contraction].inputs[0]).dtype() ==
                      graph.spec(product_).dtype()) {}
@@ -56,7 +78,7 @@ class EpilogueSearch {
       if (waiting.empty() || !take(waiting.extract(waiting.begin()).value(), 0)) break;
       newest = graph.output(members_.back());
       // A longer update could not write its Variable in place.
-      if (graph.is_assigned(newest) && members_.size() > 1) break;
+      if (graph.is_assigned(newest) && steps_ + members_.size() > 1) break;
       if (waiting.empty() && (!keeps_dtype_ || graph.spec(newest) == graph.spec(product_)))
         complete = members_.size();
     }
@@ -75,7 +97,7 @@ class EpilogueSearch {
 
   // It takes the nodes that only this one reads too, or each would be a pass over memory.
   bool take(NodeId id, size_t depth) {
-    if (!suits(id) || members_.size() + depth >= max_fused_steps - 2) return false;
+    if (!suits(id) || steps_ + members_.size() + depth >= max_fused_steps - 2) return false;
     for (const ValueId input : (*graph_)[id].inputs) {
       if (values_.contains(input)) continue;
       const NodeId source = graph_->producer(input);
@@ -83,9 +105,12 @@ class EpilogueSearch {
         if (!take(source, depth + 1)) return false;
         continue;
       }
-      const bool has_own_turn = source != no_node && (*is_open_)[source] &&
-                                graph_->uses(input) == 1 && !graph_->is_invariant(input);
-      if (has_own_turn || ++inputs_ > detail::max_fused_inputs) return false;
+      const bool has_own_turn = source != no_node && !graph_->is_new(source) &&
+                                (*is_open_)[source] && graph_->uses(input) == 1 &&
+                                !graph_->is_invariant(input);
+      if (has_own_turn || ++inputs_ > detail::max_fused_inputs ||
+          !reindexing_.suits(graph_->spec(input)))
+        return false;
       values_.insert(input);
     }
     members_.push_back(id);
@@ -96,7 +121,9 @@ class EpilogueSearch {
   const Rewriter* graph_;
   const std::vector<bool>* is_open_;
   ValueId product_;
+  Reindexing reindexing_;
   std::set<ValueId> values_;  // That the members compute or load.
+  size_t steps_;              // That it has already.
   size_t inputs_;
   bool keeps_dtype_;  // One that widens its operands, as from bytes, can give any dtype.
   std::vector<NodeId> members_;
@@ -128,8 +155,12 @@ void fuse_epilogues(Rewriter& graph) {
   for (const NodeId id : graph.nodes()) {
     if (!is_open[id]) continue;
     is_open[id] = false;
-    const std::vector<NodeId> members = EpilogueSearch(graph, id, is_open).members();
-    if (!members.empty()) absorb(graph, id, members);
+    // More steps may follow after more views.
+    for (NodeId node = id;;) {
+      const std::vector<NodeId> members = EpilogueSearch(graph, node, is_open).members();
+      if (members.empty()) break;
+      node = absorb(graph, node, members);
+    }
   }
 }
 
