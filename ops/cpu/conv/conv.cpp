@@ -167,9 +167,13 @@ void run_phase(const ConvPlan& plan, const Phase& phase, const Buffers& buffers)
     std::array<int64_t, max_block_rows> row_offsets;
     plan.fill_row_offsets(phase, task.rows, row_offsets.data());
     const T* b = buffers.in<T>(1) + phase.packed_offset + (group * tiling.packed_elements());
+    Lookahead ahead(task.rows.size * task.columns.size * patches.depth());
+    if (task.columns.begin + task.columns.size == plan.columns) {
+      patches.look_ahead(buffers.in<T>(0) + (group * patches.channels),
+                         {task.rows.begin + task.rows.size, task.rows.size}, ahead);
+    }
     tiling.run(task, load_a, b, buffers.out<T>() + (group * plan.columns), row_offsets.data(),
-               plan.epilogue.in_registers<T>(buffers).from_column(group * plan.columns),
-               task.columns.begin == 0 ? patches.after(buffers.in<T>(0), task.rows) : Upcoming());
+               plan.epilogue.in_registers<T>(buffers).from_column(group * plan.columns), &ahead);
     plan.epilogue.finish(buffers, std::span(row_offsets).first(task.rows.size),
                          {(group * plan.columns) + task.columns.begin, task.columns.size});
   });

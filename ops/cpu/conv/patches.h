@@ -79,13 +79,31 @@ struct Patches {
   /// Whether the image already is the patch matrix, as for a 1x1 convolution.
   bool is_image() const { return y.is_identity() && x.is_identity() && !prologue.is_recognised(); }
 
-  /// The image's part in as many pixels again as `pixels`, if each reads only its own.
+  /// Adds what these pixels read of a large image, but for rows that the pixels before them read.
   template <class T>
-  Upcoming after(const T* image, Range pixels) const {
-    const int64_t end = pixels.begin + pixels.size;
-    if (!Upcoming::pays_for(rows() * pixel_channels)) return {};
-    if (!prologue.is_recognised() && (!is_image() || channels != pixel_channels)) return {};
-    return {image + (end * pixel_channels), std::min(pixels.size, rows() - end) * pixel_channels};
+  void look_ahead(const T* image, Range pixels, Lookahead& ahead) const {
+    const int64_t row_elements = x.source_size * pixel_channels;
+    const int64_t end = std::min(pixels.begin + pixels.size, rows());
+    if (!Upcoming::pays_for(images * y.source_size * row_elements) || pixels.begin >= end) return;
+    if (y.is_identity() && x.is_identity()) {
+      ahead.add(image + (pixels.begin * pixel_channels), end - pixels.begin, channels,
+                pixel_channels);
+      return;
+    }
+    const int64_t line = ceil_div(pixels.begin, x.positions);
+    const int64_t lines = ceil_div(end, x.positions) - line;
+    const int64_t new_rows = std::min(y.taps, y.stride);
+    const int64_t first_row = (line / y.positions * y.source_size) +
+                              y.source(line % y.positions, y.taps - 1) + 1 - new_rows;
+    if (x.taps == 1 && y.taps == 1) {
+      for (int64_t i = 0; i < lines; ++i) {
+        ahead.add(image + ((first_row + (i * y.stride)) * row_elements), x.positions, channels,
+                  x.stride * pixel_channels);
+      }
+    } else if (channels == pixel_channels) {
+      ahead.add(image + (first_row * row_elements), lines, new_rows * row_elements,
+                y.stride * row_elements);
+    }
   }
 
   /// Writes a block of one group's patch matrix, with zeros for padding.

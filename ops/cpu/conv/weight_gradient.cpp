@@ -7,9 +7,23 @@
 namespace tandem::cpu_backend {
 namespace {
 
-constexpr int64_t block_pixels = 192;
-constexpr int64_t block_rows = 96;
+constexpr int64_t block_rows = 128;
 constexpr int64_t block_columns = 256;
+
+template <class T>
+void pack_panels(const T* source, int64_t pitch, int64_t rows, int64_t columns, T* panels,
+                 int64_t panel_stride) {
+  const int64_t width = panel_width();
+  int64_t column = 0;
+  if constexpr (std::is_same_v<T, float>) {
+    column = columns / width * width;
+    pack_whole_panels(source, pitch, rows, column / width, panels, panel_stride);
+  }
+  for (; column < columns; column += width) {
+    pack_panel<T>({source + column, pitch, 1}, rows, columns - column, width,
+                  panels + (column / width * panel_stride));
+  }
+}
 
 template <class T>
 class WeightGradient final : public Kernel {
@@ -22,22 +36,23 @@ class WeightGradient final : public Kernel {
         channels_(request.outputs[0].shape()[0]),
         columns_(channels_ / groups_),
         width_(panel_width()),
+        block_pixels_(columns_ > block_columns / 2 ? 128 : 192),
         parts_(parts_for_product(request.threads, static_cast<double>(result_elements()) *
                                                       static_cast<double>(patches_.rows()))),
         column_blocks_(ceil_div(columns_, block_columns)) {
     if (groups_ * column_blocks_ % parts_ != 0) {
       if (patches_.rows() > 8 * columns_) {
         // Each share has a result of its own, so it must be long.
-        pixel_shares_ = parts_ * std::clamp<int64_t>(patches_.rows() / parts_ / (8 * block_pixels),
+        pixel_shares_ = parts_ * std::clamp<int64_t>(patches_.rows() / parts_ / (8 * block_pixels_),
                                                      1, tasks_per_part);
       } else {
         column_blocks_ = std::min(round_up(column_blocks_, parts_), ceil_div(columns_, width_));
       }
     }
-    const int64_t pixels = std::min(block_pixels, patches_.rows());
+    const int64_t pixels = std::min(block_pixels_, patches_.rows());
     a_elements_ = pixels * packed_pitch(block_rows);
     scratch_elements_ =
-        a_elements_ + (pixels * round_up(std::min(columns_, block_columns), width_));
+        a_elements_ + ((pixels | 1) * round_up(std::min(columns_, block_columns), width_));
     workspace_bytes =
         ((parts_ * scratch_elements_) + (pixel_shares_ * result_elements())) * int64_t{sizeof(T)};
   }
@@ -53,6 +68,7 @@ class WeightGradient final : public Kernel {
                piece_of(columns_, column_blocks_, task % column_blocks_, width_),
                scratch + (part * scratch_elements_), partials + (share * result_elements()));
     });
+    if (!needs_collecting()) return;
     parallel_each(parts_, ceil_div(channels_, 16), [&](int64_t block) {
       collect(partials, {block * 16, std::min<int64_t>(16, channels_ - (block * 16))},
               buffers.out<T>());
@@ -62,37 +78,48 @@ class WeightGradient final : public Kernel {
  private:
   int64_t result_elements() const { return patches_.depth() * channels_; }
 
+  // Otherwise a block is transposed into the output as it is finished, while it is in the cache.
+  bool needs_collecting() const {
+    return pixel_shares_ > 1 || patches_.y.taps * patches_.x.taps > 1;
+  }
+
   // `result` is [tap and input channel][output channel].
   void run_task(const Buffers& buffers, int64_t group, Range share, Range columns, T* scratch,
                 T* result) const {
     const int64_t first_channel = (group * columns_) + columns.begin;
-    const int64_t steps = std::max<int64_t>(ceil_div(share.size, block_pixels), 1);
+    const int64_t steps = std::max<int64_t>(ceil_div(share.size, block_pixels_), 1);
     std::array<int64_t, block_rows> row_offsets;
     for (int64_t row = 0; row < block_rows; ++row) row_offsets[row] = row * channels_;
     T* panels = scratch + a_elements_;
+    const int64_t blocks = ceil_div(patches_.depth(), block_rows);
     for (int64_t step = 0; step < steps; ++step) {
-      Range pixels = piece_of(share.size, steps, step);
+      Range pixels = piece_of(share.size, steps, step, 16);
       pixels.begin += share.begin;
       const T* upstream = buffers.in<T>(1) + (pixels.begin * channels_) + first_channel;
-      for (int64_t column = 0; column < columns.size; column += width_) {
-        pack_panel<T>({upstream + column, channels_, 1}, pixels.size, columns.size - column, width_,
-                      panels + (column * pixels.size));
-      }
-      const int64_t blocks = ceil_div(patches_.depth(), block_rows);
-      const std::array upcoming{patches_.after(buffers.in<T>(0), pixels),
-                                Upcoming(upstream + (pixels.size * channels_),
-                                         columns.size == channels_ ? pixels.size * channels_ : 0)};
-      for (int64_t row = 0; row < patches_.depth(); row += block_rows) {
-        const Range rows{row, std::min(block_rows, patches_.depth() - row)};
+      // Panels that lay a power of two apart would share their cache sets.
+      const int64_t panel_stride = (pixels.size | 1) * width_;
+      pack_panels<T>(upstream, channels_, pixels.size, columns.size, panels, panel_stride);
+      Lookahead ahead(patches_.depth() * columns.size * pixels.size);
+      const Range next{pixels.begin + pixels.size,
+                       std::min(pixels.size, patches_.rows() - pixels.begin - pixels.size)};
+      ahead.add(upstream + (pixels.size * channels_), next.size, columns.size, channels_);
+      patches_.look_ahead(buffers.in<T>(0) + (group * patches_.channels), next, ahead);
+      for (int64_t block = 0; block < blocks; ++block) {
+        const Range rows = piece_of(patches_.depth(), blocks, block, 16);
         const int64_t pitch = packed_pitch(rows.size);
         patches_.im2col(buffers, group, pixels, rows, scratch, pitch);
-        T* c = result + (row * channels_) + first_channel;
+        T* c = result + (rows.begin * channels_) + first_channel;
         multiply(Block<T>{.size = {rows.size, columns.size, pixels.size},
                           .a = {scratch, 1, pitch},
-                          .b = {panels, pixels.size * width_},
+                          .b = {panels, panel_stride},
                           .c = {c, row_offsets.data()},
                           .finish = {.addend = step == 0 ? nullptr : c},
-                          .upcoming = shares_of(upcoming, blocks, row / block_rows)});
+                          .ahead = &ahead});
+        if (step + 1 == steps && !needs_collecting()) {
+          copy_matrix<T>({c, 1, channels_}, columns.size, rows.size,
+                         buffers.out<T>() + (first_channel * patches_.depth()) + rows.begin,
+                         patches_.depth());
+        }
       }
     }
   }
@@ -121,6 +148,7 @@ class WeightGradient final : public Kernel {
 
   Patches patches_;
   int64_t groups_, channels_, columns_, width_;
+  int64_t block_pixels_;  // Their gradient, its panels and the next pixels' gradient fit in L2.
   int parts_;
   int64_t column_blocks_;
   int64_t pixel_shares_ = 1;

@@ -190,19 +190,19 @@ class Convolution final : public Kernel {
   void write_results(const Buffers& buffers, Range block, Range columns, const float* patches,
                      const Doubts* doubts, float* products) const {
     const int64_t end = columns.begin + columns.size;
-    const std::array ahead{
-        tiles_.rows_of({block.begin + block.size, block.size}, patches_, buffers.in<float>(0)),
-        shares_columns_ ? Upcoming() : tiles_.rows_of(block, results_, buffers.out<float>())};
+    Lookahead ahead(method_.points() * block.size * columns.size * depth_);
+    if (!shares_columns_) ahead.add(tiles_.rows_of(block, results_, buffers.out<float>()));
+    ahead.add(
+        tiles_.rows_of({block.begin + block.size, block.size}, patches_, buffers.in<float>(0)));
     for (int64_t column = columns.begin; column < end; column += chunk_) {
       const int64_t count = std::min(chunk_, end - column);
-      const auto upcoming = column == 0 ? ahead : std::array<Upcoming, 2>();
       for (int64_t point = 0; point < method_.points(); ++point) {
         const float* filters = buffers.in<float>(1) + (point * filter_stride_) + (column * depth_);
         multiply(Block<float>{.size = {block.size, count, depth_},
                               .a = {patches + (point * patch_stride_), depth_, 1},
                               .b = {filters, depth_ * width_, filters + filter_stride_},
                               .c = {products + (point * product_stride_), product_rows_.data()},
-                              .upcoming = shares_of(upcoming, method_.points(), point)});
+                              .ahead = &ahead});
       }
       const auto finish = epilogue_.in_registers<float>(buffers).from_column(column);
       for (int64_t i = 0; i < block.size; ++i) {

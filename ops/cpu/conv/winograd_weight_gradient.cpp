@@ -171,8 +171,9 @@ class WeightGradient final : public Kernel {
       if (!std::isfinite(patch_energies[i])) read_patch(i, nothing);
     }
     const Range next{block.begin + block.size, block.size};
-    std::array upcoming{tiles_.rows_of(next, patches_, buffers.in<float>(0)),
-                        tiles_.rows_of(next, upstream_tiles_, buffers.in<float>(1))};
+    Lookahead ahead(points * block.size * columns.size * image_[1]);
+    ahead.add(tiles_.rows_of(next, patches_, buffers.in<float>(0)));
+    ahead.add(tiles_.rows_of(next, upstream_tiles_, buffers.in<float>(1)));
     for (int64_t done = 0; done < columns.size; done += chunk_columns) {
       const Range chunk{columns.begin + done, std::min(chunk_columns, columns.size - done)};
       const auto read_tile = [&](int64_t i, const Square& pixels) {
@@ -203,9 +204,8 @@ class WeightGradient final : public Kernel {
                               .b = {tiles + (point * tile_stride_), block.size * width},
                               .c = {c, sum_rows_.data()},
                               .finish = {.addend = is_first ? nullptr : c},
-                              .upcoming = shares_of(upcoming, points, point)});
+                              .ahead = &ahead});
       }
-      upcoming = {};
     }
   }
 

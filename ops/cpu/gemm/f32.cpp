@@ -1,7 +1,7 @@
 // The f32 register tile: up to six rows of C by one panel, held in vector registers for a whole
 // block's depth.
 
-#include "tandem/ops/cpu/gemm/gemm.h"
+#include "tandem/ops/cpu/gemm/sparse.h"
 
 #define HWY_TARGET_INCLUDE "tandem/ops/cpu/gemm/f32.cpp"
 #include "tandem/ops/cpu/gemm/epilogue_vectors.h"
@@ -21,6 +21,8 @@ struct Tile {
   const float* panel;
   const float* prefetch;  // Part of the next panel, which is often still in main memory.
   int64_t prefetch_step;
+  const char* upcoming = nullptr;  // The tile's part of the lookahead. In a burst, it would stall.
+  int64_t upcoming_step = 0;
 };
 
 // Index counts the tile's vectors row by row. Folds over it unroll every loop, so each sum has a
@@ -63,10 +65,13 @@ void run_tile(const Block<float>& block, const Tile& tile) {
   const float* b = tile.panel;
   const float* prefetch = tile.prefetch;
   const int64_t prefetch_step = tile.prefetch_step;
+  const char* upcoming = tile.upcoming;
+  const int64_t upcoming_step = tile.upcoming_step;
 #pragma GCC unroll 1
   for (int64_t left = block.size.depth / unroll; left > 0; --left) {
     for (int64_t i = 0; i < prefetches; ++i)
       __builtin_prefetch(take_step(prefetch, prefetch_step), 0, 2);
+    __builtin_prefetch(take_step(upcoming, upcoming_step), 0, 2);
     accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
     accumulate<Vectors, Index...>(sums, a, row_stride, step, b);
   }
@@ -111,10 +116,15 @@ void multiply_block(const Block<float>& block) {
   if (tiles == 0) return;
   const float* next_b =
       block.b.next != nullptr ? block.b.next : block.b.first + (block.size.depth * width);
-  auto [first, second] = block.upcoming;
+  const int64_t passes = std::max<int64_t>(block.size.depth / unroll, 1);
   const int64_t lines =
-      ceil_div(first.lines() + second.lines(), tiles * ceil_div(block.size.columns, width));
+      block.ahead == nullptr
+          ? 0
+          : block.ahead->lines_for(ceil_div(block.size.rows * block.size.columns * block.size.depth,
+                                            tiles * ceil_div(block.size.columns, width)));
+  const int64_t pass_share = lines == 0 ? 0 : ceil_div(Upcoming::line << 16, passes);
   Tile tile{0, 0, 0, block.b.first, nullptr, ceil_div(unroll * width, tiles * prefetches)};
+  tile.upcoming = reinterpret_cast<const char*>(&tile);
   const bool fetches_a = !block.next_a.empty();
   if (fetches_a) {
     const int64_t fetches = tiles * ceil_div(block.size.columns, width) *
@@ -132,10 +142,27 @@ void multiply_block(const Block<float>& block) {
       const int64_t left = block.size.rows - tile.row;
       const int64_t rows =
           left > tile_rows && left <= tile_rows + 2 ? 4 : std::min(left, tile_rows);
+      if (lines != 0) {
+        const Upcoming own = block.ahead->take(std::min(lines, passes));
+        if (own.lines() != 0) tile.upcoming = own.address();
+        tile.upcoming_step = ceil_div(own.lines() * pass_share, 1 << 16);
+        block.ahead->fetch(lines - own.lines());
+      }
       functions[((rows - 1) * panel_vectors) + ((tile.columns - 1) / lanes)](block, tile);
-      (first.lines() > 0 ? first : second).fetch(lines);
       tile.row += rows;
       tile.prefetch += block.size.depth / unroll * prefetches * tile.prefetch_step;
+    }
+  }
+}
+
+void pack_rows(const float* source, int64_t pitch, int64_t rows, int64_t count, float* panels,
+               int64_t panel_stride) {
+  for (; rows > 0; --rows, source += pitch, panels += width) {
+    for (int64_t panel = 0; panel < count; ++panel) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < width; i += lanes)
+        hn::StoreU(hn::LoadU(Tag{}, source + (panel * width) + i), Tag{},
+                   panels + (panel * panel_stride) + i);
     }
   }
 }
@@ -147,7 +174,16 @@ const char* target_name() { return hwy::TargetName(HWY_TARGET); }
 TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
-void multiply(const Block<float>& block) { TANDEM_WIDEST(multiply_block)(block); }
+void multiply(const Block<float>& block) {
+  const int64_t done = multiply_sparse(block);
+  if (done != block.size.columns)
+    TANDEM_WIDEST(multiply_block)(done == 0 ? block : from_column(block, done));
+}
+
+void pack_whole_panels(const float* source, int64_t pitch, int64_t rows, int64_t count,
+                       float* panels, int64_t panel_stride) {
+  TANDEM_WIDEST(pack_rows)(source, pitch, rows, count, panels, panel_stride);
+}
 
 int64_t panel_width() { return TANDEM_WIDEST(columns_per_panel)(); }
 

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "tandem/ops/cpu/gemm/epilogue.h"
+#include "tandem/ops/cpu/gemm/lookahead.h"
 
 namespace tandem::cpu_backend {
 
@@ -31,44 +32,6 @@ struct MatrixView {
   int64_t column_stride;
 };
 
-/// Memory that will be needed next, to be fetched a little at a time while the arithmetic runs. It
-/// is only a hint, and may reach past its tensor.
-class Upcoming {
- public:
-  Upcoming() = default;
-  template <class T>
-  Upcoming(const T* first, int64_t count)
-      : address_(reinterpret_cast<const char*>(first)),
-        lines_(ceil_div(count * int64_t{sizeof(T)}, line)) {}
-
-  /// A smaller tensor is probably in a cache, where fetching ahead only costs time.
-  static bool pays_for(int64_t elements) { return elements >= 2 << 20; }
-
-  Upcoming share(int64_t shares, int64_t index) const {
-    if (lines_ == 0) return {};
-    const Range own = piece_of(lines_, shares, index);
-    return {address_ + (own.begin * line), own.size * line};
-  }
-  int64_t lines() const { return lines_; }
-
-  /// Fetches up to this many of the lines that are left.
-  void fetch(int64_t lines) {
-    for (; lines > 0 && lines_ > 0; --lines, --lines_, address_ += line)
-      __builtin_prefetch(address_, 0, 2);
-  }
-
- private:
-  static constexpr int64_t line = 64;
-
-  const char* address_ = nullptr;
-  int64_t lines_ = 0;
-};
-
-inline std::array<Upcoming, 2> shares_of(const std::array<Upcoming, 2>& both, int64_t shares,
-                                         int64_t index) {
-  return {both[0].share(shares, index), both[1].share(shares, index)};
-}
-
 template <class T>
 struct Block {
   struct {
@@ -85,7 +48,7 @@ struct Block {
     const int64_t* row_offsets;  ///< Where each row starts.
   } c;
   Finish<T> finish;
-  std::array<Upcoming, 2> upcoming{};
+  Lookahead* ahead = nullptr;
   /// If A is the operand in main memory: what to fetch all through the block, in place of B.
   std::span<const std::byte> next_a = {};
 };
@@ -121,6 +84,10 @@ void finish_rows(MatrixView<float> sums, std::span<const int64_t> row_offsets, R
 /// `copy_matrix` for contiguous columns, and at least four of them and of rows.
 void copy_transposed(const float* source, int64_t source_pitch, int64_t rows, int64_t columns,
                      float* target, int64_t pitch);
+
+/// `pack_panel` for several full panels of a row-major matrix, which it reads in order.
+void pack_whole_panels(const float* source, int64_t pitch, int64_t rows, int64_t count,
+                       float* panels, int64_t panel_stride);
 
 /// Writes a matrix row by row, `pitch` apart.
 template <class T>
@@ -180,7 +147,7 @@ class Tiling {
   /// Computes the task's block of C. `load_a(depths)` gives A's block, and `b` is the packed B.
   template <class T, class LoadA>
   void run(const Task& task, const LoadA& load_a, const T* b, T* c, const int64_t* row_offsets,
-           Finish<T> finish, Upcoming upcoming = {}) const {
+           Finish<T> finish, Lookahead* ahead = nullptr) const {
     b += task.columns.begin / width_ * panel_stride();
     c += task.columns.begin;
     finish = finish.from_column(task.columns.begin);
@@ -191,7 +158,7 @@ class Tiling {
                         .b = {b + (depths.begin * width_), panel_stride()},
                         .c = {c, row_offsets},
                         .finish = finish.for_piece(step, depth_blocks_, c),
-                        .upcoming = {upcoming.share(depth_blocks_, step)}});
+                        .ahead = ahead});
     }
   }
 
