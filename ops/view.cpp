@@ -73,10 +73,7 @@ View slice_view(const Spec& x, const Attrs& attrs) {
 }
 
 void transpose_gradient(GradientCall& call) {
-  const Dims axes = call.attrs().dims();
-  Dims inverse = axes;
-  for (int i = 0; i < axes.size(); ++i) inverse[axes[i]] = i;
-  call.set(0, transpose(call.upstream(), inverse));
+  call.set(0, transpose(call.upstream(), detail::inverse_of(call.attrs().dims())));
 }
 
 Tensor transpose_batch(const detail::BatchCall& call) {

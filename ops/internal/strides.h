@@ -7,4 +7,11 @@ namespace tandem::detail {
 /// The strides that show `x`'s elements, in row-major order, as `shape`; or nothing.
 std::optional<Strides> reshaped_strides(const Spec& x, const Shape& shape);
 
+/// The order of axes that undoes a transpose by this one.
+inline Dims inverse_of(const Dims& order) {
+  Dims inverse = order;
+  for (int i = 0; i < order.size(); ++i) inverse[order[i]] = i;
+  return inverse;
+}
+
 }  // namespace tandem::detail

@@ -101,6 +101,10 @@ Shape merged(const Shape& shape, int begin, int end);
 /// `total / parts`, for an axis that is cut into equal parts. Unlike a -1, it suits empty tensors.
 int64_t part_size(int64_t total, int64_t parts);
 
+/// `take` with a vector of indices. The result lies in memory as `x` does, so that an image keeps
+/// its channels together.
+Tensor take_in_order(const Tensor& x, const Tensor& indices, int axis);
+
 /// The rows that the last axis of `indices` names, were the first axes of `x` merged.
 Tensor row_numbers(const Tensor& x, const Tensor& indices);
 

@@ -5,6 +5,7 @@
 #include "tandem/ops/compare.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/index.h"
+#include "tandem/ops/internal/strides.h"
 #include "tandem/ops/join.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
@@ -137,8 +138,9 @@ Tensor padded(const Call& c) {
     if (first + last == 0) continue;
     std::vector<std::pair<int64_t, int64_t>> added(x.rank());
     added[axis] = {first, last};
-    x = mode == "constant" ? pad(x, added, value)
-                           : take(x, padded_positions(mode, x.size(axis), first, last), axis);
+    x = mode == "constant"
+            ? pad(x, added, value)
+            : take_in_order(x, padded_positions(mode, x.size(axis), first, last), axis);
   }
   return x;
 }
@@ -149,6 +151,12 @@ Tensor triangle(const Call& c) {
 }
 
 }  // namespace
+
+Tensor take_in_order(const Tensor& x, const Tensor& indices, int axis) {
+  const Dims order = x.spec().memory_order();
+  const Dims inverse = detail::inverse_of(order);
+  return transpose(take(transpose(x, order), indices, static_cast<int>(inverse[axis])), inverse);
+}
 
 Tensor row_numbers(const Tensor& x, const Tensor& indices) {
   if (indices.size(-1) > x.rank()) fail("the indices {} do not suit {}", indices.spec(), x.spec());

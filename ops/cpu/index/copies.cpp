@@ -91,14 +91,33 @@ KernelPtr prepare_slice_offset(const KernelRequest& request) {
   });
 }
 
+// One index often serves a whole row, as in an embedding, which is then one copy.
 KernelPtr prepare_gather(const KernelRequest& request) {
-  const IndexWalk walk(request, request.inputs[0], request.outputs[0]);
-  return visit_bits(size_of(request.inputs[0].dtype()), [&]<class T>() {
-    return make_kernel([walk](const Buffers& buffers) {
-      walk(buffers.in<int64_t>(1),
-           [x = buffers.in<T>(0), out = buffers.out<T>()](int64_t indexed, int64_t listed) {
-             out[listed] = x[indexed];
-           });
+  const Spec& x = request.inputs[0];
+  const Spec& output = request.outputs[0];
+  const int64_t axis_stride = x.strides()[request.attrs[0]];
+  const Loops loops(
+      output.shape(), all_axes(output.rank()),
+      {request.inputs[1].strides(), scaled(x.strides(), request.attrs[0], 0), output.strides()});
+  const int parts = useful_parts(request.threads, output.numel());
+  return visit_bits(size_of(x.dtype()), [&]<class T>() {
+    return make_kernel([=](const Buffers& buffers) {
+      const int64_t index_step = loops.stride(0);
+      const int64_t step = loops.stride(1);
+      const auto fetch = [&](const auto& offsets, int64_t length) {
+        const int64_t* index = buffers.in<int64_t>(1) + offsets[0];
+        const T* source = buffers.in<T>(0) + offsets[1];
+        T* target = buffers.out<T>() + offsets[2];
+        if (index_step == 0 && step == 1) {
+          std::copy_n(source + (*index * axis_stride), length, target);
+          return;
+        }
+        for (int64_t i = 0; i < length; ++i)
+          target[i] = source[(index[i * index_step] * axis_stride) + (i * step)];
+      };
+      parallel_for(parts, loops.count(), [&](int64_t begin, int64_t end, int) {
+        loops.for_each_run<3>(begin, end, fetch);
+      });
     });
   });
 }

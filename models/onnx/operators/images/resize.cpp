@@ -120,7 +120,7 @@ Tensor resize_axis(const Tensor& x, const Stretch& s, const Method& method) {
   };
   Tensor total;
   for (size_t tap = 0; tap < table.indices.size(); ++tap) {
-    const Tensor picked = take(x, tensor(table.indices[tap]), s.axis);
+    const Tensor picked = take_in_order(x, tensor(table.indices[tap]), s.axis);
     const Tensor factors = cast(along(table.weights[tap]), compute_dtype(x.dtype()));
     total = !method.blends() ? picked
             : tap == 0       ? picked * factors
