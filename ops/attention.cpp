@@ -154,6 +154,7 @@ Loops batch_loops(const KernelRequest& request, std::span<const AttentionCall::L
 auto layouts_of(const KernelRequest& request) {
   using enum AttentionCall::Operand;
   const bool is_gradient = &request.op == &ops::attention_gradient;
+  const bool is_plain = request.attrs.as<AttentionAttrs>().softmax != detail::Softmax::of_seen_keys;
   std::array<AttentionCall::Layout, operand_count> layouts;
   const auto place = [&](size_t operand, bool is_input, size_t index) {
     const Spec& spec = (is_input ? request.inputs : request.outputs)[index];
@@ -164,7 +165,9 @@ auto layouts_of(const KernelRequest& request) {
   };
   for (size_t i = 0; i < request.inputs.size(); ++i) {
     const Spec& input = request.inputs[i];
-    const size_t optional = input.dtype() == i64 ? positions : mask;
+    const size_t optional = input.dtype() == i64                   ? positions
+                            : input.dtype() == boolean && is_plain ? kept
+                                                                   : mask;
     place(i <= (is_gradient ? upstream : value) ? i : optional, true, i);
   }
   for (size_t i = 0; i < request.outputs.size(); ++i)
@@ -186,10 +189,11 @@ AttentionCall::AttentionCall(const KernelRequest& request)
       width(size_from_end(request.inputs[key], 1)),
       value_width(size_from_end(request.inputs[value], 1)),
       scale(request.attrs.as<AttentionAttrs>().scale),
-      is_causal(request.attrs.as<AttentionAttrs>().is_causal != 0) {}
+      is_causal(request.attrs.as<AttentionAttrs>().is_causal != 0),
+      softmax(request.attrs.as<AttentionAttrs>().softmax) {}
 
 constinit const Op ops::attention{.name = name,
-                                  .attribute_names = "scale:real is_causal to:dtype",
+                                  .attribute_names = "scale:real is_causal to:dtype softmax",
                                   .shape = attention_shape,
                                   .flops = flops_of<1, 1>,
                                   .gradient = first_gradient,
@@ -197,12 +201,13 @@ constinit const Op ops::attention{.name = name,
                                                return tandem::attention(x[0], x[0], x[0]);
                                              }}};
 
-constinit const Op ops::attention_gradient{.name = "attention_gradient",
-                                           .attribute_names = "scale:real is_causal to:dtype",
-                                           .shape = gradient_shape,
-                                           .flops = flops_of<3, 2>,
-                                           .gradient = detail::attention_second_gradient,
-                                           .sample = {"matrix", sample_gradient}};
+constinit const Op ops::attention_gradient{
+    .name = "attention_gradient",
+    .attribute_names = "scale:real is_causal to:dtype softmax",
+    .shape = gradient_shape,
+    .flops = flops_of<3, 2>,
+    .gradient = detail::attention_second_gradient,
+    .sample = {"matrix", sample_gradient}};
 
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
                  const AttentionOptions& options) {

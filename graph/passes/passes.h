@@ -29,6 +29,10 @@ void hoist_invariants(Rewriter& graph);
 /// Merges nodes with the same op, attributes and inputs. It knows no algebra.
 void merge_common_subexpressions(Rewriter& graph);
 
+/// On the CPU, makes one attention op of a product, its scales and masks, a softmax and another
+/// product, if nothing else reads what lies between them.
+void fuse_attention(Rewriter& graph);
+
 /// Makes an affine op, with invariant values for each channel, the epilogue of the contraction
 /// before it. The product must have no other reader, and more than 16 bits.
 void fold_batch_norm(Rewriter& graph);

@@ -60,6 +60,7 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
     run_if("remove_dead_code", options.fold_constants && options.remove_dead_code,
            remove_dead_code);
   }
+  run_if("fuse_attention", options.fuse_attention, fuse_attention);
   run_if("merge_common_subexpressions", options.merge_common_subexpressions,
          merge_common_subexpressions);
   run_if("pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise);

@@ -12,12 +12,6 @@ Dims permuted(const Dims& values, const Dims& order) {
   return result;
 }
 
-Dims inverse_of(const Dims& order) {
-  Dims inverse = order;
-  for (int i = 0; i < order.size(); ++i) inverse[order[i]] = i;
-  return inverse;
-}
-
 }  // namespace
 
 std::vector<NodeId> reindexings_of(const Rewriter& graph, ValueId value) {
@@ -37,6 +31,13 @@ ValueId insert_views(Rewriter& graph, NodeId before, std::span<const NodeId> vie
   return value;
 }
 
+Tensor without_repeats(Tensor x) {
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (x.strides()[axis] == 0) x = slice(x, axis, 0, 1);
+  }
+  return x;
+}
+
 bool Reindexing::suits(const Spec& operand) const {
   const Dims order = from_.memory_order();
   const Spec in_order(operand.dtype(), permuted(from_.shape(), order),
@@ -48,11 +49,8 @@ Tensor Reindexing::operator()(const Tensor& operand) const {
   if (operand.numel() == 1) return reshape(operand, {});
   const Dims order = to_.memory_order();
   const Tensor in_order = transpose(broadcast_to(operand, from_.shape()), from_.memory_order());
-  Tensor x = transpose(reshape(in_order, permuted(to_.shape(), order)), inverse_of(order));
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (x.strides()[axis] == 0) x = slice(x, axis, 0, 1);
-  }
-  return x;
+  return without_repeats(
+      transpose(reshape(in_order, permuted(to_.shape(), order)), detail::inverse_of(order)));
 }
 
 }  // namespace tandem::passes

@@ -12,6 +12,9 @@ std::vector<NodeId> reindexings_of(const Rewriter& graph, ValueId value);
 /// Inserts copies of such views, from `value` on, and gives the last one's result.
 ValueId insert_views(Rewriter& graph, NodeId before, std::span<const NodeId> views, ValueId value);
 
+/// A view of `x` with size 1 along each axis that it is broadcast on.
+Tensor without_repeats(Tensor x);
+
 /// Two dense specs of one block of memory. An operand of elementwise work on the first needs other
 /// strides for the same work on the second.
 class Reindexing {

@@ -9,6 +9,10 @@
 // floats. The statistics are each query's largest score and the reciprocal of its sum of
 // exponentials, or two zeros if it sees no key. They are kept apart, as a huge score would round
 // the logarithm of that sum away.
+//
+// The pass `fuse_attention` makes calls that stand for a plain softmax, on the CPU and with no
+// gradient. Their inputs are: query, key, value, [kept], [mask]. A score becomes 0 where the bools
+// of `kept` are false, and then the floats of the mask are added, whatever they are.
 #pragma once
 
 #include "tandem/ops/internal/loops.h"
@@ -16,10 +20,17 @@
 
 namespace tandem::detail {
 
+enum class Softmax : int64_t {
+  of_seen_keys,  ///< As td::attention has it.
+  plain,         ///< With NaN weights for a row of -inf.
+  without_nan,   ///< The same, and then 0 in place of each NaN weight.
+};
+
 struct AttentionAttrs {
   double scale;
   int64_t is_causal;
   int64_t dtype;  ///< Of the output.
+  Softmax softmax = Softmax::of_seen_keys;
 };
 
 /// A call of either op.
@@ -33,6 +44,7 @@ struct AttentionCall {
     upstream,
     mask,
     positions,
+    kept,
     query_gradient,
     key_gradient,
     value_gradient,
@@ -61,6 +73,7 @@ struct AttentionCall {
   int64_t key_heads, group, queries, keys, width, value_width;
   double scale;
   bool is_causal;
+  Softmax softmax;
 };
 
 // These use simpler ops, and hold the whole matrix of scores.

@@ -8,20 +8,104 @@ namespace tandem::cpu_backend {
 namespace attending {
 namespace {
 
-// From a row's running sums to its output and statistics. If it sees keys, but their scores are all
-// -inf, it gets NaN, as from a softmax.
+// The running sums of some rows.
 template <class T>
-void finish_row(const Problem<T>& p, const Head<T>& head, int64_t row, T* sums, T largest,
-                T total) {
-  std::array<T, 2> known{0, 0};
-  if (total == 0 && !head.sees_any(row)) {
-    std::fill_n(sums, p.value_width, T{0});
-  } else {
-    known = {largest, 1 / total};
-    for (int64_t i = 0; i < p.value_width; ++i) sums[i] /= total;
+struct Sums {
+  Sums(const Problem<T>& p, int64_t rows, Carver& carver)
+      : values(carver.take<T>(rows * p.value_pitch)),
+        largest(carver.take<T>(rows)),
+        total(carver.take<T>(rows)) {}
+
+  Sums from_row(const Problem<T>& p, int64_t row) const {
+    Sums rest = *this;
+    rest.values += row * p.value_pitch;
+    rest.largest += row;
+    rest.total += row;
+    return rest;
   }
-  head.write(output, row, sums, p.value_width);
-  head.write(statistics, row, known.data(), 2);
+
+  T *values, *largest, *total;
+};
+
+template <class T>
+void write_statistics(const Head<T>& head, int64_t row, T largest, T share) {
+  auto* known = reinterpret_cast<T*>(head.row_of(statistics, row));
+  known[0] = largest;
+  known[1] = share;
+}
+
+// Zeros, but NaN in each column that has a value that is not finite.
+template <class T>
+void weigh_by_zeros(const Problem<T>& p, const Head<T>& head, T* sums) {
+  std::array<T, 64> values;
+  for (int64_t i = 0; i < p.keys; ++i) {
+    for (int64_t first = 0; first < p.value_width; first += std::ssize(values)) {
+      const int64_t count = std::min(std::ssize(values), p.value_width - first);
+      head.read(value, i, {first, count}, values.data(), count);
+      for (int64_t j = 0; j < count; ++j) sums[first + j] += 0 * values[j];
+    }
+  }
+}
+
+// For a row whose total is 0 or NaN. If it sees keys, but their scores are all -inf, it gets NaN,
+// as from a softmax.
+template <class T>
+void finish_unweighted(const Problem<T>& p, const Head<T>& head, int64_t row, T largest, T total,
+                       T* room) {
+  const bool is_blind = total == 0 && !head.sees_any(row);
+  const bool drops_nan = p.softmax == Softmax::without_nan;
+  std::fill_n(room, p.value_width, is_blind || drops_nan ? 0 : std::numeric_limits<T>::quiet_NaN());
+  if (drops_nan) weigh_by_zeros(p, head, room);
+  head.write(output, row, room, p.value_width);
+  write_statistics<T>(head, row, is_blind ? 0 : largest, is_blind ? 0 : 1 / total);
+}
+
+// Rows that are too few to fill a panel. Vectors lie along the width.
+template <class T>
+struct FewRows {
+  void start() const {
+    head.read_queries(rows, rows.size, queries);
+    std::fill_n(sums.values, rows.size * p.value_pitch, T{0});
+    std::fill_n(sums.largest, rows.size, hidden<T>);
+    std::fill_n(sums.total, rows.size, T{0});
+  }
+
+  /// `next` is where the keys after the block lie.
+  void add(Range block, const void* keys, const void* values, const void* next,
+           const ScoreScratch<T>& s) const {
+    const int64_t padded = round_up(block.size, p.routines.lanes);
+    for_keys.score(queries, rows.size, {keys, block.size, p.pitch, values}, s.scores, block_keys);
+    head.hide(rows, block, false, s);
+    for (int64_t row = 0; row < rows.size; ++row) {
+      T* const scores = s.scores + (row * block_keys);
+      std::fill(scores + block.size, scores + padded, hidden<T>);
+      const T factor = p.routines.weigh_row(scores, padded, sums.largest[row], sums.total[row]);
+      Head<T>::scale(sums.values + (row * p.value_pitch), p.value_pitch, factor);
+    }
+    for_values.add_weighted(s.scores, block_keys, rows.size,
+                            {values, block.size, p.value_pitch, next}, sums.values);
+  }
+
+  const Problem<T>& p;
+  const Head<T>& head;
+  Range rows;
+  RowRoutines<T> for_keys, for_values;
+  T* queries;
+  Sums<T> sums;
+};
+
+template <class T>
+void finish_rows(const Problem<T>& p, const Head<T>& head, Range rows, const Sums<T>& sums) {
+  for (int64_t i = 0; i < rows.size; ++i) {
+    T* const values = sums.values + (i * p.value_pitch);
+    if (sums.total[i] > 0) {
+      Head<T>::scale(values, p.value_width, 1 / sums.total[i]);
+      head.write(output, rows.begin + i, values, p.value_width);
+      write_statistics(head, rows.begin + i, sums.largest[i], 1 / sums.total[i]);
+    } else {
+      finish_unweighted(p, head, rows.begin + i, sums.largest[i], sums.total[i], values);
+    }
+  }
 }
 
 // Many rows. A task takes a band of them past each block of keys, a panel at a time.
@@ -53,62 +137,83 @@ class ByPanels final : public Kernel {
         : ScoreScratch<T>(p, carver),
           rows(carver.take<T>(p.panel * std::max(p.pitch, p.value_pitch))),
           queries(carver.take<T>(band * p.pitch)),
-          sums(carver.take<T>(band * p.value_pitch)),
-          largest(carver.take<T>(band)),
-          total(carver.take<T>(band)),
+          sums(p, band, carver),
           factors(carver.take<T>(p.panel)),
           bytes(carver.bytes()) {}
 
     T* rows;
-    T *queries, *sums;  // Panels.
-    T *largest, *total, *factors;
+    T* queries;  // In panels, as the sums are, but for a few last rows.
+    Sums<T> sums;
+    T* factors;
     int64_t bytes;
   };
 
   void attend(const Head<T>& head, Range band, const Scratch& s) const {
     const int64_t panel = p_.panel;
-    const int64_t padded = round_up(band.size, panel);
     const auto rows_at = [&](int64_t i) {
       return Range{band.begin + i, std::min(panel, band.size - i)};
     };
-    for (int64_t i = 0; i < padded; i += panel) {
-      head.read_queries(rows_at(i), panel, s.rows);
-      p_.routines.transpose(s.rows, panel, p_.pitch, s.queries + (i * p_.pitch));
+    const int64_t last = (band.size - 1) / panel * panel;
+    const int64_t in_panels = p_.are_few(rows_at(last)) ? last : band.size;
+    const FewRows<T> rest{p_,
+                          head,
+                          {band.begin + in_panels, band.size - in_panels},
+                          for_rows_,
+                          for_rows_,
+                          s.queries + (last * p_.pitch),
+                          s.sums.from_row(p_, last)};
+    rest.start();
+    std::fill_n(s.factors, panel, static_cast<T>(p_.scale));
+    for (int64_t i = 0; i < in_panels; i += panel) {
+      head.read_panel(query, rows_at(i), {0, p_.width}, s.rows, s.queries + (i * p_.pitch));
+      p_.routines.scale_panel(s.queries + (i * p_.pitch), p_.width, s.factors);
+      std::fill_n(s.sums.largest + i, panel, hidden<T>);
+      std::fill_n(s.sums.total + i, panel, T{0});
     }
-    std::fill_n(s.sums, padded * p_.value_pitch, T{0});
-    std::fill_n(s.largest, padded, hidden<T>);
-    std::fill_n(s.total, padded, T{0});
 
     const int64_t end = head.keys_of(band.begin + band.size - 1);
     for (int64_t first = 0; first < end; first += block_keys) {
       const Range block{first, std::min(block_keys, end - first)};
       const T* keys = head.block(key, block, s.keys);
       const T* values = head.block(value, block, s.values);
-      for (int64_t i = 0; i < padded; i += panel) {
+      for (int64_t i = 0; i < in_panels; i += panel) {
         const Range rows = rows_at(i);
+        const Sums<T> sums = s.sums.from_row(p_, i);
         const int64_t seen = std::min(block.size, head.keys_of(rows.begin + rows.size - 1) - first);
         if (seen <= 0) continue;
         head.score_panel(rows, s.queries + (i * p_.pitch), {first, seen}, keys, s);
-        p_.routines.weigh_panel(s.scores, seen, s.largest + i, s.total + i, s.factors);
+        p_.routines.weigh_panel(s.scores, seen, sums.largest, sums.total, s.factors);
         p_.routines.multiply({p_.value_width, panel, seen, values, 1, p_.value_pitch, s.scores,
-                              panel, s.sums + (i * p_.value_pitch), panel, true, s.factors});
+                              panel, sums.values, panel, first != 0, s.factors});
       }
+      if (rest.rows.size != 0) rest.add(block, keys, values, values, s);
     }
 
-    for (int64_t i = 0; i < band.size; ++i) {
-      if (i % panel == 0)
-        p_.routines.transpose(s.sums + (i * p_.value_pitch), p_.value_pitch, panel, s.rows);
-      finish_row(p_, head, band.begin + i, s.rows + (i % panel * p_.value_pitch), s.largest[i],
-                 s.total[i]);
+    for (int64_t i = 0; i < in_panels; i += panel)
+      finish_panel(head, rows_at(i), s.sums.from_row(p_, i), s);
+    finish_rows(p_, head, rest.rows, rest.sums);
+  }
+
+  void finish_panel(const Head<T>& head, Range rows, const Sums<T>& sums, const Scratch& s) const {
+    for (int64_t i = 0; i < p_.panel; ++i) s.factors[i] = 1 / sums.total[i];
+    p_.routines.scale_panel(sums.values, p_.value_width, s.factors);
+    head.write_panel(output, rows, p_.value_width, sums.values, s.rows);
+    for (int64_t i = 0; i < rows.size; ++i) {
+      if (sums.total[i] > 0) {
+        write_statistics(head, rows.begin + i, sums.largest[i], s.factors[i]);
+      } else {
+        finish_unweighted(p_, head, rows.begin + i, sums.largest[i], sums.total[i], s.rows);
+      }
     }
   }
 
   Problem<T> p_;
+  RowRoutines<T> for_rows_ = p_.routines.for_rows_of(p_.wide);
   int parts_;
   int64_t band_, part_bytes_;
 };
 
-// Too few rows to fill a panel, as in decoding. Vectors lie along the width. Where the heads do not
+// Only a few rows, as in decoding. Where the heads do not
 // divide among the threads, each head's keys are cut into spans, whose sums are merged. All of this
 // follows from the keys that are seen, so their capacity costs nothing.
 template <class T>
@@ -123,7 +228,7 @@ class ByRows final : public Kernel {
     Scratch(p_, scratch);
     part_bytes_ = scratch.bytes();
     Carver sums;
-    Sums(p_, sums);
+    (void)Sums<T>(p_, p_.rows, sums);
     sums_bytes_ = sums.bytes();
     workspace_bytes = threads_ * (part_bytes_ + (2 * tasks_per_part * sums_bytes_));
   }
@@ -137,14 +242,14 @@ class ByRows final : public Kernel {
         std::min(parts / std::gcd(parts, p_.heads), ceil_div(tasks_per_part * parts, p_.heads));
     const auto sums_at = [&](int64_t place) {
       Carver carver(buffers.workspace + (threads_ * part_bytes_) + (place * sums_bytes_));
-      return Sums(p_, carver);
+      return Sums<T>(p_, p_.rows, carver);
     };
     share_tasks(static_cast<int>(parts), p_.heads * spans, [&](int64_t task, int part) {
       const Head<T> head(p_, buffers, task / spans);
       const int64_t seen = head.keys_of(p_.rows - 1);
       const int64_t span = round_up(ceil_div(seen, spans), p_.routines.lanes);
       const int64_t begin = task % spans * span;
-      const Sums sums = sums_at(spans == 1 ? part : task);
+      const Sums<T> sums = sums_at(spans == 1 ? part : task);
       Carver carver(buffers.workspace + (part * part_bytes_));
       const int64_t end = std::min(begin + span, seen);
       // The keys that the next task starts with.
@@ -153,12 +258,12 @@ class ByRows final : public Kernel {
               ? head.row_of(key, end)
               : Head<T>(p_, buffers, std::min((task / spans) + 1, p_.heads - 1)).row_of(key, 0);
       attend(head, begin, end, afterwards, Scratch(p_, carver), sums);
-      if (spans == 1) finish(head, sums);
+      if (spans == 1) finish_rows(p_, head, {0, p_.rows}, sums);
     });
     for (int64_t i = 0; i < p_.heads && spans > 1; ++i) {
-      const Sums sums = sums_at(i * spans);
+      const Sums<T> sums = sums_at(i * spans);
       for (int64_t j = 1; j < spans; ++j) merge(sums, sums_at((i * spans) + j));
-      finish(Head<T>(p_, buffers, i), sums);
+      finish_rows(p_, Head<T>(p_, buffers, i), {0, p_.rows}, sums);
     }
   }
 
@@ -172,14 +277,6 @@ class ByRows final : public Kernel {
     T* queries;
   };
 
-  struct Sums {
-    Sums(const Problem<T>& p, Carver& carver)
-        : values(carver.take<T>(p.rows * p.value_pitch)),
-          largest(carver.take<T>(p.rows)),
-          total(carver.take<T>(p.rows)) {}
-    T *values, *largest, *total;
-  };
-
   RowRoutines<T> routines_for(int operand) const {
     return p_.routines.for_rows_of(p_.layouts[p_.is_dense(operand) ? operand : statistics].dtype);
   }
@@ -190,36 +287,22 @@ class ByRows final : public Kernel {
   }
 
   void attend(const Head<T>& head, int64_t begin, int64_t end, const void* afterwards,
-              const Scratch& s, const Sums& sums) const {
-    head.read_queries({0, p_.rows}, p_.rows, s.queries);
-    std::fill_n(sums.values, p_.rows * p_.value_pitch, T{0});
-    std::fill_n(sums.largest, p_.rows, hidden<T>);
-    std::fill_n(sums.total, p_.rows, T{0});
+              const Scratch& s, const Sums<T>& sums) const {
+    const FewRows<T> rows{p_, head, {0, p_.rows}, for_keys_, for_values_, s.queries, sums};
+    rows.start();
     if (begin >= end) return;
     const int64_t blocks = ceil_div(end - begin, block_keys);
     const int64_t step = round_up(ceil_div(end - begin, blocks), p_.routines.lanes);
     for (int64_t first = begin; first < end; first += step) {
       const Range block{first, std::min(step, end - first)};
-      const int64_t padded = round_up(block.size, p_.routines.lanes);
-      const void* keys = block_of(head, key, block, s.keys);
-      const void* values = block_of(head, value, block, s.values);
-      for_keys_.score(s.queries, p_.rows, {keys, block.size, p_.pitch, values}, s.scores,
-                      block_keys);
-      head.hide({0, p_.rows}, block, false, s);
-      for (int64_t row = 0; row < p_.rows; ++row) {
-        T* const scores = s.scores + (row * block_keys);
-        std::fill(scores + block.size, scores + padded, hidden<T>);
-        const T factor = p_.routines.weigh_row(scores, padded, sums.largest[row], sums.total[row]);
-        Head<T>::scale(sums.values + (row * p_.value_pitch), p_.value_pitch, factor);
-      }
       const void* next = first + step < end ? head.row_of(key, first + step) : afterwards;
-      for_values_.add_weighted(s.scores, block_keys, p_.rows,
-                               {values, block.size, p_.value_pitch, next}, sums.values);
+      rows.add(block, block_of(head, key, block, s.keys), block_of(head, value, block, s.values),
+               next, s);
     }
   }
 
   // The other span counts as one key, whose score is its largest.
-  void merge(const Sums& into, const Sums& other) const {
+  void merge(const Sums<T>& into, const Sums<T>& other) const {
     for (int64_t row = 0; row < p_.rows; ++row) {
       std::array<T, 16> scores;
       scores.fill(hidden<T>);
@@ -230,13 +313,6 @@ class ByRows final : public Kernel {
       into.total[row] = (into.total[row] * kept) + (other.total[row] * scores[0]);
       for (int64_t i = row * p_.value_pitch; i < (row + 1) * p_.value_pitch; ++i)
         into.values[i] = (into.values[i] * kept) + (other.values[i] * scores[0]);
-    }
-  }
-
-  void finish(const Head<T>& head, const Sums& sums) const {
-    for (int64_t row = 0; row < p_.rows; ++row) {
-      finish_row(p_, head, row, sums.values + (row * p_.value_pitch), sums.largest[row],
-                 sums.total[row]);
     }
   }
 

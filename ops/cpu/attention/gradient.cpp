@@ -110,10 +110,10 @@ class Gradient final : public Kernel {
       }
     }
     for (int64_t i = 0; i < padded; i += p_.panel) {
-      p_.routines.transpose(s.query_rows + (i * p_.pitch), p_.panel, p_.pitch,
-                            s.query_panels + (i * p_.pitch));
-      p_.routines.transpose(s.upstream_rows + (i * pitch), p_.panel, pitch,
-                            s.upstream_panels + (i * pitch));
+      transpose(s.query_rows + (i * p_.pitch), p_.pitch, p_.panel, p_.width,
+                s.query_panels + (i * p_.pitch), p_.panel);
+      transpose(s.upstream_rows + (i * pitch), pitch, p_.panel, p_.value_width,
+                s.upstream_panels + (i * pitch), p_.panel);
       find_mean_slopes(head, {band.begin + i, std::min(p_.panel, band.size - i)}, i, s);
     }
     std::fill_n(s.query_sums, padded * p_.pitch, T{0});
@@ -135,13 +135,13 @@ class Gradient final : public Kernel {
   }
 
   // They are summed in the forward pass's order, or the weights would not add up to 1.
-  void score_few_rows(const Head<T>& head, Range rows, Range block, const T* keys,
+  void score_few_rows(const Head<T>& head, Range rows, const T* queries, Range block, const T* keys,
                       const Scratch& s) const {
     T* const by_row = s.weight_slopes;
     std::fill_n(by_row, p_.panel * block_keys, T{0});
     p_.routines.for_rows_of(dtype_of<T>())
-        .score(s.query_rows, rows.size, {keys, block.size, p_.pitch, keys}, by_row, block_keys);
-    p_.routines.transpose(by_row, p_.panel, block_keys, s.scores);
+        .score(queries, rows.size, {keys, block.size, p_.pitch, keys}, by_row, block_keys);
+    transpose(by_row, block_keys, p_.panel, block.size, s.scores, p_.panel);
     head.hide(rows, block, true, s);
   }
 
@@ -160,8 +160,8 @@ class Gradient final : public Kernel {
         skipped += panel;
         continue;
       }
-      if (p_.has_few_rows()) {
-        score_few_rows(head, rows, {block.begin, seen}, keys, s);
+      if (p_.are_few(rows)) {
+        score_few_rows(head, rows, s.query_rows + (i * p_.pitch), {block.begin, seen}, keys, s);
       } else {
         head.score_panel(rows, s.query_panels + (i * p_.pitch), {block.begin, seen}, keys, s);
       }
@@ -187,12 +187,11 @@ class Gradient final : public Kernel {
   }
 
   void finish(const Head<T>& head, Range band, const Scratch& s) const {
-    for (int64_t i = 0; i < band.size; ++i) {
-      T* const row = s.query_rows + (i * p_.pitch);
-      if (i % p_.panel == 0)
-        p_.routines.transpose(s.query_sums + (i * p_.pitch), p_.pitch, p_.panel, row);
-      Head<T>::scale(row, p_.width, static_cast<T>(p_.scale));
-      head.write(query_gradient, band.begin + i, row, p_.width);
+    for (int64_t i = 0; i < band.size; i += p_.panel) {
+      T* const sums = s.query_sums + (i * p_.pitch);
+      Head<T>::scale(sums, p_.width * p_.panel, static_cast<T>(p_.scale));
+      head.write_panel(query_gradient, {band.begin + i, std::min(p_.panel, band.size - i)},
+                       p_.width, sums, s.query_rows);
     }
   }
 

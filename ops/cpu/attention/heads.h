@@ -6,12 +6,13 @@
 #include <limits>
 
 #include "tandem/ops/cpu/attention/routines.h"
-#include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/cpu/gemm/gemm.h"
 #include "tandem/ops/internal/attention.h"
 
 namespace tandem::cpu_backend::attending {
 
 using detail::AttentionCall;
+using detail::Softmax;
 using enum AttentionCall::Operand;
 
 /// Keys are taken this many at a time: whole tiles of a product, and whole vectors.
@@ -37,11 +38,19 @@ class Carver {
   int64_t bytes_ = 0;
 };
 
+/// From [rows,columns] to [columns,rows].
+template <class T>
+void transpose(const T* source, int64_t source_pitch, int64_t rows, int64_t columns, T* target,
+               int64_t pitch) {
+  copy_matrix<T>({source, 1, source_pitch}, columns, rows, target, pitch);
+}
+
 /// A call that computes in T. Rows in scratch memory are padded with zeros to whole panels.
 template <class T>
 struct Problem : AttentionCall {
+  static constexpr DType wide = sizeof(T) == 4 ? f32 : f64;
+
   explicit Problem(const KernelRequest& request) : AttentionCall(request) {
-    constexpr DType wide = sizeof(T) == 4 ? f32 : f64;
     for (size_t i = 0; i < layouts.size(); ++i) {
       if (!layouts[i].is_given) continue;
       conversions[i] = layouts[i].is_input ? conversion(layouts[i].dtype, wide)
@@ -58,6 +67,14 @@ struct Problem : AttentionCall {
 
   /// Too few to fill a panel, as in decoding.
   bool has_few_rows() const { return rows <= routines.lanes; }
+
+  /// Whether these rows, the last of a panel or all of it, are too few to pay for one.
+  bool are_few(Range some) const { return has_few_rows() || some.size <= routines.lanes / 2; }
+
+  /// Whether the rows of an operand that has one for each query are a plain matrix of T.
+  bool is_matrix(int operand) const {
+    return group == 1 && layouts[operand].dtype == wide && layouts[operand].column == 1;
+  }
 
   /// Whether the keys or the values lie as they would in scratch memory, but for their dtype.
   bool is_dense(int operand) const {
@@ -104,7 +121,7 @@ class Head {
 
   std::byte* row_of(int operand, int64_t row) const {
     const AttentionCall::Layout& layout = p_->layouts[operand];
-    const int64_t offset = is_by_key(operand)
+    const int64_t offset = is_by_key(operand) || p_->group == 1
                                ? row * layout.row
                                : (row / p_->group * layout.row) + (row % p_->group * layout.head);
     return firsts_[operand] + (offset * size_of(layout.dtype));
@@ -117,7 +134,7 @@ class Head {
 
   bool sees_any(int64_t row) const {
     const int64_t end = keys_of(row);
-    if (firsts_[mask] == nullptr) return end > 0;
+    if (firsts_[mask] == nullptr || p_->softmax != Softmax::of_seen_keys) return end > 0;
     const T hiding = p_->layouts[mask].dtype == boolean ? 0 : hidden<T>;
     std::array<T, block_keys> given;
     for (int64_t first = 0; first < end; first += block_keys) {
@@ -154,17 +171,49 @@ class Head {
     std::fill(target + (rows.size * p_->pitch), target + (padded_rows * p_->pitch), T{0});
   }
 
+  /// Some columns of some rows, as [columns,panel], with zeros for the rows that are missing.
+  void read_panel(int operand, Range rows, Range columns, T* room, T* target) const {
+    const T* source = room;
+    int64_t pitch = columns.size;
+    if (p_->is_matrix(operand)) {
+      source = reinterpret_cast<const T*>(row_of(operand, rows.begin)) + columns.begin;
+      pitch = p_->layouts[operand].row;
+    } else {
+      for (int64_t i = 0; i < rows.size; ++i)
+        read(operand, rows.begin + i, columns, room + (i * pitch), pitch);
+    }
+    if (rows.size < p_->panel) std::fill_n(target, columns.size * p_->panel, T{0});
+    transpose(source, pitch, rows.size, columns.size, target, p_->panel);
+  }
+
+  /// The other way, for whole rows.
+  void write_panel(int operand, Range rows, int64_t columns, const T* source, T* room) const {
+    if (p_->is_matrix(operand)) {
+      return transpose(source, p_->panel, columns, rows.size,
+                       reinterpret_cast<T*>(row_of(operand, rows.begin)), p_->layouts[operand].row);
+    }
+    transpose(source, p_->panel, columns, rows.size, room, columns);
+    for (int64_t i = 0; i < rows.size; ++i)
+      write(operand, rows.begin + i, room + (i * columns), columns);
+  }
+
   /// Keys or values, dense and padded: where they lie, if they are so there, or else in `room`.
   const T* block(int operand, Range keys, T* room) const {
     const int64_t width = operand == key ? p_->width : p_->value_width;
     const int64_t pitch = operand == key ? p_->pitch : p_->value_pitch;
+    const AttentionCall::Layout& layout = p_->layouts[operand];
     if (!p_->is_dense(operand)) {
+      if (layout.dtype == p_->wide && width == pitch) {
+        const auto* first = reinterpret_cast<const T*>(row_of(operand, keys.begin));
+        copy_matrix<T>({first, layout.row, layout.column}, keys.size, width, room, pitch);
+        return room;
+      }
       for (int64_t i = 0; i < keys.size; ++i)
         read(operand, keys.begin + i, {0, width}, room + (i * pitch), pitch);
       return room;
     }
     const std::byte* source = row_of(operand, keys.begin);
-    if (size_of(p_->layouts[operand].dtype) == sizeof(T)) return reinterpret_cast<const T*>(source);
+    if (layout.dtype == p_->wide) return reinterpret_cast<const T*>(source);
     convert(operand, source, room, keys.size * pitch);
     return room;
   }
@@ -173,19 +222,16 @@ class Head {
     convert(operand, source, row_of(operand, row), count);
   }
 
-  /// Makes -inf of the scores that the mask or the order of positions hides. They are
+  /// Applies the masks, and makes -inf of the scores that the order of positions hides. They are
   /// [keys,panel] if `is_panel`, and else [rows,block_keys].
   void hide(Range rows, Range keys, bool is_panel, const ScoreScratch<T>& scratch) const {
-    if (firsts_[mask] != nullptr) {
-      T* const given = scratch.mask_rows;
-      for (int64_t i = 0; i < rows.size; ++i)
-        read(mask, rows.begin + i, keys, given + (i * block_keys), block_keys);
-      if (is_panel) {
-        std::fill(given + (rows.size * block_keys), given + (p_->panel * block_keys), T{0});
-        p_->routines.transpose(given, p_->panel, block_keys, scratch.mask_columns);
-      }
-      p_->routines.apply_mask(is_panel ? scratch.mask_columns : given,
-                              p_->layouts[mask].dtype == boolean, scratch.scores,
+    for (const int operand : {kept, mask}) {
+      if (firsts_[operand] == nullptr) continue;
+      T* const given = scratch.mask_columns;
+      if (is_panel) read_panel(operand, rows, keys, scratch.mask_rows, given);
+      for (int64_t i = 0; i < rows.size && !is_panel; ++i)
+        read(operand, rows.begin + i, keys, given + (i * block_keys), block_keys);
+      p_->routines.apply_mask(given, masking_by(operand), scratch.scores,
                               is_panel ? keys.size * p_->panel : rows.size * block_keys);
     }
     for (int64_t i = 0; i < rows.size; ++i) {
@@ -211,6 +257,12 @@ class Head {
  private:
   static bool is_by_key(int operand) {
     return operand == key || operand == value || operand >= key_gradient;
+  }
+
+  Masking masking_by(int operand) const {
+    if (operand == kept) return Masking::zeroes_at_zero;
+    if (p_->softmax != Softmax::of_seen_keys) return Masking::adds;
+    return p_->layouts[mask].dtype == boolean ? Masking::hides_at_zero : Masking::adds_or_hides;
   }
 
   void convert(int operand, const void* source, void* target, int64_t count) const {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <limits>
 #include <numbers>
 
@@ -13,6 +12,7 @@ namespace tandem::cpu_backend {
 TANDEM_BEGIN_PER_TARGET
 
 using attending::KnownOfQueries;
+using attending::Masking;
 using attending::Product;
 using attending::StoredRows;
 
@@ -33,14 +33,20 @@ struct Blocks {
   // For x <= 0, or NaN. What would be subnormal, and so slow to multiply by, is 0.
   static HWY_INLINE V exponential(V x) {
     constexpr bool is_f32 = sizeof(T) == 4;
+    // For |rest| <= ln 2 / 2: a minimax fit in f32, and Taylor's series in f64.
     static constexpr auto series = [] {
-      std::array<T, is_f32 ? 8 : 14> terms{1};
-      double factorial = 1;
-      for (size_t i = 1; i < terms.size(); ++i)
-        terms[i] = static_cast<T>(1 / (factorial *= static_cast<double>(i)));
-      return terms;
+      if constexpr (is_f32) {
+        return std::array<T, 7>{1, 1, 0.49999997, 0.16666543, 0.0416672, 0.008366579, 0.0013882493};
+      } else {
+        std::array<T, 14> terms{1};
+        for (size_t i = 1; i < terms.size(); ++i) terms[i] = terms[i - 1] / static_cast<T>(i);
+        return terms;
+      }
     }();
-    const V n = hn::Round(hn::Mul(x, hn::Set(d, std::numbers::log2e_v<T>)));
+    // Adding it rounds to a whole number, whose lowest bits are then the biased exponent.
+    const V shift = hn::Set(d, T{is_f32 ? 0x1.8p23 + 127 : 0x1.8p52 + 1023});
+    const V biased = hn::MulAdd(x, hn::Set(d, std::numbers::log2e_v<T>), shift);
+    const V n = hn::Sub(biased, shift);
     // ln 2 comes in two parts. The first is short, so its product is exact even without an fma.
     constexpr T coarse = is_f32 ? -0x1.62ep-1 : -0x1.62e42ffp-1;
     constexpr T fine = is_f32 ? -0x1.0bfbe8p-15 : 0x1.718432a1b0e26p-35;
@@ -49,7 +55,6 @@ struct Blocks {
 #pragma GCC unroll 16
     for (size_t i = 2; i <= series.size(); ++i)
       sum = hn::MulAdd(sum, rest, hn::Set(d, series[series.size() - i]));
-    const V biased = hn::Add(n, hn::Set(d, T{is_f32 ? 0x1p23 + 127 : 0x1p52 + 1023}));
     const V power = hn::BitCast(
         d, hn::ShiftLeft<is_f32 ? 23 : 52>(hn::BitCast(hn::RebindToUnsigned<D>(), biased)));
     return hn::IfThenZeroElse(hn::Lt(x, hn::Set(d, T{is_f32 ? -86 : -707})), hn::Mul(sum, power));
@@ -60,10 +65,8 @@ struct Blocks {
     return hn::IfThenZeroElse(hn::Eq(largest, hn::Set(d, hidden)), largest);
   }
 
-  // A NaN never wins. It reaches the result through the sum.
-  static HWY_INLINE V larger(V candidate, V best) {
-    return hn::IfThenElse(hn::Gt(candidate, best), candidate, best);
-  }
+  // Whether or not a NaN wins, it reaches the result through the sum.
+  static HWY_INLINE V larger(V candidate, V best) { return hn::Max(candidate, best); }
 
   template <int64_t Rows>
   static void strip(const Product<T>& p, int64_t row) {
@@ -106,46 +109,22 @@ struct Blocks {
     }
   }
 
-  // The even and the odd lanes of two vectors.
-  static HWY_INLINE void unzip(V first, V second, V& even, V& odd) {
-#if HWY_TARGET == HWY_SCALAR
-    even = first;
-    odd = second;
-#else
-    even = hn::ConcatEven(d, second, first);
-    odd = hn::ConcatOdd(d, second, first);
-#endif
-  }
-
-  // Each round of unzipping moves one bit of an element's place from its column to its row.
-  static void transpose(const T* source, int64_t rows, int64_t columns, T* target) {
-    constexpr int rounds = std::countr_zero(uint64_t{side});
-    for (int64_t row = 0; row < rows; row += side) {
-      for (int64_t column = 0; column < columns; column += side) {
-        V square[side];
-#pragma GCC unroll 16
-        for (int64_t i = 0; i < side; ++i)
-          square[i] = load(source + ((row + i) * columns) + column);
-#pragma GCC unroll 4
-        for (int round = 0; round < rounds; ++round) {
-          V next[side];
-#pragma GCC unroll 8
-          for (int64_t i = 0; i < side / 2; ++i)
-            unzip(square[2 * i], square[(2 * i) + 1], next[i], next[i + (side / 2)]);
-#pragma GCC unroll 16
-          for (int64_t i = 0; i < side; ++i) square[i] = next[i];
-        }
-#pragma GCC unroll 16
-        for (int64_t i = 0; i < side; ++i) store(square[i], target + ((column + i) * rows) + row);
-      }
+  static void scale_panel(T* values, int64_t rows, const T* factors) {
+    const V first = load(factors);
+    const V second = load(factors + side);
+    for (int64_t row = 0; row < rows; ++row, values += panel) {
+      store(hn::Mul(load(values), first), values);
+      store(hn::Mul(load(values + side), second), values + side);
     }
   }
 
+  // Of neighbouring lanes.
   static HWY_INLINE V sum_pairs(V first, V second) {
-    V even;
-    V odd;
-    unzip(first, second, even, odd);
-    return hn::Add(even, odd);
+#if HWY_TARGET == HWY_SCALAR
+    return hn::Add(first, second);
+#else
+    return hn::Add(hn::ConcatEven(d, second, first), hn::ConcatOdd(d, second, first));
+#endif
   }
 
   // Each vector gets an equal run of the lanes, which add up to its own sum.
@@ -261,13 +240,25 @@ struct Blocks {
     return {score<T>, add_weighted<T>};
   }
 
-  static void apply_mask(const T* mask, bool holds_bools, T* scores, int64_t count) {
-    const V hiding = hn::Set(d, holds_bools ? T{0} : hidden);
+  template <Masking How>
+  static void apply_mask_as(const T* mask, T* scores, int64_t count) {
+    const V hiding = hn::Set(d, How == Masking::adds_or_hides ? hidden : T{0});
+    const V filler = hn::Set(d, How == Masking::zeroes_at_zero ? T{0} : hidden);
     for (int64_t i = 0; i < count; i += side) {
       const V given = load(mask + i);
-      const V score = holds_bools ? load(scores + i) : hn::Add(load(scores + i), given);
-      store(hn::IfThenElse(hn::Eq(given, hiding), hn::Set(d, hidden), score), scores + i);
+      V score = load(scores + i);
+      if constexpr (How >= Masking::adds_or_hides) score = hn::Add(score, given);
+      if constexpr (How != Masking::adds)
+        score = hn::IfThenElse(hn::Eq(given, hiding), filler, score);
+      store(score, scores + i);
     }
+  }
+
+  static void apply_mask(const T* mask, Masking masking, T* scores, int64_t count) {
+    using enum Masking;
+    constexpr std::array ways{apply_mask_as<hides_at_zero>, apply_mask_as<zeroes_at_zero>,
+                              apply_mask_as<adds_or_hides>, apply_mask_as<adds>};
+    ways[static_cast<size_t>(masking)](mask, scores, count);
   }
 
   static void weigh_panel(T* scores, int64_t keys, T* largest, T* total, T* factors) {
@@ -328,8 +319,8 @@ struct Blocks {
   }
 
   static attending::Routines<T> all() {
-    return {side,       multiply,    transpose, for_rows_of,
-            apply_mask, weigh_panel, weigh_row, differentiate};
+    return {side,       multiply,    scale_panel, for_rows_of,
+            apply_mask, weigh_panel, weigh_row,   differentiate};
   }
 };
 

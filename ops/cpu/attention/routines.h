@@ -46,17 +46,24 @@ struct RowRoutines {
                        T* sums);
 };
 
+/// What a mask does to a score.
+enum class Masking : uint8_t {
+  hides_at_zero,
+  zeroes_at_zero,
+  adds_or_hides,  ///< Where it is -inf, so is the score, even one of NaN.
+  adds,
+};
+
 template <class T>
 struct Routines {
   int64_t lanes;
   int64_t panel() const { return 2 * lanes; }
 
   void (*multiply)(const Product<T>&);
-  /// Of a dense source. Both sizes are whole vectors.
-  void (*transpose)(const T* source, int64_t rows, int64_t columns, T* target);
+  /// Multiplies each column of [rows,panel] by its factor.
+  void (*scale_panel)(T* values, int64_t rows, const T* factors);
   RowRoutines<T> (*for_rows_of)(DType stored);
-  /// Where `mask` is -inf, or for bools 0, the score becomes -inf. Any other float is added.
-  void (*apply_mask)(const T* mask, bool holds_bools, T* scores, int64_t count);
+  void (*apply_mask)(const T* mask, Masking masking, T* scores, int64_t count);
 
   /// One step of a running softmax, on [keys,panel]. The scores become exponentials. `largest` and
   /// `total` are brought up to date, and `factors` get what the earlier sums must be scaled by.
