@@ -283,31 +283,53 @@ constexpr Op atanh_op =
                    with_slope([](const Tensor& x) { return 1 / one_less_square(x); }));
 Tensor atanh(const Tensor& x) { return apply_to_floats(atanh_op, x); }
 
+// By Horner's rule, which takes the fewest steps and registers.
+template <class V, size_t N>
+TANDEM_INLINE V short_polynomial(V x, const float (&lowest_first)[N]) {
+  V sum = lowest_first[N - 1];
+#pragma GCC unroll 20
+  for (size_t i = N - 1; i > 0; --i) sum = fma(sum, x, lowest_first[i - 1]);
+  return sum;
+}
+
+// GELU runs it after every product, so it takes no exponential.
+template <class V>
+TANDEM_INLINE V erf_of_f32(V x) {
+  // erf(x) / x - 1, for |x| <= 7/8.
+  const V near = short_polynomial(
+      x * x, {0.12837917, -0.3761258, 0.112827145, -0.026799604, 0.0050429683, -0.00062543934});
+  // The fourth root of 1 - erf(7/8 + t), until erf rounds to 1.
+  const V t = at_most(abs(x) - 0.875, 3.25);
+  const V root =
+      short_polynomial(t, {0.6816724, -0.41415462, -0.015025171, 0.05196471, -0.00035214116,
+                           -0.006106516, 0.0010878443, 0.00010816482, -3.2163505e-05});
+  const V squared = root * root;
+  return where(t < 0, fma(x, near, x), copy_sign(fma(squared, squared, -1), x));
+}
+
+template <class V>
+TANDEM_INLINE V erf_of_f64(V x) {
+  // erf(x) / x - 1, for |x| <= 1.
+  const V near =
+      polynomial(x * x, {0.12837916709551256, -0.3761263890318355, 0.11283791670945248,
+                         -0.026866170643275577, 0.0052239776074193564, -0.0008548325989543265,
+                         0.00012055295316968232, -1.4924744612571564e-05, 1.6447517227487654e-06,
+                         -1.620917360592777e-07, 1.3722970522541857e-08, -7.801184954702158e-10});
+  // log(1 - erf(1 + t)), until erf rounds to 1.
+  const V far =
+      polynomial(between(abs(x), 1, 6) - 1,
+                 {-1.8496055099332482, -2.6389675142347664, -0.8431072563599264,
+                  -0.04156109801406457, 0.010033825058249766, -0.0019779004325437203,
+                  0.00023731317368912855, 2.630553232874164e-05, -2.7217224023948325e-05,
+                  9.697379590228233e-06, -2.1589130249404535e-06, 2.2528142643089837e-07,
+                  4.669081064810034e-08, -2.8892625521259145e-08, 7.271022740930806e-09,
+                  -1.0903394589177413e-09, 9.446520812040622e-11, -3.654720250828966e-12});
+  auto [n, excess] = split_exp(far);
+  return where(abs(x) < 1, fma(x, near, x), copy_sign(fma(-1 - excess, power_of_two(n), 1), x));
+}
+
 constexpr Op erf_op = elementwise<1>(
-    "erf", Approximation{[]<class V>(V x) {
-      // erf(x) / x - 1, for |x| <= 1.
-      const V near =
-          polynomial(x * x,
-                     {0.12837917, -0.37612626, 0.112836, -0.026854444, 0.005189535, -0.0008020842,
-                      7.889124e-05},
-                     {0.12837916709551256, -0.3761263890318355, 0.11283791670945248,
-                      -0.026866170643275577, 0.0052239776074193564, -0.0008548325989543265,
-                      0.00012055295316968232, -1.4924744612571564e-05, 1.6447517227487654e-06,
-                      -1.620917360592777e-07, 1.3722970522541857e-08, -7.801184954702158e-10});
-      // log(1 - erf(1 + t)), until erf rounds to 1.
-      const V far =
-          polynomial(between(abs(x), 1, is_f32<V> ? 4 : 6) - 1,
-                     {-1.8496056, -2.6389656, -0.8431335, -0.041432176, 0.00976216, -0.001722509,
-                      0.0001562665},
-                     {-1.8496055099332482, -2.6389675142347664, -0.8431072563599264,
-                      -0.04156109801406457, 0.010033825058249766, -0.0019779004325437203,
-                      0.00023731317368912855, 2.630553232874164e-05, -2.7217224023948325e-05,
-                      9.697379590228233e-06, -2.1589130249404535e-06, 2.2528142643089837e-07,
-                      4.669081064810034e-08, -2.8892625521259145e-08, 7.271022740930806e-09,
-                      -1.0903394589177413e-09, 9.446520812040622e-11, -3.654720250828966e-12});
-      auto [n, excess] = split_exp(far);
-      return where(abs(x) < 1, fma(x, near, x), copy_sign(fma(-1 - excess, power_of_two(n), 1), x));
-    }},
+    "erf", Approximation{[]<class V>(V x) { return is_f32<V> ? erf_of_f32(x) : erf_of_f64(x); }},
     from_input([](const Tensor& g, const Tensor& x) {
       return g * (exp(-square(x)) * (2 * std::numbers::inv_sqrtpi));
     }));
