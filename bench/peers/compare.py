@@ -24,6 +24,7 @@ from cases import (
 )
 from comparison import Comparison
 from language import TOLERANCES, language_rows
+from sweep import NETWORKS, PACKAGES, exported, print_verdict
 from table import print_case
 from vectors import cpu_has, hold_to_avx2
 
@@ -43,12 +44,12 @@ def amount(text: str) -> float:
     return float(text)
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options(scratch: Path) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench compare", description=__doc__)
     parser.add_argument(
         "workloads",
         nargs="*",
-        help=f"some of {', '.join(CASES)}; loops; ONNX files; or model folders",
+        help=f"some of {', '.join(CASES)}; loops; sweep; ONNX files; or model folders",
     )
     parser.add_argument("--peers", help="such as jax,pytorch-eager; by default, all installed")
     parser.add_argument("--mode", default="eager,graph", help="Tandem's")
@@ -68,6 +69,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--seconds", type=amount, default=0.3, help="of each side in each round")
     parser.add_argument("--episodes", type=positive, default=5000, help="of dqn-run")
     parser.add_argument("--data", default=FASHION_MNIST, help="the IDX files of cnn-epoch")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the sweep's ONNX files")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--bench", type=Path, required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -84,9 +86,15 @@ def parse_options() -> argparse.Namespace:
     if options.vectors and not cpu_has("avx2"):
         parser.error("--vectors avx2 needs a CPU that has AVX2")
     named = options.workloads or [case for case in USUAL_CASES if case in cases]
-    options.workloads = [
-        case for name in named for case in (LOOP_CASES if name == "loops" else [name])
-    ]
+    options.sweep = []
+    if "sweep" in named:
+        if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
+            parser.error(f"the sweep needs {', '.join(missing)}; run ./run peers, or pass --python")
+        options.sweep = [str((options.keep or scratch) / f"{name}.onnx") for name in NETWORKS]
+    elif options.keep:
+        parser.error("--keep is only for the sweep")
+    groups = {"loops": LOOP_CASES, "sweep": options.sweep}
+    options.workloads = [case for name in named for case in groups.get(name, [name])]
     options.folders = [
         name for name in options.workloads if name not in CASES and Path(name).is_dir()
     ]
@@ -139,15 +147,18 @@ def set_up_children(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    options = parse_options()
-    set_up_children(options)
     results = []
     with tempfile.TemporaryDirectory() as scratch:
+        options = parse_options(Path(scratch))
+        set_up_children(options)
         comparison = Comparison(options, Path(scratch))
         for workload in options.workloads:
             print(f"comparing {ascii(workload)[1:-1]}", file=sys.stderr)
             if workload in options.folders:
                 rows = language_rows(comparison, workload)
+            elif workload in options.sweep:
+                with exported(Path(workload), keep=options.keep is not None):
+                    rows = comparison.rows_of(workload)
             else:
                 rows = comparison.rows_of(workload)
             results += rows
@@ -156,6 +167,8 @@ def main() -> None:
     if options.json:
         print(json.dumps(comparison.report | {"results": results}, indent=2))
     else:
+        if options.sweep:
+            print_verdict([row for row in results if row["workload"] in options.sweep])
         held = ", held to AVX2" if options.vectors else ""
         print(f"\nOn {options.threads} thread(s){held}. A ratio above 1 is in Tandem's favour.")
 
