@@ -51,10 +51,13 @@ Tensor leaky_relu(const Tensor& x, double slope) {
   return detail::apply_arithmetic(ops::leaky_relu, x, slope, detail::Needs::floats);
 }
 
+// 1 / (1 + e^-x), with both sides scaled down so that e^-x is finite wherever the result is not 0.
 constexpr Op sigmoid_op =
-    elementwise<1>("sigmoid", Approximation{[](auto x) {
-                     const auto small = exponential(-abs(x));
-                     return where(x < 0, small, 1) / (small + 1);
+    elementwise<1>("sigmoid", Approximation{[]<class V>(V x) {
+                     constexpr double one = 0x1p-64;
+                     auto [n, excess] = split_exp(-between(x, is_f32<V> ? -105 : -746, 40));
+                     const V scale = power_of_two(n - 64);
+                     return one / fma(excess, scale, scale + one);
                    }},
                    from_output([](const Tensor& g, const Tensor& y) { return g * (y * (1 - y)); }));
 Tensor sigmoid(const Tensor& x) { return apply_to_floats(sigmoid_op, x); }
