@@ -41,7 +41,9 @@ Interpreter::Interpreter(const detail::Program& program, std::span<const Spec> i
   }
   const Spec& layout = program.layout;
   gathers_.reserve(code_.inputs());
+  is_flat_ = generated_ && loops_.size(0) == loops_.count();
   for (int r = 0; r < code_.inputs(); ++r) {
+    is_flat_ &= loops_.stride(r, 0) == 0 || loops_.stride(r, 0) == 1;
     runs_by_rows_ |= loops_.size(0) >= long_row && loops_.stride(r, 0) == 1 &&
                      loops_.stride(r, 1) > loops_.size(0);
     // On its own, an input often has fewer and longer loops than all have together.
@@ -120,6 +122,21 @@ void Interpreter::run(const void* first_input, const Buffers& buffers,
   std::array<Gathered, max_inputs> gathered;
   const auto scratch_of = [&](size_t r) { return scratch.data() + (scratch_offsets_[r] * tile_); };
   const int inputs = code_.inputs();
+  if (is_flat_) {
+    for (const auto [begin, size] : runs) {
+      for (int r = 0; r < inputs; ++r) {
+        const void* input = code_.sources[r] == 0 ? first_input : buffers.inputs[code_.sources[r]];
+        registers[r] = static_cast<const std::byte*>(input) +
+                       (begin * loops_.stride(r, 0) * code_.element_bytes[r]);
+      }
+      for (size_t output = 0; output < code_.outputs.size(); ++output) {
+        const int r = code_.outputs[output];
+        registers[r] = buffers.out<std::byte>(output) + (begin * code_.element_bytes[r]);
+      }
+      compute(registers.data(), size);
+    }
+    return;
+  }
   std::fill_n(gathered.begin(), inputs, Gathered{});
   for (size_t r = inputs; r < scratch_offsets_.size(); ++r) registers[r] = scratch_of(r);
 

@@ -44,6 +44,7 @@ class Interpreter {
   std::vector<int64_t> scratch_offsets_;  // By register, in bytes per element of the tile.
   int64_t tile_, tile_elements_;  // What the scratch has room for, and what a whole tile holds.
   bool runs_by_rows_ = false;
+  bool is_flat_ = false;  // Machine code reads every input where it lies, so it needs no tiles.
 };
 
 }  // namespace tandem::cpu_backend
