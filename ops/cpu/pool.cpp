@@ -47,13 +47,17 @@ class Taps {
   int64_t offset_, columns_left_, rows_left_;
 };
 
-template <class D, class T>
-HWY_INLINE hn::Vec<D> largest(D d, const T* x, const PoolPlace& place) {
-  auto best = load_floats(d, x + place.corner);
-  for (const int64_t offset : Taps(place)) {
-    const auto value = load_floats(d, x + offset);
-    best = hn::IfThenElse(hn::Or(hn::Gt(value, best), hn::IsNaN(value)), value, best);
-  }
+// For a vector of channels for each `Index`.
+template <int... Index, class D, class T>
+HWY_INLINE auto largest(D d, const T* x, const PoolPlace& place) {
+  constexpr int64_t step = hn::MaxLanes(D());
+  const auto larger = [](auto value, auto best) HWY_ATTR {
+    return hn::IfThenElse(hn::Or(hn::Gt(value, best), hn::IsNaN(value)), value, best);
+  };
+  Taps taps(place);
+  std::array best{load_floats(d, x + *taps + (Index * step))...};
+  for (++taps; taps != std::default_sentinel; ++taps)
+    best = {larger(load_floats(d, x + *taps + (Index * step)), best[Index])...};
   return best;
 }
 
@@ -63,19 +67,12 @@ HWY_INLINE void add_to(D d, T* sums, hn::Vec<D> value) {
 }
 
 // Each struct's `at` takes the first input, the image `x` and the output, from one channel on.
-struct Max {
-  template <class D, class T>
-  static HWY_INLINE void at(D d, const T* /*first*/, const T* x, T* out, const PoolPlace& place) {
-    store_floats(largest(d, x, place), d, out + place.pooled);
-  }
-};
-
 // Sends a value to the first largest pixel, or fetches one from there.
 template <bool Sends>
 struct Route {
   template <class D, class T, class Out>
   static HWY_INLINE void at(D d, const T* values, const T* x, Out* out, const PoolPlace& place) {
-    const auto best = largest(d, x, place);
+    const auto best = largest<0>(d, x, place)[0];
     auto carried = Sends ? load_floats(d, values + place.pooled) : hn::Zero(d);
     auto is_found = hn::FirstN(d, 0);
     for (const int64_t offset : Taps(place)) {
@@ -167,9 +164,28 @@ void average(const Buffers& buffers, const PoolPlace& given) {
   average_from<0>(c, hn::CappedTag<double, 1>(), x, buffers.out<T>(), place);
 }
 
+template <int... Index, class D, class T>
+HWY_INLINE void maxima_from(int64_t& c, D d, const T* x, T* out, const PoolPlace& place) {
+  constexpr int64_t step = hn::MaxLanes(D());
+  for (constexpr int64_t count = step * sizeof...(Index); c + count <= place.channels; c += count) {
+    const auto best = largest<Index...>(d, x + c, place);
+    (store_floats(best[Index], d, out + place.pooled + c + (Index * step)), ...);
+  }
+}
+
+template <class T>
+void maxima(const Buffers& buffers, const PoolPlace& given) {
+  const PoolPlace place = given;
+  const T* x = buffers.in<T>(0);
+  int64_t c = 0;
+  maxima_from<0, 1, 2, 3>(c, hn::ScalableTag<Computed<T>>(), x, buffers.out<T>(), place);
+  maxima_from<0>(c, hn::ScalableTag<Computed<T>>(), x, buffers.out<T>(), place);
+  maxima_from<0>(c, hn::CappedTag<Computed<T>, 1>(), x, buffers.out<T>(), place);
+}
+
 template <class T>
 PoolRoutine routine_of(const Op* op) {
-  if (op == &ops::max_pool2d) return over_channels<Max, T, 0>;
+  if (op == &ops::max_pool2d) return maxima<T>;
   if (op == &ops::max_pool2d_gradient) return over_channels<Route<true>, T, 1, Computed<T>>;
   if (op == &ops::max_pool2d_select) return over_channels<Route<false>, T, 1>;
   return op == &ops::avg_pool2d ? average<T> : over_channels<AverageGradient, T, 0, Computed<T>>;
