@@ -5,35 +5,51 @@
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu_backend::HWY_NAMESPACE {
 
+/// `minimum` for a bound that is no NaN. x86 gives its second operand for a NaN or a tie.
+template <class V>
+HWY_INLINE V at_most(V x, V bound) {
+  if constexpr (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3) return hn::Min(bound, x);
+  return hn::IfThenElse(hn::Gt(x, bound), bound, x);
+}
+
 /// Finishes and stores a tile of sums. `Index` counts them row by row, `Vectors` to a row; row r
-/// starts at `row_offsets[r] + column`.
+/// starts at `row_offsets[r] + column`. The rows are stored in order, after every load.
 template <int Vectors, int... Index, class D>
 HWY_INLINE void finish_tile(D d, std::array<hn::Vec<D>, sizeof...(Index)> sums,
                             const Finish<float>& steps, float* output, const int64_t* row_offsets,
                             int64_t column) {
   constexpr int64_t step = hn::MaxLanes(D{});
-  const std::array at{(row_offsets[Index / Vectors] + column + (Index % Vectors * step))...};
-  const std::array channel{(column + (Index % Vectors * step))...};
-  if (const float* partial = steps.partial)
-    sums = {hn::Add(sums[Index], hn::LoadU(d, partial + at[Index]))...};
-  if (const float* bias = steps.bias)
-    sums = {hn::Add(sums[Index], hn::LoadU(d, bias + channel[Index]))...};
-  if (const float* centre = steps.centre)
-    sums = {hn::Sub(sums[Index], hn::LoadU(d, centre + channel[Index]))...};
-  if (const float* scale = steps.scale) {
-    sums = {hn::Add(hn::Mul(sums[Index], hn::LoadU(d, scale + channel[Index])),
-                    hn::LoadU(d, steps.shift + channel[Index]))...};
+  const std::array at{(row_offsets[Index / Vectors] + (Index % Vectors * step))...};
+  constexpr std::array channel{(Index % Vectors * step)...};
+  // Jumping to a step costs little beside a deep product, and those that are shallow take few.
+  if (HWY_UNLIKELY(steps.partial != nullptr))
+    sums = {hn::Add(sums[Index], hn::LoadU(d, steps.partial + column + at[Index]))...};
+  if (steps.bias != nullptr)
+    sums = {hn::Add(sums[Index], hn::LoadU(d, steps.bias + column + channel[Index]))...};
+  if (HWY_UNLIKELY(steps.scale != nullptr)) {
+    if (steps.centre != nullptr)
+      sums = {hn::Sub(sums[Index], hn::LoadU(d, steps.centre + column + channel[Index]))...};
+    sums = {hn::Add(hn::Mul(sums[Index], hn::LoadU(d, steps.scale + column + channel[Index])),
+                    hn::LoadU(d, steps.shift + column + channel[Index]))...};
   }
-  if (const float* addend = steps.addend)
-    sums = {hn::Add(sums[Index], hn::LoadU(d, addend + at[Index]))...};
-  if (steps.relu) sums = {rectified(sums[Index])...};
-  if (const float* slope = steps.slope) {
+  if (HWY_UNLIKELY(steps.addend != nullptr))
+    sums = {hn::Add(sums[Index], hn::LoadU(d, steps.addend + column + at[Index]))...};
+  if (HWY_LIKELY(steps.relu)) sums = {rectified(sums[Index])...};
+  if (HWY_UNLIKELY(steps.slope != nullptr)) {
     sums = {hn::IfThenElse(hn::Le(sums[Index], hn::Zero(d)),
-                           hn::Mul(sums[Index], hn::Set(d, *slope)), sums[Index])...};
+                           hn::Mul(sums[Index], hn::Set(d, *steps.slope)), sums[Index])...};
   }
-  if (const float* most = steps.most) sums = {minimum(sums[Index], hn::Set(d, *most))...};
-  if (const float* skip = steps.skip)
-    sums = {hn::Add(sums[Index], hn::LoadU(d, skip + at[Index]))...};
+  if (steps.most != nullptr) {
+    const auto bound = hn::Set(d, *steps.most);
+    if (HWY_UNLIKELY(std::isnan(*steps.most))) {
+      sums = {hn::IfThenElse(hn::IsNaN(sums[Index]), sums[Index], bound)...};
+    } else {
+      sums = {at_most(sums[Index], bound)...};
+    }
+  }
+  if (HWY_UNLIKELY(steps.skip != nullptr))
+    sums = {hn::Add(sums[Index], hn::LoadU(d, steps.skip + column + at[Index]))...};
+  output += column;
   (hn::StoreU(sums[Index], d, output + at[Index]), ...);
 }
 

@@ -48,6 +48,25 @@ HWY_INLINE void prefetch_tile(const float* matrix, const int64_t* row_offsets, i
    ...);
 }
 
+// Finishes sums that lie in memory, `width` to a row, in ever narrower vectors. In a tile of fewer
+// rows the last is repeated, which stores the same values again.
+template <class D, int... Row>
+HWY_NOINLINE void finish_columns(const Block<float>& block, const float* sums, int64_t rows,
+                                 const int64_t* row_offsets, Range columns) {
+  constexpr int64_t step = hn::MaxLanes(D{});
+  const std::array offsets{row_offsets[std::min<int64_t>(Row, rows - 1)]...};
+  for (; columns.size >= step;
+       columns = {columns.begin + step, columns.size - step}, sums += step) {
+    finish_tile<1, Row...>(D{},
+                           {hn::LoadU(D{}, sums + (std::min<int64_t>(Row, rows - 1) * width))...},
+                           block.finish, block.c.data, offsets.data(), columns.begin);
+  }
+  if constexpr (step > 1) {
+    if (columns.size > 0)
+      finish_columns<hn::Half<D>, Row...>(block, sums, rows, row_offsets, columns);
+  }
+}
+
 template <int Vectors, int... Index>
 void run_tile(const Block<float>& block, const Tile& tile) {
   const int64_t* row_offsets = block.c.row_offsets + tile.row;
@@ -86,9 +105,8 @@ void run_tile(const Block<float>& block, const Tile& tile) {
     (hn::StoreU(sums[Index], Tag{},
                 &spilled[(Index / Vectors * width) + (Index % Vectors * lanes)]),
      ...);
-    for (size_t row = 0; row < sizeof...(Index) / Vectors; ++row)
-      finish_row(&spilled[row * width], tile.columns, block.finish, block.c.data, row_offsets[row],
-                 tile.column);
+    finish_columns<Tag, 0, 1, 2, 3, 4, 5>(block, spilled.data(), sizeof...(Index) / Vectors,
+                                          row_offsets, {tile.column, tile.columns});
   }
 }
 
@@ -114,6 +132,9 @@ void multiply_block(const Block<float>& block) {
       tile_functions(std::make_integer_sequence<int, tile_rows * panel_vectors>{});
   const int64_t tiles = ceil_div(block.size.rows, tile_rows);
   if (tiles == 0) return;
+  // The tiles are even, because a short one cannot hide the adder's latency.
+  const int64_t least_rows = block.size.rows / tiles;
+  const int64_t taller_tiles = block.size.rows % tiles;
   const float* next_b =
       block.b.next != nullptr ? block.b.next : block.b.first + (block.size.depth * width);
   const int64_t passes = std::max<int64_t>(block.size.depth / unroll, 1);
@@ -137,11 +158,9 @@ void multiply_block(const Block<float>& block) {
     tile.columns = std::min(width, block.size.columns - tile.column);
     const bool is_last = tile.column + width >= block.size.columns;
     if (!fetches_a) tile.prefetch = is_last ? next_b : tile.panel + block.b.panel_stride;
-    for (tile.row = 0; tile.row < block.size.rows;) {
-      // One or two rows cannot hide the adder's latency, so seven or eight are halved.
-      const int64_t left = block.size.rows - tile.row;
-      const int64_t rows =
-          left > tile_rows && left <= tile_rows + 2 ? 4 : std::min(left, tile_rows);
+    tile.row = 0;
+    for (int64_t index = 0; index < tiles; ++index) {
+      const int64_t rows = least_rows + (index < taller_tiles ? 1 : 0);
       if (lines != 0) {
         const Upcoming own = block.ahead->take(std::min(lines, passes));
         if (own.lines() != 0) tile.upcoming = own.address();

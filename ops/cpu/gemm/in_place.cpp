@@ -30,6 +30,7 @@ class InPlaceProduct final : public Kernel {
         input_step_(request.inputs[0].strides().back()),
         weight_pitch_(request.inputs[1].strides()[1]),
         weight_bytes_(size_of(request.inputs[1].dtype())),
+        weight_dtype_(request.inputs[1].dtype()),
         widen_(weight_bytes_ == 2 ? conversion(request.inputs[1].dtype(), f32) : nullptr),
         bands_(ceil_div(rows_, band_rows)),
         parts_(parts_for_product(request.threads, static_cast<double>(std::max(rows_, tile_rows)) *
@@ -45,7 +46,9 @@ class InPlaceProduct final : public Kernel {
     auto* packed = reinterpret_cast<float*>(scratch + parts_);
     const int64_t strips = round_up(ceil_div(columns_, strip), parts_);
     for (int64_t band = 0; band < bands_; ++band) {
-      const Range rows = piece_of(rows_, bands_, band, width_);
+      Range rows = piece_of(rows_, bands_, band, width_);
+      const int64_t spare = spare_rows(rows.size);
+      rows.size -= spare;
       const int64_t panels = ceil_div(rows.size, width_);
       parallel_each(useful_parts(parts_, rows.size * depth_, panels), panels, [&](int64_t panel) {
         const float* first =
@@ -56,7 +59,7 @@ class InPlaceProduct final : public Kernel {
       share_tasks(parts_, strips, [&](int64_t task, int part) {
         const Range columns = piece_of(columns_, strips, task, 16);
         multiply_strip(buffers.in<std::byte>(1), packed, rows.size, columns, scratch[part]);
-        store(buffers, rows, columns, scratch[part]);
+        store(buffers, rows, columns, scratch[part], spare);
       });
     }
   }
@@ -73,6 +76,13 @@ class InPlaceProduct final : public Kernel {
     std::array<float, strip * sums_pitch> sums;
     std::array<float, strip * widened_pitch> widened;
   };
+
+  // A few rows past the last panel would cost half of one. They take dot products with the strip
+  // while that is in the cache.
+  int64_t spare_rows(int64_t rows) const {
+    const int64_t spare = rows % std::min<int64_t>(width_, 16);
+    return input_step_ == 1 && spare < rows && spare <= 5 ? spare : 0;
+  }
 
   void multiply_strip(const std::byte* weight, const float* packed, int64_t rows, Range columns,
                       Scratch& scratch) const {
@@ -103,19 +113,28 @@ class InPlaceProduct final : public Kernel {
     }
   }
 
-  void store(const Buffers& buffers, Range rows, Range columns, Scratch& scratch) const {
+  void store(const Buffers& buffers, Range rows, Range columns, Scratch& scratch,
+             int64_t spare) const {
     float* upright = scratch.widened.data();
     copy_matrix<float>({scratch.sums.data(), 1, sums_pitch}, rows.size, columns.size, upright,
-                       strip);
+                       columns.size);
+    if (spare > 0) {
+      multiply(FewRows{
+          buffers.in<float>(0) + ((rows.begin + rows.size) * input_pitch_), input_pitch_,
+          buffers.in<std::byte>(1) + (columns.begin * weight_pitch_ * weight_bytes_), weight_pitch_,
+          weight_dtype_, spare, columns.size, depth_, upright + (rows.size * columns.size)});
+      rows.size += spare;
+    }
     std::array<int64_t, band_rows> offsets;
     for (int64_t row = 0; row < rows.size; ++row) offsets[row] = (rows.begin + row) * columns_;
     const auto used = std::span(offsets).first(rows.size);
-    finish_rows({upright, strip, 1}, used, columns, epilogue_.in_registers<float>(buffers),
+    finish_rows({upright, columns.size, 1}, used, columns, epilogue_.in_registers<float>(buffers),
                 buffers.out<float>());
     epilogue_.finish(buffers, used, columns);
   }
 
   int64_t depth_, columns_, rows_, input_pitch_, input_step_, weight_pitch_, weight_bytes_;
+  DType weight_dtype_;
   Routine widen_;
   int64_t width_ = panel_width();
   int64_t bands_;
