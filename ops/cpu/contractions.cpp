@@ -1,5 +1,5 @@
 // The choice of a matmul's or a convolution's kernel.
-#include "tandem/ops/cpu/conv/patches.h"
+#include "tandem/ops/cpu/conv/direct.h"
 #include "tandem/ops/cpu/conv/winograd.h"
 #include "tandem/ops/cpu/onednn/instructions.h"
 #include "tandem/ops/matmul.h"
@@ -12,8 +12,7 @@ namespace {
 bool prefers_onednn(const KernelRequest& request) {
   if (request.settings.library != KernelLibrary::automatic)
     return request.settings.library == KernelLibrary::onednn;
-  return &request.op != &ops::matmul && request.attrs.as<ConvAttrs>().groups > 1 &&
-         !is_depthwise(request);
+  return &request.op != &ops::matmul && request.attrs.as<ConvAttrs>().groups > 1;
 }
 
 // One row takes as long as reading the weight does, so a packed copy would only cost memory.
@@ -34,6 +33,10 @@ KernelPtr contraction(const KernelRequest& given) {
   }
   return prepare_widened(given, [](const KernelRequest& request) {
     if (request.inputs[1].dtype() != request.inputs[0].dtype()) return prepare_in_place(request);
+    if (request.settings.library != KernelLibrary::onednn && &request.op == &ops::conv2d &&
+        !winograd::best_form(request)) {
+      if (KernelPtr kernel = direct::prepare_conv(request)) return kernel;
+    }
     if constexpr (TANDEM_ONEDNN != 0) {
       if (prefers_onednn(request)) {
         if (KernelPtr kernel = prepare_with_onednn(request)) return kernel;
@@ -44,7 +47,6 @@ KernelPtr contraction(const KernelRequest& given) {
 }
 
 KernelPtr own_conv(const KernelRequest& request) {
-  if (is_depthwise(request)) return prepare_depthwise(request);
   const std::optional<winograd::Form> form = winograd::best_form(request);
   return form ? winograd::prepare_conv(request, *form) : prepare_conv(request);
 }

@@ -211,6 +211,8 @@ TEST_CASE("every kernel's epilogue matches the separate ops in f64") {
            Case{{1, 64, 48, 48}, {80, 64, 3, 3}, {.stride = 2, .padding = {0, 1, 0, 1}}},
            Case{{2, 3, 30, 33}, {20, 3, 7, 7}, {.stride = 2, .padding = 3}},
            Case{{2, 55, 11, 19}, {55, 1, 3, 3}, {.padding = 1, .groups = 55}},  // Depthwise.
+           Case{{1, 48, 7, 13}, {48, 1, 5, 5}, {.padding = 2, .groups = 48}},
+           Case{{1, 64, 9, 7}, {64, 4, 3, 3}, {.padding = 1, .groups = 16}},
            Case{{1, 37, 9, 30},
                 {37, 1, 5, 2},
                 {.stride = {1, 2}, .padding = {6, 1, 4, 0}, .dilation = {1, 3}, .groups = 37}},
