@@ -21,6 +21,26 @@ TEST_CASE("freed blocks are reused, and the cache can be bounded and trimmed") {
   CHECK(td::memory_stats().cached_bytes == 0);
 }
 
+TEST_CASE("large blocks that are freed serve other sizes, and never overlap") {
+  td::trim_memory_cache();
+  const auto floats = [](int64_t kibibytes) { return kibibytes << 8; };
+  td::zeros({floats(40 << 10)});
+  const size_t allocations = td::memory_stats().system_allocations;
+  std::mt19937 random(1);
+  std::array<Tensor, 6> held;
+  for (int step = 0; step < 100; ++step) {
+    Tensor& x = held[random() % held.size()];
+    if (x.defined()) CHECK(td::min(x).item<int>() == td::max(x).item<int>());
+    x = {};
+    x = td::full({floats(1025 + static_cast<int64_t>(random() % 2000))}, step, td::f32);
+  }
+  held = {};
+  td::zeros({floats(39 << 10)});
+  // Only small blocks are new.
+  CHECK(td::memory_stats().cached_bytes < 42 << 20);
+  CHECK(td::memory_stats().system_allocations < allocations + 20);
+}
+
 TEST_CASE("running out of memory is an error that gives the size, and leaves the library usable") {
   const Variable weight(td::ones({1}));
   for (const td::Mode mode : modes) {
