@@ -30,16 +30,14 @@ std::vector<Spec> conv_shape(const Signature& call) {
         x, x.shape()[1], weight, attrs.groups, weight.shape()[1] * attrs.groups);
   }
   const Spec output = detail::image_spec(x, channels, attrs.window.positions("conv2d", x));
-  detail::check_fusion(call, output);
-  return {output};
+  return detail::fused_outputs(call, output);
 }
 
 std::vector<Spec> input_gradient_shape(const Signature& call) {
   const auto attrs = call.attrs.as<ConvAttrs>();
   const int64_t channels = call.inputs[1].shape()[1] * attrs.groups;
   const Spec output = detail::image_spec(call.inputs[0], channels, attrs.image);
-  detail::check_fusion(call, output);
-  return {output};
+  return detail::fused_outputs(call, output);
 }
 
 std::vector<Spec> weight_gradient_shape(const Signature& call) {

@@ -34,13 +34,24 @@ Fusion Fusion::of(const Attrs& attrs, size_t inputs) {
   return attrs.payload ? *attrs.find<Fusion>() : Fusion{inputs > 2};
 }
 
+std::vector<Spec> Fusion::Reduction::input_specs(const Spec& output,
+                                                 std::span<const Spec> inputs) const {
+  std::vector<Spec> specs{output};
+  std::ranges::copy(inputs.subspan(first_input), std::back_inserter(specs));
+  return specs;
+}
+
 Key Fusion::key() const {
-  return Key(has_bias, prologue ? prologue->key() : Key(), epilogue ? epilogue->key() : Key());
+  return Key(has_bias, prologue ? prologue->key() : Key(), epilogue ? epilogue->key() : Key(),
+             reduction ? Key(reinterpret_cast<intptr_t>(reduction->op), reduction->attrs.key(),
+                             reduction->first_input)
+                       : Key());
 }
 
 std::string Fusion::text() const {
   return (prologue ? "\n  prologue" + prologue->text() : "") +
-         (epilogue ? "\n  epilogue" + epilogue->text("product") : "");
+         (epilogue ? "\n  epilogue" + epilogue->text("product") : "") +
+         (reduction ? std::string("\n  reduction ") + reduction->op->name : "");
 }
 
 void check_fusion(const Signature& call, const Spec& output) {
@@ -54,6 +65,17 @@ void check_fusion(const Signature& call, const Spec& output) {
     fail("{}: the bias is {}, but the output is {}; pass {}, one value per output channel",
          call.op.name, call.inputs[2], output, wanted);
   }
+}
+
+std::vector<Spec> fused_outputs(const Signature& call, const Spec& output) {
+  check_fusion(call, output);
+  const auto* fusion = call.attrs.find<Fusion>();
+  if (fusion == nullptr || !fusion->reduction) return {output};
+  const Fusion::Reduction& last = *fusion->reduction;
+  std::vector<Spec> outputs =
+      last.op->shape({*last.op, last.input_specs(output, call.inputs), last.attrs});
+  outputs.insert(outputs.begin(), output);
+  return outputs;
 }
 
 bool is_per_channel(const Spec& operand, const Spec& value, int axis) {

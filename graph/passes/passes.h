@@ -37,6 +37,12 @@ void fuse_attention(Rewriter& graph);
 /// before it. The product must have no other reader, and more than 16 bits.
 void fold_batch_norm(Rewriter& graph);
 
+/// Where the moments of a concat's piece are known, makes the concat's from those of its pieces.
+void share_statistics(Rewriter& graph);
+
+/// Makes a per-channel reduction of a convolution's output the last step of its epilogue.
+void fuse_statistics(Rewriter& graph);
+
 /// Moves a 1x1 convolution that only an unpadded average pool reads after the pool. In training, it
 /// moves only the convolution's gradients, before the pool's.
 void pool_before_pointwise(Rewriter& graph);

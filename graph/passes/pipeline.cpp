@@ -63,6 +63,7 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
   run_if("fuse_attention", options.fuse_attention, fuse_attention);
   run_if("merge_common_subexpressions", options.merge_common_subexpressions,
          merge_common_subexpressions);
+  run_if("share_statistics", options.fuse_statistics, share_statistics);
   run_if("pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise);
   run_if("fold_batch_norm", options.fold_batch_norm, fold_batch_norm);
   run_if("fuse_prologues", options.fuse_epilogues, fuse_prologues);
@@ -71,6 +72,7 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
   run_if("fold_constants", options.fold_constants && !is_body, fold_constants);
   run_if("order_checks_first", options.reuse_in_place, order_checks_first);
   run_if("fuse_elementwise", options.fuse_elementwise, fuse_elementwise);
+  run_if("fuse_statistics", options.fuse_statistics, fuse_statistics);
   run_if("run_releases_early", options.plan_memory, run_releases_early);
   run_if("recompute_across_peak", options.plan_memory,
          [&](Rewriter& edited) { recompute_across_peak(edited, options.recompute_above_bytes); });

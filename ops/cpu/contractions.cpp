@@ -2,6 +2,7 @@
 #include "tandem/ops/cpu/conv/direct.h"
 #include "tandem/ops/cpu/conv/winograd.h"
 #include "tandem/ops/cpu/onednn/instructions.h"
+#include "tandem/ops/cpu/reduce/channel_totals.h"
 #include "tandem/ops/matmul.h"
 
 namespace tandem {
@@ -60,7 +61,10 @@ KernelPtr own_weight_gradient(const KernelRequest& request) {
 
 void add_contractions(KernelTable& table) {
   add(table, contraction<prepare_matmul>, {&ops::matmul});
-  add(table, contraction<own_conv>, {&ops::conv2d, &ops::conv2d_input_gradient});
+  const PrepareKernel conv = [](const KernelRequest& request) {
+    return prepare_with_reduction(request, contraction<own_conv>);
+  };
+  add(table, conv, {&ops::conv2d, &ops::conv2d_input_gradient});
   add(table, contraction<own_weight_gradient>, {&ops::conv2d_weight_gradient});
 }
 

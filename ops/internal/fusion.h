@@ -16,6 +16,17 @@ struct Fusion {
   std::optional<Program> prologue = {};  ///< From input 0, it gives what the op reads in its place.
   std::optional<Program> epilogue = {};  ///< Gives the output. Its input 0 is the op's result.
 
+  /// An op that reads a convolution's output, and then the call's last inputs. Its outputs follow
+  /// the convolution's.
+  struct Reduction {
+    const Op* op;
+    Attrs attrs;
+    size_t first_input;
+
+    std::vector<Spec> input_specs(const Spec& output, std::span<const Spec> inputs) const;
+  };
+  std::optional<Reduction> reduction = {};
+
   /// For a call with this many inputs, whether or not it has the payload.
   static Fusion of(const Attrs& attrs, size_t inputs);
 
@@ -25,6 +36,9 @@ struct Fusion {
 
 /// Checks the bias and the programs' inputs.
 void check_fusion(const Signature& call, const Spec& output);
+
+/// Checks the same, and gives `output` and then those of the reduction.
+std::vector<Spec> fused_outputs(const Signature& call, const Spec& output);
 
 /// Whether `operand`, broadcast against `value`, has one value for each index of `axis`.
 bool is_per_channel(const Spec& operand, const Spec& value, int axis);

@@ -3,7 +3,9 @@
 // one offset within the stride, which all see the same subset of taps.
 #include <numeric>
 
+#include "tandem/ops/cpu/conv/image_operands.h"
 #include "tandem/ops/cpu/conv/patches.h"
+#include "tandem/ops/cpu/reduce/channel_totals.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -26,6 +28,7 @@ struct Phase {
   Patches patches;
   Tiling tiling;
   int64_t packed_offset;
+  int64_t first_block;  // Among the blocks of rows of all phases.
 };
 
 // Splits the transpose of one axis of the forward pass.
@@ -77,7 +80,8 @@ struct ConvPlan {
                 request);
         const Tiling tiling(attrs.groups, patches.rows(), columns, patches.depth(),
                             request.threads);
-        phases.push_back({y, x, patches, tiling, packed_elements});
+        phases.push_back({y, x, patches, tiling, packed_elements, row_blocks});
+        row_blocks += tiling.row_blocks();
         packed_elements += attrs.groups * tiling.packed_elements();
         if (patches.is_image()) continue;
         scratch_elements = std::max(scratch_elements, tiling.scratch_elements());
@@ -105,6 +109,7 @@ struct ConvPlan {
   bool is_gradient;
   std::vector<Phase> phases;
   int64_t packed_elements = 0;
+  int64_t row_blocks = 0;
   int64_t scratch_elements = 0;
   int scratch_parts = 0;
 };
@@ -148,51 +153,68 @@ Packing pack_weight(const ConvPlan& plan, const Spec& weight, int threads) {
 }
 
 template <class T>
-void run_phase(const ConvPlan& plan, const Phase& phase, const Buffers& buffers) {
-  const Patches& patches = phase.patches;
-  const Tiling& tiling = phase.tiling;
-  tiling.for_each_task([&](const Tiling::Task& task, int part) {
+class Convolution final : public ReducingKernel {
+ public:
+  explicit Convolution(const KernelRequest& request) : plan_(request), operands_(request) {
+    workspace_bytes = plan_.scratch_parts * plan_.scratch_elements * int64_t{sizeof(T)};
+    totals_ = {request, plan_.row_blocks, workspace_bytes};
+    packing = pack_weight<T>(plan_, request.inputs[1], request.threads);
+    may_overwrite = plan_.epilogue.overwrites(std::ranges::any_of(
+        plan_.phases, [](const Phase& phase) { return phase.tiling.stores_partial_sums(); }));
+  }
+
+  void run(const Buffers& buffers) const override {
+    for (const Phase& phase : plan_.phases) {
+      phase.tiling.for_each_task(
+          [&](const Tiling::Task& task, int part) { run_task(buffers, phase, task, part); });
+    }
+    totals_.finish(buffers);
+  }
+
+ private:
+  void run_task(const Buffers& buffers, const Phase& phase, const Tiling::Task& task,
+                int part) const {
+    const Patches& patches = phase.patches;
     const int64_t group = task.product;
+    const T* image = buffers.in<T>(0) + (group * patches.channels);
+    std::array<int64_t, max_block_rows> row_offsets;
+    plan_.fill_row_offsets(phase, task.rows, row_offsets.data());
+    const auto rows = std::span(row_offsets).first(task.rows.size);
+    const Range columns{(group * plan_.columns) + task.columns.begin, task.columns.size};
+    const Finish<T> finish = plan_.epilogue.in_registers<T>(buffers);
+    Lookahead ahead;
     const auto load_a = [&](Range depths) -> MatrixView<T> {
+      ahead.restart(task.rows.size * columns.size * depths.size);
+      const bool is_last = depths.begin + depths.size == patches.depth();
+      if (is_last && plan_.phases.size() == 1)
+        operands_.look_ahead(buffers, finish, task.rows, columns, ahead);
+      patches.look_ahead(image, task.rows, depths, ahead);
       if (patches.is_image()) {
-        const int64_t first =
-            (task.rows.begin * patches.pixel_channels) + (group * patches.channels) + depths.begin;
-        return {buffers.in<T>(0) + first, patches.pixel_channels, 1};
+        return {image + (task.rows.begin * patches.pixel_channels) + depths.begin,
+                patches.pixel_channels, 1};
       }
-      T* packed = reinterpret_cast<T*>(buffers.workspace) + (part * plan.scratch_elements);
+      T* packed = reinterpret_cast<T*>(buffers.workspace) + (part * plan_.scratch_elements);
       const int64_t pitch = packed_pitch(depths.size);
       patches.im2col(buffers, group, task.rows, depths, packed, pitch);
       return {packed, pitch, 1};
     };
-    std::array<int64_t, max_block_rows> row_offsets;
-    plan.fill_row_offsets(phase, task.rows, row_offsets.data());
-    const T* b = buffers.in<T>(1) + phase.packed_offset + (group * tiling.packed_elements());
-    Lookahead ahead(task.rows.size * task.columns.size * patches.depth());
-    if (task.columns.begin + task.columns.size == plan.columns) {
-      patches.look_ahead(buffers.in<T>(0) + (group * patches.channels),
-                         {task.rows.begin + task.rows.size, task.rows.size}, ahead);
-    }
-    tiling.run(task, load_a, b, buffers.out<T>() + (group * plan.columns), row_offsets.data(),
-               plan.epilogue.in_registers<T>(buffers).from_column(group * plan.columns), &ahead);
-    plan.epilogue.finish(buffers, std::span(row_offsets).first(task.rows.size),
-                         {(group * plan.columns) + task.columns.begin, task.columns.size});
-  });
-}
+    const T* b = buffers.in<T>(1) + phase.packed_offset + (group * phase.tiling.packed_elements());
+    phase.tiling.run(task, load_a, b, buffers.out<T>() + (group * plan_.columns), rows.data(),
+                     finish.from_column(group * plan_.columns), &ahead);
+    plan_.epilogue.finish(buffers, rows, columns);
+    totals_.add(buffers, phase.first_block + task.row_block, rows, columns);
+  }
+
+  ConvPlan plan_;
+  ImageOperands operands_;
+  ChannelTotals totals_;
+};
 
 }  // namespace
 
 KernelPtr prepare_conv(const KernelRequest& request) {
-  const ConvPlan plan(request);
-  return visit_float(request.outputs[0].dtype(), [&]<class T>() {
-    KernelPtr kernel = make_kernel(
-        [plan](const Buffers& buffers) {
-          for (const Phase& phase : plan.phases) run_phase<T>(plan, phase, buffers);
-        },
-        plan.scratch_parts * plan.scratch_elements * int64_t{sizeof(T)});
-    kernel->packing = pack_weight<T>(plan, request.inputs[1], request.threads);
-    kernel->may_overwrite = plan.epilogue.overwrites(std::ranges::any_of(
-        plan.phases, [](const Phase& phase) { return phase.tiling.stores_partial_sums(); }));
-    return kernel;
+  return visit_float(request.outputs[0].dtype(), [&]<class T>() -> KernelPtr {
+    return std::make_unique<Convolution<T>>(request);
   });
 }
 

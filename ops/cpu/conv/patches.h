@@ -79,18 +79,26 @@ struct Patches {
   /// Whether the image already is the patch matrix, as for a 1x1 convolution.
   bool is_image() const { return y.is_identity() && x.is_identity() && !prologue.is_recognised(); }
 
-  /// Adds what these pixels read of a large image, but for rows that the pixels before them read.
+  /// Adds what the block after this one reads of a large image: the next depths of these pixels, or
+  /// else the first of as many pixels again. Windows share rows, so they add a part of the new
+  /// ones.
   template <class T>
-  void look_ahead(const T* image, Range pixels, Lookahead& ahead) const {
+  void look_ahead(const T* image, Range pixels, Range depths, Lookahead& ahead) const {
     const int64_t row_elements = x.source_size * pixel_channels;
-    const int64_t end = std::min(pixels.begin + pixels.size, rows());
-    if (!Upcoming::pays_for(images * y.source_size * row_elements) || pixels.begin >= end) return;
+    if (!Upcoming::pays_for(4 * images * y.source_size * row_elements)) return;
+    const int64_t next_pixel = pixels.begin + pixels.size;
+    const int64_t next_depth = depths.begin + depths.size;
     if (y.is_identity() && x.is_identity()) {
-      ahead.add(image + (pixels.begin * pixel_channels), end - pixels.begin, channels,
-                pixel_channels);
+      const int64_t first = next_depth == channels ? 0 : next_depth;
+      const int64_t pixel = first == 0 ? next_pixel : pixels.begin;
+      ahead.add(image + (pixel * pixel_channels) + first, std::min(pixels.size, rows() - pixel),
+                std::min(depths.size, channels - first), pixel_channels);
       return;
     }
-    const int64_t line = ceil_div(pixels.begin, x.positions);
+    if (depths.size == 0) return;
+    const int64_t begin = next_pixel + (pixels.size * depths.begin / depth());
+    const int64_t end = std::min(next_pixel + (pixels.size * next_depth / depth()), rows());
+    const int64_t line = ceil_div(begin, x.positions);
     const int64_t lines = ceil_div(end, x.positions) - line;
     const int64_t new_rows = std::min(y.taps, y.stride);
     const int64_t first_row = (line / y.positions * y.source_size) +

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int64_t block_rows = 128;
 constexpr int64_t block_columns = 256;
+constexpr int64_t collected_side = 64;
 
 template <class T>
 void pack_panels(const T* source, int64_t pitch, int64_t rows, int64_t columns, T* panels,
@@ -69,9 +70,14 @@ class WeightGradient final : public Kernel {
                scratch + (part * scratch_elements_), partials + (share * result_elements()));
     });
     if (!needs_collecting()) return;
-    parallel_each(parts_, ceil_div(channels_, 16), [&](int64_t block) {
-      collect(partials, {block * 16, std::min<int64_t>(16, channels_ - (block * 16))},
-              buffers.out<T>());
+    const int64_t strips = ceil_div(channels_, collected_side);
+    const int64_t taps = patches_.y.taps * patches_.x.taps;
+    const int64_t inputs = std::max<int64_t>(collected_side / taps, 1);
+    parallel_each(parts_, strips * ceil_div(patches_.channels, inputs), [&](int64_t block) {
+      const int64_t input = block / strips * inputs;
+      const int64_t output = block % strips * collected_side;
+      collect(partials, {input, std::min(inputs, patches_.channels - input)},
+              {output, std::min(collected_side, channels_ - output)}, buffers.out<T>());
     });
   }
 
@@ -99,15 +105,16 @@ class WeightGradient final : public Kernel {
       // Panels that lay a power of two apart would share their cache sets.
       const int64_t panel_stride = (pixels.size | 1) * width_;
       pack_panels<T>(upstream, channels_, pixels.size, columns.size, panels, panel_stride);
-      Lookahead ahead(patches_.depth() * columns.size * pixels.size);
-      const Range next{pixels.begin + pixels.size,
-                       std::min(pixels.size, patches_.rows() - pixels.begin - pixels.size)};
-      ahead.add(upstream + (pixels.size * channels_), next.size, columns.size, channels_);
-      patches_.look_ahead(buffers.in<T>(0) + (group * patches_.channels), next, ahead);
+      const int64_t next = std::min(pixels.size, patches_.rows() - pixels.begin - pixels.size);
       for (int64_t block = 0; block < blocks; ++block) {
         const Range rows = piece_of(patches_.depth(), blocks, block, 16);
         const int64_t pitch = packed_pitch(rows.size);
         patches_.im2col(buffers, group, pixels, rows, scratch, pitch);
+        Lookahead ahead(rows.size * columns.size * pixels.size);
+        const Range own = piece_of(next, blocks, block);
+        ahead.add(upstream + ((pixels.size + own.begin) * channels_), own.size, columns.size,
+                  channels_);
+        patches_.look_ahead(buffers.in<T>(0) + (group * patches_.channels), pixels, rows, ahead);
         T* c = result + (rows.begin * channels_) + first_channel;
         multiply(Block<T>{.size = {rows.size, columns.size, pixels.size},
                           .a = {scratch, 1, pitch},
@@ -124,26 +131,31 @@ class WeightGradient final : public Kernel {
     }
   }
 
-  // Sums the shares of some output channels, and transposes them to [out][in][tap].
-  void collect(const T* partials, Range outputs, T* weight) const {
+  // Sums the shares of some channels, and transposes them to [out][in][tap].
+  void collect(const T* partials, Range inputs, Range outputs, T* weight) const {
     const int64_t taps = patches_.y.taps * patches_.x.taps;
-    const int64_t depth = patches_.depth();
-    constexpr int64_t step = 64;
-    std::array<T, step * 16> sums;
-    for (int64_t first = 0; first < depth; first += step) {
-      const int64_t count = std::min(step, depth - first);
-      sums = {};
-      for (int64_t k = 0; k < count; ++k) {
-        const int64_t row = ((first + k) % taps * patches_.channels) + ((first + k) / taps);
-        for (int64_t share = 0; share < pixel_shares_; ++share) {
-          const T* source =
-              partials + (share * result_elements()) + (row * channels_) + outputs.begin;
-          for (int64_t j = 0; j < outputs.size; ++j) sums[(k * 16) + j] += source[j];
+    std::array<T, collected_side * collected_side> sums;
+    weight += (outputs.begin * patches_.depth()) + (inputs.begin * taps);
+    int64_t count = 0;
+    const auto write = [&] {
+      copy_matrix<T>({sums.data(), 1, collected_side}, outputs.size, count, weight,
+                     patches_.depth());
+      weight += std::exchange(count, 0);
+    };
+    for (int64_t input = inputs.begin; input < inputs.begin + inputs.size; ++input) {
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const T* source =
+            partials + (((tap * patches_.channels) + input) * channels_) + outputs.begin;
+        T* row = &sums[count * collected_side];
+        std::copy_n(source, outputs.size, row);
+        for (int64_t share = 1; share < pixel_shares_; ++share) {
+          source += result_elements();
+          for (int64_t j = 0; j < outputs.size; ++j) row[j] += source[j];
         }
+        if (++count == collected_side) write();
       }
-      copy_matrix<T>({sums.data(), 1, 16}, outputs.size, count,
-                     weight + (outputs.begin * depth) + first, depth);
     }
+    write();
   }
 
   Patches patches_;

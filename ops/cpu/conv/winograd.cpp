@@ -8,6 +8,9 @@
 #include <cmath>
 #include <mutex>
 
+#include "tandem/ops/cpu/conv/image_operands.h"
+#include "tandem/ops/cpu/reduce/channel_totals.h"
+
 namespace tandem::cpu_backend::winograd {
 namespace {
 
@@ -37,11 +40,12 @@ void gather_filters(const float* first, const Strides& strides, bool is_gradient
 // Where there are many tiles, each thread takes blocks of them through both transforms and the
 // products, so that the points stay in its cache. Where there are few, reading the filters is much
 // of the work: the threads transform all the patches together, and then share out the columns.
-class Convolution final : public Kernel {
+class Convolution final : public ReducingKernel {
  public:
   Convolution(const KernelRequest& request, Form form)
       : method_(method_of(form)),
         epilogue_(request),
+        operands_(request),
         patches_{request.inputs[0].shape(), method_.patch.side,
                  method_.result.side * request.attrs.as<ConvAttrs>().window.stride.height, 0},
         results_{request.outputs[0].shape(), method_.result.side, method_.result.side, 0},
@@ -77,6 +81,7 @@ class Convolution final : public Kernel {
     workspace_bytes = ((parts_ * product_stride_ + (shares_columns_ ? 1 : parts_) * patch_stride_) *
                        method_.points() * int64_t{sizeof(float)}) +
                       (parts_ * block_ * int64_t{sizeof(Doubts)});
+    totals_ = {request, (shares_columns_ ? 1 : tasks_) * groups_in_block(), workspace_bytes};
     packing = pack_filters(request.inputs[1], is_gradient, request.threads);
     may_overwrite = epilogue_.overwrites(false);
   }
@@ -96,16 +101,20 @@ class Convolution final : public Kernel {
         read_patches(buffers, block, patches(part), doubts + (part * block_));
         write_results(buffers, block, {0, columns_}, patches(part), doubts + (part * block_),
                       products(part));
+        finish(buffers, task, block, {0, columns_});
       });
+      totals_.finish(buffers);
       return;
     }
     parallel_for(parts_, block_, [&](int64_t begin, int64_t end, int) {
       read_patches(buffers, {begin, end - begin}, patches(0) + (begin * depth_), doubts + begin);
     });
     share_tasks(parts_, tasks_, [&](int64_t task, int part) {
-      write_results(buffers, {0, block_}, piece_of(columns_, tasks_, task, width_), patches(0),
-                    doubts, products(part));
+      const Range columns = piece_of(columns_, tasks_, task, width_);
+      write_results(buffers, {0, block_}, columns, patches(0), doubts, products(part));
+      finish(buffers, 0, {0, block_}, columns);
     });
+    totals_.finish(buffers);
   }
 
  private:
@@ -192,6 +201,8 @@ class Convolution final : public Kernel {
     const int64_t end = columns.begin + columns.size;
     Lookahead ahead(method_.points() * block.size * columns.size * depth_);
     if (!shares_columns_) ahead.add(tiles_.rows_of(block, results_, buffers.out<float>()));
+    operands_.look_ahead(buffers, epilogue_.in_registers<float>(buffers),
+                         tiles_.pixels_of(block, results_), columns, ahead);
     ahead.add(
         tiles_.rows_of({block.begin + block.size, block.size}, patches_, buffers.in<float>(0)));
     for (int64_t column = columns.begin; column < end; column += chunk_) {
@@ -219,15 +230,27 @@ class Convolution final : public Kernel {
       for (const bool of_empty : {true, false})
         write_plain_sums(buffers, block, columns, doubts, of_empty, products);
     }
-    for (int64_t i = 0; i < block.size && epilogue_.has_rest();) {
+  }
+
+  // A block's tiles are finished in groups, whose pixels the epilogue takes at once.
+  int64_t group_tiles() const {
+    return int64_t{Epilogue::max_rows} / method_.result.side / method_.result.side;
+  }
+  int64_t groups_in_block() const { return ceil_div(block_, group_tiles()); }
+
+  void finish(const Buffers& buffers, int64_t index, Range block, Range columns) const {
+    if (!epilogue_.has_rest() && !totals_) return;
+    for (int64_t group = 0, i = 0; group < groups_in_block(); ++group) {
       std::array<int64_t, Epilogue::max_rows> pixels;
       size_t count = 0;
-      for (; i < block.size && count + max_points <= pixels.size(); ++i) {
+      for (; i < std::min(block.size, (group + 1) * group_tiles()); ++i) {
         tiles_.for_each_pixel(block.begin + i, results_, [&](int64_t, int64_t offset) {
           if (offset >= 0) pixels[count++] = offset;
         });
       }
-      epilogue_.finish(buffers, std::span(pixels).first(count), columns);
+      const auto own = std::span(pixels).first(count);
+      if (count != 0) epilogue_.finish(buffers, own, columns);
+      totals_.add(buffers, (index * groups_in_block()) + group, own, columns);
     }
   }
 
@@ -276,6 +299,8 @@ class Convolution final : public Kernel {
 
   Method method_;
   Epilogue epilogue_;
+  ImageOperands operands_;
+  ChannelTotals totals_;
   Tiles::Squares patches_, results_;
   Tiles tiles_;
   int64_t depth_, columns_, width_;

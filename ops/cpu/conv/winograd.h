@@ -134,8 +134,9 @@ class Tiles {
     return pixels;
   }
 
-  /// The whole rows of `data` that are new to the squares of these tiles.
-  Upcoming rows_of(Range tiles, const Squares& squares, const float* data) const {
+  /// The pixels of the whole rows that are new to the squares of these tiles, if the image is
+  /// large.
+  Range pixels_of(Range tiles, const Squares& squares) const {
     const Shape& image = squares.image;
     if (!Upcoming::pays_for(image[0] * image[1] * image[2] * image[3])) return {};
     const auto row_after = [&](int64_t tile) {
@@ -143,8 +144,13 @@ class Tiles {
       return (lines / rows_ * image[2]) + (lines % rows_ * squares.step);
     };
     const int64_t first = row_after(tiles.begin);
-    const int64_t pitch = image[3] * image[1];
-    return {data + (first * pitch), (row_after(tiles.begin + tiles.size) - first) * pitch};
+    return {first * image[3], (row_after(tiles.begin + tiles.size) - first) * image[3]};
+  }
+
+  /// Those rows of `data`.
+  Upcoming rows_of(Range tiles, const Squares& squares, const float* data) const {
+    const Range pixels = pixels_of(tiles, squares);
+    return {data + (pixels.begin * squares.image[1]), pixels.size * squares.image[1]};
   }
 
  private:

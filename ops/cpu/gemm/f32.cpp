@@ -194,7 +194,7 @@ TANDEM_END_PER_TARGET
 
 #if HWY_ONCE
 void multiply(const Block<float>& block) {
-  const int64_t done = multiply_sparse(block);
+  const int64_t done = block.size.rows < least_sparse_rows ? 0 : multiply_sparse(block);
   if (done != block.size.columns)
     TANDEM_WIDEST(multiply_block)(done == 0 ? block : from_column(block, done));
 }

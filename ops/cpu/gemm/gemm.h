@@ -122,11 +122,13 @@ class Tiling {
   struct Task {
     int64_t product;
     Range rows, columns;
+    int64_t row_block = 0;
   };
 
   Tiling(int64_t products, int64_t rows, int64_t columns, int64_t depth, int threads);
 
   int parts() const { return parts_; }
+  int64_t row_blocks() const { return row_blocks_; }
 
   bool stores_partial_sums() const { return depth_blocks_ > 1; }
 

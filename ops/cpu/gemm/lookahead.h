@@ -48,7 +48,15 @@ class Upcoming {
 /// All that a task fetches, in the order given, spread evenly over its multiply-adds.
 class Lookahead {
  public:
-  explicit Lookahead(int64_t multiply_adds) : multiply_adds_(std::max<int64_t>(multiply_adds, 1)) {}
+  explicit Lookahead(int64_t multiply_adds = 0) { restart(multiply_adds); }
+
+  /// Forgets what is left.
+  void restart(int64_t multiply_adds) {
+    count_ = next_ = 0;
+    current_ = {};
+    lines_ = 0;
+    multiply_adds_ = std::max<int64_t>(multiply_adds, 1);
+  }
 
   /// Rows of `length` elements that lie `pitch` apart. Only the first few such blocks count.
   template <class T>
@@ -94,7 +102,7 @@ class Lookahead {
   size_t count_ = 0, next_ = 0;
   Upcoming current_;
   int64_t lines_ = 0;
-  int64_t multiply_adds_;
+  int64_t multiply_adds_ = 1;
 };
 
 }  // namespace tandem::cpu_backend

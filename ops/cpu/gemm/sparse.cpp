@@ -34,17 +34,21 @@ HWY_INLINE auto are_nonzero(const float* values) {
   return hn::Not(hn::Eq(hn::LoadU(Tag{}, values), hn::Zero(Tag{})));
 }
 
+HWY_INLINE Word nonzero_bits(const float* values) {
+  std::array<uint8_t, 8> bytes{};
+  hn::StoreMaskBits(Tag{}, are_nonzero(values), bytes.data());
+  return bytes[0] | (Word{bytes[1]} << 8U);
+}
+
 HWY_INLINE Word word_of(const float* values, int64_t stride, int64_t count) {
   Word word = 0;
   int64_t k = 0;
   if (stride == 1 && count == word_depth) {
 #pragma GCC unroll 16
-    for (; k < word_depth; k += lanes)
-      word |= hn::BitsFromMask(Tag{}, are_nonzero(values + k)) << k;
+    for (; k < word_depth; k += lanes) word |= nonzero_bits(values + k) << k;
     return word;
   }
-  for (; stride == 1 && k + lanes <= count; k += lanes)
-    word |= hn::BitsFromMask(Tag{}, are_nonzero(values + k)) << k;
+  for (; stride == 1 && k + lanes <= count; k += lanes) word |= nonzero_bits(values + k) << k;
   for (; k < count; ++k) word |= Word{values[k * stride] != 0} << k;
   return word;
 }
@@ -178,7 +182,7 @@ constexpr auto sweep_function = run_sweep<IsFirst, IsLast, 0, 1, 2, 3, 4, 5, 6, 
 int64_t multiply_columns(const Block<float>& block) {
   const auto [rows, all_columns, depth] = block.size;
   const int64_t columns = all_columns / tile_columns * tile_columns;
-  if (lanes < 4 || columns == 0 || rows < 16 || rows > max_rows || depth < 16 ||
+  if (lanes < 4 || columns == 0 || rows > max_rows || depth < 16 ||
       depth > max_words * word_depth || (block.a.row_stride != 1 && block.a.column_stride != 1) ||
       !seems_sparse(block))
     return 0;

@@ -5,6 +5,9 @@
 
 namespace tandem::cpu_backend {
 
+/// Fewer would not pay for bringing B into L1.
+inline constexpr int64_t least_sparse_rows = 16;
+
 /// Computes as many of the block's first columns as gain by it, and gives their count, which is
 /// whole panels. Each sum takes its terms in the dense tile's order, so the results are the same.
 int64_t multiply_sparse(const Block<float>& block);

@@ -67,7 +67,7 @@ Tiling::Task Tiling::task(int64_t index) const {
   const bool is_even = !shares_out_columns_ || columns_ % (wide * parts_) == 0;
   const int64_t unit = is_even && columns_ >= wide * column_blocks_ ? wide : width_;
   return {index / blocks, piece_of(rows_, row_blocks_, row_block, tile_rows),
-          piece_of(columns_, column_blocks_, column_block, unit)};
+          piece_of(columns_, column_blocks_, column_block, unit), row_block};
 }
 
 }  // namespace tandem::cpu_backend
