@@ -169,8 +169,12 @@ bool variance_nests(detail::NestWriter& call) {
   const nests::Placed squares = call.temporary(wide);
   {
     nests::NestBuilder nest = call.over(x.spec.shape());
-    const int centre = nest.cast(nest.load(x.viewed(wide.shape(), x.spec.strides())), f64);
-    const int distance = nest.apply(ops::subtract, {nest.cast(nest.load(x), f64), centre});
+    int distance = nest.cast(nest.load(x), f64);
+    // The other op's input is centred already, so it can share the pass that centres it.
+    if (call.op == &ops::variance) {
+      const int centre = nest.cast(nest.load(x.viewed(wide.shape(), x.spec.strides())), f64);
+      distance = nest.apply(ops::subtract, {distance, centre});
+    }
     nest.reduce(distances, ops::add, distance);
     nest.reduce(squares, ops::add, distance, distance);
   }

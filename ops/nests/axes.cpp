@@ -39,7 +39,8 @@ void order_axes(Nest& nest, int vector_bytes) {
   });
   nest.is_vectorised = best != no_axis;
   if (nest.is_vectorised && nest.reduces(best)) {
-    // With few results, only more partial ones keep the adders busy.
+    // With few results, only more partial ones keep the adders busy. Too many would be spilled.
+    results *= std::max<int64_t>(std::ranges::count_if(nest.stores, &Store::reducer), 1);
     const int64_t length = nest.sizes[best];
     const int64_t vectors = std::max<int64_t>(1, std::min(4 / results, length / lanes / 2));
     nest.partials = std::min(lanes * (vectors == 3 ? 2 : vectors), nest.lanes_to_cover(best));
