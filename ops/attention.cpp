@@ -164,10 +164,10 @@ auto layouts_of(const KernelRequest& request) {
     layouts[operand] = {true, is_input, index, spec.dtype(), stride(-3), stride(-2), stride(-1)};
   };
   for (size_t i = 0; i < request.inputs.size(); ++i) {
-    const Spec& input = request.inputs[i];
-    const size_t optional = input.dtype() == i64                   ? positions
-                            : input.dtype() == boolean && is_plain ? kept
-                                                                   : mask;
+    const DType dtype = request.inputs[i].dtype();
+    size_t optional = dtype == i64 ? positions : mask;
+    if (is_plain && dtype == boolean) optional = kept;
+    if (is_plain && i == value + 1) optional = factor;
     place(i <= (is_gradient ? upstream : value) ? i : optional, true, i);
   }
   for (size_t i = 0; i < request.outputs.size(); ++i)

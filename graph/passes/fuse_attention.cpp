@@ -1,6 +1,5 @@
 // Finds attention that is written out in simpler ops, as most ONNX files have it. The op that takes
 // their place keeps their meaning for NaN, infinities and rows that are masked whole.
-#include <cmath>
 #include <map>
 
 #include "tandem/graph/passes/passes.h"
@@ -205,8 +204,7 @@ class Matcher {
 // Traces the op's call. Its leading axes are the finest that any part of the written form has.
 class Builder {
  public:
-  Builder(const Rewriter& graph, const Constants& constants, const Written& written)
-      : graph_(&graph), constants_(&constants), written_(&written) {
+  Builder(const Rewriter& graph, const Written& written) : graph_(&graph), written_(&written) {
     for (const Source& source : written.sources) {
       inputs.push_back(source.value);
       refine(source.leading);
@@ -223,16 +221,17 @@ class Builder {
     for (size_t i = 0; i < given.size(); ++i) tensors_[inputs[i]] = given[i];
     TensorList operands;
     for (const Source& source : written_->sources) operands.push_back(operand_of(source));
+    factor_ = ones({}, operands[0].dtype());
     for (const ValueId factor : written_->factors) scale_by(factor, {}, ops::multiply);
     for (const Step& step : written_->steps) take(step);
-    if (factor_.defined()) operands[0] = operands[0] * factor_;
     share_heads(operands);
     const Shape scores = matrices(leading_, operands[0].size(-2), operands[1].size(-2));
+    operands.push_back(broadcast_to(factor_, matrices(leading_, operands[0].size(-2), 1)));
     for (const Tensor& mask : {kept_, added_}) {
       if (mask.defined()) operands.push_back(broadcast_to(along_rows(mask), scores));
     }
     const detail::AttentionAttrs attrs{
-        scale_, 0, static_cast<int64_t>(operands[0].dtype()),
+        1, 0, static_cast<int64_t>(operands[0].dtype()),
         written_->drops_nan ? detail::Softmax::without_nan : detail::Softmax::plain};
     std::array<Tensor, 2> outputs;
     dispatch(ops::attention, PoolVector<TensorRef>(operands.begin(), operands.end()),
@@ -285,23 +284,13 @@ class Builder {
     return x.numel() == 1 ? reshape(x, {}) : without_repeats(regrouped(x, own));
   }
 
-  // A number of ordinary size becomes the op's scale. Any other factor goes to the queries.
   void scale_by(ValueId value, const Shape& own, const Op& op) {
     const Tensor factor = other_input(value, own);
+    factor_ = apply(op, {factor_, factor});
     if (added_.defined()) added_ = apply(op, {added_, factor});
-    const auto known = constants_->find(value);
-    const double number =
-        known != constants_->end() && factor.numel() == 1 ? known->second.item<double>() : 0;
-    const double scale = &op == &ops::divide ? scale_ / number : scale_ * number;
-    if (std::abs(scale) > 0x1p-20 && std::abs(scale) < 0x1p20) {
-      scale_ = scale;
-    } else {
-      const Tensor so_far = factor_.defined() ? factor_ : ones({}, factor.dtype());
-      factor_ = apply(op, {so_far, factor});
-    }
   }
 
-  // After each step, the scores are `where(kept, product * scale, 0) + added`.
+  // After each step, the scores are `where(kept, product * factor, 0) + added`.
   void take(const Step& step) {
     const Node node = (*graph_)[step.node];
     const Shape own = leading_of(step.node);
@@ -322,16 +311,14 @@ class Builder {
   }
 
   const Rewriter* graph_;
-  const Constants* constants_;
   const Written* written_;
   Shape leading_;
   std::map<ValueId, Tensor> tensors_;
-  double scale_ = 1;
   Tensor factor_, kept_, added_;
 };
 
 // The op's result lies as the queries do, so a copy that joins the heads again is seldom needed.
-void fuse(Rewriter& graph, const Constants& constants, const Written& written) {
+void fuse(Rewriter& graph, const Written& written) {
   const ValueId product = graph.output(written.second_product);
   std::vector<NodeId> views = reindexings_of(graph, product);
   NodeId last = graph.only_reader(views.empty() ? product : graph.output(views.back()));
@@ -339,7 +326,7 @@ void fuse(Rewriter& graph, const Constants& constants, const Written& written) {
     last = written.second_product;
     views.clear();
   }
-  Builder builder(graph, constants, written);
+  Builder builder(graph, written);
   const ValueId fused =
       graph.insert(written.second_product, builder.inputs, [&](const TensorList& x) {
         const Tensor result = builder.call(x);
@@ -365,7 +352,7 @@ void fuse_attention(Rewriter& graph) {
       continue;
     if (!constants) constants = constants_of(graph.graph());
     if (const std::optional<Written> written = Matcher(graph, *constants).around(id))
-      fuse(graph, *constants, *written);
+      fuse(graph, *written);
   }
 }
 

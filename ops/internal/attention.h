@@ -11,8 +11,9 @@
 // the logarithm of that sum away.
 //
 // The pass `fuse_attention` makes calls that stand for a plain softmax, on the CPU and with no
-// gradient. Their inputs are: query, key, value, [kept], [mask]. A score becomes 0 where the bools
-// of `kept` are false, and then the floats of the mask are added, whatever they are.
+// gradient. Their inputs are: query, key, value, factor, [kept], [mask]. The factor has one column,
+// and multiplies the queries. A score becomes 0 where the bools of `kept` are false, and then the
+// floats of the mask are added, whatever they are.
 #pragma once
 
 #include "tandem/ops/internal/loops.h"
@@ -44,6 +45,7 @@ struct AttentionCall {
     upstream,
     mask,
     positions,
+    factor,
     kept,
     query_gradient,
     key_gradient,

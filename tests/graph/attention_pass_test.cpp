@@ -70,8 +70,8 @@ TEST_CASE("written attention is one kernel, with its scales and masks in any ord
         CHECK(attended(q, k, v, score, without_nan) == "attention");
       }
       const Tensor by_head = td::rand({3, 1, 1}, dtype);
-      CHECK(attended(q, k, v, [&](T s) { return (s + bias) * by_head; }) == "multiply attention");
-      CHECK(attended(q, k, v, [&](T s) { return s * 0 + bias; }) == "multiply attention");
+      CHECK(attended(q, k, v, [&](T s) { return (s + bias) * by_head; }) == "attention");
+      CHECK(attended(q, k, v, [&](T s) { return s * 0 + bias; }) == "attention");
     }
   }
 }
@@ -101,6 +101,31 @@ TEST_CASE("written attention keeps its NaNs, and its rows that are masked whole"
   }
 }
 
+TEST_CASE("keys under a low mask are left out only where that changes nothing") {
+  const Tensor q = heads(2, 120);
+  const Tensor k = heads(2, 120);
+  const Tensor v = heads(2, 120);
+  const Tensor places = td::arange(120);
+  const Tensor causal = places <= td::expand_dims(places, 1);
+  for (const Tensor& is_seen : {causal, td::logical_and(causal, places >= 100), places < 70}) {
+    for (const float low : {-inf, lowest}) {
+      const Tensor mask = td::where(is_seen, 0.f, low);
+      const Scoring score = [&](T s) { return s / 5 + mask; };
+      attended(q, k, v, score);
+      attended(q, k, v, score, without_nan);
+      for (const float odd : {inf, not_a_number}) {
+        attended(q, with_row(k, 90, odd), v, score);
+        attended(q, k, with_row(v, 119, odd), score);
+        attended(with_row(q, 3, odd), k, v, score);
+      }
+    }
+  }
+  // This key's scores outweigh the mask.
+  const Tensor mask = td::where(places < 70, 0.f, -1e4f);
+  attended(td::abs(q), with_row(k, 90, 1e4), v, [&](T s) { return s + mask; });
+  attended(q, k, v, [&](T s) { return s / 5 + mask; });
+}
+
 TEST_CASE("written attention needs no pass to scale its operands or to repeat its heads") {
   const Variable factor{td::tensor({0.4f})};
   for (const int64_t queries : {2, 40}) {
@@ -117,7 +142,7 @@ TEST_CASE("written attention needs no pass to scale its operands or to repeat it
       return compiled(function, heads(6, queries), heads(2, 70), heads(2, 70));
     };
     CHECK(kernels([](T x) { return x * 0.4; }) == "attention");
-    CHECK(kernels([&](T x) { return x * factor; }) == "multiply attention");
+    CHECK(kernels([&](T x) { return x * factor; }) == "attention");
     factor.assign(factor * 1.1);
   }
   const auto plain = [](T q, T k, T v) { return td::matmul(td::softmax(td::matmul(q, k)), v); };

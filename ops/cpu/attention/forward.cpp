@@ -79,8 +79,8 @@ struct FewRows {
     for (int64_t row = 0; row < rows.size; ++row) {
       T* const scores = s.scores + (row * block_keys);
       std::fill(scores + block.size, scores + padded, hidden<T>);
-      const T factor = p.routines.weigh_row(scores, padded, sums.largest[row], sums.total[row]);
-      Head<T>::scale(sums.values + (row * p.value_pitch), p.value_pitch, factor);
+      const T shrink = p.routines.weigh_row(scores, padded, sums.largest[row], sums.total[row]);
+      Head<T>::scale(sums.values + (row * p.value_pitch), p.value_pitch, shrink);
     }
     for_values.add_weighted(s.scores, block_keys, rows.size,
                             {values, block.size, p.value_pitch, next}, sums.values);
@@ -148,6 +148,12 @@ class ByPanels final : public Kernel {
     int64_t bytes;
   };
 
+  struct KeyBlock {
+    Range range;
+    const T *keys, *values;
+    std::optional<T> magnitude = std::nullopt;  // Of the keys; NaN unless the values are finite.
+  };
+
   void attend(const Head<T>& head, Range band, const Scratch& s) const {
     const int64_t panel = p_.panel;
     const auto rows_at = [&](int64_t i) {
@@ -163,35 +169,63 @@ class ByPanels final : public Kernel {
                           s.queries + (last * p_.pitch),
                           s.sums.from_row(p_, last)};
     rest.start();
-    std::fill_n(s.factors, panel, static_cast<T>(p_.scale));
     for (int64_t i = 0; i < in_panels; i += panel) {
       head.read_panel(query, rows_at(i), {0, p_.width}, s.rows, s.queries + (i * p_.pitch));
+      for (int64_t j = 0; j < panel; ++j)
+        s.factors[j] = j < rows_at(i).size ? head.scale_of(band.begin + i + j) : 0;
       p_.routines.scale_panel(s.queries + (i * p_.pitch), p_.width, s.factors);
+      std::fill_n(s.sums.values + (i * p_.value_pitch), p_.value_width * panel, T{0});
       std::fill_n(s.sums.largest + i, panel, hidden<T>);
       std::fill_n(s.sums.total + i, panel, T{0});
     }
 
     const int64_t end = head.keys_of(band.begin + band.size - 1);
     for (int64_t first = 0; first < end; first += block_keys) {
-      const Range block{first, std::min(block_keys, end - first)};
-      const T* keys = head.block(key, block, s.keys);
-      const T* values = head.block(value, block, s.values);
-      for (int64_t i = 0; i < in_panels; i += panel) {
-        const Range rows = rows_at(i);
-        const Sums<T> sums = s.sums.from_row(p_, i);
-        const int64_t seen = std::min(block.size, head.keys_of(rows.begin + rows.size - 1) - first);
-        if (seen <= 0) continue;
-        head.score_panel(rows, s.queries + (i * p_.pitch), {first, seen}, keys, s);
-        p_.routines.weigh_panel(s.scores, seen, sums.largest, sums.total, s.factors);
-        p_.routines.multiply({p_.value_width, panel, seen, values, 1, p_.value_pitch, s.scores,
-                              panel, sums.values, panel, first != 0, s.factors});
-      }
-      if (rest.rows.size != 0) rest.add(block, keys, values, values, s);
+      const Range keys{first, std::min(block_keys, end - first)};
+      KeyBlock block{keys, head.block(key, keys, s.keys), head.block(value, keys, s.values)};
+      for (int64_t i = 0; i < in_panels; i += panel)
+        add_block(head, rows_at(i), s.queries + (i * p_.pitch), s.sums.from_row(p_, i), block, s);
+      if (rest.rows.size != 0) rest.add(keys, block.keys, block.values, block.values, s);
     }
 
     for (int64_t i = 0; i < in_panels; i += panel)
       finish_panel(head, rows_at(i), s.sums.from_row(p_, i), s);
     finish_rows(p_, head, rest.rows, rest.sums);
+  }
+
+  // A causal or a padding mask puts a block's last keys so low that their weights are exactly 0.
+  // They are left out where the operands' sizes prove that, so no result changes.
+  void add_block(const Head<T>& head, Range rows, const T* queries, const Sums<T>& sums,
+                 KeyBlock& block, const Scratch& s) const {
+    constexpr T margin = 1000;  // Below the largest score, where an exponential is 0.
+    const Range seen{
+        block.range.begin,
+        std::min(block.range.size, head.keys_of(rows.begin + rows.size - 1) - block.range.begin)};
+    const auto add = [&](int64_t begin, int64_t end) {
+      if (end <= begin) return;
+      head.score_panel(rows, queries, {seen.begin + begin, end - begin},
+                       block.keys + (begin * p_.pitch), s);
+      p_.routines.weigh_panel(s.scores, end - begin, sums.largest, sums.total, s.factors);
+      p_.routines.multiply({p_.value_width, p_.panel, end - begin,
+                            block.values + (begin * p_.value_pitch), 1, p_.value_pitch, s.scores,
+                            p_.panel, sums.values, p_.panel, true, s.factors});
+    };
+    if (!p_.is_matrix(mask) || seen.size <= 0 ||
+        head.keys_above(rows, {seen.begin + seen.size - 1, 1}, -2 * margin) != 0)
+      return add(0, seen.size);
+    if (!block.magnitude) {
+      block.magnitude =
+          p_.routines.magnitude(block.keys, block.range.size * p_.pitch) +
+          (0 * p_.routines.magnitude(block.values, block.range.size * p_.value_pitch));
+    }
+    const T bound = p_.routines.magnitude(queries, p_.width * p_.panel) * *block.magnitude *
+                    static_cast<T>(p_.width);
+    const T floor = -((3 * bound) + (2 * margin));
+    const int64_t needed = std::isfinite(floor) ? head.keys_above(rows, seen, floor) : seen.size;
+    add(0, needed);
+    if (!std::all_of(sums.largest, sums.largest + rows.size,
+                     [&](T score) { return score >= -(bound + margin); }))
+      add(needed, seen.size);
   }
 
   void finish_panel(const Head<T>& head, Range rows, const Sums<T>& sums, const Scratch& s) const {
@@ -308,11 +342,11 @@ class ByRows final : public Kernel {
       scores.fill(hidden<T>);
       scores[0] = other.largest[row];
       T unused = 0;
-      const T kept =
+      const T shrink =
           p_.routines.weigh_row(scores.data(), p_.routines.lanes, into.largest[row], unused);
-      into.total[row] = (into.total[row] * kept) + (other.total[row] * scores[0]);
+      into.total[row] = (into.total[row] * shrink) + (other.total[row] * scores[0]);
       for (int64_t i = row * p_.value_pitch; i < (row + 1) * p_.value_pitch; ++i)
-        into.values[i] = (into.values[i] * kept) + (other.values[i] * scores[0]);
+        into.values[i] = (into.values[i] * shrink) + (other.values[i] * scores[0]);
     }
   }
 

@@ -163,11 +163,27 @@ class Head {
     });
   }
 
+  T scale_of(int64_t row) const {
+    const auto own = static_cast<T>(p_->scale);
+    return firsts_[factor] == nullptr ? own : own * *reinterpret_cast<T*>(row_of(factor, row));
+  }
+
+  /// How many of the keys there are up to the last whose float mask is above `floor` in some row.
+  int64_t keys_above(Range rows, Range keys, T floor) const {
+    int64_t count = 0;
+    for (int64_t i = p_->layouts[mask].row == 0 ? 1 : rows.size; i-- > 0 && count < keys.size;) {
+      const T* given = reinterpret_cast<const T*>(row_of(mask, rows.begin + i)) + keys.begin;
+      count += p_->routines.length_above(given + count, keys.size - count, floor);
+    }
+    return count;
+  }
+
   /// Scaled, as [padded_rows,pitch].
   void read_queries(Range rows, int64_t padded_rows, T* target) const {
-    for (int64_t i = 0; i < rows.size; ++i)
+    for (int64_t i = 0; i < rows.size; ++i) {
       read(query, rows.begin + i, {0, p_->width}, target + (i * p_->pitch), p_->pitch);
-    scale(target, rows.size * p_->pitch, static_cast<T>(p_->scale));
+      scale(target + (i * p_->pitch), p_->width, scale_of(rows.begin + i));
+    }
     std::fill(target + (rows.size * p_->pitch), target + (padded_rows * p_->pitch), T{0});
   }
 
@@ -250,8 +266,8 @@ class Head {
     hide(rows, keys, true, scratch);
   }
 
-  static void scale(T* values, int64_t count, T factor) {
-    for (int64_t i = 0; i < count; ++i) values[i] *= factor;
+  static void scale(T* values, int64_t count, T by) {
+    for (int64_t i = 0; i < count; ++i) values[i] *= by;
   }
 
  private:

@@ -261,6 +261,26 @@ struct Blocks {
     ways[static_cast<size_t>(masking)](mask, scores, count);
   }
 
+  static int64_t length_above(const T* values, int64_t count, T floor) {
+    while (count >= side && hn::AllTrue(d, hn::Le(load(values + count - side), hn::Set(d, floor))))
+      count -= side;
+    while (count > 0 && values[count - 1] <= floor) --count;
+    return count;
+  }
+
+  static T magnitude(const T* values, int64_t count) {
+    V most = hn::Zero(d);
+    V zeros = most;
+    for (int64_t i = 0; i < count; i += panel) {
+      const V first = hn::Abs(load(values + i));
+      const V second = hn::Abs(load(values + i + side));
+      const V both = hn::Add(first, second);
+      most = hn::Max(most, hn::Max(first, second));
+      zeros = hn::Or(zeros, hn::Sub(both, both));
+    }
+    return hn::GetLane(hn::MaxOfLanes(d, most)) + hn::GetLane(hn::SumOfLanes(d, zeros));
+  }
+
   static void weigh_panel(T* scores, int64_t keys, T* largest, T* total, T* factors) {
     V most[2] = {load(largest), load(largest + side)};
     for (int64_t key = 0; key < keys; ++key) {
@@ -319,8 +339,8 @@ struct Blocks {
   }
 
   static attending::Routines<T> all() {
-    return {side,       multiply,    scale_panel, for_rows_of,
-            apply_mask, weigh_panel, weigh_row,   differentiate};
+    return {side,         multiply,  scale_panel, for_rows_of, apply_mask,
+            length_above, magnitude, weigh_panel, weigh_row,   differentiate};
   }
 };
 

@@ -64,6 +64,10 @@ struct Routines {
   void (*scale_panel)(T* values, int64_t rows, const T* factors);
   RowRoutines<T> (*for_rows_of)(DType stored);
   void (*apply_mask)(const T* mask, Masking masking, T* scores, int64_t count);
+  /// Without the elements at its end that are at most `floor`.
+  int64_t (*length_above)(const T* values, int64_t count, T floor);
+  /// The largest in whole panels, or NaN unless all are finite.
+  T (*magnitude)(const T* values, int64_t count);
 
   /// One step of a running softmax, on [keys,panel]. The scores become exponentials. `largest` and
   /// `total` are brought up to date, and `factors` get what the earlier sums must be scaled by.
