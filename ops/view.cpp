@@ -31,6 +31,7 @@ std::optional<Strides> detail::reshaped_strides(const Spec& x, const Shape& shap
 namespace {
 
 using detail::reshaped_strides;
+using detail::SliceAttrs;
 
 View reshape_view(const Spec& x, const Attrs& attrs) {
   const std::optional<Strides> strides = reshaped_strides(x, attrs.dims());
@@ -58,10 +59,6 @@ View broadcast_view(const Spec& x, const Attrs& attrs) {
   }
   return {Spec(x.dtype(), shape, broadcast_strides(x, shape.size()), x.device())};
 }
-
-struct SliceAttrs {
-  int64_t axis, begin, length, step;
-};
 
 View slice_view(const Spec& x, const Attrs& attrs) {
   const auto [axis, begin, length, step] = attrs.as<SliceAttrs>();

@@ -33,6 +33,10 @@ void merge_common_subexpressions(Rewriter& graph);
 /// product, if nothing else reads what lies between them.
 void fuse_attention(Rewriter& graph);
 
+/// Where only a slice of a large value is read, such as a classifier's first token, computes only
+/// that part of it, and of what it comes from.
+void compute_only_slices(Rewriter& graph);
+
 /// Makes an affine op, with invariant values for each channel, the epilogue of the contraction
 /// before it. The product must have no other reader, and more than 16 bits.
 void fold_batch_norm(Rewriter& graph);

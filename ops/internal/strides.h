@@ -4,6 +4,10 @@
 
 namespace tandem::detail {
 
+struct SliceAttrs {
+  int64_t axis, begin, length, step;
+};
+
 /// The strides that show `x`'s elements, in row-major order, as `shape`; or nothing.
 std::optional<Strides> reshaped_strides(const Spec& x, const Shape& shape);
 
