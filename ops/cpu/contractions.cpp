@@ -80,8 +80,15 @@ bool is_emulated(DType dtype) {
 bool Cpu::takes_prologue(const Signature& call) const {
   if (&call.op != &ops::conv2d && &call.op != &ops::conv2d_weight_gradient) return false;
   const auto attrs = call.attrs.as<ConvAttrs>();
-  return settings().library != KernelLibrary::onednn && attrs.window.is_pointwise() &&
-         attrs.groups == 1 && cpu_backend::Prologue::of(call).is_recognised();
+  if (settings().library == KernelLibrary::onednn || attrs.groups != 1 ||
+      !cpu_backend::Prologue::of(call).is_recognised())
+    return false;
+  // Winograd's patches overlap, so it repeats some work, which pays only beyond the caches.
+  constexpr int64_t least_elements = 1 << 18;
+  return attrs.window.is_pointwise() ||
+         (call.inputs[0].numel() >= least_elements && call.inputs[1].dtype() == f32 &&
+          cpu_backend::winograd::best_form(
+              {call.op, call.inputs, call.op.shape(call), call.attrs, 1, settings()}));
 }
 
 }  // namespace tandem

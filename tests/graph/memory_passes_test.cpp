@@ -118,6 +118,40 @@ TEST_CASE("batch norm and ReLU become the prologue of 1x1 convolutions that alon
   }
 }
 
+TEST_CASE("they become the prologue of Winograd's method too, on a large image") {
+  td::set_num_threads(2);
+  const auto layer = [](const td::ConvOptions& options) {
+    return
+        [=](const Tensor& x) { return td::conv2d(normalised(x), filters(16, x, 3), {}, options); };
+  };
+  const Variable w{td::randn({16, 64, 3, 3})};
+  const auto prologues = [&](const td::ConvOptions& options, const Tensor& x) {
+    const auto function = [&](const Tensor& own) {
+      return td::conv2d(normalised(own), w, {}, options);
+    };
+    return count_prologues(checked(with_gradients(function, {w}), x));
+  };
+  // The spike's neighbours fall back to the plain sum.
+  const Tensor large = image(64, 47);
+  const Tensor spiked = td::where(large == td::max(large), 1e4, large);
+  CHECK(prologues({.padding = 1}, spiked) == 2);
+  CHECK(prologues({.padding = {0, 3, 4, 2}}, large) == 2);
+  CHECK(prologues({.padding = 1}, image(64, 13)) == 0);
+  CHECK(prologues({.stride = 2, .padding = 1}, large) == 0);  // Its weight's gradient is plain.
+
+  const auto infer = [&](const Tensor& x) {
+    return Tensors{layer({.stride = 2, .padding = 1})(x)};
+  };
+  CHECK(count_prologues(checked(infer, large)) == 1);
+  const auto grown = [&](Tensor x) {
+    for (int i = 0; i < 3; ++i) x = td::concat({x, layer({.padding = 1})(x)}, 1);
+    return Tensors{x};
+  };
+  const td::Graph sliced = checked(grown, large);
+  CHECK(count_prologues(sliced) == 3);
+  CHECK(count(sliced, "assign_slice") == 2);
+}
+
 TEST_CASE("concats that grow fill one tensor, unless a reader needs one of them dense") {
   const auto grown = [](const std::function<Tensor(const Tensor&)>& layer) {
     return [=](Tensor x) {

@@ -46,6 +46,7 @@ class Convolution final : public ReducingKernel {
       : method_(method_of(form)),
         epilogue_(request),
         operands_(request),
+        reader_(request),
         patches_{request.inputs[0].shape(), method_.patch.side,
                  method_.result.side * request.attrs.as<ConvAttrs>().window.stride.height, 0},
         results_{request.outputs[0].shape(), method_.result.side, method_.result.side, 0},
@@ -78,8 +79,9 @@ class Convolution final : public ReducingKernel {
                   results_.image[2] + patches_.origin.height + 2 - patches_.image[2],
                   results_.image[3] + patches_.origin.width + 2 - patches_.image[3]});
     if (form != Form::stride_of_two && reach <= 1) ignored_ = zeros_.data();
-    workspace_bytes = ((parts_ * product_stride_ + (shares_columns_ ? 1 : parts_) * patch_stride_) *
-                       method_.points() * int64_t{sizeof(float)}) +
+    workspace_bytes = (((parts_ * part_elements()) +
+                        ((shares_columns_ ? 1 : parts_) * patch_stride_ * method_.points())) *
+                       int64_t{sizeof(float)}) +
                       (parts_ * block_ * int64_t{sizeof(Doubts)});
     totals_ = {request, (shares_columns_ ? 1 : tasks_) * groups_in_block(), workspace_bytes};
     packing = pack_filters(request.inputs[1], is_gradient, request.threads);
@@ -88,8 +90,7 @@ class Convolution final : public ReducingKernel {
 
   void run(const Buffers& buffers) const override {
     const auto products = [&](int part) {
-      return reinterpret_cast<float*>(buffers.workspace) +
-             (part * method_.points() * product_stride_);
+      return reinterpret_cast<float*>(buffers.workspace) + (part * part_elements());
     };
     const auto patches = [&](int part) {
       return products(parts_) + (part * method_.points() * patch_stride_);
@@ -98,7 +99,7 @@ class Convolution final : public ReducingKernel {
     if (!shares_columns_) {
       share_tasks(parts_, tasks_, [&](int64_t task, int part) {
         const Range block = piece_of(tiles_.count(), tasks_, task, tile_rows);
-        read_patches(buffers, block, patches(part), doubts + (part * block_));
+        read_patches(buffers, block, patches(part), doubts + (part * block_), products(part));
         write_results(buffers, block, {0, columns_}, patches(part), doubts + (part * block_),
                       products(part));
         finish(buffers, task, block, {0, columns_});
@@ -106,8 +107,9 @@ class Convolution final : public ReducingKernel {
       totals_.finish(buffers);
       return;
     }
-    parallel_for(parts_, block_, [&](int64_t begin, int64_t end, int) {
-      read_patches(buffers, {begin, end - begin}, patches(0) + (begin * depth_), doubts + begin);
+    parallel_for(parts_, block_, [&](int64_t begin, int64_t end, int part) {
+      read_patches(buffers, {begin, end - begin}, patches(0) + (begin * depth_), doubts + begin,
+                   products(part));
     });
     share_tasks(parts_, tasks_, [&](int64_t task, int part) {
       const Range columns = piece_of(columns_, tasks_, task, width_);
@@ -125,22 +127,33 @@ class Convolution final : public ReducingKernel {
       return std::min(round_up(std::clamp<int64_t>(columns_ / 64, 1, wanted), parts_),
                       ceil_div(columns_, width_));
     }
-    const int64_t least_tiles =
-        depth_ * columns_ <= 128 * int64_t{128} ? 3 * tile_rows : 6 * tile_rows;
-    const int64_t blocks = std::max(ceil_div(tiles_.count(), block_tiles),
+    const bool has_small_filters = depth_ * columns_ <= 128 * int64_t{128};
+    const int64_t least_tiles = (has_small_filters ? 3 : 6) * tile_rows;
+    const int64_t most_tiles = has_small_filters ? 6 * tile_rows : block_tiles;
+    const int64_t blocks = std::max(ceil_div(tiles_.count(), most_tiles),
                                     std::min(wanted, tiles_.count() / least_tiles));
     return std::min(round_up(blocks, parts_), ceil_div(tiles_.count(), tile_rows));
+  }
+
+  // A thread's products, and then its reader's scratch.
+  int64_t part_elements() const {
+    return (method_.points() * product_stride_) + reader_.scratch_elements();
+  }
+
+  Square patch_of(const Buffers& buffers, int64_t tile, float* products) const {
+    return reader_.read(buffers, tiles_, tile, patches_, zeros_.data(),
+                        products + (method_.points() * product_stride_));
   }
 
   // The packed weight holds the filters' points, their taps, and whether those are uneven.
   int64_t taps_offset() const { return method_.points() * filter_stride_; }
   int64_t unevenness_offset() const { return taps_offset() + (taps * filter_stride_); }
 
-  void read_patches(const Buffers& buffers, Range block, float* patches, Doubts* doubts) const {
+  void read_patches(const Buffers& buffers, Range block, float* patches, Doubts* doubts,
+                    float* products) const {
     const bool has_uneven_filters = buffers.in<float>(1)[unevenness_offset()] != 0;
     for (int64_t i = 0; i < block.size; ++i) {
-      const Square patch =
-          tiles_.square(block.begin + i, patches_, buffers.in<float>(0), zeros_.data());
+      const Square patch = patch_of(buffers, block.begin + i, products);
       const float energy = method_.patch.run(patch.data(), depth_, patches + (i * depth_),
                                              {patch_stride_, depth_, 0});
       if (has_uneven_filters || !std::isfinite(energy)) {
@@ -177,8 +190,7 @@ class Convolution final : public ReducingKernel {
     for (int64_t i = 0; i < block.size; ++i) {
       const int chosen = of_empty ? doubts[i].empty : doubts[i].outputs & ~doubts[i].empty;
       if (chosen == 0) continue;
-      const Square patch =
-          tiles_.square(block.begin + i, patches_, buffers.in<float>(0), zeros_.data());
+      const Square patch = patch_of(buffers, block.begin + i, scratch);
       tiles_.for_each_pixel(block.begin + i, results_, [&](int64_t pixel, int64_t offset) {
         if (offset < 0 || ((chosen >> pixel) & 1) == 0) return;
         const int64_t corner = ((pixel / side * method_.patch.side) + (pixel % side)) * stride();
@@ -203,8 +215,8 @@ class Convolution final : public ReducingKernel {
     if (!shares_columns_) ahead.add(tiles_.rows_of(block, results_, buffers.out<float>()));
     operands_.look_ahead(buffers, epilogue_.in_registers<float>(buffers),
                          tiles_.pixels_of(block, results_), columns, ahead);
-    ahead.add(
-        tiles_.rows_of({block.begin + block.size, block.size}, patches_, buffers.in<float>(0)));
+    reader_.look_ahead(buffers, tiles_.pixels_of({block.begin + block.size, block.size}, patches_),
+                       ahead);
     for (int64_t column = columns.begin; column < end; column += chunk_) {
       const int64_t count = std::min(chunk_, end - column);
       for (int64_t point = 0; point < method_.points(); ++point) {
@@ -258,6 +270,8 @@ class Convolution final : public ReducingKernel {
   Packing pack_filters(const Spec& weight, bool is_gradient, int threads) const {
     const int64_t groups = columns_ / channel_multiple;
     const bool is_large = weight.bytes() > 1 << 16;
+    // Points that overflow the caches are not read in before they are written.
+    const bool is_huge = taps_offset() * int64_t{sizeof(float)} > 8 << 20;
     const auto body = [=, strides = weight.strides(), method = method_, depth = depth_,
                        width = width_, stride = filter_stride_, taps_at = taps_offset(),
                        unevenness_at = unevenness_offset(),
@@ -267,6 +281,7 @@ class Convolution final : public ReducingKernel {
       parallel_for(parts, groups * depth, [&](int64_t begin, int64_t end, int) {
         std::array<int32_t, taps * channel_multiple> own_largest{};
         std::array<float, taps * channel_multiple> filters;
+        std::array<float, max_points * channel_multiple> staged;
         std::array<const float*, taps> pixels;
         for (int64_t tap = 0; tap < taps; ++tap) pixels[tap] = &filters[tap * channel_multiple];
         for (int64_t group = begin / depth; group * depth < end; ++group) {
@@ -278,8 +293,16 @@ class Convolution final : public ReducingKernel {
                k < std::min(end - (group * depth), depth); ++k) {
             gather_filters(source + (k * strides[is_gradient ? 0 : 1]), strides, is_gradient,
                            filters.data());
-            method.factor.run(pixels.data(), channel_multiple, target + panel + (k * width),
-                              {stride, width, depth * width});
+            const PointLayout layout{stride, width, depth * width};
+            if (is_huge) {
+              method.factor.run(pixels.data(), channel_multiple, staged.data(),
+                                {channel_multiple, channel_multiple, 0});
+              method.stream_points(staged.data(), method.points(), target + panel + (k * width),
+                                   layout);
+            } else {
+              method.factor.run(pixels.data(), channel_multiple, target + panel + (k * width),
+                                layout);
+            }
             method.keep_taps(filters.data(),
                              target + taps_at + (taps * panel) + (plain_depth(0, k) * width),
                              {channel_multiple * width, width, taps * depth * width}, is_large,
@@ -300,6 +323,7 @@ class Convolution final : public ReducingKernel {
   Method method_;
   Epilogue epilogue_;
   ImageOperands operands_;
+  PatchReader reader_;
   ChannelTotals totals_;
   Tiles::Squares patches_, results_;
   Tiles tiles_;

@@ -7,8 +7,7 @@
 // values, and not its own window's. Where those differ widely, the plain sum takes over.
 #pragma once
 
-#include "tandem/ops/conv.h"
-#include "tandem/ops/cpu/gemm/gemm.h"
+#include "tandem/ops/cpu/conv/patches.h"
 
 namespace tandem::cpu_backend::winograd {
 
@@ -62,6 +61,8 @@ struct Method {
   /// which NaN is above all. Call `hwy::FlushStream` before another thread reads the copy.
   void (*keep_taps)(const float* filters, float* target, PointLayout layout, bool is_large,
                     int32_t* largest);
+  /// Copies points, given as [point][channel] too, past the caches.
+  void (*stream_points)(const float* points, int64_t count, float* target, PointLayout layout);
 
   int64_t points() const { return int64_t{patch.side} * patch.side; }
 };
@@ -155,6 +156,45 @@ class Tiles {
 
  private:
   int64_t rows_, columns_, count_;
+};
+
+/// Gives the patches of a call's image, through its prologue if it has one.
+class PatchReader {
+ public:
+  explicit PatchReader(const KernelRequest& request)
+      : prologue_(Prologue::of({request.op, request.inputs, request.attrs})),
+        channels_(request.inputs[0].shape()[1]),
+        pitch_(pixel_pitch(request.inputs[0])) {}
+
+  /// Of the scratch memory that a patch then lies in.
+  int64_t scratch_elements() const {
+    return prologue_.is_recognised() ? max_points * channels_ : 0;
+  }
+
+  Square read(const Buffers& buffers, const Tiles& tiles, int64_t tile,
+              const Tiles::Squares& squares, const float* zeros, float* scratch) const {
+    const float* image = buffers.in<float>(0);
+    Square pixels = tiles.square(tile, squares, image, zeros);
+    for (int y = 0; y < squares.side && prologue_.is_recognised(); ++y) {
+      const std::span row(&pixels[y * squares.side], squares.side);
+      const auto first = std::ranges::find_if(row, [&](const float* own) { return own != zeros; });
+      const auto last = std::find(first, row.end(), zeros);
+      if (first == last) continue;
+      prologue_.copy(buffers, pitch_, {(*first - image) / channels_, last - first}, {0, channels_},
+                     scratch, channels_);
+      for (auto own = first; own != last; ++own, scratch += channels_) *own = scratch;
+    }
+    return pixels;
+  }
+
+  /// Adds these pixels of the image.
+  void look_ahead(const Buffers& buffers, Range pixels, Lookahead& ahead) const {
+    ahead.add(buffers.in<float>(0) + (pixels.begin * pitch_), pixels.size, channels_, pitch_);
+  }
+
+ private:
+  Prologue prologue_;
+  int64_t channels_, pitch_;
 };
 
 /// The form that is quickest for one of the three convolution ops, unless that is the plain sum.

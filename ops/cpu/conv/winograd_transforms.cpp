@@ -240,6 +240,16 @@ void keep_taps(const float* filters, float* target, PointLayout layout, bool is_
   }
 }
 
+void stream_points(const float* points, int64_t count, float* target, PointLayout layout) {
+  const int64_t gap = layout.run_stride - layout.run;
+  for (; count > 0; --count, points += channel_multiple, target += layout.point_stride) {
+#pragma GCC unroll 4
+    for (int64_t c = 0; c < channel_multiple; c += lanes)
+      hn::Stream(hn::LoadU(Tag{}, points + c), Tag{},
+                 target + c + (c < layout.run ? 0 : c / layout.run * gap));
+  }
+}
+
 // `Y` counts the rows of the square.
 template <int Points, auto Transform, int... Y>
 void points_to_square(const float* source, int64_t point_stride, int64_t channels, float* target,
@@ -280,17 +290,33 @@ constexpr FromPoints from_points{sizeof...(Y), points_to_square<Points, Transfor
 Method find_method(Form form) {
   switch (form) {
     case Form::tiles_of_two:
-      return {to_points<4, 4, two::patch>, to_points<3, 4, two::filter>,
-              from_points<4, two::result, 0, 1>, is_even<4, 1, 2>, keep_taps};
+      return {to_points<4, 4, two::patch>,
+              to_points<3, 4, two::filter>,
+              from_points<4, two::result, 0, 1>,
+              is_even<4, 1, 2>,
+              keep_taps,
+              stream_points};
     case Form::tiles_of_four:
-      return {to_points<6, 6, four::patch>, to_points<3, 6, four::filter>,
-              from_points<6, four::result<4>, 0, 1, 2, 3>, is_even<6, 1, 3>, keep_taps};
+      return {to_points<6, 6, four::patch>,
+              to_points<3, 6, four::filter>,
+              from_points<6, four::result<4>, 0, 1, 2, 3>,
+              is_even<6, 1, 3>,
+              keep_taps,
+              stream_points};
     case Form::stride_of_two:
-      return {to_points<9, 9, strided::patch>, to_points<3, 9, strided::filter>,
-              from_points<9, strided::result, 0, 1, 2, 3>, is_even<9, 2, 6>, keep_taps};
+      return {to_points<9, 9, strided::patch>,
+              to_points<3, 9, strided::filter>,
+              from_points<9, strided::result, 0, 1, 2, 3>,
+              is_even<9, 2, 6>,
+              keep_taps,
+              stream_points};
     default:
-      return {to_points<6, 6, four::patch>, to_points<4, 6, four::tile>,
-              from_points<6, four::result<3>, 0, 1, 2>, is_even<6, 1, 3>, keep_taps};
+      return {to_points<6, 6, four::patch>,
+              to_points<4, 6, four::tile>,
+              from_points<6, four::result<3>, 0, 1, 2>,
+              is_even<6, 1, 3>,
+              keep_taps,
+              stream_points};
   }
 }
 

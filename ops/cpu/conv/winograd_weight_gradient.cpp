@@ -28,6 +28,7 @@ class WeightGradient final : public Kernel {
         image_(request.inputs[0].shape()),
         upstream_(request.inputs[1].shape()),
         tiles_(upstream_, method_.factor.side),
+        reader_(request),
         block_(image_[1] * upstream_[1] <= cached_pairs ? 8 * tile_rows : most_block_tiles),
         patch_pitch_(packed_pitch(image_[1])),
         patch_stride_(packed_pitch(block_ * patch_pitch_)),
@@ -81,7 +82,7 @@ class WeightGradient final : public Kernel {
     return piece_of(upstream_[1], column_shares_, part / tile_shares_, panel_width());
   }
   int64_t part_elements() const {
-    return (points * (patch_stride_ + tile_stride_)) +
+    return reader_.scratch_elements() + (points * (patch_stride_ + tile_stride_)) +
            (tile_pixels * (patch_pitch_ + chunk_columns));
   }
   int64_t sum_elements() const { return (points + taps) * sum_stride_; }
@@ -89,9 +90,6 @@ class WeightGradient final : public Kernel {
     return ((points + tap) * sum_stride_) + sum_rows_[channel];
   }
 
-  Square patch_of(const Buffers& buffers, int64_t tile) const {
-    return tiles_.square(tile, patches_, buffers.in<float>(0), zeros_.data());
-  }
   Square upstream_of(const Buffers& buffers, int64_t tile, Range chunk) const {
     return tiles_.square(tile, upstream_tiles_, buffers.in<float>(1) + chunk.begin, zeros_.data());
   }
@@ -155,9 +153,13 @@ class WeightGradient final : public Kernel {
     }
   }
 
-  void add_block(const Buffers& buffers, Range block, Range columns, bool is_first, float* patches,
+  void add_block(const Buffers& buffers, Range block, Range columns, bool is_first, float* scratch,
                  float* sums, bool& has_plain_sums) const {
     const int64_t width = panel_width();
+    const auto patch_of = [&](int64_t i) {
+      return reader_.read(buffers, tiles_, block.begin + i, patches_, zeros_.data(), scratch);
+    };
+    float* patches = scratch + reader_.scratch_elements();
     float* tiles = patches + (points * patch_stride_);
     Square nothing;
     nothing.fill(zeros_.data());
@@ -167,12 +169,12 @@ class WeightGradient final : public Kernel {
     };
     std::array<float, most_block_tiles> patch_energies;
     for (int64_t i = 0; i < block.size; ++i) {
-      patch_energies[i] = read_patch(i, patch_of(buffers, block.begin + i));
+      patch_energies[i] = read_patch(i, patch_of(i));
       if (!std::isfinite(patch_energies[i])) read_patch(i, nothing);
     }
     const Range next{block.begin + block.size, block.size};
     Lookahead ahead(points * block.size * columns.size * image_[1]);
-    ahead.add(tiles_.rows_of(next, patches_, buffers.in<float>(0)));
+    reader_.look_ahead(buffers, tiles_.pixels_of(next, patches_), ahead);
     ahead.add(tiles_.rows_of(next, upstream_tiles_, buffers.in<float>(1)));
     for (int64_t done = 0; done < columns.size; done += chunk_columns) {
       const Range chunk{columns.begin + done, std::min(chunk_columns, columns.size - done)};
@@ -190,7 +192,7 @@ class WeightGradient final : public Kernel {
           std::min(harmless_energy(std::span(energies).first(block.size)), max_energy);
       for (int64_t i = 0; i < block.size; ++i) {
         if (energies[i] <= harmless) continue;
-        const Square patch = patch_of(buffers, block.begin + i);
+        const Square patch = patch_of(i);
         const Square upstream = upstream_of(buffers, block.begin + i, chunk);
         if (energies[i] < max_energy && !is_uneven(patch, upstream, chunk.size)) continue;
         if (!std::exchange(has_plain_sums, true)) clear_plain_sums(sums, columns);
@@ -199,12 +201,19 @@ class WeightGradient final : public Kernel {
       }
       for (int64_t point = 0; point < points; ++point) {
         float* c = sums + (point * sum_stride_) + chunk.begin;
-        multiply(Block<float>{.size = {image_[1], chunk.size, block.size},
-                              .a = {patches + (point * patch_stride_), 1, patch_pitch_},
-                              .b = {tiles + (point * tile_stride_), block.size * width},
-                              .c = {c, sum_rows_.data()},
-                              .finish = {.addend = is_first ? nullptr : c},
-                              .ahead = &ahead});
+        // With many channels, the points have left L2 by now.
+        Lookahead own(image_[1] * chunk.size * block.size);
+        own.add(
+            Upcoming(patches + ((point + 1) % points * patch_stride_), block.size * patch_pitch_));
+        own.add(ahead.take(ahead.lines_for(image_[1] * chunk.size * block.size)));
+        multiply(
+            Block<float>{.size = {image_[1], chunk.size, block.size},
+                         .a = {patches + (point * patch_stride_), 1, patch_pitch_},
+                         .b = {tiles + (point * tile_stride_), block.size * width,
+                               tiles + ((point + 1) * tile_stride_)},
+                         .c = {c, sum_rows_.data()},
+                         .finish = {.addend = is_first ? nullptr : c},
+                         .ahead = image_[1] * upstream_[1] > 4 * cached_pairs ? &own : &ahead});
       }
     }
   }
@@ -238,6 +247,7 @@ class WeightGradient final : public Kernel {
   Shape image_, upstream_;
   Tiles::Squares patches_, upstream_tiles_;
   Tiles tiles_;
+  PatchReader reader_;
   int64_t tile_shares_, column_shares_;
   int parts_;
   int64_t block_, patch_pitch_, patch_stride_, tile_stride_, sum_stride_;
