@@ -40,5 +40,5 @@ file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/tandem)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/peers ${PROJECT_BINARY_DIR}/share/tandem/peers SYMBOLIC)
 file(WRITE ${PROJECT_BINARY_DIR}/share/tandem/dependency_dir "${tandem_dependency_dir}")
 install(FILES ${PROJECT_BINARY_DIR}/share/tandem/dependency_dir DESTINATION share/tandem)
-install(DIRECTORY peers DESTINATION share/tandem PATTERN __pycache__ EXCLUDE PATTERN "check*" EXCLUDE
-  PATTERN targets.py EXCLUDE)
+install(DIRECTORY peers DESTINATION share/tandem PATTERN __pycache__ EXCLUDE
+  PATTERN targets.py EXCLUDE PATTERN add_cost.cpp EXCLUDE)

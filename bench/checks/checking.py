@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+CHECKS = Path(__file__).resolve().parent
 # Some checks run the peers that the benchmarks do.
-sys.path.append(str(Path(__file__).parents[1] / "peers"))
+sys.path.append(str(CHECKS.parent / "peers"))
 
 Array = Any
 TOLERANCE = 1e-4

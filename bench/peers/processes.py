@@ -34,7 +34,7 @@ def output_of(*command: object) -> str:
     return output_and_peak_of(*command)[0]
 
 
-def compile_with_tandem(name: str, prefix: Path, folder: Path, *flags: str) -> Path:
+def compile_with_tandem(name: str | Path, prefix: Path, folder: Path, *flags: str) -> Path:
     """`prefix` is Tandem's build folder, or where it is installed."""
     program = folder / Path(name).name
     if not program.exists():

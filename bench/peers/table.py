@@ -1,6 +1,6 @@
 """Prints the rows of one case."""
 
-from pathlib import Path
+import os
 from typing import Any
 
 Row = dict[str, Any]
@@ -20,8 +20,11 @@ def print_case(rows: list[Row]) -> None:
     def ratios(row: Row, key: str) -> str:
         return "".join(f"{row[key] / own[key]:9.2f}x" for own in ours)
 
-    name = ascii(Path(rows[0]["workload"]).resolve().name)[1:-1]
-    title = f"{name}, {rows[0]['task']}, batch {rows[0]['batch']}"
+    # Links are not followed, since a download cache names their targets by hash.
+    name = ascii(os.path.basename(os.path.abspath(rows[0]["workload"])))[1:-1]
+    # A file does not say which axis is its batch.
+    size = rows[0].get("input_shapes") or f"batch {rows[0]['batch']}"
+    title = f"{name}, {rows[0]['task']}, {size}"
     title += ", bf16" if rows[0].get("dtype") == "bf16" else ""
     if "prompt_s" in rows[0]:
         title = f"{name}, {rows[0]['weights_dtype']}, one token"

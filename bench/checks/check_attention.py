@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 import torch.nn.functional as F
+from checking import CHECKS
 from processes import Worker, compile_with_tandem, start
 from safetensors.torch import load_file, save_file
 
@@ -124,7 +125,8 @@ def main() -> None:
     torch.set_num_threads(int(sys.argv[2]))
     with TemporaryDirectory() as name:
         folder = Path(name)
-        program = compile_with_tandem("attention_worker", Path(sys.argv[1]).resolve(), folder)
+        build = Path(sys.argv[1]).resolve()
+        program = compile_with_tandem(CHECKS / "attention_worker", build, folder)
         chosen = [name for name in CASES if all(word in name for word in sys.argv[3:])]
         verdicts = [passes(name, CASES[name], program, folder) for name in chosen]
     sys.exit(0 if all(verdicts) else 1)
