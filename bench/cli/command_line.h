@@ -1,4 +1,4 @@
-// The commands' flags, with their help and their ranges.
+// From the program's arguments to the command that they ask for.
 #pragma once
 
 #include <functional>

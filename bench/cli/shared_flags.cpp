@@ -1,5 +1,7 @@
 #include "tandem/bench/cli/shared_flags.h"
 
+#include <sstream>
+
 #include "tandem/models/io/internal/numbers.h"
 #include "tandem/models/zoo/internal/limits.h"
 #include "tandem/runtime/internal/format.h"
@@ -153,6 +155,20 @@ void add_image_size_flag(CLI::App& command, std::optional<Size2d>& size) {
 
 CLI::Option* add_weights_flag(CLI::App& command, std::string& weights) {
   return command.add_option("--weights", weights, "A safetensors file, or Darknet's .weights");
+}
+
+// How many there must be depends on the model.
+void add_anchors_flag(CLI::App& command, std::string& anchors, const char* help) {
+  command.add_option("--anchors", anchors, help)->check([](std::string text) -> std::string {
+    if (text == "fitted" || text == "published") return "";
+    std::ranges::replace(text, ',', ' ');
+    std::istringstream words(text);
+    for (std::string word; words >> word;) {
+      if (detail::parse_number<float>(word).value_or(0) <= 0)
+        return word + " is not a size above 0, with no NaN or infinity";
+    }
+    return "";
+  });
 }
 
 void add_batch_flags(CLI::App& command, std::optional<int64_t>& batch, Session& session) {

@@ -21,6 +21,7 @@ void add_overwrite_flag(CLI::App& command, bool& overwrites);
 void add_dim_flag(CLI::App& command, std::map<std::string, int64_t>& dims);
 void add_image_size_flag(CLI::App& command, std::optional<Size2d>& size);
 CLI::Option* add_weights_flag(CLI::App& command, std::string& weights);
+void add_anchors_flag(CLI::App& command, std::string& anchors, const char* help);
 /// With `--dispatch-delay`.
 void add_batch_flags(CLI::App& command, std::optional<int64_t>& batch, Session& session);
 void add_trace_scope_flag(CLI::App& command, std::string& scope);
