@@ -3,9 +3,7 @@
 #include <bit>
 #include <cmath>
 
-#include "tandem/graph/trace.h"
-#include "tandem/models/train/internal/steps.h"
-#include "tandem/models/train/loader.h"
+#include "tandem/models/train/internal/scoring.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/create.h"
 #include "tandem/ops/math.h"
@@ -17,15 +15,8 @@
 #include "tandem/runtime/internal/hash.h"
 
 namespace tandem {
+namespace detail {
 namespace {
-
-using detail::ranks_of;
-using detail::steady_seconds;
-using Step = std::function<TensorList(const Sample& batch, double share, const Tensor& labels)>;
-
-bool is_interrupted(const FitOptions& options) {
-  return options.interrupt != nullptr && options.interrupt->load();
-}
 
 int64_t step_batch(const FitOptions& options) {
   int64_t batch = 0;
@@ -34,126 +25,9 @@ int64_t step_batch(const FitOptions& options) {
   return batch;
 }
 
-Loader loader_for(const Dataset& data, LoaderOptions own, const FitOptions& options) {
-  own.workers = options.workers;
-  if (const Communicator* ranks = ranks_of(options)) {
-    own.rank = ranks->rank();
-    own.ranks = ranks->size();
-  }
-  return Loader(data, own);
-}
-
-std::vector<double> summed_over_ranks(const std::vector<double>& own, const FitOptions& options) {
-  const Communicator* ranks = ranks_of(options);
-  if (ranks == nullptr) return own;
-  const DeviceScope on_host(cpu());
-  return ranks->all_reduce({tensor(own)})[0].to_vector<double>();
-}
-
-// A batch's targets, and those among them that are not padding.
-struct LabelCounts {
-  double all = 1, counted = 1;
-
-  double examples_counted(double examples) const {
-    return all == 0 ? examples : examples * counted / all;
-  }
-};
-
-bool may_be_padded(const Tensor& target) { return target.dtype() == i64 || target.dtype() == i32; }
-
-LabelCounts label_counts(const Tensor& target) {
-  if (!may_be_padded(target)) return {};
-  return {static_cast<double>(target.numel()), detail::counted_labels(target).item<double>()};
-}
-
-// Means of a step's results, weighted by examples. Padding is no part of one.
-class Means {
- public:
-  explicit Means(const detail::Steps& steps) : names_{"loss"}, has_classes_(steps.has_classes) {
-    const FitOptions& options = steps.options;
-    for (const auto& [name, metric] : options.metrics) names_.push_back(name);
-    if (options.metrics.contains("loss")) fail("fit: a metric is named loss; rename it");
-    clear();
-  }
-
-  /// Returns the step's own scores.
-  Scores add(const TensorList& values, int64_t examples, const LabelCounts& labels) {
-    const double weight =
-        (*has_classes_ ? labels : LabelCounts()).examples_counted(static_cast<double>(examples));
-    Scores own;
-    for (size_t i = 0; i < names_.size(); ++i) {
-      own[names_[i]] = values[i].item<double>();
-      if (weight != 0) sums[i] += own[names_[i]] * weight;
-    }
-    sums.back() += weight;
-    return own;
-  }
-
-  Scores get() const {
-    Scores means;
-    for (size_t i = 0; i < names_.size() && sums.back() != 0; ++i)
-      means[names_[i]] = sums[i] / sums.back();
-    return means;
-  }
-
-  /// The same means, with the count rounded up, as a checkpoint holds it.
-  std::vector<double> sums_over_whole_examples() const {
-    std::vector<double> whole = sums;
-    whole.back() = std::ceil(sums.back());
-    for (size_t i = 0; i < names_.size() && sums.back() != 0; ++i)
-      whole[i] *= whole.back() / sums.back();
-    return whole;
-  }
-
-  const std::vector<std::string>& names() const { return names_; }
-  void clear() { sums.assign(names_.size() + 1, 0); }
-
-  std::vector<double> sums;  ///< The count of examples is last.
-
- private:
-  std::vector<std::string> names_;
-  std::shared_ptr<const bool> has_classes_;
-};
-
-// Batches go to the model's device first.
-Step fed(const detail::Steps& steps, const auto& function) {
-  const std::vector<nn::NamedVariable> state = steps.model.state();
-  return [traced = trace(function, steps.options.mode),
-          device = state.empty() ? default_device() : state[0].variable.spec().device()](
-             const Sample& batch, double share, const Tensor& labels) {
-    return traced(batch.map([&](const Tensor& x) { return x.to(device); }), share,
-                  labels.defined() ? labels.to(device) : labels);
-  };
-}
-
-Step evaluation_step(const detail::Steps& steps) {
-  return fed(steps,
-             [steps](const Sample& batch, double, const Tensor&) { return steps.evaluate(batch); });
-}
-
-// Nothing if it is interrupted.
-std::optional<Scores> scores_over(const Dataset& data, const Step& step,
-                                  const detail::Steps& steps) {
-  const FitOptions& options = steps.options;
-  const nn::ModeScope evaluating = steps.model.in_mode(false);
-  const NoGrad no_grad;
-  Means means(steps);
-  Loader loader = loader_for(data, {.batch = options.batch, .shuffle = false}, options);
-  bool is_cut_short = false;
-  while (const std::optional<Sample> batch = loader.next()) {
-    is_cut_short = is_interrupted(options);
-    if (is_cut_short) break;
-    if (loader.share().own > 0)
-      means.add(step(*batch, 1, {}), loader.share().own, label_counts(batch->target));
-  }
-  if (summed_over_ranks({is_cut_short ? 1. : 0.}, options)[0] != 0) return std::nullopt;
-  means.sums = summed_over_ranks(means.sums, options);
-  return means.get();
-}
-
 class Run {
  public:
-  Run(const detail::Steps& steps, const nn::Optimizer& optimizer, const Dataset& data)
+  Run(const Steps& steps, const nn::Optimizer& optimizer, const Dataset& data)
       : steps_(steps),
         model_(&steps.model),
         options_(&steps.options),
@@ -268,7 +142,7 @@ class Run {
       fail("fit: at step {}: {}", progress_.step + 1, error.what());
     }
     if (ranks_ != nullptr)
-      result_.bytes_sent += bytes_sent() - sent_before - detail::flag_bytes(progress_.optimizer);
+      result_.bytes_sent += bytes_sent() - sent_before - flag_bytes(progress_.optimizer);
     const double loss = progress_.step_scores.at("loss");
     if (!std::isfinite(loss)) {
       fail(
@@ -369,7 +243,7 @@ class Run {
     for (const auto& [name, variable] : state) variable.assign(ranks_->broadcast(variable));
     if (is_first_rank()) return;
     auto random = default_generator().state().value().to_vector<int64_t>();
-    random[0] = static_cast<int64_t>(detail::hash_mix(random[0], ranks_->rank()));
+    random[0] = static_cast<int64_t>(hash_mix(random[0], ranks_->rank()));
     default_generator().state().assign(tensor(random));
   }
 
@@ -414,12 +288,12 @@ class Run {
     }
   }
 
-  detail::Steps steps_;
+  Steps steps_;
   const nn::AnyModule* model_;
   const FitOptions* options_;
   const Dataset* data_;
   const Communicator* ranks_;
-  Step train_, evaluate_;
+  FedStep train_, evaluate_;
   Means means_;
   uint64_t seed_;
   FitProgress progress_;
@@ -428,6 +302,7 @@ class Run {
 };
 
 }  // namespace
+}  // namespace detail
 
 FitResult fit(const nn::AnyModule& model, const nn::Optimizer& optimizer, const ScoreFunction& loss,
               const Dataset& data, const FitOptions& options) {
@@ -435,19 +310,13 @@ FitResult fit(const nn::AnyModule& model, const nn::Optimizer& optimizer, const 
     fail("fit: the loss or a callback is null");
   if (!is_float(options.reduce_dtype.value_or(f32)))
     fail("fit: cannot send gradients as {}; use a float dtype", options.reduce_dtype.value_or(f32));
-  return Run({model, loss, options}, optimizer, data).run();
-}
-
-Scores evaluate(const nn::AnyModule& model, const ScoreFunction& loss, const Dataset& data,
-                const FitOptions& options) {
-  const detail::Steps steps{model, loss, options};
-  return scores_over(data, evaluation_step(steps), steps).value_or(Scores());
+  return detail::Run({model, loss, options}, optimizer, data).run();
 }
 
 int64_t total_steps(const Dataset& data, const FitOptions& options) {
   if (options.epochs.value_or(0) < 0 || options.steps.value_or(0) < 0)
     fail("fit: the epochs or the steps are negative; use 0 or more");
-  const int64_t per_epoch = batches_per_epoch(data.size(), step_batch(options));
+  const int64_t per_epoch = batches_per_epoch(data.size(), detail::step_batch(options));
   const int64_t epochs = options.epochs.value_or(options.steps ? INT64_MAX : 1);
   return std::min(std::min(epochs, INT64_MAX / per_epoch) * per_epoch,
                   options.steps.value_or(INT64_MAX));
