@@ -63,6 +63,19 @@ bool is_same_cut(const Cut& a, const Cut& b) {
 
 }  // namespace
 
+NeedsArgument::NeedsArgument(const Spec& argument, bool is_computed)
+    : Error(fmt::format("specialize: the function reads {}its {} argument on the host, so a shape "
+                        "cannot stand for that; pass a tensor with values",
+                        is_computed ? "a value computed from " : "", argument)),
+      argument(argument),
+      is_computed(is_computed) {}
+
+void require_values(const Tensor& argument, bool is_computed) {
+  if (argument.impl().storage == Storage::shapes_only)
+    throw NeedsArgument(argument.spec(), is_computed);
+  values_of("specialize", argument);
+}
+
 bool has_same_bits(const Tensor& a, const Tensor& b) {
   const NoGrad no_grad;
   return a.spec() == b.spec() && std::memcmp(contiguous(a.to(cpu())).data(),
@@ -91,7 +104,7 @@ TensorList Progress::tensors_of(std::span<const ValueId> ids) const {
   TensorList tensors;
   for (const ValueId id : ids) {
     if (id < std::ssize(*arguments_)) {
-      values_of("specialize", tensors.emplace_back((*arguments_)[id]));
+      require_values(tensors.emplace_back((*arguments_)[id]), true);
       continue;
     }
     const std::vector<ValueId>& live = cuts.back().part->live;

@@ -131,7 +131,7 @@ Tensor GraphTracer::known_values(const Tensor& tensor) {
   const auto position =
       static_cast<size_t>(std::ranges::find(graph_->arguments, value) - graph_->arguments.begin());
   if (position >= arguments.size()) return {};
-  values_of("specialize", arguments[position]);
+  require_values(arguments[position], false);
   const Tensor& values =
       arguments_read.try_emplace(position, owned_copy(arguments[position])).first->second;
   if (tensor.impl().id != arguments[position].impl().id) return in_place_of(tensor, values);

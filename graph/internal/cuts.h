@@ -17,6 +17,18 @@ class NeedsValues : public NeedsEager {
   using NeedsEager::NeedsEager;
 };
 
+/// The host needs a value, but an argument is only a shape, as in an export.
+class NeedsArgument : public Error {
+ public:
+  NeedsArgument(const Spec& argument, bool is_computed);
+
+  Spec argument;
+  bool is_computed;  ///< The value is computed from that argument, and is not it.
+};
+
+/// Waits for the values of an argument that the host reads, or computes from.
+void require_values(const Tensor& argument, bool is_computed);
+
 /// The nodes between two cuts. It writes no Variable: only what follows the last cut does.
 struct Part {
   size_t end = 0;  ///< Of its nodes in the trace.

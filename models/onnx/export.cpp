@@ -1,4 +1,5 @@
 #include "tandem/graph/internal/control_ops.h"
+#include "tandem/graph/internal/cuts.h"
 #include "tandem/graph/passes/passes.h"
 #include "tandem/models/onnx/internal/emitter.h"
 #include "tandem/ops/attention.h"
@@ -25,21 +26,22 @@ bool are_alike(const Graph& a, const Graph& b) {
          a.results == b.results;
 }
 
-// The arguments have no values, which `specialize` would put down to a ShapesOnly scope.
 Graph traced_by_shapes(detail::FlatFunction function, const detail::Flat& arguments) {
   try {
     return detail::trace_graph(function, arguments);
-  } catch (const Error& error) {
-    constexpr std::string_view reader = "specialize: ";
-    std::string_view text = error.what();
-    text.remove_prefix(std::min(text.find(reader), text.size()));
-    const size_t end = text.find(" has no values");
-    if (!text.starts_with(reader) || end == text.npos) throw;
+  } catch (const detail::NeedsArgument& error) {
+    if (error.is_computed) {
+      fail(
+          "export_onnx: the function reads a computed value on the host, as specialize and x[mask] "
+          "do, and as an imported model does for a NonZero or a size that depends on data, so the "
+          "file would hold for one value only; keep the sizes fixed, and choose with td::where or "
+          "td::cond");
+    }
     fail(
         "export_onnx: the function reads its {} argument on the host, as specialize does, and as "
-        "an imported model does for a shape, an axis, a Range or a NonZero, so the file would hold "
-        "for one value only; make it a constant, or give that input an initializer",
-        text.substr(reader.size(), end - reader.size()));
+        "an imported model does for a shape, an axis or a Range, so the file would hold for one "
+        "value only; make it a constant, or give that input an initializer",
+        error.argument);
   }
 }
 

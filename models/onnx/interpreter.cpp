@@ -176,6 +176,8 @@ void rethrow_at(std::string_view place) {
     throw;
   } catch (const detail::NeedsSteps&) {
     throw;
+  } catch (const detail::NeedsArgument&) {
+    throw;
   } catch (const OutOfMemory& error) {
     fail<OutOfMemory>("{}: {}", place, error.what());
   } catch (const detail::NeedsValues& error) {

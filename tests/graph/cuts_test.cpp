@@ -98,7 +98,8 @@ TEST_CASE("a function that cannot be cut runs op by op") {
   CHECK(traced.stats().traces == 1);
   CHECK(traced.stats().last_op_by_op_reason.find("cannot be cut") != std::string::npos);
   check_error([&] { td::graph_of(in_loop, td::ones({2})); }, {"specialize", "inside a loop"});
-  check_error([] { td::trace(twice_cut).prepare(Shape{3}); }, {"specialize", "no values"});
+  check_error([] { td::trace(twice_cut).prepare(Shape{3}); },
+              {"specialize", "computed from its f32[3]"});
 }
 
 TEST_CASE("a graph or a part that makes no tensor runs in an AsyncScope") {

@@ -135,7 +135,7 @@ TEST_CASE("an exported log_softmax keeps a result near 0, whatever a runtime's o
                td::tensor({-2.0611536e-9F, -20.F, -0.6931472F, -0.6931472F, 0.F, -inf}, {3, 2}));
 }
 
-TEST_CASE("an export that reads an argument on the host says so") {
+TEST_CASE("an export that reads an argument, or what it computes, on the host says which") {
   const ScratchFolder folder;
   const td::OnnxModel model = load({.opset = 18,
                                     .inputs = {open_value("end")},
@@ -144,4 +144,9 @@ TEST_CASE("an export that reads an argument on the host says so") {
                                     .nodes = {{"Range", "", {"one", "end", "one"}, {"y"}, {}}}});
   check_error([&] { td::export_onnx(folder / "f.onnx", {}, model, td::tensor(4.F)); },
               {"reads its f32[] argument on the host", "make it a constant"});
+  const auto positive = [](const td::Tensor& x) { return x[x > 0]; };
+  check_error([&] { td::export_onnx(folder / "f.onnx", {}, positive, td::ones({3})); },
+              {"reads a computed value on the host", "td::where"});
+  check_error([&] { td::trace(positive).prepare(td::Shape{3}); },
+              {"a value computed from its f32[3] argument", "pass a tensor with values"});
 }
