@@ -32,8 +32,14 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 tandem_sources(core_sources runtime ops autodiff graph)
-# These folders run when a graph is compiled, and not when it is called.
+# These run when a graph is compiled, and not when it is called.
 set(compiler_folders ops/nests ops/cpu/codegen graph/passes graph/transforms)
+set(compiler_files graph/lower.cpp graph/in_place.cpp graph/print.cpp graph/traced_call.cpp
+  graph/verify.cpp graph/control/body_tracer.cpp graph/control/control_ops.cpp
+  graph/control/gradients.cpp)
+foreach(file IN LISTS compiler_files)
+  list(REMOVE_ITEM core_sources ${PROJECT_SOURCE_DIR}/${file})
+endforeach()
 foreach(folder IN LISTS compiler_folders ITEMS ops/algebra ops/cuda)
   list(FILTER core_sources EXCLUDE REGEX "/${folder}/")
 endforeach()
@@ -45,6 +51,7 @@ tandem_add_unit(tandem models/nn models/parallel models/detection)
 foreach(folder IN LISTS compiler_folders ITEMS ops/algebra models/zoo)
   tandem_add_unit(tandem -Os ${folder})
 endforeach()
+tandem_add_unit(tandem -Os ${compiler_files})
 tandem_add_unit(tandem -Os models/io models/train)
 tandem_precompile(tandem PRIVATE <algorithm> <array> <atomic> <cmath> <functional> <map> <memory>
   <mutex> <numeric> <optional> <set> <span> <string> <unordered_map> <vector> <fmt/format.h>)

@@ -20,9 +20,9 @@ function(tandem_sources result)
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
 
-# tandem_add_unit(TARGET [-Os|-O1|-O0] FOLDER...): compiles the sources in these folders, but not those
-# under them, as one unit. Their headers are then parsed, and their templates compiled, only once.
-# No two of them may define the same name, even in an anonymous namespace.
+# tandem_add_unit(TARGET [-Os|-O1|-O0] FOLDER|FILE...): compiles these files, and the sources in these
+# folders but not under them, as one unit. Their headers are then parsed, and their templates
+# compiled, only once. No two of them may define the same name, even in an anonymous namespace.
 #
 # A level replaces the build type's, for code whose own time does not count. Add such units last: of
 # an inline function's copies, the linker keeps the first.
@@ -33,12 +33,14 @@ function(tandem_add_unit target)
     list(POP_FRONT folders level)
   endif()
   list(TRANSFORM folders APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
+  list(TRANSFORM patterns REPLACE "\\.cpp/.*" ".cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${patterns})
   if(TANDEM_UNITY)
     string(REPLACE "${PROJECT_SOURCE_DIR}/" "tandem/" paths "${sources}")
     list(TRANSFORM paths REPLACE ".+" "#include \"\\0\"\n")
     list(JOIN paths "" text)
     list(GET folders 0 name)
+    cmake_path(REMOVE_EXTENSION name)
     set(sources ${CMAKE_CURRENT_BINARY_DIR}/units/${name}.cpp)
     file(CONFIGURE OUTPUT ${sources} CONTENT "@text@" @ONLY)
     # GCC takes an included source for a header, in which an anonymous namespace is suspect.
