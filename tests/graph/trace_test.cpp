@@ -225,3 +225,19 @@ TEST_CASE("an argument that is specialized is read on the host, and joins the ke
   CHECK(folded.stats().traces == 2);
   CHECK(folded.stats().last_retrace_reason.find("read on the host") != std::string::npos);
 }
+
+TEST_CASE("a result and views of it are all right, whichever comes first") {
+  for (const td::Mode mode : modes) {
+    const auto traced = td::trace(
+        [](const Tensor& x) {
+          const Tensor y = td::cumsum(x, 0);
+          const Tensor z = td::cumsum(y, 0);
+          return Tensors{y, y[1], z[1], z};
+        },
+        mode);
+    const Tensors results = traced(td::tensor({1.F, 2.F}));
+    traced(td::tensor({5.F, 5.F}));
+    CHECK(same(td::concat({results[0], td::stack({results[1], results[2]}, 0), results[3]}, 0),
+               {1, 3, 3, 4, 1, 4}));
+  }
+}
