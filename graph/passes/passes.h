@@ -37,6 +37,10 @@ void fuse_attention(Rewriter& graph);
 /// that part of it, and of what it comes from.
 void compute_only_slices(Rewriter& graph);
 
+/// Makes one affine op of a batch norm that is written as a multiply and an add, with or without a
+/// subtraction before them. It rounds as they do.
+void join_affine(Rewriter& graph);
+
 /// Makes an affine op, with invariant values for each channel, the epilogue of the contraction
 /// before it. The product must have no other reader, and more than 16 bits.
 void fold_batch_norm(Rewriter& graph);
@@ -60,6 +64,10 @@ void fuse_prologues(Rewriter& graph);
 
 /// Moves elementwise nodes into the contraction that feeds them and nothing else.
 void fuse_epilogues(Rewriter& graph);
+
+/// On the CPU, runs pointwise, depthwise and other shallow convolutions with large results between
+/// them as one kernel, a line at a time.
+void chain_convolutions(Rewriter& graph);
 
 /// Moves a ReLU that only a max pool reads after the pool, and its gradient before the pool's.
 void pool_before_relu(Rewriter& graph);

@@ -66,10 +66,12 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
   run_if("compute_only_slices", options.merge_copies, compute_only_slices);
   run_if("share_statistics", options.fuse_statistics, share_statistics);
   run_if("pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise);
+  run_if("join_affine", options.fold_batch_norm, join_affine);
   run_if("fold_batch_norm", options.fold_batch_norm, fold_batch_norm);
   run_if("fuse_prologues", options.fuse_epilogues, fuse_prologues);
   run_if("fuse_epilogues", options.fuse_epilogues, fuse_epilogues);
   run_if("pool_before_relu", options.fuse_elementwise, pool_before_relu);
+  run_if("chain_convolutions", options.fuse_epilogues, chain_convolutions);
   run_if("fold_constants", options.fold_constants && !is_body, fold_constants);
   run_if("order_checks_first", options.reuse_in_place, order_checks_first);
   run_if("fuse_elementwise", options.fuse_elementwise, fuse_elementwise);

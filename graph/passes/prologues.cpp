@@ -2,6 +2,8 @@
 // packs it, so their result is never stored, nor kept for the backward pass.
 #include "tandem/graph/passes/passes.h"
 #include "tandem/graph/passes/programs.h"
+#include "tandem/ops/arithmetic.h"
+#include "tandem/ops/norm.h"
 
 namespace tandem::passes {
 namespace {
@@ -45,7 +47,43 @@ void fuse_into_readers(Rewriter& graph, NodeId norm, NodeId rectifier) {
   graph.erase_if_unused(rectifier);
 }
 
+// If the node is `op` of an image and a fixed value for each channel: those two, in that order.
+std::optional<std::array<ValueId, 2>> by_channel(const Rewriter& graph, NodeId id, const Op& op) {
+  if (id == no_node || graph[id].op != &op) return std::nullopt;
+  const Spec& output = graph.spec(graph.output(id));
+  if (output.rank() != 4 || (output.dtype() != f32 && output.dtype() != f64)) return std::nullopt;
+  for (int side = 0; side < (&op == &ops::subtract ? 1 : 2); ++side) {
+    const ValueId image = graph[id].inputs[side];
+    const ValueId values = graph[id].inputs[1 - side];
+    if (graph.spec(image) == output && graph.spec(values).dtype() == output.dtype() &&
+        graph.is_invariant(values) && detail::is_per_channel(graph.spec(values), output, 1))
+      return std::array{image, values};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+void join_affine(Rewriter& graph) {
+  const auto only_source = [&](ValueId value) {
+    return graph.uses(value) == 1 ? graph.producer(value) : no_node;
+  };
+  for (const NodeId id : graph.nodes()) {
+    const auto shifted = by_channel(graph, id, ops::add);
+    if (!shifted) continue;
+    const NodeId product = only_source((*shifted)[0]);
+    const auto scaled = by_channel(graph, product, ops::multiply);
+    if (!scaled) continue;
+    Node node{
+        &ops::multiply_add, {}, {(*scaled)[0], (*scaled)[1], (*shifted)[1]}, {}, graph[id].scope};
+    if (const auto centred = by_channel(graph, only_source((*scaled)[0]), ops::subtract)) {
+      node.op = &ops::normalise;
+      node.inputs = {(*centred)[0], (*centred)[1], (*scaled)[1], (*shifted)[1]};
+    }
+    graph.replace(id, std::move(node));
+    graph.erase_if_unused(product);
+  }
+}
 
 void fuse_prologues(Rewriter& graph) {
   for (const NodeId id : graph.nodes()) {

@@ -24,7 +24,7 @@ Packing pack_filters(const Plan& plan, const Spec& weight) {
 
 // A task is one line of a block of channels. A block's filters stay in the cache through a band of
 // lines, and a thread keeps to the lines that it has from the kernel before.
-class DirectConv final : public Kernel {
+class DirectConv final : public LineKernel {
  public:
   DirectConv(const KernelRequest& request, const Plan& plan)
       : plan_(plan),
@@ -44,25 +44,32 @@ class DirectConv final : public Kernel {
   }
 
   void run(const Buffers& buffers) const override {
+    const int64_t image_lines = plan_.patches.images * plan_.patches.y.source_size;
     share_tasks(parts_, lines_ * blocks_, [&](int64_t task, int) {
       const Range band = piece_of(lines_, bands_, ((((task / blocks_) + 1) * bands_) - 1) / lines_);
       const int64_t own = task - (band.begin * blocks_);
       Range vectors = piece_of(plan_.channels / plan_.tile.lanes, blocks_, own / band.size, 2);
       if (own / band.size == blocks_ - 1) vectors.size = plan_.vectors() - vectors.begin;
-      run_line(buffers, band.begin + (own % band.size), vectors);
+      run_vectors(buffers, band.begin + (own % band.size), image_lines, vectors);
     });
+  }
+
+  void run_line(const Buffers& buffers, int64_t line, int64_t kept_lines) const override {
+    run_vectors(buffers, line, kept_lines, {0, plan_.vectors()});
   }
 
  private:
   static constexpr int64_t band_lines = 8;
   static constexpr int64_t block_floats = 16 << 10;
 
-  void run_line(const Buffers& buffers, int64_t index, Range vectors) const {
+  void run_vectors(const Buffers& buffers, int64_t index, int64_t kept_lines, Range vectors) const {
     const auto& [images, y, x, pitch, depth, prologue] = plan_.patches;
     const Range rows = y.taps_inside(index % y.positions);
     const int64_t first_row =
         (index / y.positions * y.source_size) + y.source(index % y.positions, rows.begin);
-    const Line line{buffers.in<float>(0) + (first_row * x.source_size * pitch),
+    const Line line{buffers.in<float>(0),
+                    rows.size == 0 ? 0 : first_row % kept_lines * x.source_size * pitch,
+                    kept_lines * x.source_size * pitch,
                     buffers.in<float>(1) + (rows.begin * x.taps * depth * plan_.tile.lanes),
                     rows.size,
                     vectors,
@@ -92,7 +99,7 @@ class DirectConv final : public Kernel {
 
 }  // namespace
 
-KernelPtr prepare_conv(const KernelRequest& request) {
+std::unique_ptr<LineKernel> prepare_conv(const KernelRequest& request) {
   if (request.outputs[0].dtype() != f32) return nullptr;
   const auto attrs = request.attrs.as<ConvAttrs>();
   const Shape& output = request.outputs[0].shape();

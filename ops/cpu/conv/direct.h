@@ -3,6 +3,7 @@
 // place. A tile is eight pixels of one vector of output channels.
 #pragma once
 
+#include "tandem/ops/cpu/conv/line_kernel.h"
 #include "tandem/ops/cpu/conv/patches.h"
 
 namespace tandem::cpu_backend::direct {
@@ -13,7 +14,9 @@ struct Plan;
 
 /// Some vectors of channels of one line of the output.
 struct Line {
-  const float* image;    ///< The first image row that it reads.
+  const float* image;
+  int64_t first,
+      ring_floats;       ///< The first image row that it reads, and where the rows wrap round.
   const float* filters;  ///< As [vector][row][channel][tap][lane], from that row's on.
   int64_t rows;          ///< Of the filter, inside the image.
   Range vectors;
@@ -44,6 +47,6 @@ struct Plan {
 TileRoutine routine_for(const Plan& plan);
 
 /// Null where there is no routine.
-KernelPtr prepare_conv(const KernelRequest& request);
+std::unique_ptr<LineKernel> prepare_conv(const KernelRequest& request);
 
 }  // namespace tandem::cpu_backend::direct

@@ -84,10 +84,12 @@ void run_tile(const Plan& plan, const Line& line, Range pixels) {
     const int64_t channel = std::min(vector * width, plan.channels - width);
     if (channel == (group + 1) * plan.group_channels) ++group;
     const float* filter = line.filters + (vector * filter_floats);
-    const float* row =
+    const float* corner =
         line.image + (left * pitch) + (How == Lanes::broadcast ? group * depth : channel);
     std::array<hn::Vec<D>, tile_pixels> sums{(static_cast<void>(Pixel), hn::Zero(d))...};
-    for (int64_t rows = line.rows; rows > 0; --rows, row += row_step) {
+    for (int64_t rows = line.rows, at = line.first; rows > 0; --rows, at += row_step) {
+      at -= at >= line.ring_floats ? line.ring_floats : 0;
+      const float* row = corner + at;
       auto bytes = group_bytes;
       for (int64_t k = 0; k < depth; ++k, bytes = hn::Add(bytes, hn::Set(words, next_lane))) {
         for (int64_t tap = 0; tap < taps; tap += Taps, filter += Taps * width) {
