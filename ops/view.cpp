@@ -140,7 +140,7 @@ constinit const Op slice{.name = "slice",
 
 }  // namespace ops
 
-Tensor reshape(const Tensor& x, const Shape& shape) {
+Shape detail::resolved_shape(const Spec& x, const Shape& shape) {
   Shape resolved = shape;
   if (auto* open = std::ranges::find(resolved, -1); open != resolved.end()) {
     *open = 1;
@@ -151,11 +151,16 @@ Tensor reshape(const Tensor& x, const Shape& shape) {
     if (known == 0) fail("reshape: the -1 in {} could be any size; give it a number", shape);
     *open = x.numel() / known;
   }
-  if (resolved == x.shape()) return x;
-  if (Spec(x.dtype(), resolved).numel() != x.numel()) {
+  if (resolved != x.shape() && Spec(x.dtype(), resolved).numel() != x.numel()) {
     fail("reshape: cannot fit the {} elements of {} in {}; the sizes must have that product",
-         x.numel(), x.spec(), shape);
+         x.numel(), x, shape);
   }
+  return resolved;
+}
+
+Tensor reshape(const Tensor& x, const Shape& shape) {
+  const Shape resolved = detail::resolved_shape(x.spec(), shape);
+  if (resolved == x.shape()) return x;
   return apply(ops::reshape, {reshaped_strides(x.spec(), resolved) ? x : contiguous(x)}, resolved);
 }
 

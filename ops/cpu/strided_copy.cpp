@@ -20,12 +20,30 @@ void move_line(const std::byte* from, std::byte* to, Axis line) {
   }
 }
 
+// From a few dense columns to dense rows, as for an image's channels. Compilers vectorise it.
+template <class T, int64_t Columns>
+void interleave(const std::byte* from, std::byte* to, Axis rows, Axis columns) {
+  const auto* __restrict source = reinterpret_cast<const T*>(from);
+  auto* __restrict target = reinterpret_cast<T*>(to);
+  const int64_t pitch = columns.from / int64_t{sizeof(T)};
+  for (int64_t row = 0; row < rows.size; ++row) {
+    for (int64_t column = 0; column < Columns; ++column)
+      target[(row * Columns) + column] = source[(column * pitch) + row];
+  }
+}
+
 // Short rows, and those of a large transposed source, are moved column by column, in bands that
 // stay in cache.
 template <class T, bool Adds>
 void move_elements(const std::byte* from, std::byte* to, Axis rows, Axis columns) {
   constexpr int64_t short_row = 8;
   constexpr int64_t band = 128;
+  if constexpr (!Adds && sizeof(T) == 4) {
+    constexpr std::array ways{interleave<T, 2>, interleave<T, 3>, interleave<T, 4>};
+    if (columns.size >= 2 && columns.size <= 4 && columns.to == sizeof(T) &&
+        rows.from == sizeof(T) && rows.to == columns.size * columns.to)
+      return ways[columns.size - 2](from, to, rows, columns);
+  }
   const bool is_transposed = rows.from == sizeof(T) && rows.size >= 4 && columns.from >= 1024;
   if (is_transposed || columns.size < std::min(rows.size, short_row)) {
     for (int64_t row = 0; row < rows.size; row += band) {

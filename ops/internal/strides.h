@@ -8,6 +8,9 @@ struct SliceAttrs {
   int64_t axis, begin, length, step;
 };
 
+/// `shape` with a size for any -1. Throws unless it holds the elements of `x`.
+Shape resolved_shape(const Spec& x, const Shape& shape);
+
 /// The strides that show `x`'s elements, in row-major order, as `shape`; or nothing.
 std::optional<Strides> reshaped_strides(const Spec& x, const Shape& shape);
 

@@ -77,6 +77,38 @@ TEST_CASE("a value that is left out spreads no NaN") {
   check("PRelu", {floats({2}), floats({HUGE_VAL})}, floats({2}));
 }
 
+TEST_CASE("an image that is shuffled, resized or padded keeps its channels innermost") {
+  const Tensor plain = td::randn({2, 12, 5, 6});
+  const Tensor image = td::with_memory_order(plain, {0, 2, 3, 1});
+  for (const std::string nodes : {
+           "s = Constant<value_ints = [2, 3, 4, 5, 6]>() a = Reshape(x, s)"
+           "b = Transpose<perm = [0, 2, 1, 3, 4]>(a)"
+           "t = Constant<value_ints = [2, -1, 5, 6]>() y = Reshape(b, t)",
+           "y = DepthToSpace<blocksize = 2>(x)",
+           "s = Constant<value_floats = [1.0, 1.0, 2.0, 1.5]>()"
+           "y = Resize<mode = \"linear\">(x, , s)",
+           "p = Constant<value_ints = [0, 0, 1, 2, 0, 0, 2, 1]>()"
+           "y = Pad<mode = \"reflect\">(x, p)",
+       }) {
+    INFO(nodes);
+    const td::OnnxModel model =
+        parse("g (float[2,12,5,6] x) => (float[n,c,h,w] y) {" + nodes + "}");
+    CHECK(model(image).strides()[1] == 1);
+    check_output(model, {image}, model(plain));
+  }
+}
+
+TEST_CASE("Gather with one constant index is a view") {
+  const Tensor x = td::reshape(floats({1, 2, 3, 4, 5, 6}), {2, 3});
+  const auto column_at = [](const std::string& index) {
+    return parse("g (float[2,3] x) => (float[2] y) { i = Constant<value_int = " + index +
+                 ">() y = Gather<axis = 1>(x, i) }");
+  };
+  check_output(column_at("-1"), {x}, floats({3, 6}));
+  CHECK(column_at("0")(x).data() == x.data());
+  check_error([&] { column_at("3")(x); }, {"index 3", "out of range"});
+}
+
 TEST_CASE("the steps inside an operator are wide enough") {
   const auto half = [](const Values& list) { return floats(list, td::f16); };
   const Tensor query = td::full({1, 1, 2, 4}, 150, td::f16);

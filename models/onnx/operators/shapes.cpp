@@ -4,6 +4,7 @@
 #include "tandem/models/onnx/internal/operator.h"
 #include "tandem/ops/arithmetic.h"
 #include "tandem/ops/create.h"
+#include "tandem/ops/internal/strides.h"
 #include "tandem/ops/join.h"
 #include "tandem/ops/view.h"
 #include "tandem/runtime/core_ops.h"
@@ -45,6 +46,28 @@ Tensor shape_of(const Call& c) {
                c.get<int64_t>("end", max_rank));
 }
 
+// If it must copy, the axis that is innermost in memory stays so, with those that it merges with.
+// So an image whose channels or pixels are shuffled keeps its channels together.
+Tensor reshape_in_order(const Tensor& x, const Shape& wanted) {
+  const Shape shape = detail::resolved_shape(x.spec(), wanted);
+  const auto inner = static_cast<int>(std::ranges::find(x.strides(), 1) - x.strides().begin());
+  if (inner == x.rank() || detail::reshaped_strides(x.spec(), shape)) return reshape(x, shape);
+  const auto starts_an_axis = [&](int axis) {
+    const int64_t before = merged(x.shape(), 0, axis)[0];
+    int64_t items = 1;
+    for (const auto* size = shape.begin(); items < before; ++size) items *= *size;
+    return items == before;
+  };
+  int begin = inner;
+  int end = inner + 1;
+  while (!starts_an_axis(begin)) --begin;
+  while (!starts_an_axis(end)) ++end;
+  Dims order = all_axes(x.rank());
+  std::rotate(order.begin() + begin, order.begin() + end, order.end());
+  const Spec copy = Spec::in_order(x.dtype(), x.shape(), order);
+  return reshape(detail::reshaped_strides(copy, shape) ? with_memory_order(x, order) : x, shape);
+}
+
 Tensor reshaped(const Call& c) {
   Shape shape = c[1].to_vector<int64_t>();
   for (int axis = 0; axis < shape.size(); ++axis) {
@@ -59,7 +82,7 @@ Tensor reshaped(const Call& c) {
     };
     *open = part_size(filled_size(c[0].shape()), filled_size(shape));
   }
-  return reshape(c[0], shape);
+  return reshape_in_order(c[0], shape);
 }
 
 Tensor flattened(const Call& c) {
@@ -129,7 +152,7 @@ Tensor depth_to_space(const Call& c) {
       c.get<std::string>("mode", "DCR") == "DCR"
           ? transpose(reshape(x, {batch, block, block, depth, height, width}), {0, 3, 4, 1, 5, 2})
           : transpose(reshape(x, {batch, depth, block, block, height, width}), {0, 1, 4, 2, 5, 3});
-  return reshape(blocks, merged(merged(blocks.shape(), 4, 6), 2, 4));
+  return reshape_in_order(blocks, merged(merged(blocks.shape(), 4, 6), 2, 4));
 }
 
 Tensor space_to_depth(const Call& c) {
@@ -140,7 +163,7 @@ Tensor space_to_depth(const Call& c) {
   const Tensor blocks =
       transpose(split, c.get<std::string>("mode", "DCR") == "DCR" ? Dims{0, 3, 5, 1, 2, 4}
                                                                   : Dims{0, 1, 3, 5, 2, 4});
-  return reshape(blocks, merged(blocks.shape(), 1, 4));
+  return reshape_in_order(blocks, merged(blocks.shape(), 1, 4));
 }
 
 Tensor eye_like(const Call& c) {
