@@ -9,21 +9,26 @@ struct Problem {
   Shape image;
   int64_t outputs;
   td::ConvOptions options;
+  int64_t side = 3;
 };
 
-// Tiles of four, with shared tiles and shared columns; tiles of two; a stride; and wide padding.
+// Tiles of four, with shared tiles and shared columns; tiles of two; a stride; wide padding;
+// and filters of five.
 std::vector<Problem> problems() {
   return {{{1, 16, 32, 32}, 16, {}},
           {{1, 16, 13, 14}, 144, {.padding = 1}},
           {{1, 32, 7, 7}, 16, {.padding = 1}},
           {{1, 64, 47, 48}, 16, {.stride = 2, .padding = 1}},
-          {{2, 16, 9, 10}, 80, {.padding = {0, 3, 4, 2}}}};
+          {{2, 16, 9, 10}, 80, {.padding = {0, 3, 4, 2}}},
+          {{1, 16, 13, 12}, 32, {.padding = 2}, 5},
+          {{1, 32, 9, 11}, 96, {.padding = {0, 3, 5, 1}}, 5}};
 }
 
 // The image, the weight and the upstream gradient. They are positive, so that no result cancels.
 Tensors operands_of(const Problem& problem) {
   const Tensor x = td::rand(problem.image) + 0.5;
-  const Tensor w = (td::rand({problem.outputs, problem.image[1], 3, 3}) + 0.5) * 0.1;
+  const Tensor w =
+      (td::rand({problem.outputs, problem.image[1], problem.side, problem.side}) + 0.5) * 0.1;
   return {x, w, td::rand(td::conv2d(x, w, {}, problem.options).shape()) + 0.5};
 }
 
@@ -61,7 +66,7 @@ Tensor with_value(const Tensor& x, int64_t place, double value) {
 
 }  // namespace
 
-TEST_CASE("one large value in any operand spoils no other result of a 3x3 convolution") {
+TEST_CASE("one large value in any operand spoils no other result of Winograd's method") {
   td::manual_seed(1);
   int trial = 0;
   for (const Problem& problem : problems()) {
@@ -80,7 +85,7 @@ TEST_CASE("one large value in any operand spoils no other result of a 3x3 convol
   }
 }
 
-TEST_CASE("a 3x3 convolution keeps small and empty regions beside large ones") {
+TEST_CASE("Winograd's method keeps small and empty regions beside large ones") {
   td::manual_seed(2);
   td::set_num_threads(2);
   for (const Problem& problem : problems()) {
@@ -94,13 +99,14 @@ TEST_CASE("a 3x3 convolution keeps small and empty regions beside large ones") {
   }
 }
 
-TEST_CASE("a large value that meets a zero in a 3x3 convolution adds nothing") {
+TEST_CASE("a large value that meets a zero in Winograd's method adds nothing") {
   td::manual_seed(3);
   for (const Problem& problem : problems()) {
     INFO(problem.image);
     Tensors in = operands_of(problem);
     in[0] = with_value(in[0], (4 * problem.image[3]) + 5, 1e9);
-    in[1] *= td::reshape(td::arange(9) == 4, {3, 3});
+    const int64_t taps = problem.side * problem.side;
+    in[1] *= td::reshape(td::arange(taps) == taps / 2, {problem.side, problem.side});
     in[2] *= td::rand(in[2].shape()) < 0.5;
     check_each_result(in, problem.options);
   }

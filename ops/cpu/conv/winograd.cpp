@@ -16,18 +16,23 @@ namespace {
 
 constexpr int64_t block_tiles = 10 * tile_rows;
 
+// So few threads each transform all of a few patches sooner than they pass them between cores.
+constexpr int most_patch_sets = 4;
+
 // The products of this many tiles times columns, for each point, stay in L2.
 constexpr int64_t chunk_products = 48 * int64_t{64};
 
 // Where the plain sum takes a tap of a channel, along its depth. The taps of a few channels lie
-// together, because nine far-apart streams would share their cache sets.
-int64_t plain_depth(int64_t tap, int64_t channel) {
+// together, because many far-apart streams would share their cache sets.
+int64_t plain_depth(int64_t tap, int64_t taps, int64_t channel) {
   const int64_t within = channel % channel_multiple;
   return ((channel - within) * taps) + (tap * channel_multiple) + within;
 }
 
 // Writes the filters of `channel_multiple` columns, at one depth, as [tap][column].
-void gather_filters(const float* first, const Strides& strides, bool is_gradient, float* target) {
+void gather_filters(const float* first, const Strides& strides, int64_t filter_side,
+                    bool is_gradient, float* target) {
+  const int64_t taps = filter_side * filter_side;
   const int64_t run = strides[2] == filter_side * strides[3] ? taps : filter_side;
   for (int64_t tap = 0; tap < taps; tap += run) {
     copy_matrix<float>(
@@ -39,11 +44,13 @@ void gather_filters(const float* first, const Strides& strides, bool is_gradient
 
 // Where there are many tiles, each thread takes blocks of them through both transforms and the
 // products, so that the points stay in its cache. Where there are few, reading the filters is much
-// of the work: the threads transform all the patches together, and then share out the columns.
+// of the work: the threads share out the columns, and all read every patch.
 class Convolution final : public ReducingKernel {
  public:
   Convolution(const KernelRequest& request, Form form)
       : method_(method_of(form)),
+        filter_side_(method_.factor.side),
+        taps_(int64_t{filter_side_} * filter_side_),
         epilogue_(request),
         operands_(request),
         reader_(request),
@@ -65,24 +72,25 @@ class Convolution final : public ReducingKernel {
         chunk_(std::min(round_up(ceil_div(chunk_products, block_), 64), columns_)),
         patch_stride_(packed_pitch(block_ * depth_)),
         product_stride_(packed_pitch(
-            std::max(block_ * chunk_, ceil_div(tile_rows * taps * depth_, method_.points())))),
+            std::max(block_ * chunk_, ceil_div(tile_rows * taps_ * depth_, method_.points())))),
         filter_stride_(packed_pitch(depth_ * round_up(columns_, width_))),
         product_rows_(row_offsets(block_, chunk_)),
         zeros_(depth_) {
     const Padding2d padding = request.attrs.as<ConvAttrs>().window.padding;
     const bool is_gradient = &request.op == &ops::conv2d_input_gradient;
-    patches_.origin = is_gradient ? Size2d(padding.top - 2, padding.left - 2)
-                                  : Size2d(-padding.top, -padding.left);
+    patches_.origin = is_gradient
+                          ? Size2d(padding.top + 1 - filter_side_, padding.left + 1 - filter_side_)
+                          : Size2d(-padding.top, -padding.left);
     // With so little padding, no window of the image relies on a pixel outside it to be found even.
     const int64_t reach =
         std::max({-patches_.origin.height, -patches_.origin.width,
                   results_.image[2] + patches_.origin.height + 2 - patches_.image[2],
                   results_.image[3] + patches_.origin.width + 2 - patches_.image[3]});
-    if (form != Form::stride_of_two && reach <= 1) ignored_ = zeros_.data();
-    workspace_bytes = (((parts_ * part_elements()) +
-                        ((shares_columns_ ? 1 : parts_) * patch_stride_ * method_.points())) *
-                       int64_t{sizeof(float)}) +
-                      (parts_ * block_ * int64_t{sizeof(Doubts)});
+    if (form != Form::stride_of_two && filter_side_ == 3 && reach <= 1) ignored_ = zeros_.data();
+    workspace_bytes =
+        (((parts_ * part_elements()) + (patch_sets() * patch_stride_ * method_.points())) *
+         int64_t{sizeof(float)}) +
+        (parts_ * block_ * int64_t{sizeof(Doubts)});
     totals_ = {request, (shares_columns_ ? 1 : tasks_) * groups_in_block(), workspace_bytes};
     packing = pack_filters(request.inputs[1], is_gradient, request.threads);
     may_overwrite = epilogue_.overwrites(false);
@@ -95,7 +103,7 @@ class Convolution final : public ReducingKernel {
     const auto patches = [&](int part) {
       return products(parts_) + (part * method_.points() * patch_stride_);
     };
-    auto* doubts = reinterpret_cast<Doubts*>(patches(shares_columns_ ? 1 : parts_));
+    auto* doubts = reinterpret_cast<Doubts*>(patches(patch_sets()));
     if (!shares_columns_) {
       share_tasks(parts_, tasks_, [&](int64_t task, int part) {
         const Range block = piece_of(tiles_.count(), tasks_, task, tile_rows);
@@ -107,19 +115,28 @@ class Convolution final : public ReducingKernel {
       totals_.finish(buffers);
       return;
     }
-    parallel_for(parts_, block_, [&](int64_t begin, int64_t end, int part) {
-      read_patches(buffers, {begin, end - begin}, patches(0) + (begin * depth_), doubts + begin,
-                   products(part));
-    });
+    std::array<bool, most_patch_sets> is_read{};
+    if (patch_sets() != parts_) {
+      parallel_for(parts_, block_, [&](int64_t begin, int64_t end, int part) {
+        read_patches(buffers, {begin, end - begin}, patches(0) + (begin * depth_), doubts + begin,
+                     products(part));
+      });
+    }
     share_tasks(parts_, tasks_, [&](int64_t task, int part) {
+      const int set = part % patch_sets();
+      if (patch_sets() == parts_ && !std::exchange(is_read[set], true))
+        read_patches(buffers, {0, block_}, patches(set), doubts + (set * block_), products(part));
       const Range columns = piece_of(columns_, tasks_, task, width_);
-      write_results(buffers, {0, block_}, columns, patches(0), doubts, products(part));
+      write_results(buffers, {0, block_}, columns, patches(set), doubts + (set * block_),
+                    products(part));
       finish(buffers, 0, {0, block_}, columns);
     });
     totals_.finish(buffers);
   }
 
  private:
+  int patch_sets() const { return shares_columns_ && parts_ > most_patch_sets ? 1 : parts_; }
+
   // Every block of tiles reads all the filters, so blocks are small only where those are.
   int64_t count_tasks() const {
     const int64_t wanted = parts_ == 1 ? 1 : tasks_per_part * parts_;
@@ -147,7 +164,7 @@ class Convolution final : public ReducingKernel {
 
   // The packed weight holds the filters' points, their taps, and whether those are uneven.
   int64_t taps_offset() const { return method_.points() * filter_stride_; }
-  int64_t unevenness_offset() const { return taps_offset() + (taps * filter_stride_); }
+  int64_t unevenness_offset() const { return taps_offset() + (taps_ * filter_stride_); }
 
   void read_patches(const Buffers& buffers, Range block, float* patches, Doubts* doubts,
                     float* products) const {
@@ -161,7 +178,7 @@ class Convolution final : public ReducingKernel {
       } else {
         doubts[i] = method_.is_even(patch, depth_, energy, ignored_)
                         ? Doubts()
-                        : doubts_of(patch, patches_.side, filter_side, stride(), depth_);
+                        : doubts_of(patch, patches_.side, filter_side_, stride(), depth_);
       }
     }
   }
@@ -171,18 +188,19 @@ class Convolution final : public ReducingKernel {
   // Writes the doubtful outputs, as a product with their windows, which it packs in `scratch`.
   void write_plain_sums(const Buffers& buffers, Range block, Range columns, const Doubts* doubts,
                         bool of_empty, float* scratch) const {
-    const int64_t depth = of_empty ? 0 : taps * depth_;
+    const int64_t depth = of_empty ? 0 : taps_ * depth_;
     const int64_t most_rows =
-        std::min(method_.points() * product_stride_ / (taps * depth_) / tile_rows * tile_rows,
+        std::min(method_.points() * product_stride_ / (taps_ * depth_) / tile_rows * tile_rows,
                  max_block_rows);
     std::array<int64_t, max_block_rows> offsets;
     int64_t rows = 0;
     const auto write_rows = [&] {
-      const float* filters = buffers.in<float>(1) + taps_offset() + (columns.begin * taps * depth_);
+      const float* filters =
+          buffers.in<float>(1) + taps_offset() + (columns.begin * taps_ * depth_);
       multiply(Block<float>{
           .size = {std::exchange(rows, 0), columns.size, depth},
           .a = {scratch, depth, 1},
-          .b = {filters, taps * depth_ * width_},
+          .b = {filters, taps_ * depth_ * width_},
           .c = {buffers.out<float>() + columns.begin, offsets.data()},
           .finish = epilogue_.in_registers<float>(buffers).from_column(columns.begin)});
     };
@@ -194,12 +212,12 @@ class Convolution final : public ReducingKernel {
       tiles_.for_each_pixel(block.begin + i, results_, [&](int64_t pixel, int64_t offset) {
         if (offset < 0 || ((chosen >> pixel) & 1) == 0) return;
         const int64_t corner = ((pixel / side * method_.patch.side) + (pixel % side)) * stride();
-        for (int64_t tap = 0; tap < taps && !of_empty; ++tap) {
+        for (int64_t tap = 0; tap < taps_ && !of_empty; ++tap) {
           const float* values =
-              patch[corner + (tap / filter_side * method_.patch.side) + (tap % filter_side)];
+              patch[corner + (tap / filter_side_ * method_.patch.side) + (tap % filter_side_)];
           for (int64_t k = 0; k < depth_; k += channel_multiple)
             std::copy_n(values + k, channel_multiple,
-                        scratch + (rows * depth) + plain_depth(tap, k));
+                        scratch + (rows * depth) + plain_depth(tap, taps_, k));
         }
         offsets[rows++] = offset;
         if (rows == most_rows) write_rows();
@@ -272,17 +290,17 @@ class Convolution final : public ReducingKernel {
     const bool is_large = weight.bytes() > 1 << 16;
     // Points that overflow the caches are not read in before they are written.
     const bool is_huge = taps_offset() * int64_t{sizeof(float)} > 8 << 20;
-    const auto body = [=, strides = weight.strides(), method = method_, depth = depth_,
-                       width = width_, stride = filter_stride_, taps_at = taps_offset(),
-                       unevenness_at = unevenness_offset(),
+    const auto body = [=, strides = weight.strides(), taps = taps_, method = method_,
+                       depth = depth_, width = width_, stride = filter_stride_,
+                       taps_at = taps_offset(), unevenness_at = unevenness_offset(),
                        parts = useful_parts(threads, 4 * weight.numel())](const Buffers& buffers) {
       std::mutex mutex;
-      std::array<int32_t, taps> largest{};
+      std::array<int32_t, max_taps> largest{};
       parallel_for(parts, groups * depth, [&](int64_t begin, int64_t end, int) {
-        std::array<int32_t, taps * channel_multiple> own_largest{};
-        std::array<float, taps * channel_multiple> filters;
+        std::array<int32_t, max_taps * channel_multiple> own_largest{};
+        std::array<float, max_taps * channel_multiple> filters;
         std::array<float, max_points * channel_multiple> staged;
-        std::array<const float*, taps> pixels;
+        std::array<const float*, max_taps> pixels;
         for (int64_t tap = 0; tap < taps; ++tap) pixels[tap] = &filters[tap * channel_multiple];
         for (int64_t group = begin / depth; group * depth < end; ++group) {
           const int64_t column = group * channel_multiple;
@@ -291,8 +309,8 @@ class Convolution final : public ReducingKernel {
           float* target = buffers.out<float>() + (column % width);
           for (int64_t k = std::max<int64_t>(begin - (group * depth), 0);
                k < std::min(end - (group * depth), depth); ++k) {
-            gather_filters(source + (k * strides[is_gradient ? 0 : 1]), strides, is_gradient,
-                           filters.data());
+            gather_filters(source + (k * strides[is_gradient ? 0 : 1]), strides, method.factor.side,
+                           is_gradient, filters.data());
             const PointLayout layout{stride, width, depth * width};
             if (is_huge) {
               method.factor.run(pixels.data(), channel_multiple, staged.data(),
@@ -303,8 +321,8 @@ class Convolution final : public ReducingKernel {
               method.factor.run(pixels.data(), channel_multiple, target + panel + (k * width),
                                 layout);
             }
-            method.keep_taps(filters.data(),
-                             target + taps_at + (taps * panel) + (plain_depth(0, k) * width),
+            method.keep_taps(filters.data(), taps,
+                             target + taps_at + (taps * panel) + (plain_depth(0, taps, k) * width),
                              {channel_multiple * width, width, taps * depth * width}, is_large,
                              own_largest.data());
           }
@@ -314,13 +332,15 @@ class Convolution final : public ReducingKernel {
         for (int64_t i = 0; i < std::ssize(own_largest); ++i)
           largest[i / channel_multiple] = std::max(largest[i / channel_multiple], own_largest[i]);
       });
-      buffers.out<float>()[unevenness_at] = are_uneven(largest) ? 1 : 0;
+      buffers.out<float>()[unevenness_at] = are_uneven(std::span(largest).first(taps)) ? 1 : 0;
     };
     const Key layout('w', weight, method_.points(), is_gradient);
     return {1, (unevenness_offset() + 1) * int64_t{sizeof(float)}, layout, make_kernel(body)};
   }
 
   Method method_;
+  int filter_side_;
+  int64_t taps_;
   Epilogue epilogue_;
   ImageOperands operands_;
   PatchReader reader_;
@@ -350,9 +370,9 @@ std::optional<Form> best_form(const KernelRequest& request) {
   const Spec& source = request.inputs[0];
   const Spec& tiled = gives_weight ? request.inputs[1] : request.outputs[0];
   if (!request.settings.winograd || source.dtype() != f32 || attrs.groups != 1 ||
-      source.numel() == 0 || tiled.numel() == 0 || !is(attrs.window.size, filter_side) ||
-      !is(attrs.window.dilation, 1) || source.shape()[1] % channel_multiple != 0 ||
-      tiled.shape()[1] % channel_multiple != 0)
+      source.numel() == 0 || tiled.numel() == 0 ||
+      (!is(attrs.window.size, 3) && !is(attrs.window.size, 5)) || !is(attrs.window.dilation, 1) ||
+      source.shape()[1] % channel_multiple != 0 || tiled.shape()[1] % channel_multiple != 0)
     return std::nullopt;
   const auto fills = [&](int64_t least_tiles, int64_t side, double least_share) {
     const int64_t tiles = Tiles(tiled.shape(), side).count();
@@ -360,6 +380,10 @@ std::optional<Form> best_form(const KernelRequest& request) {
     return tiles >= least_tiles &&
            static_cast<double>(pixels) >= least_share * static_cast<double>(tiles * side * side);
   };
+  if (is(attrs.window.size, 5)) {
+    const bool pays = !gives_weight && is(attrs.window.stride, 1) && fills(12, 2, 0.5);
+    return pays ? std::optional(Form::wide_filters) : std::nullopt;
+  }
   if (is(attrs.window.stride, 2) && &request.op == &ops::conv2d && source.shape()[1] >= 64 &&
       fills(32, 4, 0.8))
     return Form::stride_of_two;

@@ -1,7 +1,7 @@
-// Winograd's method for 3x3 filters (Lavin and Gray, 2015). A square patch and a filter are each
-// turned into as many points as the patch has pixels. Their product, point by point and summed over
-// channels, turns into a tile of outputs. So a convolution is one matrix product for each point,
-// between two transforms.
+// Winograd's method for 3x3 and 5x5 filters (Lavin and Gray, 2015). A square patch and a filter are
+// each turned into as many points as the patch has pixels. Their product, point by point and summed
+// over channels, turns into a tile of outputs. So a convolution is one matrix product for each
+// point, between two transforms.
 //
 // The transforms mix a whole patch, so every output is rounded in proportion to the patch's largest
 // values, and not its own window's. Where those differ widely, the plain sum takes over.
@@ -11,8 +11,7 @@
 
 namespace tandem::cpu_backend::winograd {
 
-inline constexpr int filter_side = 3;
-inline constexpr int64_t taps = int64_t{filter_side} * filter_side;
+inline constexpr int64_t max_taps = 25;
 inline constexpr int max_points = 81;
 
 /// Every count of channels is a multiple of this, which is whole vectors on any CPU.
@@ -59,8 +58,8 @@ struct Method {
   /// Copies `channel_multiple` filters, given as [tap][channel], with their taps for points. For
   /// each tap, it raises some of that row of `largest` to the bits of the largest magnitude, in
   /// which NaN is above all. Call `hwy::FlushStream` before another thread reads the copy.
-  void (*keep_taps)(const float* filters, float* target, PointLayout layout, bool is_large,
-                    int32_t* largest);
+  void (*keep_taps)(const float* filters, int64_t taps, float* target, PointLayout layout,
+                    bool is_large, int32_t* largest);
   /// Copies points, given as [point][channel] too, past the caches.
   void (*stream_points)(const float* points, int64_t count, float* target, PointLayout layout);
 
@@ -71,6 +70,7 @@ enum class Form : uint8_t {
   tiles_of_two,     ///< F(2x2, 3x3): 16 products where the plain sum has 36.
   tiles_of_four,    ///< F(4x4, 3x3): 36 for 144.
   stride_of_two,    ///< 4x4 outputs: 81 for 144.
+  wide_filters,     ///< F(2x2, 5x5): 36 for 100.
   weight_gradient,  ///< F(3x3, 4x4), whose second factor is a tile of the upstream gradient.
 };
 Method method_of(Form form);
@@ -91,7 +91,7 @@ struct Doubts {
 Doubts doubts_of(const Square& patch, int side, int window, int stride, int64_t channels);
 
 /// Whether filters whose taps reach these magnitudes, as `keep_taps` leaves them, spoil results.
-bool are_uneven(const std::array<int32_t, taps>& largest);
+bool are_uneven(std::span<const int32_t> largest);
 
 /// The square tiles that cover a batch of channels-last images, numbered row by row.
 class Tiles {

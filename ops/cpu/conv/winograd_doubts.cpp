@@ -33,7 +33,7 @@ Doubts doubts_of(const Square& patch, int side, int window, int stride, int64_t 
 
 // One tap that is far larger than another spoils the outputs at which it meets padding or zeros.
 // And a tap of zeros, as in a causal mask, would not quite hide its pixel.
-bool are_uneven(const std::array<int32_t, taps>& largest) {
+bool are_uneven(std::span<const int32_t> largest) {
   constexpr float max_ratio = 128;
   constexpr float max_weight = 1e15F;  // Times a patch of finite energy, it cannot overflow.
   const auto most = std::bit_cast<float>(std::ranges::max(largest));

@@ -89,14 +89,29 @@ HWY_INLINE Line<6> filter(const Line<3>& g) {
           g[2]};
 }
 
-// The transpose of `tile`, or of `filter`.
+HWY_INLINE Line<6> wide_filter(const Line<5>& g) {
+  const Vector even_a = times(at_a, plus(g[0], aa, plus(g[2], aa, g[4])));
+  const Vector even_b = times(at_b, plus(g[0], bb, plus(g[2], bb, g[4])));
+  const Vector odd_a = plus(g[1], aa, g[3]);
+  const Vector odd_b = plus(g[1], bb, g[3]);
+  return {times(at_0, g[0]),
+          plus(even_a, a * at_a, odd_a),
+          plus(even_a, -a * at_a, odd_a),
+          plus(even_b, b * at_b, odd_b),
+          plus(even_b, -b * at_b, odd_b),
+          g[4]};
+}
+
+// The transpose of a tile's transform, or for a side of 3, of `filter`.
 template <int Side>
 HWY_INLINE Line<Side> result(const Line<6>& m) {
   const Vector sum_a = hn::Add(m[1], m[2]);
   const Vector gap_a = hn::Sub(m[1], m[2]);
   const Vector sum_b = hn::Add(m[3], m[4]);
   const Vector gap_b = hn::Sub(m[3], m[4]);
-  if constexpr (Side == 4) {
+  if constexpr (Side == 2) {
+    return {hn::Add(hn::Add(m[0], sum_a), sum_b), plus(plus(m[5], a, gap_a), b, gap_b)};
+  } else if constexpr (Side == 4) {
     return {hn::Add(hn::Add(m[0], sum_a), sum_b), plus(times(a, gap_a), b, gap_b),
             plus(times(aa, sum_a), bb, sum_b), plus(plus(m[5], a * aa, gap_a), b * bb, gap_b)};
   } else {
@@ -149,6 +164,8 @@ HWY_INLINE Line<4> result(const Line<9>& m) {
 
 }  // namespace strided
 
+constexpr bool is_filter(int side) { return side == 3 || side == 5; }
+
 // The energy is summed in two halves, so that no addition waits for the one before.
 template <int Side, int Points, Line<Points> (*Transform)(const Line<Side>&)>
 HWY_INLINE void vectors_to_points(const float* const* pixels, int64_t channel, float* point,
@@ -159,7 +176,7 @@ HWY_INLINE void vectors_to_points(const float* const* pixels, int64_t channel, f
     Line<Side> column;
 #pragma GCC unroll 9
     for (int y = 0; y < Side; ++y) column[y] = hn::LoadU(Tag{}, pixels[(y * Side) + x] + channel);
-    if constexpr (Side != filter_side) {
+    if constexpr (!is_filter(Side)) {
 #pragma GCC unroll 9
       for (int y = 0; y < Side; ++y)
         energy[y % 2] = hn::MulAdd(column[y], column[y], energy[y % 2]);
@@ -186,8 +203,7 @@ float square_to_points(const float* const* pixels, int64_t channels, float* targ
       vectors_to_points<Side, Points, Transform>(pixels, c, target + (c - first),
                                                  layout.point_stride, energy);
   }
-  return Side == filter_side ? 0
-                             : hn::GetLane(hn::SumOfLanes(Tag{}, hn::Add(energy[0], energy[1])));
+  return is_filter(Side) ? 0 : hn::GetLane(hn::SumOfLanes(Tag{}, hn::Add(energy[0], energy[1])));
 }
 
 HWY_INLINE bool exceeds(const float* values, int64_t count, float limit) {
@@ -215,10 +231,10 @@ bool is_even(const Square& patch, int64_t channels, float energy, const float* i
 }
 
 // Ordinary data never reads the copy, so a large one goes past the caches.
-void keep_taps(const float* filters, float* target, PointLayout layout, bool is_large,
+void keep_taps(const float* filters, int64_t taps, float* target, PointLayout layout, bool is_large,
                int32_t* largest) {
   const hn::RebindToSigned<Tag> bits;
-#pragma GCC unroll 9
+#pragma GCC unroll 3
   for (int64_t tap = 0; tap < taps; ++tap, target += layout.point_stride) {
     auto most = hn::LoadU(bits, largest + (tap * channel_multiple));
     float* run = target;
@@ -308,6 +324,13 @@ Method find_method(Form form) {
               to_points<3, 9, strided::filter>,
               from_points<9, strided::result, 0, 1, 2, 3>,
               is_even<9, 2, 6>,
+              keep_taps,
+              stream_points};
+    case Form::wide_filters:
+      return {to_points<6, 6, four::patch>,
+              to_points<5, 6, four::wide_filter>,
+              from_points<6, four::result<2>, 0, 1>,
+              is_even<6, 2, 3>,
               keep_taps,
               stream_points};
     default:

@@ -7,6 +7,8 @@
 namespace tandem::cpu_backend::winograd {
 namespace {
 
+constexpr int filter_side = 3;
+constexpr int64_t taps = 9;
 constexpr int64_t points = 36;
 constexpr int64_t chunk_columns = 64;
 constexpr int64_t tile_pixels = 16;
