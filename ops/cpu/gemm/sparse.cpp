@@ -21,9 +21,12 @@ constexpr int64_t word_depth = std::min<int64_t>(4096 / tile_columns, 64);
 constexpr int64_t max_words = 512 / word_depth;
 constexpr int64_t max_rows = 128;
 
-// Up to this share of A may be other than zero. It is lower where loads are scarcer than
-// multiply-adds.
-constexpr double most_density = HWY_TARGET == HWY_AVX2 ? 0.66 : 0.33;
+// What a term of the dense tile costs, in terms of this one, which loads more. Beyond AVX2 that has
+// not been timed, and this is a low guess.
+constexpr double dense_term_cost = HWY_TARGET == HWY_AVX2 ? 0.83 : 0.5;
+// What a row costs in each sweep, besides its terms.
+constexpr int64_t row_cost = 6;
+constexpr double most_density = dense_term_cost - (double{row_cost} / word_depth);
 
 using Word = uint64_t;
 using Words = std::array<std::array<Word, max_rows>, max_words>;
@@ -117,7 +120,8 @@ struct Sweep {
   const float* next_b;
   const int64_t* row_offsets;
   int64_t column;
-  Sums* partial;
+  Sums* partial;  // Each row's sums between sweeps.
+  bool is_first, is_last;
 };
 
 using Panels = std::array<const float*, tile_vectors / panel_vectors>;
@@ -138,36 +142,67 @@ HWY_INLINE Word forced_depths(const Panels& panels, int64_t depth) {
   return hn::AllTrue(Tag{}, hn::IsFinite(total)) ? 0 : ~Word{0} >> (64 - depth);
 }
 
-template <bool IsFirst, bool IsLast, int... Index>
-void run_sweep(const Block<float>& block, const Sweep& given, int64_t lines) {
+// Adds the terms of the word's first `Count` bits, and clears those.
+template <int Count, int... Index>
+HWY_INLINE void add_terms(Sums& sums, Word& word, const float* a, int64_t stride,
+                          const Panels& panels) {
+#pragma GCC unroll 16
+  for (int i = 0; i < Count; ++i, word &= word - 1) {
+    const int64_t k = std::countr_zero(word);
+    const Vector value = hn::Set(Tag{}, a[k * stride]);
+    ((sums[Index] = hn::MulAdd(value, load_b<Index>(panels, k), sums[Index])), ...);
+  }
+}
+
+HWY_INLINE void prefetch_outputs(const Block<float>& block, int64_t offset) {
   constexpr int64_t line = 16;
+  for (const float* operand :
+       std::array<const float*, 3>{block.c.data, block.finish.addend, block.finish.skip}) {
+    for (int64_t i = 0; operand != nullptr && i < tile_columns; i += line)
+      __builtin_prefetch(operand + offset + i);
+  }
+}
+
+// The end of each row's loop is mispredicted. So the next row starts on its terms at once, and the
+// fetching comes after those, while they keep the multipliers busy. A row fetches `lines` ahead.
+template <int... Index>
+HWY_NOINLINE void run_sweep(const Block<float>& block, const Sweep& given, int64_t lines) {
   const Sweep sweep = given;
   const int64_t panel_stride = block.b.panel_stride;
+  const int64_t stride = sweep.a.column_stride;
+  const int64_t last_row = sweep.rows - 1;
   Panels panels;
   for (size_t i = 0; i < panels.size(); ++i) panels[i] = sweep.b + (i * panel_stride);
   const Word forced = forced_depths<Index...>(panels, sweep.depth);
   const int64_t step = word_depth * width / sweep.rows;
   const float* next_b = sweep.next_b;
+  Word next_word = sweep.words[0] | forced;
+  Upcoming upcoming;
   for (int64_t row = 0; row < sweep.rows; ++row, next_b += step) {
+    Sums sums{(static_cast<void>(Index), hn::Zero(Tag{}))...};
+    if (!sweep.is_first) sums = {sweep.partial[row][Index]...};
+    const float* a = sweep.a.data + (row * sweep.a.row_stride);
+    Word word = std::exchange(next_word, sweep.words[std::min(row + 1, last_row)] | forced);
+    if (std::popcount(word) >= word_depth / 8)
+      add_terms<word_depth / 8, Index...>(sums, word, a, stride, panels);
+
     for (size_t i = 0; i < panels.size(); ++i)
       __builtin_prefetch(next_b + (i * panel_stride), 0, 2);
-    if (lines != 0) block.ahead->fetch(lines);
-    if constexpr (IsLast) {
-      const int64_t ahead = sweep.row_offsets[std::min(row + 2, sweep.rows - 1)] + sweep.column;
-      for (const float* operand :
-           {static_cast<const float*>(block.c.data), block.finish.addend, block.finish.skip}) {
-        for (int64_t i = 0; operand != nullptr && i < tile_columns; i += line)
-          __builtin_prefetch(operand + ahead + i);
+    if (lines != 0) {
+      const int64_t due = lines - upcoming.lines();
+      upcoming.fetch(lines);
+      if (due > 0) {
+        upcoming = block.ahead->take(due + (lines * (last_row - row)));
+        upcoming.fetch(due);
       }
     }
-    Sums sums{(IsFirst ? hn::Zero(Tag{}) : sweep.partial[row][Index])...};
-    const float* a = sweep.a.data + (row * sweep.a.row_stride);
-    for (Word word = sweep.words[row] | forced; word != 0; word &= word - 1) {
-      const int64_t k = std::countr_zero(word);
-      const Vector value = hn::Set(Tag{}, a[k * sweep.a.column_stride]);
-      ((sums[Index] = hn::MulAdd(value, load_b<Index>(panels, k), sums[Index])), ...);
-    }
-    if constexpr (IsLast) {
+    if (sweep.is_last)
+      prefetch_outputs(block, sweep.row_offsets[std::min(row + 2, last_row)] + sweep.column);
+
+    if (std::popcount(word) >= word_depth / 4)
+      add_terms<word_depth / 4, Index...>(sums, word, a, stride, panels);
+    while (word != 0) add_terms<1, Index...>(sums, word, a, stride, panels);
+    if (sweep.is_last) {
       finish_tile<tile_vectors, Index...>(Tag{}, sums, block.finish, block.c.data,
                                           sweep.row_offsets + row, sweep.column);
     } else {
@@ -175,9 +210,6 @@ void run_sweep(const Block<float>& block, const Sweep& given, int64_t lines) {
     }
   }
 }
-
-template <bool IsFirst, bool IsLast>
-constexpr auto sweep_function = run_sweep<IsFirst, IsLast, 0, 1, 2, 3, 4, 5, 6, 7>;
 
 int64_t multiply_columns(const Block<float>& block) {
   const auto [rows, all_columns, depth] = block.size;
@@ -187,13 +219,11 @@ int64_t multiply_columns(const Block<float>& block) {
       !seems_sparse(block))
     return 0;
   Words words;
-  if (static_cast<double>(find_words(block.a, rows, depth, words)) >
-      most_density * static_cast<double>(rows * depth))
-    return 0;
-
-  static constexpr std::array functions{sweep_function<false, false>, sweep_function<true, false>,
-                                        sweep_function<false, true>, sweep_function<true, true>};
   const int64_t count = ceil_div(depth, word_depth);
+  const int64_t cost =
+      find_words(block.a, rows, depth, words) + (row_cost * rows * count) + (2 * depth);
+  if (static_cast<double>(cost) > dense_term_cost * static_cast<double>(rows * depth)) return 0;
+
   const int64_t tile_stride = tile_columns / width * block.b.panel_stride;
   std::array<Sums, max_rows> partial;
   const int64_t lines =
@@ -206,7 +236,7 @@ int64_t multiply_columns(const Block<float>& block) {
                             : column + tile_columns < columns ? b + tile_stride
                             : block.b.next != nullptr         ? block.b.next
                                                               : block.b.first + (depth * width);
-      functions[(w == 0 ? 1 : 0) + (is_last ? 2 : 0)](
+      run_sweep<0, 1, 2, 3, 4, 5, 6, 7>(
           block,
           {words[w].data(),
            rows,
@@ -216,7 +246,9 @@ int64_t multiply_columns(const Block<float>& block) {
            next_b,
            block.c.row_offsets,
            column,
-           partial.data()},
+           partial.data(),
+           w == 0,
+           is_last},
           lines);
     }
   }
