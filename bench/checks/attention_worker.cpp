@@ -34,12 +34,12 @@ int main(int /*argc*/, char** argv) {
     found.tensors[std::to_string(found.tensors.size())] = result;
   const td::MemoryStats memory = td::memory_stats();
   td::save_safetensors(argv[2], found);
-  std::cout << memory.peak_bytes - memory.in_use_bytes << std::endl;
+  std::cout << memory.peak_bytes - memory.in_use_bytes << '\n' << std::flush;
   for (std::string line; std::getline(std::cin, line);) {
     const auto start = std::chrono::steady_clock::now();
     const int calls = std::stoi(line);
     for (int i = 0; i < calls; ++i) call();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    std::cout << taken.count() / calls << std::endl;
+    std::cout << taken.count() / calls << '\n' << std::flush;
   }
 }
