@@ -10,7 +10,7 @@
 namespace tandem::cpu_backend {
 
 inline constexpr int64_t tile_rows = 6;
-inline constexpr int64_t max_block_rows = 20 * tile_rows;
+inline constexpr int64_t max_block_rows = 128;
 inline constexpr int64_t max_block_columns = 512;
 inline constexpr int64_t max_block_depth = 256;
 

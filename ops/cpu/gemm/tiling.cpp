@@ -66,7 +66,8 @@ Tiling::Task Tiling::task(int64_t index) const {
   const int64_t wide = width_ == 16 ? 64 : 128;
   const bool is_even = !shares_out_columns_ || columns_ % (wide * parts_) == 0;
   const int64_t unit = is_even && columns_ >= wide * column_blocks_ ? wide : width_;
-  return {index / blocks, piece_of(rows_, row_blocks_, row_block, tile_rows),
+  const bool has_room = rows_ <= row_blocks_ * (max_block_rows / tile_rows * tile_rows);
+  return {index / blocks, piece_of(rows_, row_blocks_, row_block, has_room ? tile_rows : 1),
           piece_of(columns_, column_blocks_, column_block, unit), row_block};
 }
 
