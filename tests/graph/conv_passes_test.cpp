@@ -90,4 +90,15 @@ TEST_CASE("a batch norm that is written out becomes a prologue") {
         "subtract conv2d");
 }
 
+TEST_CASE("a prologue is run however few the channels are") {
+  for (const int64_t channels : {1, 2, 8}) {
+    const Layer layer({channels, channels, 1, 1});
+    const Tensor scale = td::randn({channels, 1, 1});
+    const auto block = [&](const Tensor& x) -> Tensors {
+      return {layer(td::relu(td::multiply_add(x, scale, scale)))};
+    };
+    CHECK(kernels_if_same(block, td::max_pool2d(td::randn({2, channels, 9, 9}), 1)) == "conv2d");
+  }
+}
+
 }  // namespace

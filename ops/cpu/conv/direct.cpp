@@ -100,7 +100,9 @@ class DirectConv final : public LineKernel {
 }  // namespace
 
 std::unique_ptr<LineKernel> prepare_conv(const KernelRequest& request) {
-  if (request.outputs[0].dtype() != f32) return nullptr;
+  if (request.outputs[0].dtype() != f32 ||
+      detail::Fusion::of(request.attrs, request.inputs.size()).prologue)
+    return nullptr;
   const auto attrs = request.attrs.as<ConvAttrs>();
   const Shape& output = request.outputs[0].shape();
   Plan plan{Patches::forward(attrs, request.inputs[0].shape(), output), output[1],

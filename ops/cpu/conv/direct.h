@@ -46,7 +46,7 @@ struct Plan {
 /// Its `run` is null if the GEMM core suits the convolution better.
 TileRoutine routine_for(const Plan& plan);
 
-/// Null where there is no routine.
+/// Null where there is no routine, or the call has a prologue.
 std::unique_ptr<LineKernel> prepare_conv(const KernelRequest& request);
 
 }  // namespace tandem::cpu_backend::direct
