@@ -332,9 +332,9 @@ void fuse(Rewriter& graph, const Written& written) {
         const Tensor result = builder.call(x);
         Tensor y = reshape(result, Shape(graph.spec(product).shape()));
         for (const NodeId id : views) {
-          const Node view = graph[id];
-          y = view.op == &ops::reshape ? reshape(y, view.attrs.dims())
-                                       : apply(*view.op, {y}, view.attrs);
+          const Op& op = *graph[id].op;
+          const Attrs attrs = graph[id].attrs;  // Tracing moves the nodes.
+          y = &op == &ops::reshape ? reshape(y, attrs.dims()) : apply(op, {y}, attrs);
         }
         return with_memory_order(y, graph.spec(graph.output(last)).memory_order());
       });

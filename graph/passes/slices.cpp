@@ -86,9 +86,10 @@ bool may_have_spec(const Rewriter& graph, ValueId value, const Spec& spec, Specs
   return std::ranges::all_of(graph.readers(value), [&](NodeId id) {
     const Node& reader = graph[id];
     if (reader.attrs.payload) return false;
-    std::vector<Spec> inputs;
-    for (const ValueId input : reader.inputs)
-      inputs.push_back(input == value ? spec : graph.spec(input));
+    std::vector<Spec> inputs = graph.graph().specs_of(reader.inputs);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (reader.inputs[i] == value) inputs[i] = spec;
+    }
     const std::vector<Spec> outputs = detail::output_specs({*reader.op, inputs, reader.attrs});
     return reader.op->view != nullptr ? may_have_spec(graph, reader.outputs[0], outputs[0], changes)
                                       : outputs == graph.graph().specs_of(reader.outputs);

@@ -21,6 +21,7 @@
 
 namespace tandem::detail {
 
+// NOLINTNEXTLINE(performance-enum-size): an attribute is a whole word
 enum class Softmax : int64_t {
   of_seen_keys,  ///< As td::attention has it.
   plain,         ///< With NaN weights for a row of -inf.

@@ -216,7 +216,7 @@ TEST_CASE("rounding attention's result to 16 bits does not spoil its gradient") 
 }
 
 TEST_CASE("the weights in attention's gradient add up to 1, also at large scores") {
-  for (const int64_t queries : {1, 3, 4, 8, 9, 40}) {
+  for (const int64_t queries : {1, 3, 4, 8, 9, 33, 35, 40}) {
     const Tensors x = operands_of({2, 4, 4, queries, 200, 24, 8}, td::f32);
     const auto total = [&](const Tensor& value) {
       return td::sum(td::attention(30 * x[0], 30 * x[1], value) * x[3]);
