@@ -58,9 +58,6 @@ void pool_before_pointwise(Rewriter& graph);
 /// Moves invariant nodes to the prelude.
 void fold_constants(Rewriter& graph);
 
-/// Before a rectifier, makes one affine op of an image's scale and shift for each channel.
-void join_affine_steps(Rewriter& graph);
-
 /// Moves an affine op and a rectifier into the convolutions that read them, if the back end can,
 /// and only those and the rectifier's gradient do.
 void fuse_prologues(Rewriter& graph);

@@ -68,7 +68,6 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
   run_if("pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise);
   run_if("join_affine", options.fold_batch_norm, join_affine);
   run_if("fold_batch_norm", options.fold_batch_norm, fold_batch_norm);
-  run_if("join_affine_steps", options.fuse_epilogues, join_affine_steps);
   run_if("fuse_prologues", options.fuse_epilogues, fuse_prologues);
   run_if("fuse_epilogues", options.fuse_epilogues, fuse_epilogues);
   run_if("pool_before_relu", options.fuse_elementwise, pool_before_relu);

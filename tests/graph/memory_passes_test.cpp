@@ -118,21 +118,6 @@ TEST_CASE("batch norm and ReLU become the prologue of 1x1 convolutions that alon
   }
 }
 
-TEST_CASE("a norm that is written out becomes a prologue, with the same bits") {
-  const Tensor each = td::randn({5, 1, 1});
-  const Tensor other = td::randn({1, 5, 1, 1});
-  const auto prologues = [&](const std::function<Tensor(const Tensor&)>& norm) {
-    return count_prologues(checked(
-        [&](const Tensor& x) { return Tensors{td::conv2d(td::relu(norm(x)), filters(7, x))}; },
-        image(5, 5)));
-  };
-  CHECK(prologues([&](const Tensor& x) { return ((x - each) * other) + each; }) == 1);
-  CHECK(prologues([&](const Tensor& x) { return other + (each * x); }) == 1);
-  CHECK(prologues([&](const Tensor& x) { return ((each - x) * other) + each; }) == 1);
-  CHECK(prologues([&](const Tensor& x) { return (x * td::flatten(each)) + other; }) == 0);
-  CHECK(prologues([&](const Tensor& x) { return (x * each) + x; }) == 0);
-}
-
 TEST_CASE("they become the prologue of Winograd's method too, on a large image") {
   td::set_num_threads(2);
   const auto layer = [](const td::ConvOptions& options) {

@@ -175,7 +175,7 @@ class PatchReader {
               const Tiles::Squares& squares, const float* zeros, float* scratch) const {
     const float* image = buffers.in<float>(0);
     Square pixels = tiles.square(tile, squares, image, zeros);
-    for (int y = 0; y < squares.side && prologue_.is_recognised(); ++y) {
+    for (int64_t y = 0; y < squares.side && prologue_.is_recognised(); ++y) {
       const std::span row(&pixels[y * squares.side], squares.side);
       const auto first = std::ranges::find_if(row, [&](const float* own) { return own != zeros; });
       const auto last = std::find(first, row.end(), zeros);
