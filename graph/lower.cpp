@@ -7,6 +7,7 @@
 #include "tandem/ops/internal/assign_slice.h"
 #include "tandem/runtime/core_ops.h"
 #include "tandem/runtime/internal/float_mode.h"
+#include "tandem/runtime/internal/graph_accelerator.h"
 #include "tandem/runtime/internal/prepare.h"
 
 namespace tandem::detail {
@@ -108,7 +109,7 @@ class Lowering {
   void add_node(const Node& node) {
     const std::vector<Spec> inputs = graph_->specs_of(node.inputs);
     Step step{.may_fail = may_fail(node), .name = node.op->name, .scope = node.scope};
-    step.needs_host = step.may_fail || !bodies_of(node.attrs).empty();
+    step.has_bodies = !bodies_of(node.attrs).empty();
     for (const ValueId input : node.inputs) step.inputs.push_back(places_[input]);
     if (node.op->view != nullptr) {
       const View view = node.op->view(inputs[0], node.attrs);
@@ -177,7 +178,11 @@ class Lowering {
 }  // namespace
 
 Schedule lower(const Graph& graph, const TraceOptions& options, size_t first_invariant) {
-  return Lowering(graph, options, first_invariant).take();
+  const auto lowered = [&] { return Lowering(graph, options, first_invariant).take(); };
+  if (graph.values.empty() || graph.values[0].device().is_cpu()) return lowered();
+  Schedule schedule;
+  graph_accelerator_of(graph.values[0].device()).compile_together([&] { schedule = lowered(); });
+  return schedule;
 }
 
 void find_lifetimes(Schedule& schedule) {

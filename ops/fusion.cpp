@@ -15,6 +15,8 @@ Program joined(Program head, const Program& tail, int replaced, std::span<const 
       values.push_back(head.outputs[0]);
     } else if (step.kind == Program::Kind::load) {
       values.push_back(head.load(step.input, inputs[step.input].dtype()));
+    } else if (step.kind == Program::Kind::number) {
+      values.push_back(head.number(step.number, step.dtype));
     } else {
       values.push_back(head.apply(*step.op, step.operands, step.dtype));
     }

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "tandem/ops/internal/fused_reduction.h"
 #include "tandem/ops/internal/rules.h"
 #include "tandem/ops/nests/nest.h"
 
@@ -119,21 +120,31 @@ std::string Program::text(const char* first_input) const {
 
 namespace {
 
-std::vector<Spec> fused_shape(const Signature& call) {
-  if (const auto* procedure = call.attrs.find<nests::Procedure>()) return procedure->outputs;
-  const Program& program = *call.attrs.find<Program>();
-  require_inputs(call, program);
-  std::vector<Spec> outputs;
-  outputs.reserve(program.outputs.size());
+void append_outputs(const Program& program, std::vector<Spec>& outputs) {
   for (const int value : program.outputs)
     outputs.push_back(program.layout.dense(program.steps[value].dtype, program.layout.shape()));
+}
+
+std::vector<Spec> fused_shape(const Signature& call) {
+  if (const auto* procedure = call.attrs.find<nests::Procedure>()) return procedure->outputs;
+  std::vector<Spec> outputs;
+  if (const auto* reduction = call.attrs.find<FusedReduction>()) {
+    outputs = reduction->result_specs(call.inputs);
+    append_outputs(reduction->before, outputs);
+    if (reduction->after) append_outputs(*reduction->after, outputs);
+    return outputs;
+  }
+  const Program& program = *call.attrs.find<Program>();
+  require_inputs(call, program);
+  append_outputs(program, outputs);
   return outputs;
 }
 
 int64_t fused_flops(const Signature& call, const Spec& output) {
-  const auto* procedure = call.attrs.find<nests::Procedure>();
-  return procedure != nullptr ? procedure->flops
-                              : output.numel() * call.attrs.find<Program>()->op_count();
+  if (const auto* procedure = call.attrs.find<nests::Procedure>()) return procedure->flops;
+  if (const auto* reduction = call.attrs.find<FusedReduction>())
+    return reduction->before.layout.numel() * (reduction->before.op_count() + 1);
+  return output.numel() * call.attrs.find<Program>()->op_count();
 }
 
 }  // namespace

@@ -47,7 +47,7 @@ struct Schedule {
     std::vector<BufferId> outputs;
     BufferId workspace = no_buffer;
     bool may_fail = false;
-    bool needs_host = false;  ///< On a device, it checks values or steers a loop or a branch.
+    bool has_bodies = false;  ///< It is a loop or a branch.
     /// The kernel's pairs in which the input is a whole buffer, laid out like the output, that the
     /// step reads in no other way.
     std::vector<Kernel::Overwrite> overwrites = {};

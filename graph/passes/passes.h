@@ -69,6 +69,10 @@ void fuse_epilogues(Rewriter& graph);
 /// them as one kernel, a line at a time.
 void chain_convolutions(Rewriter& graph);
 
+/// On a device, where a convolution's epilogue is a bias, a fixed batch norm, a residual and a
+/// ReLU, scales the filters in place of the product, and lets the ReLU turn NaN into 0.
+void relax_convolutions(Rewriter& graph);
+
 /// Moves a ReLU that only a max pool reads after the pool, and its gradient before the pool's.
 void pool_before_relu(Rewriter& graph);
 
@@ -95,5 +99,9 @@ void grow_concats_in_place(Rewriter& graph);
 /// On the CPU, makes one procedure of each run of small nodes, whole loops included, and of the
 /// large nodes around a reduction that share its rows. No pass can look inside one, so it is last.
 void fuse_loops(Graph& graph, bool is_body = false);
+
+/// On a device, makes one node of a reduction, the pointwise node that feeds it, and those that
+/// work on its results. It is last there, for the same reason.
+void fuse_reductions(Graph& graph);
 
 }  // namespace tandem::passes

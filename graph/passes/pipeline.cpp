@@ -104,6 +104,7 @@ void optimise(Graph& graph, const TraceOptions& options) {
   optimise_level(graph, options, false);
   if (!options.fuse_elementwise || !options.fuse_loops) return;
   fuse_loops(graph);
+  fuse_reductions(graph);
   verify(graph);
   if (options.on_pass) options.on_pass("fuse_loops", graph);
 }

@@ -43,4 +43,18 @@ template <class Handle, auto Destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
                               std::integral_constant<decltype(Destroy), Destroy>>;
 
+inline cudaStream_t new_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
+  return stream;
+}
+
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+
+inline Event new_event(unsigned flags = cudaEventDefault) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "cudaEventCreate");
+  return Event(event);
+}
+
 }  // namespace tandem::cuda_backend

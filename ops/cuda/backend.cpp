@@ -1,5 +1,6 @@
 // Opening a GPU, and the list of its kernels.
 #include "tandem/ops/cuda/kernels.h"
+#include "tandem/ops/internal/fused_reduction.h"
 
 namespace tandem::cuda_backend {
 namespace {
@@ -32,6 +33,7 @@ PrepareKernel Gpu::kernel_for(const Op& op) const {
   if (const auto found = table.find(&op); found != table.end()) return found->second;
   if (op.expression == nullptr && op.formula == nullptr && &op != &ops::fused) return nullptr;
   return [](const KernelRequest& request) {
+    if (request.attrs.find<detail::FusedReduction>() != nullptr) return prepare_reduction(request);
     return prepare_program(Gpu::of(request), detail::Program::of(request), request.inputs);
   };
 }

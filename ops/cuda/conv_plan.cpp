@@ -5,7 +5,7 @@
 namespace tandem::cuda_backend {
 namespace {
 
-constexpr std::array<int64_t, 3> tensor_ids{'x', 'w', 'y'};
+constexpr std::array<int64_t, 5> tensor_ids{'x', 'w', 'y', 'b', 'z'};
 
 // Builds one descriptor.
 class Builder {
@@ -56,17 +56,19 @@ cudnnDataType_t data_type(DType dtype) {
 }
 
 // cuDNN tells the layout from the strides, so those of axes of size 1 are filled in too.
-Descriptor tensor_of(const ConvProblem& problem, size_t role, int64_t alignment) {
-  const Shape& shape = problem.shapes[role];
+Descriptor tensor_of(const ConvProblem& problem, const Shape& shape, int64_t id, int64_t alignment,
+                     bool is_virtual = false) {
   Strides strides = shape;
   int64_t stride = 1;
   for (int i = 3; i >= 0; --i)
     strides[problem.order[i]] = std::exchange(stride, stride * shape[problem.order[i]]);
   return Builder(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
-      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, data_type(problem.dtype))
+      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE,
+           data_type(is_virtual ? compute_dtype(problem.dtype) : problem.dtype))
+      .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, is_virtual)
       .set(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
       .set(CUDNN_ATTR_TENSOR_STRIDES, strides)
-      .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, Dims{tensor_ids[role]})
+      .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, Dims{id})
       .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Dims{alignment})
       .finish();
 }
@@ -126,6 +128,58 @@ Descriptor operation_of(const ConvProblem& problem, std::span<const Descriptor> 
       .finish();
 }
 
+// Appends those that lead from the convolution's result to y. `parts` keeps what they are made of.
+void add_epilogue(const ConvProblem& problem, const ConvEpilogue& epilogue, int64_t alignment,
+                  std::vector<Descriptor>& parts, std::vector<Descriptor>& operations) {
+  const Shape& shape = problem.shapes[2];
+  Descriptor value = parts[2];
+  const auto add_step = [&](cudnnPointwiseMode_t mode, const Descriptor& operand, bool is_last) {
+    const Descriptor step =
+        Builder(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
+            .set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, mode)
+            .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
+            .finish();
+    const Descriptor result = tensor_of(
+        problem, shape, is_last ? tensor_ids[2] : std::ssize(operations) + 1, alignment, !is_last);
+    Builder operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, step)
+        .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, std::exchange(value, result))
+        .set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, result)
+        .set(CUDNN_ATTR_OPERATION_POINTWISE_ALPHA1, CUDNN_TYPE_FLOAT, 1.F)
+        .set(CUDNN_ATTR_OPERATION_POINTWISE_ALPHA2, CUDNN_TYPE_FLOAT, 1.F);
+    if (operand) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, operand);
+    operations.push_back(operation.finish());
+    parts.insert(parts.end(), {step, operand, result});
+  };
+  const bool has_relu = epilogue.relu != ConvEpilogue::Relu::none;
+  if (epilogue.has_residual)
+    add_step(CUDNN_POINTWISE_ADD, tensor_of(problem, shape, tensor_ids[4], alignment), false);
+  add_step(CUDNN_POINTWISE_ADD, tensor_of(problem, {1, shape[1], 1, 1}, tensor_ids[3], alignment),
+           !has_relu);
+  if (has_relu) add_step(CUDNN_POINTWISE_RELU_FWD, nullptr, true);
+}
+
+// Appends it to `parts`, after all that it is made of.
+Descriptor graph_of(const ConvProblem& problem, cudnnHandle_t handle, int64_t alignment,
+                    std::vector<Descriptor>& parts) {
+  for (size_t role = 0; role < problem.shapes.size(); ++role) {
+    const bool is_virtual = role == 2 && problem.epilogue;
+    parts.push_back(tensor_of(problem, problem.shapes[role], is_virtual ? 1 : tensor_ids[role],
+                              alignment, is_virtual));
+  }
+  parts.push_back(convolution_of(problem));
+  std::vector operations{operation_of(problem, parts)};
+  if (problem.epilogue) add_epilogue(problem, *problem.epilogue, alignment, parts, operations);
+  std::vector<void*> raw;
+  raw.reserve(operations.size());
+  for (const Descriptor& operation : operations) raw.push_back(parts.emplace_back(operation).get());
+  Builder graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
+  graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::ssize(raw),
+            static_cast<const void*>(raw.data()));
+  if (handle != nullptr) graph.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, handle);
+  return parts.emplace_back(graph.finish());
+}
+
 // The best first.
 std::vector<Descriptor> engine_configs(const Descriptor& heuristic) {
   int64_t count = 0;
@@ -160,7 +214,11 @@ bool is_forbidden(cudnnBackendNumericalNote_t note, const ConvProblem& problem) 
   }
 }
 
-bool obeys_settings(const Descriptor& config, const ConvProblem& problem) {
+struct Manners {
+  bool obeys_settings, keeps_nan;
+};
+
+Manners manners_of(const Descriptor& config, const ConvProblem& problem) {
   const Descriptor engine = Builder(CUDNN_BACKEND_ENGINE_DESCRIPTOR).descriptor;
   void* raw = engine.get();
   get(config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1,
@@ -172,10 +230,12 @@ bool obeys_settings(const Descriptor& config, const ConvProblem& problem) {
   const int64_t habit_count = get(engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE,
                                   habits.size(), habits.data());
   // An engine that is compiled at run time would add seconds to a first call.
-  return std::none_of(notes.begin(), notes.begin() + count,
-                      [&](auto note) { return is_forbidden(note, problem); }) &&
-         std::count(habits.begin(), habits.begin() + habit_count,
-                    CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) == 0;
+  return {
+      std::none_of(notes.begin(), notes.begin() + count,
+                   [&](auto note) { return is_forbidden(note, problem); }) &&
+          std::count(habits.begin(), habits.begin() + habit_count,
+                     CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) == 0,
+      std::count(notes.begin(), notes.begin() + count, CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP) != 0};
 }
 
 }  // namespace
@@ -211,9 +271,8 @@ Spec ConvProblem::spec(size_t role) const {
 }
 
 ConvPlan::ConvPlan(const ConvProblem& problem, const PlanTarget& target, int64_t alignment,
-                   int64_t max_workspace_bytes)
-    : parts_{tensor_of(problem, 0, alignment), tensor_of(problem, 1, alignment),
-             tensor_of(problem, 2, alignment), convolution_of(problem)} {
+                   int64_t max_workspace_bytes) {
+  const Descriptor graph = graph_of(problem, target.handle, alignment, parts_);
   Descriptor device;
   if (target.handle == nullptr) {
     device =
@@ -222,19 +281,19 @@ ConvPlan::ConvPlan(const ConvProblem& problem, const PlanTarget& target, int64_t
                                      std::ssize(target.device_json), target.device_json.data())
                                 .finish());
   }
-  Builder graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
-  graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, parts_.emplace_back(operation_of(problem, parts_)));
-  if (!device) graph.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, target.handle);
-  parts_.push_back(graph.finish());
-
+  const bool must_keep_nan =
+      problem.epilogue && problem.epilogue->relu == ConvEpilogue::Relu::keeps_nan;
   for (const auto mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+    if (problem.epilogue && mode == CUDNN_HEUR_MODE_FALLBACK) break;
     Builder heuristic(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
-    heuristic.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor)
+    heuristic.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
         .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode);
     if (device) heuristic.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, device);
     if (!heuristic.try_finish()) continue;
     for (const Descriptor& config : engine_configs(heuristic.descriptor)) {
-      if (!obeys_settings(config, problem)) continue;
+      const Manners manners = manners_of(config, problem);
+      if (!manners.obeys_settings) continue;
+      if (must_keep_nan && !manners.keeps_nan) break;
       Builder plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
       plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config);
       if (device) {
@@ -256,13 +315,14 @@ ConvPlan::ConvPlan(const ConvProblem& problem, const PlanTarget& target, int64_t
        problem.settings.deterministic ? "; set_deterministic(false) allows more" : "");
 }
 
-void ConvPlan::run(cudnnHandle_t handle, const std::array<const void*, 3>& addresses,
+void ConvPlan::run(cudnnHandle_t handle, std::span<const void* const> addresses,
                    void* workspace) const {
   const Descriptor pack =
       Builder(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)
-          .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, 3,
+          .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, std::ssize(addresses),
                static_cast<const void*>(addresses.data()))
-          .set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, 3, tensor_ids.data())
+          .set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, std::ssize(addresses),
+               tensor_ids.data())
           .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, workspace)
           .finish();
   check(cudnnBackendExecute(handle, plan_.get(), pack.get()), "cudnnBackendExecute");

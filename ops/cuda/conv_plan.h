@@ -12,6 +12,15 @@ void check(cudnnStatus_t status, const char* call);
 
 using Descriptor = std::shared_ptr<void>;
 
+/// What cuDNN's precompiled engines can do to a forward convolution: add a residual, add a bias,
+/// which they must, and take a ReLU.
+struct ConvEpilogue {
+  enum class Relu : uint8_t { none, keeps_nan, may_drop_nan };
+
+  bool has_residual = false;
+  Relu relu = Relu::none;
+};
+
 /// The three tensors of the forward pass, all dense in one memory order.
 struct ConvProblem {
   /// From a call of one of the three ops.
@@ -28,6 +37,7 @@ struct ConvProblem {
   Device device;
   Dims order;
   std::array<Shape, 3> shapes;
+  std::optional<ConvEpilogue> epilogue = {};
 };
 
 /// What to plan for: the GPU of a handle or, with no handle, one described in cuDNN's JSON.
@@ -39,15 +49,15 @@ struct PlanTarget {
 class ConvPlan {
  public:
   /// Takes the heuristics' first engine that obeys the settings and the two limits, so the choice
-  /// follows from the shapes. Throws if there is none.
+  /// follows from the shapes. Throws if there is none. An epilogue gets no fallback engine, and if
+  /// it must keep NaN, only one that is the first anyway.
   ConvPlan(const ConvProblem& problem, const PlanTarget& target, int64_t alignment,
            int64_t max_workspace_bytes);
 
   int64_t workspace_bytes() const { return workspace_bytes_; }
 
-  /// The addresses are those of x, w and y.
-  void run(cudnnHandle_t handle, const std::array<const void*, 3>& addresses,
-           void* workspace) const;
+  /// The addresses are those of x, w and y, and then of any bias and residual.
+  void run(cudnnHandle_t handle, std::span<const void* const> addresses, void* workspace) const;
 
  private:
   std::vector<Descriptor> parts_;  // What the plan was made from.

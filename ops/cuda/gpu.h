@@ -1,12 +1,13 @@
 // One GPU: its stream, memory and compiled kernels.
 #pragma once
 
+#include "tandem/ops/cuda/compile/compiled_kernels.h"
 #include "tandem/ops/cuda/memory.h"
-#include "tandem/runtime/internal/backend.h"
+#include "tandem/runtime/internal/graph_accelerator.h"
 
 namespace tandem::cuda_backend {
 
-class Gpu final : public Accelerator {
+class Gpu final : public detail::GraphAccelerator {
  public:
   /// It is this thread's current GPU.
   explicit Gpu(int index);
@@ -19,12 +20,12 @@ class Gpu final : public Accelerator {
   int index() const { return index_; }
   int processors() const { return properties_.multiProcessorCount; }
 
-  /// Where this thread queues work: the GPU's one stream, unless it is capturing.
+  /// Where this thread queues a library's call, a copy or a fill: the GPU's one stream, unless it
+  /// is capturing.
   cudaStream_t stream() const;
   cudaStream_t own_stream() const { return stream_; }
 
-  /// The function `run` of `source`. Each source is compiled once.
-  cudaKernel_t compiled(const std::string& source);
+  CompiledKernels& kernels() { return kernels_; }
 
   /// The GPU's one T, such as a library's handle, made on first use.
   template <class T>
@@ -55,12 +56,20 @@ class Gpu final : public Accelerator {
   std::unique_ptr<detail::DeviceGroup> join(int rank, int size,
                                             const HostSum& sum_on_host) override;
   PrepareKernel kernel_for(const Op& op) const override;
+  int fusible_operands(const Op& op) const override;
+  void compile_together(const std::function<void()>& prepare) override {
+    kernels_.build_together(prepare);
+  }
+  detail::Survey survey(int step, const detail::StepRunner& run) override;
+  std::unique_ptr<detail::RecordedSteps> record(int begin, int end,
+                                                const detail::StepRunner& run) override;
+  std::unique_ptr<detail::Verdict> new_verdict() override;
 
  private:
   static constexpr size_t max_constants = 16384;
 
   int index_;
-  cudaDeviceProp properties_{};
+  cudaDeviceProp properties_;
   cudaStream_t stream_;
   BlockCache blocks_;
   PinnedRing pinned_;
@@ -69,8 +78,7 @@ class Gpu final : public Accelerator {
   uint64_t* constants_;
   std::unordered_map<uint64_t, const void*> constant_addresses_;
 
-  std::mutex kernels_mutex_;
-  std::unordered_map<std::string, cudaKernel_t> kernels_;
+  CompiledKernels kernels_;
 };
 
 }  // namespace tandem::cuda_backend

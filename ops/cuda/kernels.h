@@ -13,6 +13,9 @@ AddKernels add_algebra, add_convolutions, add_copies, add_draws, add_pools, add_
 /// Runs a Program on inputs of these specs.
 KernelPtr prepare_program(Gpu& gpu, const detail::Program& program, std::span<const Spec> inputs);
 
+/// For ops::fused, with a FusedReduction as its payload, and for the ops that one can hold.
+KernelPtr prepare_reduction(const KernelRequest& request);
+
 /// From one input to a dense output of any dtype and memory order, to which it broadcasts.
 SharedKernel conversion(Gpu& gpu, const Spec& from, const Spec& to);
 
@@ -23,7 +26,7 @@ IndexSpace space_of(const Loops& loops);
 /// With no data yet.
 Strided strides_of(const Loops& loops, size_t operand);
 
-/// A kernel that runs `body` on its parameter `p`, of type `params`. It may use `file`, if given.
+/// A compiled KernelSource.
 class Function {
  public:
   Function(Gpu& gpu, std::string_view file, std::string_view params, std::string_view body);
@@ -35,7 +38,7 @@ class Function {
 
  private:
   Gpu* gpu_;
-  cudaKernel_t kernel_;
+  CompiledKernels::Entry* entry_;
 };
 
 }  // namespace tandem::cuda_backend

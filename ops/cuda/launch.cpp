@@ -1,6 +1,6 @@
 // Our own kernels, from the host's side.
-#include "tandem/ops/cuda/compiler.h"
 #include "tandem/ops/cuda/kernels.h"
+#include "tandem/ops/cuda/recording.h"
 
 namespace tandem::cuda_backend {
 
@@ -28,19 +28,10 @@ Strided strides_of(const Loops& loops, size_t operand) {
 
 Function::Function(Gpu& gpu, std::string_view file, std::string_view params, std::string_view body)
     : gpu_(&gpu),
-      kernel_(
-          gpu.compiled(fmt::format("{}namespace tandem::cuda_backend {{\n{}{}}}\n"
-                                   "using namespace tandem::cuda_backend;\n"
-                                   "extern \"C\" __global__ void __launch_bounds__(block_threads)\n"
-                                   "run(const __grid_constant__ {} p) {{\n{}\n}}\n",
-                                   device_source("params.h"), device_source("common.cuh"),
-                                   file.empty() ? "" : device_source(file), params, body))) {}
+      entry_(&gpu.kernels().request({std::string(file), std::string(params), std::string(body)})) {}
 
 void Function::launch(const void* params, dim3 blocks, unsigned threads) const {
-  const CurrentGpu current(gpu_->index());
-  void* argument = const_cast<void*>(params);
-  check(cudaLaunchKernel(kernel_, blocks, dim3(threads), &argument, 0, gpu_->stream()),
-        "a kernel's launch");
+  queue(*gpu_, {gpu_->kernels().kernel_of(*entry_), blocks, threads, params});
 }
 
 void Function::launch(const void* params, int64_t count) const {

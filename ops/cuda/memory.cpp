@@ -78,7 +78,7 @@ void BlockCache::free_cached() {
 PinnedRing::PinnedRing(cudaStream_t stream) : stream_(stream) {
   for (Chunk& chunk : chunks_) {
     check(cudaMallocHost(&chunk.memory, chunk_bytes), "cudaMallocHost");
-    check(cudaEventCreateWithFlags(&chunk.is_free, cudaEventDisableTiming), "cudaEventCreate");
+    chunk.is_free = new_event(cudaEventDisableTiming).release();
   }
 }
 

@@ -3,7 +3,8 @@
 
 #include <bit>
 
-#include "tandem/ops/cuda/kernels.h"
+#include "tandem/ops/cuda/recording.h"
+#include "tandem/ops/cuda/reduction.h"
 #include "tandem/ops/index.h"
 #include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/internal/statistics.h"
@@ -15,164 +16,57 @@
 namespace tandem::cuda_backend {
 namespace {
 
-constexpr int64_t state_bytes = 16;
-constexpr int64_t elements_per_lane = 4;
-constexpr int64_t warp = 32;
-
-// At least 1, and at most `most`.
-int64_t power_of_two(int64_t count, int64_t most) {
-  return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(count, 1, most)));
-}
-
-// Outputs are numbered in the memory order of `x`. If a few blocks would have all the work, each
-// output is split among many, and a second launch merges their states.
-class Reduction {
- public:
-  Reduction(Gpu& gpu, std::string_view rule, const Spec& x, const Spec& other, int64_t mask)
-      : function_(gpu, "reduce.cuh", "ReduceParams", fmt::format("reduce<{}>(p);", rule)) {
-    const Loops kept = reduction_loops(x, other, mask, false);
-    const Loops reduced = reduction_loops(x, other, mask, true);
-    params_.kept = space_of(kept);
-    params_.reduced = space_of(reduced);
-    for (const size_t i : {0, 1}) {
-      params_.inputs[i] = strides_of(kept, i);
-      std::ranges::copy(strides_of(reduced, i).strides, params_.reduced_strides[i]);
-    }
-    first_ = layout_for(reduced.count(), kept.stride(0) != 1);
-    const int64_t useful = reduced.count() / (4 * elements_per_lane * first_.lanes);
-    splits_ = std::clamp<int64_t>(std::min(int64_t{8} * gpu.processors() / first_.blocks, useful),
-                                  1, 1024);
-    second_ = layout_for(splits_, true);
-  }
-
-  Reduction(Gpu& gpu, std::string_view rule, const Spec& x, int64_t mask)
-      : Reduction(gpu, rule, x, x, mask) {}
-
-  int64_t workspace_bytes() const {
-    return splits_ == 1
-               ? 0
-               : round_up(params_.kept.count * splits_ * state_bytes, Accelerator::alignment);
-  }
-
-  struct Operands {
-    std::array<const void*, 2> inputs;
-    std::array<void*, 4> outputs;
-    std::array<Int, 4> words = {};
-    const void* extra = nullptr;
-  };
-
-  void operator()(const Operands& operands, void* workspace) const {
-    ReduceParams params = params_;
-    for (const size_t i : {0, 1}) params.inputs[i].data = operands.inputs[i];
-    std::ranges::copy(operands.outputs, params.outputs);
-    std::ranges::copy(operands.words, params.words);
-    params.extra = operands.extra;
-    params.partials = workspace;
-    launch(params, first_, splits_);
-    params.merged_partials = splits_;
-    if (splits_ > 1) launch(params, second_, 1);
-  }
-
- private:
-  struct Layout {
-    int64_t lanes, columns, blocks;
-    bool lanes_are_inner;
-  };
-
-  // Neighbouring threads take the axis that is inner in memory.
-  Layout layout_for(int64_t length, bool lanes_are_inner) const {
-    const int64_t outputs = params_.kept.count;
-    const int64_t least_columns = lanes_are_inner ? 1 : power_of_two(outputs, warp);
-    const int64_t lanes = power_of_two(length / elements_per_lane, block_threads / least_columns);
-    const int64_t columns = power_of_two(outputs, block_threads / lanes);
-    return {lanes, columns, ceil_div(outputs, columns), lanes_are_inner};
-  }
-
-  void launch(ReduceParams& params, const Layout& layout, int64_t splits) const {
-    params.lanes = layout.lanes;
-    params.lanes_are_inner = layout.lanes_are_inner ? 1 : 0;
-    function_.launch(&params, dim3(layout.blocks, splits), layout.lanes * layout.columns);
-  }
-
-  Function function_;
-  ReduceParams params_{};
-  Layout first_{}, second_{};
-  int64_t splits_;
-};
-
 int64_t last_axis(const Spec& x) { return int64_t{1} << (x.rank() - 1); }
 
 std::string with_total(const Spec& x) {
   return fmt::format("{}, {}", type_name(x.dtype()), is_float(x.dtype()) ? "double" : "Int");
 }
 
-KernelPtr one_reduction(const KernelRequest& request, std::string_view rule,
-                        std::array<Int, 4> words = {}) {
-  const Reduction reduce(Gpu::of(request), rule, request.inputs[0], request.attrs[0]);
-  return make_kernel(
-      [=](const Buffers& buffers) {
-        reduce({{buffers.inputs[0]}, {buffers.outputs[0]}, words}, buffers.workspace);
-      },
-      reduce.workspace_bytes());
-}
+std::string first_rule(const Spec& x) { return fmt::format("First<{}>", type_name(x.dtype())); }
 
-KernelPtr prepare_sum(const KernelRequest& request) {
-  const Spec& x = request.inputs[0];
-  const bool is_mean = &request.op == &ops::mean;
-  if (is_mean && x.dtype() == i64) return one_reduction(request, "LongMean");
-  return one_reduction(request, fmt::format("Sum<{}, {}, {}>", with_total(x),
-                                            type_name(request.outputs[0].dtype()), is_mean));
-}
+bool gives_position(const Op* op) { return op == &ops::argmax || op == &ops::argmin; }
 
-KernelPtr prepare_squares(const KernelRequest& request) {
-  return one_reduction(
-      request,
-      fmt::format("Squares<{}, {}>", type_name(request.inputs[0].dtype()),
-                  type_name(request.outputs[0].dtype())),
-      {&request.op != &ops::sum_squares ? 1 : 0, &request.op == &ops::inverse_deviation ? 1 : 0,
-       std::bit_cast<Int>(request.attrs.as<DeviationAttrs>().eps)});
+// Those that a FusedReduction can hold.
+const std::array fusible_ops{
+    &ops::sum, &ops::mean,   &ops::variance, &ops::inverse_deviation, &ops::sum_squares, &ops::max,
+    &ops::min, &ops::argmax, &ops::argmin,   &ops::channel_moments,   &ops::channel_sums};
+
+Rule rule_of(const Op* op, const Attrs& attrs, const Spec& x, DType result) {
+  constexpr int64_t but_channels = ~int64_t{2};
+  const char* type = type_name(x.dtype());
+  if (op == &ops::channel_sums) return {fmt::format("ChannelSums<{}>", type), but_channels};
+  if (op == &ops::channel_moments) {
+    return {fmt::format("ChannelMoments<{}>", type),
+            but_channels,
+            {std::bit_cast<Int>(attrs.as<NormAttrs>().eps)},
+            true};
+  }
+  if (op == &ops::mean && x.dtype() == i64) return {"LongMean", attrs[0]};
+  if (op == &ops::sum || op == &ops::mean)
+    return {fmt::format("Sum<{}, {}, {}>", with_total(x), type_name(result), op == &ops::mean),
+            attrs[0]};
+  if (op == &ops::max || op == &ops::min || gives_position(op))
+    return {first_rule(x), attrs[0], {op == &ops::max || op == &ops::argmax ? 1 : 0, 1, 1, 0}};
+  const bool is_centred = op != &ops::sum_squares;
+  return {fmt::format("Squares<{}, {}>", type, type_name(result)),
+          attrs[0],
+          {is_centred ? 1 : 0, op == &ops::inverse_deviation ? 1 : 0,
+           std::bit_cast<Int>(attrs.as<DeviationAttrs>().eps)},
+          is_centred};
 }
 
 // A top k is k searches, each for the first after the one before.
-KernelPtr prepare_first(const KernelRequest& request) {
-  const Op* op = &request.op;
+KernelPtr prepare_searches(const KernelRequest& request) {
   const Spec& x = request.inputs[0];
-  const bool is_top = op == &ops::top_indices;
-  const Reduction search(Gpu::of(request), fmt::format("First<{}>", type_name(x.dtype())), x,
-                         is_top ? last_axis(x) : request.attrs[0]);
-  const Int k = is_top ? request.attrs[0] : 1;
-  const Int largest =
-      is_top ? request.attrs[1] : static_cast<Int>(op == &ops::max || op == &ops::argmax);
-  const Int nan_is_first = is_top ? largest : 1;
-  const size_t slot = op == &ops::max || op == &ops::min ? 0 : 1;
-  const auto body = [=](const Buffers& buffers) {
-    std::array<void*, 4> outputs{};
-    outputs[slot] = buffers.outputs[0];
-    for (Int found = 0; found < k; ++found)
-      search({{buffers.inputs[0]}, outputs, {largest, nan_is_first, k, found}}, buffers.workspace);
+  const Reduction search(request, {first_rule(x), last_axis(x)});
+  const auto body = [search, k = request.attrs[0],
+                     largest = request.attrs[1]](const Buffers& buffers) {
+    for (Int found = 0; found < k; ++found) {
+      search.run(buffers, {nullptr, buffers.outputs[0], const_cast<void*>(buffers.inputs[0])},
+                 {largest, largest, k, found});
+    }
   };
   return make_kernel(body, search.workspace_bytes());
-}
-
-KernelPtr prepare_channel_sums(const KernelRequest& request) {
-  const bool moments = &request.op == &ops::channel_moments;
-  const size_t x = moments ? 0 : 1;
-  const Spec& first = request.inputs[0];
-  const Reduction sums(Gpu::of(request),
-                       fmt::format("ChannelSums<{}, {}>", type_name(first.dtype()), moments), first,
-                       request.inputs[x], ~int64_t{2});
-  const Int centre_stride = moments ? 0 : request.inputs[2].strides()[0];
-  const auto eps_bits = std::bit_cast<Int>(request.attrs.as<NormAttrs>().eps);
-  const auto body = [=, count = request.outputs.size()](const Buffers& buffers) {
-    std::array<void*, 4> outputs{};
-    std::copy_n(buffers.outputs, count, outputs.begin());
-    sums({{buffers.inputs[0], buffers.inputs[x]},
-          outputs,
-          {centre_stride, eps_bits},
-          moments ? nullptr : buffers.inputs[2]},
-         buffers.workspace);
-  };
-  return make_kernel(body, sums.workspace_bytes());
 }
 
 KernelPtr prepare_softmax(const KernelRequest& request) {
@@ -180,7 +74,10 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
   const Spec& x = request.inputs[0];
   const DType dtype = x.dtype();
   const bool logarithm = &request.op == &ops::log_softmax;
-  const Reduction sums(gpu, fmt::format("SoftmaxSums<{}>", type_name(dtype)), x, last_axis(x));
+  const Int takes_limit = request.attrs[0];
+  const Reduction sums(request, {fmt::format("SoftmaxSums<{}>", type_name(dtype)),
+                                 last_axis(x),
+                                 {logarithm ? 1 : 0, takes_limit}});
   Shape rows = x.shape();
   rows[rows.size() - 1] = 1;
   const Spec row_values(dtype, rows, x.device());
@@ -195,7 +92,6 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
   const int shifted = step(ops::subtract, {element, most});
   int result = logarithm ? step(ops::subtract, {shifted, total})
                          : step(ops::divide, {step(ops::exp, {shifted}), total});
-  const Int takes_limit = request.attrs[0];
   if (takes_limit != 0)  // An infinite largest value must not be taken from itself.
     result =
         step(ops::where, {step(ops::equal, {element, most}), step(ops::negative, {total}), result});
@@ -203,8 +99,7 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
   const SharedKernel normalise = prepare_program(gpu, program, specs);
   const auto body = [=, row_bytes = row_values.bytes()](const Buffers& buffers) {
     std::byte* largest = buffers.workspace + sums.workspace_bytes();
-    sums({{buffers.inputs[0]}, {largest, largest + row_bytes}, {logarithm ? 1 : 0, takes_limit}},
-         buffers.workspace);
+    sums.run(buffers, {largest, largest + row_bytes});
     const std::array<const void*, 3> inputs{buffers.inputs[0], largest, largest + row_bytes};
     normalise->run({inputs.data(), buffers.outputs, nullptr});
   };
@@ -212,25 +107,30 @@ KernelPtr prepare_softmax(const KernelRequest& request) {
 }
 
 KernelPtr prepare_check(const KernelRequest& request) {
-  Gpu* gpu = &Gpu::of(request);
-  const Reduction search(*gpu, "CheckIndices", request.inputs[0], ~int64_t{0});
-  const auto body = [=, attrs = request.attrs,
-                     is_offset = &request.op == &ops::slice_offset](const Buffers& buffers) {
-    const auto range = attrs.as<IndexRange>();
-    const std::array<Int, 4> bounds{is_offset ? 0 : range.lowest(),
-                                    is_offset ? attrs[1] - attrs[0] + 1 : range.size,
-                                    !is_offset && range.takes_padding() ? ignored_label : 0};
-    void* verdict = buffers.workspace + search.workspace_bytes();
-    search({{buffers.inputs[0]}, {buffers.outputs[0], verdict}, bounds}, buffers.workspace);
-    struct {
-      int64_t position, index;
-    } first{};
-    gpu->download(&first, verdict, sizeof(first));
-    if (first.position < 0) return;
-    if (is_offset) detail::refuse_slice_offset(first.index, attrs[0], attrs[1]);
-    range.refuse(first.index, first.position);
+  const Attrs& attrs = request.attrs;
+  const bool is_offset = &request.op == &ops::slice_offset;
+  const auto range = attrs.as<IndexRange>();
+  const Refusal refuse = [=](const CheckReport& report) {
+    if (is_offset) detail::refuse_slice_offset(report.index, attrs[0], attrs[1]);
+    range.refuse(report.index, report.position);
   };
-  return make_kernel(body, search.workspace_bytes() + state_bytes);
+  const std::array<Int, 4> bounds{is_offset ? 0 : range.lowest(),
+                                  is_offset ? attrs[1] - attrs[0] + 1 : range.size,
+                                  !is_offset && range.takes_padding() ? ignored_label : 0};
+  const Reduction search(request, {"CheckIndices", ~int64_t{0}, bounds});
+  const auto body = [=, gpu = &Gpu::of(request)](const Buffers& buffers) {
+    if (const std::optional<Deferral> later = defer_check(refuse)) {
+      search.run(buffers, {buffers.outputs[0], later->report, later->halted},
+                 {bounds[0], bounds[1], bounds[2], later->check});
+      return;
+    }
+    void* found = buffers.workspace + search.workspace_bytes();
+    search.run(buffers, {buffers.outputs[0], found});
+    CheckReport report{};
+    gpu->download(&report, found, sizeof(report));
+    if (report.position >= 0) refuse(report);
+  };
+  return make_kernel(body, search.workspace_bytes() + int64_t{sizeof(CheckReport)});
 }
 
 KernelPtr prepare_running(const KernelRequest& request) {
@@ -256,7 +156,7 @@ KernelPtr prepare_top_indices(const KernelRequest& request) {
   const int64_t length = x.shape().back();
   const int64_t k = request.attrs[0];
   if (k < length && std::cmp_less_equal(k, 2 * std::bit_width<uint64_t>(length)))
-    return prepare_first(request);
+    return prepare_searches(request);
   const Function merge(Gpu::of(request), "sequence.cuh", "MergeParams",
                        fmt::format("merge_runs<{}>(p);", type_name(x.dtype())));
   const auto body = [=, count = x.numel(), descending = request.attrs[1]](const Buffers& buffers) {
@@ -280,12 +180,41 @@ KernelPtr prepare_top_indices(const KernelRequest& request) {
 
 }  // namespace
 
+KernelPtr prepare_reduction(const KernelRequest& request) {
+  const auto* given = request.attrs.find<detail::FusedReduction>();
+  const detail::FusedReduction call =
+      given != nullptr ? *given
+                       : detail::FusedReduction::of({request.op, request.inputs, request.attrs});
+  const std::vector<Spec> results = call.result_specs(request.inputs);
+  const Spec x = call.operand_specs(request.inputs)[0];
+  std::vector<Spec> inputs(request.inputs.begin(), request.inputs.end());
+  if (call.op == &ops::channel_sums) {  // Its centres broadcast along the channels.
+    Spec& centres = inputs[call.before.steps[call.operands[2]].input];
+    Strides strides = Strides::filled(x.rank(), 0);
+    strides[1] = centres.strides()[0];
+    centres = Spec(centres.dtype(), x.shape(), strides, x.device());
+  }
+  const Reduction reduction(Gpu::of(request), rule_of(call.op, call.attrs, x, results[0].dtype()),
+                            call, inputs, results);
+  const auto body = [reduction, count = results.size(),
+                     first = gives_position(call.op) ? 1 : 0](const Buffers& buffers) {
+    std::array<void*, 4> outputs{};
+    std::copy_n(buffers.outputs, count, outputs.begin() + first);
+    reduction.run(buffers, outputs);
+  };
+  KernelPtr kernel = make_kernel(body, reduction.workspace_bytes());
+  kernel->may_overwrite = reduction.overwrites();
+  return kernel;
+}
+
+int Gpu::fusible_operands(const Op& op) const {
+  if (&op == &ops::channel_sums) return 2;
+  return static_cast<int>(std::ranges::count(fusible_ops, &op));
+}
+
 void add_reductions(KernelTable& table) {
-  add(table, prepare_sum, {&ops::sum, &ops::mean});
-  add(table, prepare_squares, {&ops::variance, &ops::inverse_deviation, &ops::sum_squares});
-  add(table, prepare_first, {&ops::max, &ops::min, &ops::argmax, &ops::argmin});
+  for (const Op* op : fusible_ops) add(table, prepare_reduction, {op});
   add(table, prepare_top_indices, {&ops::top_indices});
-  add(table, prepare_channel_sums, {&ops::channel_moments, &ops::channel_sums});
   add(table, prepare_softmax, {&ops::softmax, &ops::log_softmax});
   add(table, prepare_check, {&ops::check_indices, &ops::slice_offset});
   add(table, prepare_running, {&ops::cumsum, &ops::cumprod, &ops::prod, &ops::recurrence});

@@ -5,8 +5,10 @@
 #include <iostream>
 #include <set>
 
-#include "tandem/ops/cuda/compiler.h"
+#include "tandem/ops/cuda/compile/compiler.h"
 #include "tandem/ops/cuda/conv_plan.h"
+#include "tandem/ops/cuda/elementwise.h"
+#include "tandem/ops/internal/primitives.h"
 #include "tandem/tests/bench/program.h"
 
 namespace {
@@ -16,20 +18,35 @@ namespace backend = td::cuda_backend;
 // The whole zoo takes too long for every run of the tests.
 bool takes_whole_zoo() { return std::getenv("TANDEM_TEST_WHOLE_ZOO") != nullptr; }
 
-// Runs a program that is linked to the stand-in, which keeps each kernel's source in `folder`.
+// Runs a program that is linked to the stand-in, which keeps in `folder` each source that it
+// compiles. The cache is there too, so no kernel is in two of them.
 void collect_sources(const ScratchFolder& folder, const std::string& command) {
   const std::string log = folder / "log";
-  const int status = std::system(
-      ("STAND_IN_KEEP_SOURCES='" + folder / "" + "' " + command + " >'" + log + "' 2>&1").c_str());
+  const int status =
+      std::system(("TANDEM_CUDA_CACHE='" + folder / "cache" + "' STAND_IN_KEEP_SOURCES='" +
+                   folder / "" + "' " + command + " >'" + log + "' 2>&1")
+                      .c_str());
   CHECK_MESSAGE(status == 0, command, "\n", read_file(log));
 }
 
+std::vector<std::string> sources_in(const ScratchFolder& folder) {
+  std::vector<std::string> sources;
+  for (const auto& file : std::filesystem::directory_iterator(folder / "")) {
+    if (file.path().extension() == ".cu") sources.push_back(read_file(file));
+  }
+  return sources;
+}
+
+// Gives the count of kernels.
 size_t compile_sources(const ScratchFolder& folder) {
   const auto for_architecture = [&](int architecture) {
     size_t count = 0;
-    for (const auto& file : std::filesystem::directory_iterator(folder / "")) {
-      if (file.path().extension() == ".cu")
-        count += backend::compile(read_file(file), architecture).starts_with("\177ELF") ? 1 : 0;
+    for (const std::string& source : sources_in(folder)) {
+      const std::string code = backend::compile(source, architecture);
+      for (size_t i = 0; code.starts_with("\177ELF") &&
+                         code.find(backend::kernel_name(i) + '\0') != std::string::npos;
+           ++i)
+        ++count;
     }
     return count;
   };
@@ -75,17 +92,21 @@ std::vector<backend::ConvProblem> convolutions_of(const td::zoo::ModelInfo& info
   return convolutions_in(graph, seen);
 }
 
+const std::string& h100() {
+  static const std::string json = read_file(TANDEM_SOURCE_DIR "/tests/cuda/cudnn-sm90.json");
+  return json;
+}
+
 // With the fallback for operands that are not aligned, which must fit the same workspace.
 void check_plans(backend::ConvProblem problem, std::initializer_list<td::DType> dtypes) {
-  static const std::string h100 = read_file(TANDEM_SOURCE_DIR "/tests/cuda/cudnn-sm90.json");
   for (const td::DType dtype : dtypes) {
     for (const td::Dims& order : {td::Dims{0, 1, 2, 3}, td::Dims{0, 2, 3, 1}}) {
       problem.dtype = dtype;
       problem.order = order;
       INFO(order);
       CHECK_NOTHROW(backend::ConvPlan(
-          problem, {nullptr, h100}, size_of(dtype),
-          backend::ConvPlan(problem, {nullptr, h100}, 16, 1 << 30).workspace_bytes()));
+          problem, {nullptr, h100()}, size_of(dtype),
+          backend::ConvPlan(problem, {nullptr, h100()}, 16, 1 << 30).workspace_bytes()));
     }
   }
 }
@@ -121,8 +142,36 @@ TEST_CASE("workloads run on the stand-in, and NVRTC compiles their kernels for s
   run("profile mlp --warmup 0 --iters 1");
   run("dispatch all --elements 4 --mode eager --iters 1");
   run("dqn --episodes 3 --batch 4");
-  collect_sources(folder, "'" STAND_IN_TESTS "' --test-case='casts and*'");
+  collect_sources(folder,
+                  "'" STAND_IN_TESTS
+                  "' --test-case='casts and*,large*,batch norm and its*,a kernel takes 64*'");
   CHECK(compile_sources(folder) > 100);
+}
+
+TEST_CASE("a second process compiles nothing") {
+  const ScratchFolder folder;
+  const std::string command = "'" STAND_IN_BENCH "' run dqn --warmup 0 --iters 1 --device cuda";
+  collect_sources(folder, command);
+  CHECK_FALSE(sources_in(folder).empty());
+  for (const auto& file : std::filesystem::directory_iterator(folder / "")) {
+    if (file.path().extension() == ".cu") std::filesystem::remove(file);
+  }
+  collect_sources(folder, command);
+  CHECK(sources_in(folder).empty());
+}
+
+TEST_CASE("NVRTC makes 16-byte loads and stores of a large bf16 op, with 32-bit indices") {
+  const td::Spec x(td::bf16, {64, 4096});
+  const std::array inputs{x, td::Spec(td::bf16, {4096})};
+  const backend::Pointwise add(td::detail::Program::of(td::ops::add, inputs, x), inputs, true);
+  const backend::KernelSource kernel{"", add.params_type(),
+                                     fmt::format("run_everywhere<{}, {}>(p, {});", add.lanes,
+                                                 backend::index_type(x.numel(), inputs), add.code)};
+  const std::string ptx = backend::compile(backend::program_source({&kernel, 1}), 91);
+  for (const char* wanted : {"ld.global.v4", "st.global.v4", "cvt.rn.bf16.f32"})
+    CHECK_MESSAGE(ptx.find(wanted) != std::string::npos, wanted);
+  for (const char* unwanted : {".local", "div.s64", "div.u64"})
+    CHECK_MESSAGE(ptx.find(unwanted) == std::string::npos, unwanted);
 }
 
 TEST_CASE("a GPU that is newer than NVRTC gets PTX, and one that is too old an error") {
@@ -142,6 +191,35 @@ TEST_CASE("cuDNN plans the zoo's convolutions for an H100, in all three directio
       check_plans(problem, {td::f32, td::f16, td::bf16});
   }
   CHECK(seen.size() > 90);
+}
+
+TEST_CASE("cuDNN plans ResNet-50's convolutions with each epilogue") {
+  using Relu = backend::ConvEpilogue::Relu;
+  std::set<std::string> seen;
+  int planned = 0;
+  for (const td::zoo::ModelInfo& info : td::zoo::models()) {
+    if (info.name != "resnet50-v1.5") continue;
+    for (backend::ConvProblem problem : convolutions_of(info, 1, seen)) {
+      if (problem.op != &td::ops::conv2d) continue;
+      const auto plan = [&](backend::ConvEpilogue epilogue) {
+        problem.epilogue = epilogue;
+        backend::ConvPlan(problem, {nullptr, h100()}, 16, 1 << 30);
+        ++planned;
+      };
+      for (const td::DType dtype : {td::f32, td::f16, td::bf16}) {
+        for (const td::Dims& order : {td::Dims{0, 1, 2, 3}, td::Dims{0, 2, 3, 1}}) {
+          problem.dtype = dtype;
+          problem.order = order;
+          INFO(to_string(problem.spec(0)), to_string(problem.spec(1)), order);
+          for (const bool has_residual : {false, true}) {
+            CHECK_NOTHROW(plan({has_residual, Relu::none}));
+            CHECK_NOTHROW(plan({has_residual, Relu::may_drop_nan}));
+          }
+        }
+      }
+    }
+  }
+  CHECK(planned > 400);
 }
 
 TEST_CASE("cuDNN plans grouped, dilated and unevenly padded convolutions") {

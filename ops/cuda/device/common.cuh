@@ -1,5 +1,5 @@
-// What every kernel shares. Its source is params.h, this file, and one of the others. NVRTC has no
-// standard headers, so the few traits are defined here.
+// What every kernel shares. Its source is params.h, this file, lanes.cuh, and perhaps one of the
+// others. NVRTC has no standard headers, so the few traits are defined here.
 
 struct Half {
   unsigned short bits;
@@ -41,10 +41,16 @@ using Wide = decltype(widen(T()));
 template <class T, class From>
 __device__ T narrow(From value) {
   if constexpr (is_same<T, BFloat16>) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    BFloat16 rounded;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(static_cast<float>(value)));
+    return rounded;
+#else
     const unsigned word = __float_as_uint(static_cast<float>(value));
     const bool is_nan = (word & 0x7fffffffU) > 0x7f800000U;
     return {static_cast<unsigned short>(
         (is_nan ? word | 0x400000U : word + 0x7fffU + ((word >> 16) & 1)) >> 16)};
+#endif
   } else if constexpr (is_same<T, Half>) {
 #ifdef __CUDA_ARCH__
     Half half;
@@ -137,11 +143,13 @@ __device__ T floored_remainder(T a, T b) {
 }
 
 // Leaves the quotient in `index`. A 64-bit division costs several times a 32-bit one.
-__device__ inline Int take_remainder(Int& index, Int size) {
-  const Int whole = index;
+template <class Index>
+__device__ Index take_remainder(Index& index, Int length) {
+  const Index whole = index;
+  const auto size = static_cast<Index>(length);
   if (whole < size) {
     index = 0;
-  } else if (whole <= 0xffffffffLL) {
+  } else if (whole <= 0xffffffffU) {
     index = static_cast<unsigned>(whole) / static_cast<unsigned>(size);
   } else {
     index = whole / size;
@@ -150,29 +158,30 @@ __device__ inline Int take_remainder(Int& index, Int size) {
 }
 
 // One place in a space of at most `Rank` axes. Unused axes have size 1.
-template <int Rank>
+template <int Rank, class Index = Int>
 struct Position {
-  __device__ Position(const IndexSpace& space, Int index) {
+  __device__ Position(const IndexSpace& space, Index index) {
 #pragma unroll
     for (int axis = 0; axis < Rank - 1; ++axis) at[axis] = take_remainder(index, space.sizes[axis]);
     at[Rank - 1] = index;
   }
 
-  __device__ Int offset(const Int* strides) const {
-    Int sum = 0;
+  __device__ Index offset(const Int* strides) const {
+    Index sum = 0;
 #pragma unroll
-    for (int axis = 0; axis < Rank; ++axis) sum += at[axis] * strides[axis];
+    for (int axis = 0; axis < Rank; ++axis) sum += at[axis] * static_cast<Index>(strides[axis]);
     return sum;
   }
 
-  Int at[Rank];
+  Index at[Rank];
 };
 
 // Calls `body(position)`, compiled apart for the usual low ranks.
-template <class Body>
-__device__ auto at_position(const IndexSpace& space, Int index, const Body& body) {
-  if (space.rank <= 2) return body(Position<2>(space, index));
-  return body(Position<max_axes>(space, index));
+template <class Index, class Body>
+__device__ auto at_position(const IndexSpace& space, Index index, const Body& body) {
+  if (space.rank <= 2) return body(Position<2, Index>(space, index));
+  if (space.rank == 3) return body(Position<3, Index>(space, index));
+  return body(Position<max_axes, Index>(space, index));
 }
 
 template <class Body>

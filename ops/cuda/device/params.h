@@ -48,16 +48,33 @@ struct ScatterParams {
 
 struct ReduceParams {
   IndexSpace kept, reduced;
-  Strided inputs[2];  ///< Along the kept axes.
-  Int reduced_strides[2][max_axes];
-  const void* extra;
   void* outputs[4];
   Int words[4];  ///< The rule's own.
 
-  Int lanes;            ///< The threads of a block that share one output.
-  Int lanes_are_inner;  ///< Whether neighbouring threads share one.
-  void* partials;       ///< A state for each output and each block along y, if there are several.
-  Int merged_partials;  ///< If not 0, this launch merges that many of them in place of the input.
+  Int threads;            ///< Of a block, that share an output.
+  Int threads_are_inner;  ///< Whether those are neighbours.
+  void* partials;         ///< If not null, a state for each output and each block along y.
+  Int merged_partials;    ///< If not 0, this launch merges that many of them in place of the input.
+};
+
+struct ReducedOperand {
+  Strided kept;
+  Int reduced[max_axes];
+};
+
+/// The operands are the loads and then the stores of the Program that gives the elements. `After`
+/// is the ElementwiseParams of one that runs on the results, or else Int.
+template <int Operands, class After>
+struct FusedReduceParams {
+  ReduceParams reduction;
+  ReducedOperand operands[Operands];
+  After after;
+};
+
+/// The first index that is out of range. With none, the position is negative.
+struct CheckReport {
+  Int position, index;
+  Int check;  ///< Which of a graph's.
 };
 
 struct ScanParams {

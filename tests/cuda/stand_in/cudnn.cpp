@@ -1,5 +1,5 @@
-// cuDNN's graph API for one convolution, as plain loops. toolkit_test.cpp puts the same descriptors
-// to the real library.
+// cuDNN's graph API for one convolution and its epilogue, as plain loops. toolkit_test.cpp puts the
+// same descriptors to the real library.
 #include <cudnn_graph.h>
 
 #include <algorithm>
@@ -46,6 +46,7 @@ struct Operand {
         stride(tensor.list(CUDNN_ATTR_TENSOR_STRIDES)),
         id(tensor.word(CUDNN_ATTR_TENSOR_UNIQUE_ID)),
         alignment(tensor.word(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT)),
+        is_virtual(tensor.word(CUDNN_ATTR_TENSOR_IS_VIRTUAL) != 0),
         type(std::map<int64_t, cudaDataType>{{CUDNN_DATA_FLOAT, CUDA_R_32F},
                                              {CUDNN_DATA_DOUBLE, CUDA_R_64F},
                                              {CUDNN_DATA_HALF, CUDA_R_16F},
@@ -67,11 +68,13 @@ struct Operand {
 
   std::vector<int64_t> size, stride;
   int64_t id, alignment;
+  bool is_virtual;
   cudaDataType type;
 };
 
 struct Convolution {
-  explicit Convolution(const Descriptor& operation) {
+  explicit Convolution(const std::vector<Descriptor>& operations) {
+    const Descriptor& operation = operations.at(0);
     std::array<int, 4> names{CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
                              CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
                              CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
@@ -113,10 +116,45 @@ struct Convolution {
                                  [&](const Operand& t) { return t.is_packed(channels_last); });
     };
     require(all_packed(true) || all_packed(false), "the tensors are not all NCHW or all NHWC");
+    for (size_t i = 1; i < operations.size(); ++i) add_step(operations[i]);
+    require(std::ranges::none_of(tensors, &Operand::is_virtual),
+            "an input or the output is virtual");
+  }
+
+  // The one pattern that has precompiled engines: perhaps a residual, a bias, and perhaps a ReLU.
+  void add_step(const Descriptor& operation) {
+    const Operand input(operation.part(CUDNN_ATTR_OPERATION_POINTWISE_XDESC));
+    const Operand output(operation.part(CUDNN_ATTR_OPERATION_POINTWISE_YDESC));
+    require(result == 2 && input.id == tensors[2].id && input.is_virtual && output.id != input.id &&
+                output.size == input.size && output.stride == input.stride,
+            "a step does not go on from the virtual result of the one before");
+    tensors[2] = output;
+    const int64_t mode = operation.part(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR)
+                             .word(CUDNN_ATTR_POINTWISE_MODE);
+    if (mode == CUDNN_POINTWISE_RELU_FWD) {
+      require(bias != 0 && !has_relu, "no engine has this pattern");
+      has_relu = true;
+      return;
+    }
+    const Operand& addend =
+        tensors.emplace_back(operation.part(CUDNN_ATTR_OPERATION_POINTWISE_BDESC));
+    const bool is_bias = addend.id == 'b';
+    require(
+        mode == CUDNN_POINTWISE_ADD && bias == 0 && addend.type == tensors[0].type &&
+            (is_bias ? addend.size == std::vector<int64_t>{1, input.size[1], 1, 1}
+                     : residual == 0 && addend.size == input.size && addend.stride == input.stride),
+        "no engine has this pattern");
+    (is_bias ? bias : residual) = tensors.size() - 1;
+  }
+
+  // In the real library, only a plain engine has the note, and seldom is it the first.
+  bool keeps_nan(int64_t engine) const {
+    return engine == plain || (engine == aligned && tensors[1].size[1] == 3);
   }
 
   // Each product of two of x, w and y adds to the third.
-  void run(const std::array<Elements, 3>& data, bool is_tf32) const {
+  void run(const std::vector<Elements>& data, int64_t engine) const {
+    const bool is_tf32 = engine == tensor_core && data[0].type == CUDA_R_32F;
     std::array<std::vector<double>, 3> values;
     for (size_t i = 0; i < 3; ++i) {
       values[i].resize(tensors[i].count());
@@ -144,17 +182,24 @@ struct Convolution {
         }
       }
     }
-    for (int64_t j = 0; j < tensors[result].count(); ++j) data[result].set(j, values[result][j]);
+    for (int64_t j = 0; j < tensors[result].count(); ++j) {
+      double value = values[result][j];
+      if (residual != 0) value += data[residual].get(j);
+      if (bias != 0) value += data[bias].get(j / y.stride[1] % y.size[1]);
+      if (has_relu && (keeps_nan(engine) ? value < 0 : !(value > 0))) value = 0;
+      data[result].set(j, value);
+    }
   }
 
-  size_t result = 2;
+  size_t result = 2, bias = 0, residual = 0;  // Among the tensors.
+  bool has_relu = false;
   std::vector<Operand> tensors;
   std::vector<int64_t> before, stride, dilation;
 };
 
 Convolution convolution_of(const Descriptor& graph_holder) {
-  return Convolution(
-      graph_holder.part(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH).part(CUDNN_ATTR_OPERATIONGRAPH_OPS));
+  return Convolution(graph_holder.part(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH)
+                         .parts.at(CUDNN_ATTR_OPERATIONGRAPH_OPS));
 }
 
 }  // namespace
@@ -197,6 +242,8 @@ cudnnStatus_t cudnnBackendSetAttribute(void* descriptor, cudnnBackendAttributeNa
                     .emplace_back(of(static_cast<void* const*>(values)[i]))
                     .is_final,
                 "a part is not final");
+      } else if (type == CUDNN_TYPE_BOOLEAN) {
+        of(descriptor).words[name].push_back(static_cast<const bool*>(values)[i] ? 1 : 0);
       } else {
         of(descriptor)
             .words[name]
@@ -245,6 +292,9 @@ cudnnStatus_t cudnnBackendGetAttribute(void* const descriptor, cudnnBackendAttri
       *static_cast<cudnnBackendNumericalNote_t*>(values) =
           own.engine == tensor_core ? CUDNN_NUMERICAL_NOTE_TENSOR_CORE
                                     : CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
+    } else if (name == CUDNN_ATTR_ENGINE_NUMERICAL_NOTE &&
+               convolution_of(own).keeps_nan(own.engine)) {
+      *static_cast<cudnnBackendNumericalNote_t*>(values) = CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP;
     } else if (name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE) {
       *static_cast<int64_t*>(values) = workspace_of(own.engine);
     } else {
@@ -259,7 +309,8 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, void* plan, void* pack) 
     const Convolution convolution =
         convolution_of(of(plan).part(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG));
     const std::vector<int64_t>& ids = of(pack).list(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
-    std::array<Elements, 3> data{};
+    std::vector<Elements> data(convolution.tensors.size());
+    require(ids.size() == data.size(), "the pack does not list the graph's tensors");
     for (size_t i = 0; i < data.size(); ++i) {
       const Operand& tensor = convolution.tensors[i];
       const int64_t address = of(pack)
@@ -275,9 +326,10 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, void* plan, void* pack) 
     std::byte* scratch = engine == plain
                              ? nullptr
                              : memory_at(std::bit_cast<void*>(workspace), workspace_of(engine));
+    ++counts().convolutions;
     enqueue(handle->stream, [=] {
       std::fill_n(scratch, workspace_of(engine), std::byte{0xff});
-      convolution.run(data, engine == tensor_core && data[0].type == CUDA_R_32F);
+      convolution.run(data, engine);
     });
   });
 }

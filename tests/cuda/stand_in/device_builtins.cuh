@@ -12,7 +12,22 @@ struct Dim {
 extern "C" {
 Dim threadIdx, blockIdx, blockDim, gridDim;
 void (*__syncthreads)();
+void (*note_wide_access)(const void* address, unsigned long bytes);
 }
+
+// A GPU moves one of these in one instruction, which faults unless the address is aligned.
+template <int Words>
+struct alignas(4 * Words) WideWord {
+  void operator=(const WideWord& other) {
+    note_wide_access(this, sizeof(words));
+    note_wide_access(&other, sizeof(words));
+    for (int i = 0; i < Words; ++i) words[i] = other.words[i];
+  }
+
+  unsigned words[Words];
+};
+using uint2 = WideWord<2>;
+using uint4 = WideWord<4>;
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
@@ -35,5 +50,5 @@ UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(erf) 
 UNARY(fabs) UNARY(lgamma)
 UNARY(tan) UNARY(rint) UNARY(trunc) BINARY(copysign) BINARY(pow) BINARY(hypot) BINARY(fmod)
 
-template <class Params> Params params_of(void (*)(Params));
+template <class Params> Params params_of(void (*)(Params, const long long*));
 // clang-format on

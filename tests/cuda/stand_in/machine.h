@@ -48,17 +48,34 @@ bool is_device_address(const void* address);
 /// The host memory behind `bytes` of a live block of the current GPU.
 std::byte* memory_at(const void* address, size_t bytes);
 
+/// The same for a kernel's parameter, which may also point into pinned memory.
+void* reachable(const void* address);
+
+/// A kernel's launch, with its parameters as they are now.
+std::function<void()> launch_of(const cudaKernelNodeParams& launch);
+
+void forbid_in_capture();
 void require_live(cudaStream_t stream);
 
 /// Queues `work`, or records it if the stream is capturing. Afterwards, the ends of the blocks that
 /// `memory_at` has found since the last call are checked for stray writes.
-void enqueue(cudaStream_t stream, std::function<void()> work);
+void enqueue(cudaStream_t stream, std::function<void()> work, bool is_launch = false);
 
 /// For tests.
 struct Counts {
-  int64_t launches, captures, replays, waits, mallocs;
+  int64_t launches, convolutions, copies, captures, replays, updates, mallocs;
+  int64_t waits, event_waits;  // For all of a stream's work, and for an event.
+  int64_t compilations, loads;
+  int64_t wide_accesses;  // Each move of 16 bytes counts its source and its target.
 };
 Counts& counts();
+
+/// Of all streams: what is queued, and what that was when a thread last began to wait.
+int64_t queued_work();
+int64_t queued_at_last_wait();
+
+/// Makes it refuse to update a recorded launch, as some driver might.
+inline bool refuses_updates = false;
 
 /// Elements of f16, bf16, f32 or f64 memory.
 struct Elements {

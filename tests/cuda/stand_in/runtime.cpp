@@ -12,14 +12,22 @@
 
 // NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name):
 // NVIDIA's names
+struct CUgraphNode_st {
+  std::function<void()> work;
+  bool is_launch;
+};
+
 struct CUgraph_st {
   int gpu;
-  std::vector<std::function<void()>> nodes;
+  std::vector<std::shared_ptr<CUgraphNode_st>> nodes;
   bool is_broken = false;
+  cudaGraphNode_t newest = nullptr;
 };
 
 struct CUgraphExec_st {
-  std::shared_ptr<const CUgraph_st> graph;
+  int gpu;
+  std::vector<std::function<void()>> work;
+  std::vector<std::weak_ptr<CUgraphNode_st>> origins;
 };
 
 struct CUstream_st {
@@ -30,6 +38,7 @@ struct CUstream_st {
 };
 
 struct CUevent_st {
+  int gpu;
   bool is_timed;
   cudaStream_t stream = nullptr;
   int64_t position = 0;
@@ -61,6 +70,7 @@ struct State {
   std::vector<Block> touched;
   uintptr_t next_address = first_address;
   size_t used = 0;
+  int64_t queued_at_last_wait = 0;
 };
 
 State& state() {
@@ -71,11 +81,6 @@ State& state() {
 thread_local int current_gpu = 0;
 thread_local bool has_context = false;
 thread_local CUgraph_st* own_capture = nullptr;
-
-void forbid_in_capture() {
-  if (own_capture != nullptr) own_capture->is_broken = true;
-  require(own_capture == nullptr, "a capturing thread may not allocate, free or wait");
-}
 
 void run_until(cudaStream_t stream, int64_t position) {
   forbid_in_capture();
@@ -88,13 +93,26 @@ void run_until(cudaStream_t stream, int64_t position) {
 
 void drain(cudaStream_t stream) { run_until(stream, stream->done + std::ssize(stream->queue)); }
 
-std::byte* pinned_at(const void* address, size_t bytes) {
+bool is_pinned(const void* address, size_t bytes) {
   const auto at = reinterpret_cast<uintptr_t>(address);
-  auto block = state().pinned.upper_bound(at);
-  const bool is_pinned = block != state().pinned.begin() &&
-                         at + bytes <= std::prev(block)->first + std::prev(block)->second;
-  require(is_pinned, "the host's side of an asynchronous copy is not pinned memory");
+  const auto block = state().pinned.upper_bound(at);
+  return block != state().pinned.begin() &&
+         at + bytes <= std::prev(block)->first + std::prev(block)->second;
+}
+
+std::byte* pinned_at(const void* address, size_t bytes) {
+  require(is_pinned(address, bytes),
+          "the host's side of an asynchronous copy is not pinned memory");
   return static_cast<std::byte*>(const_cast<void*>(address));
+}
+
+// Afterwards, the blocks that have been found for it are checked.
+std::function<void()> with_guards(std::function<void()> work) {
+  return [work = std::move(work), touched = std::exchange(state().touched, {})] {
+    work();
+    for (const Block& block : touched)
+      require(block.has_whole_guards(), "a write missed its block");
+  };
 }
 
 cudaError_t call(const auto& body) { return answer(cudaErrorInvalidValue, body); }
@@ -132,22 +150,36 @@ std::byte* memory_at(const void* address, size_t bytes) {
   return block.memory->data() + guard_bytes + (at - start);
 }
 
+void* reachable(const void* address) {
+  return is_pinned(address, 1) ? const_cast<void*>(address) : memory_at(address, 0);
+}
+
+int64_t queued_work() {
+  int64_t count = 0;
+  for (cudaStream_t stream : state().streams) count += std::ssize(stream->queue);
+  return count;
+}
+
+int64_t queued_at_last_wait() { return state().queued_at_last_wait; }
+
+void forbid_in_capture() {
+  if (own_capture != nullptr) own_capture->is_broken = true;
+  require(own_capture == nullptr, "a capturing thread may not allocate, free or wait");
+}
+
 void require_live(cudaStream_t stream) {
   require(std::ranges::count(state().streams, stream) == 1,
           "the stream is the default one, or has ended");
 }
 
-void enqueue(cudaStream_t stream, std::function<void()> work) {
-  auto checked = [work = std::move(work), touched = std::exchange(state().touched, {})] {
-    work();
-    for (const Block& block : touched)
-      require(block.has_whole_guards(), "a write missed its block");
-  };
+void enqueue(cudaStream_t stream, std::function<void()> work, bool is_launch) {
+  std::function<void()> checked = with_guards(std::move(work));
   require(has_context, "this thread has set no GPU");
   require_live(stream);
   require(stream->gpu == current_gpu, "the stream belongs to another GPU");
   if (stream->capture != nullptr) {
-    stream->capture->nodes.emplace_back(std::move(checked));
+    stream->capture->nodes.push_back(
+        std::make_shared<CUgraphNode_st>(CUgraphNode_st{std::move(checked), is_launch}));
     return;
   }
   require(own_capture == nullptr,
@@ -260,6 +292,7 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cuda
     require(to + bytes <= from || from + bytes <= to, "the two sides of a copy overlap");
     require(own_capture == nullptr || kind == cudaMemcpyDeviceToDevice,
             "a captured transfer would go stale");
+    ++counts().copies;
     enqueue(stream, [=] { std::memcpy(to, from, bytes); });
   });
 }
@@ -290,12 +323,13 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return call([&] {
     ++counts().waits;
+    state().queued_at_last_wait = queued_work();
     drain(stream);
   });
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
-  return call([&] { *event = new CUevent_st{(flags & cudaEventDisableTiming) == 0}; });
+  return call([&] { *event = new CUevent_st{current_gpu, (flags & cudaEventDisableTiming) == 0}; });
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
@@ -305,6 +339,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return call([&] {
     require(stream->capture == nullptr, "a captured event cannot be waited for");
+    require(event->gpu == stream->gpu, "the event belongs to another GPU");
     event->stream = stream;
     event->position = stream->done + std::ssize(stream->queue);
   });
@@ -312,6 +347,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return call([&] {
+    ++counts().event_waits;
+    state().queued_at_last_wait = queued_work();
     if (event->stream != nullptr) run_until(event->stream, event->position);
   });
 }
@@ -349,6 +386,23 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   });
 }
 
+#if CUDART_VERSION < 13000
+#undef cudaStreamGetCaptureInfo
+#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
+#endif
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long* /*id*/, cudaGraph_t* /*graph*/,
+                                     const cudaGraphNode_t** nodes, const cudaGraphEdgeData** edges,
+                                     size_t* count) {
+  return call([&] {
+    require(edges != nullptr && nodes != nullptr, "a query without the edges' data may be lossy");
+    CUgraph_st* graph = stream->capture;
+    *status = graph != nullptr ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    *count = graph != nullptr && !graph->nodes.empty() ? 1 : 0;
+    if (*count != 0) *nodes = &(graph->newest = graph->nodes.back().get());
+  });
+}
+
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
   return call([&] { delete graph; });
 }
@@ -358,15 +412,33 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
                                  unsigned long long /*flags*/) {
-  return call([&] { *executable = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)}; });
+  return call([&] {
+    *executable = new CUgraphExec_st{graph->gpu, {}, {graph->nodes.begin(), graph->nodes.end()}};
+    for (const auto& node : graph->nodes) (*executable)->work.push_back(node->work);
+  });
+}
+
+// It changes no launch of the graph that is queued already.
+cudaError_t cudaGraphExecKernelNodeSetParams(cudaGraphExec_t executable, cudaGraphNode_t node,
+                                             const cudaKernelNodeParams* params) {
+  return call([&] {
+    const auto origin = std::ranges::find(executable->origins, node,
+                                          [](const auto& own) { return own.lock().get(); });
+    require(node != nullptr && origin != executable->origins.end(),
+            "the node is not in a live graph that this one was made from");
+    require(node->is_launch && !refuses_updates, "the node cannot be updated");
+    require(executable->gpu == current_gpu, "the graph belongs to another GPU");
+    executable->work[origin - executable->origins.begin()] = with_guards(launch_of(*params));
+    ++counts().updates;
+  });
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return call([&] {
-    require(executable->graph->gpu == stream->gpu, "the graph belongs to another GPU");
+    require(executable->gpu == stream->gpu, "the graph belongs to another GPU");
     ++counts().replays;
-    enqueue(stream, [graph = executable->graph] {
-      for (const auto& node : graph->nodes) node();
+    enqueue(stream, [all = executable->work] {
+      for (const auto& work : all) work();
     });
   });
 }
