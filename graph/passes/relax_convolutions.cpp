@@ -8,6 +8,7 @@
 #include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/norm.h"
 #include "tandem/ops/view.h"
+#include "tandem/runtime/core_ops.h"
 
 namespace tandem::passes {
 namespace {

@@ -42,7 +42,7 @@ class Parameter {
   template <class T>
   void append(const T& fields) {
     static_assert(std::is_trivially_copyable_v<T>);
-    std::memcpy(bytes_.data() + size_, &fields, sizeof(T));
+    std::memcpy(bytes_.data() + size_, static_cast<const void*>(&fields), sizeof(T));
     size_ += sizeof(T);
   }
   const void* data() const { return bytes_.data(); }

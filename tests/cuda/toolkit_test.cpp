@@ -203,7 +203,7 @@ TEST_CASE("cuDNN plans ResNet-50's convolutions with each epilogue") {
       if (problem.op != &td::ops::conv2d) continue;
       const auto plan = [&](backend::ConvEpilogue epilogue) {
         problem.epilogue = epilogue;
-        backend::ConvPlan(problem, {nullptr, h100()}, 16, 1 << 30);
+        const backend::ConvPlan made(problem, {nullptr, h100()}, 16, 1 << 30);
         ++planned;
       };
       for (const td::DType dtype : {td::f32, td::f16, td::bf16}) {
