@@ -114,7 +114,8 @@ class ByPanels final : public Kernel {
  public:
   ByPanels(const Problem<T>& problem, int threads)
       : p_(problem), parts_(p_.parts_for(threads, 1, p_.keys)) {
-    constexpr int64_t longest_band = 256;
+    // Each band reads all the keys and values, and its own rows should stay in L2.
+    const int64_t longest_band = p_.pitch + p_.value_pitch <= 128 ? 512 : 256;
     const int64_t wanted = parts_ == 1 ? 1 : ceil_div(tasks_per_part * parts_, p_.heads);
     band_ = std::min(round_up(ceil_div(p_.rows, wanted), p_.panel), longest_band);
     part_bytes_ = Scratch(p_, band_, Carver()).bytes;

@@ -47,10 +47,8 @@ struct Blocks {
     const V shift = hn::Set(d, T{is_f32 ? 0x1.8p23 + 127 : 0x1.8p52 + 1023});
     const V biased = hn::MulAdd(x, hn::Set(d, std::numbers::log2e_v<T>), shift);
     const V n = hn::Sub(biased, shift);
-    // ln 2 comes in two parts. The first is short, so its product is exact even without an fma.
-    constexpr T coarse = is_f32 ? -0x1.62ep-1 : -0x1.62e42ffp-1;
-    constexpr T fine = is_f32 ? -0x1.0bfbe8p-15 : 0x1.718432a1b0e26p-35;
-    const V rest = hn::MulAdd(n, hn::Set(d, fine), hn::MulAdd(n, hn::Set(d, coarse), x));
+    // Rounding ln 2 moves the result less than rounding `x` did.
+    const V rest = hn::MulAdd(n, hn::Set(d, -std::numbers::ln2_v<T>), x);
     V sum = hn::Set(d, series.back());
 #pragma GCC unroll 16
     for (size_t i = 2; i <= series.size(); ++i)
