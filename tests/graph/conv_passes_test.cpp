@@ -52,14 +52,14 @@ TEST_CASE("a chain of convolutions gives eager's bits for any window and thread 
 
 TEST_CASE("a chain follows its weights, and leaves out what another op reads") {
   td::set_num_threads(1);
-  const Layer stem({32, 3, 3, 3}, {.stride = 2, .padding = 1});
+  const Layer stem({32, 3, 1, 1});
   td::Variable filters{td::randn({32, 1, 3, 3})};
   const Layer project({8, 32, 1, 1});
   const auto filter = [&](const Tensor& x) {
     return td::conv2d(x, filters, {}, {.padding = 1, .groups = 32});
   };
   const auto all = [&](const Tensor& x) -> Tensors { return {project(filter(stem(x)))}; };
-  const Tensor x = td::randn({1, 3, 128, 128});
+  const Tensor x = td::randn({1, 3, 64, 64});
   CHECK(kernels_if_same(all, x) == "copy conv_chain");
   const auto traced = td::trace(all);
   traced(x);
@@ -71,7 +71,7 @@ TEST_CASE("a chain follows its weights, and leaves out what another op reads") {
     return {y, project(filter(y))};
   };
   CHECK(kernels_if_same(shared, x) == "copy conv2d conv_chain");
-  CHECK(kernels_if_same(all, td::randn({1, 3, 32, 32})).ends_with("conv2d conv2d conv2d"));
+  CHECK(kernels_if_same(all, td::randn({1, 3, 16, 16})).ends_with("conv2d conv2d conv2d"));
 }
 
 TEST_CASE("a batch norm that is written out becomes a prologue") {

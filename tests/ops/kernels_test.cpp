@@ -203,7 +203,7 @@ TEST_CASE("every kernel's epilogue matches the separate ops in f64") {
   };
   const Tensor poison = td::tensor(not_a_number);
   for (const Case& entry : {
-           Case{{1, 300, 9, 7}, {37, 300, 1, 1}, {}},                           // Two depth blocks.
+           Case{{1, 450, 9, 7}, {37, 450, 1, 1}, {}},                           // Two depth blocks.
            Case{{1, 32, 7, 7}, {160, 32, 3, 3}, {.padding = 1}},                // Tiles of two.
            Case{{1, 16, 14, 13}, {272, 16, 3, 3}, {.padding = 1}},              // Shared columns.
            Case{{2, 16, 41, 38}, {32, 16, 3, 3}, {.padding = 1}},               // Shared tiles.
@@ -255,7 +255,7 @@ TEST_CASE("every kernel runs a formula of any operands as eager does") {
     return td::conv_transpose2d(x, w, {}, {.stride = 2});
   };
   const std::vector<std::tuple<Shape, Shape, Product>> cases{
-      {{130, 300}, {300, 530}, td::matmul},
+      {{130, 400}, {400, 530}, td::matmul},
       {{3, 1, 70}, {70, 1100}, td::matmul},
       {{2, 3, 9, 5}, {3, 5, 7}, td::matmul},
       {{3, 140000}, {140000, 2}, td::matmul},  // In slabs.

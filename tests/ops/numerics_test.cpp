@@ -302,12 +302,12 @@ TEST_CASE("a residual follows a batch norm in the epilogue of a long sum") {
   for (const auto& [name, variable] : norm.state()) variable.assign(td::rand({16}) + 0.5);
   norm.eval();
   for (const auto& [side, groups] : {std::pair{1, 1}, {3, 1}, {3, 2}}) {
-    const td::nn::Conv2d conv(320, 16, side, {.padding = side / 2, .groups = groups});
+    const td::nn::Conv2d conv(416, 16, side, {.padding = side / 2, .groups = groups});
     // The pools put the residual and the result in the arena, where one may overwrite the other.
     const Function block = [&](In x) {
       return td::max_pool2d(td::relu(norm(conv(x[0])) + td::max_pool2d(x[1], 1)), 1);
     };
-    const Tensors inputs{td::randn({1, 320, 9, 9}),
+    const Tensors inputs{td::randn({1, 416, 9, 9}),
                          td::transpose(td::randn({1, 9, 9, 16}), {0, 3, 1, 2})};
     td::Graph graph;
     CHECK(relative_error(td::trace(block, keeping(graph))(inputs), block(inputs)) <= 1e-6);

@@ -30,7 +30,7 @@ struct Problem {
 // Depths of part of a word, of several and of several blocks; columns with and without a rest.
 std::vector<Problem> problems() {
   return {{{37, 20}, {20, 128}},
-          {{130, 300}, {300, 200}},
+          {{130, 420}, {420, 200}},
           {{2, 64, 9, 9}, {128, 64, 1, 1}},
           {{3, 150, 13, 11}, {330, 150, 1, 1}},
           {{2, 19, 15, 15}, {130, 19, 3, 3}, 2}};

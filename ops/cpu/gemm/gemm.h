@@ -12,7 +12,7 @@ namespace tandem::cpu_backend {
 inline constexpr int64_t tile_rows = 6;
 inline constexpr int64_t max_block_rows = 128;
 inline constexpr int64_t max_block_columns = 512;
-inline constexpr int64_t max_block_depth = 256;
+inline constexpr int64_t max_block_depth = 384;
 
 /// The columns in a panel of B. It follows from the CPU's vector registers.
 int64_t panel_width();

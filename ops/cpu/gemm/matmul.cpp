@@ -218,7 +218,7 @@ class SlabProducts final : public Kernel {
 
  private:
   static constexpr int64_t slab_bytes = 1 << 20;
-  static constexpr int64_t least_depth = 4 * max_block_depth;  // Each slab passes over all of C.
+  static constexpr int64_t least_depth = 1024;  // Each slab passes over all of C.
 
   Tiling tiling_of(int64_t products, int64_t depth) const {
     return {products, products_.a.rows, b_.columns, depth, threads_};

@@ -6,8 +6,8 @@ namespace {
 // Whether each thread should take its own rows, though it must then read all of a larger B. Rows
 // that pass between cores slow a shallow product, and enough of them hide the reading of B.
 bool keeps_rows(int64_t rows, int64_t depth, int parts) {
-  const int64_t least_rows = panel_width() > 16 ? 96 : 48;
-  return depth <= 2 * max_block_depth && rows >= parts * least_rows;
+  const bool is_shallow = depth <= 256 && panel_width() == 16;
+  return rows >= int64_t{parts} * (is_shallow ? 48 : 96);
 }
 
 }  // namespace
