@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(tandem VERSION 1.0.0 LANGUAGES CXX)
+project(tandem VERSION 2.0.0 LANGUAGES CXX)
 
 # Not an option, which would also change the default of a project that includes this one.
 if(NOT DEFINED BUILD_SHARED_LIBS)

@@ -16,7 +16,8 @@ install(EXPORT tandem_targets NAMESPACE tandem:: FILE tandem-targets.cmake
   DESTINATION ${tandem_package_dir})
 configure_package_config_file(cmake/tandem-config.cmake.in tandem-config.cmake
   INSTALL_DESTINATION ${tandem_package_dir})
-write_basic_package_version_file(tandem-config-version.cmake COMPATIBILITY SameMajorVersion)
+# Source that builds with one release builds with every later one, and so must its find_package.
+write_basic_package_version_file(tandem-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/tandem-config.cmake
   ${PROJECT_BINARY_DIR}/tandem-config-version.cmake DESTINATION ${tandem_package_dir})
 

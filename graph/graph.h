@@ -48,16 +48,8 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<ValueId> results;
 
-  ValueId add_value(const Spec& spec) {
-    values.push_back(spec);
-    return static_cast<ValueId>(values.size()) - 1;
-  }
-  std::vector<Spec> specs_of(std::span<const ValueId> ids) const {
-    std::vector<Spec> specs;
-    specs.reserve(ids.size());
-    for (const ValueId id : ids) specs.push_back(values[id]);
-    return specs;
-  }
+  ValueId add_value(const Spec& spec);
+  std::vector<Spec> specs_of(std::span<const ValueId> ids) const;
 };
 
 /// Throws unless every value is defined once and before its uses, every node's outputs are what

@@ -88,7 +88,7 @@ class Attrs {
     return held != nullptr ? &held->value : nullptr;
   }
 
-  Key key() const { return Key(words(), payload ? payload->key : Key()); }
+  Key key() const;
 
   friend bool operator==(const Attrs& a, const Attrs& b) {
     return a.size_ == b.size_ &&

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iosfwd>
 #include <string>
 
 #include "tandem/runtime/scoped.h"
@@ -35,6 +36,7 @@ Device cuda(int index = 0);
 
 /// "cpu", or "cuda:0".
 std::string to_string(Device device);
+std::ostream& operator<<(std::ostream& stream, Device device);
 
 /// The maker's, such as "NVIDIA H100".
 std::string device_name(Device device);

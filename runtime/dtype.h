@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <iosfwd>
 #include <string>
 #include <type_traits>
 
@@ -35,6 +36,7 @@ constexpr DType promote_types(DType a, DType b) {
 constexpr DType compute_dtype(DType dtype) { return dtype == f16 || dtype == bf16 ? f32 : dtype; }
 
 std::string to_string(DType dtype);
+std::ostream& operator<<(std::ostream& stream, DType dtype);
 
 template <class T>
 constexpr DType dtype_of() {

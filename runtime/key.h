@@ -13,7 +13,7 @@ namespace tandem {
 /// equal keys are equal derivations, which a hash could not promise. Copies are cheap.
 class Key {
  public:
-  Key() : Key(0) {}
+  Key();
 
   /// Each part is an integer, an enum, a Spec, a Key, or a list of them. One integer is a Key.
   template <class... Parts>
@@ -21,7 +21,7 @@ class Key {
       Key(const Parts&... parts) {
     Words words;
     (append(words, parts), ...);
-    words_ = std::make_shared<const Words>(std::move(words));
+    take(std::move(words));
   }
 
   const std::vector<int64_t>& words() const { return *words_; }
@@ -29,9 +29,7 @@ class Key {
   friend bool operator==(const Key& a, const Key& b) {
     return a.words_ == b.words_ || *a.words_ == *b.words_;
   }
-  friend std::strong_ordering operator<=>(const Key& a, const Key& b) {
-    return *a.words_ <=> *b.words_;
-  }
+  friend std::strong_ordering operator<=>(const Key& a, const Key& b);
 
  private:
   using Words = std::vector<int64_t>;
@@ -48,13 +46,9 @@ class Key {
     append(words, list.size());
     for (const auto& part : list) append(words, part);
   }
-  static void append(Words& words, const Spec& spec) {
-    append(words, spec.dtype());
-    append(words, spec.device().word());
-    append(words, spec.shape());
-    append(words, spec.strides());
-  }
-  static void append(Words& words, const Key& key) { append(words, *key.words_); }
+  static void append(Words& words, const Spec& spec);
+  static void append(Words& words, const Key& key);
+  void take(Words&& words);
 
   std::shared_ptr<const Words> words_;
 };

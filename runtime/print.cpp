@@ -51,6 +51,16 @@ std::string to_string(const Tensor& tensor) {
   return spec + (tensor.rank() > 1 ? "\n" : " ") + axis_text(detail::copy_to(tensor, cpu()), 0, 0);
 }
 
+std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << to_string(dtype); }
+std::ostream& operator<<(std::ostream& stream, Device device) {
+  return stream << to_string(device);
+}
+std::ostream& operator<<(std::ostream& stream, const Dims& dims) {
+  return stream << to_string(dims);
+}
+std::ostream& operator<<(std::ostream& stream, const Spec& spec) {
+  return stream << to_string(spec);
+}
 std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) {
   return stream << to_string(tensor);
 }

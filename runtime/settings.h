@@ -39,8 +39,9 @@ int num_threads();
 void set_kernel_library(KernelLibrary library);
 bool has_onednn();
 
-/// Applies to this thread, and starts on. Winograd's method makes many 3x3 convolutions about twice
-/// as quick. It rounds more. Where values of very different sizes meet, it takes the plain sum.
+/// Applies to this thread, and starts on. Winograd's method makes many 3x3 and 5x5 convolutions
+/// about twice as quick. It rounds more. Where values of very different sizes meet, it takes the
+/// plain sum.
 void set_winograd(bool allowed);
 
 /// Applies to this thread, and starts off. It lets a GPU's f32 matmuls and convolutions round their

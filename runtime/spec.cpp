@@ -1,7 +1,5 @@
 #include "tandem/runtime/spec.h"
 
-#include <ostream>
-
 #include "tandem/runtime/internal/format.h"
 #include "tandem/runtime/internal/hash.h"
 
@@ -175,10 +173,6 @@ std::string to_string(const Dims& dims) {
 
 std::string to_string(const Spec& spec) {
   return to_string(spec.dtype()) + to_string(spec.shape());
-}
-
-std::ostream& operator<<(std::ostream& stream, const Dims& dims) {
-  return stream << to_string(dims);
 }
 
 }  // namespace tandem

@@ -79,5 +79,6 @@ int64_t memory_extent(const Spec& spec);
 
 /// Formats as `f32[2,3]`.
 std::string to_string(const Spec& spec);
+std::ostream& operator<<(std::ostream& stream, const Spec& spec);
 
 }  // namespace tandem

@@ -79,6 +79,9 @@ class Variable {
   /// assigned. To a tape, every read of a trainable Variable is that Variable.
   Tensor value() const;
   operator Tensor() const { return value(); }
+  /// Of a snapshot. To write, use `assign_slice`.
+  Tensor operator[](int64_t index) const { return value()[index]; }
+  Tensor operator[](const Tensor& indices) const { return value()[indices]; }
 
   /// `value` has this shape and dtype. The device and the memory order stay.
   void assign(const Tensor& value) const;

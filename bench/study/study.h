@@ -119,7 +119,7 @@ Study study(const StudyOptions& options, Function function, const Inputs&... inp
 
 template <class Function, class... Inputs>
 Study study(std::string_view name, Function function, const Inputs&... inputs) {
-  return study(StudyOptions{std::string(name)}, std::move(function), inputs...);
+  return study({.name = std::string(name)}, std::move(function), inputs...);
 }
 
 }  // namespace tandem

@@ -56,6 +56,10 @@ class PerParameter {
 
 }  // namespace
 
+ParameterGroups::ParameterGroups(const std::vector<Variable>& first) { add(first, {}); }
+
+ParameterGroups::ParameterGroups(std::initializer_list<Variable> first) { add(first, {}); }
+
 ParameterGroups& ParameterGroups::add(const std::vector<Variable>& group, const GroupFactors& own) {
   require_within("a group's learning_rate_factor", own.learning_rate_factor);
   require_within("a group's weight_decay_factor", own.weight_decay_factor);
@@ -212,6 +216,9 @@ void SGD::update(TensorSpan gradients) const {
   }
 }
 
+Adam::Adam(ParameterGroups parameters, double learning_rate, const AdamOptions& options)
+    : Adam(std::move(parameters), learning_rate, options, 0) {}
+
 Adam::Adam(ParameterGroups parameters, double learning_rate, const AdamOptions& options,
            double decoupled_decay)
     : Optimizer(std::move(parameters), learning_rate),
@@ -265,5 +272,9 @@ void Adam::update(TensorSpan gradients) const {
                sizes.at(i, mean), kept);
   }
 }
+
+AdamW::AdamW(ParameterGroups parameters, double learning_rate, const AdamWOptions& options)
+    : Adam(std::move(parameters), learning_rate, {options.beta1, options.beta2, options.eps},
+           options.weight_decay) {}
 
 }  // namespace tandem::nn

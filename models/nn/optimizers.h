@@ -17,8 +17,8 @@ struct GroupFactors {
 
 /// What an optimizer updates: a list of Variables, or several groups of them.
 struct ParameterGroups {
-  ParameterGroups(const std::vector<Variable>& first) { add(first, {}); }
-  ParameterGroups(std::initializer_list<Variable> first) { add(first, {}); }
+  ParameterGroups(const std::vector<Variable>& first);
+  ParameterGroups(std::initializer_list<Variable> first);
 
   /// A Variable that is there already moves to this group.
   ParameterGroups& add(const std::vector<Variable>& group, const GroupFactors& own);
@@ -105,8 +105,7 @@ struct AdamOptions {
 class Adam : public Optimizer {
  public:
   explicit Adam(ParameterGroups parameters, double learning_rate = 1e-3,
-                const AdamOptions& options = {})
-      : Adam(std::move(parameters), learning_rate, options, 0) {}
+                const AdamOptions& options = {});
 
  protected:
   Adam(ParameterGroups parameters, double learning_rate, const AdamOptions& options,
@@ -132,9 +131,7 @@ struct AdamWOptions {
 class AdamW : public Adam {
  public:
   explicit AdamW(ParameterGroups parameters, double learning_rate = 1e-3,
-                 const AdamWOptions& options = {})
-      : Adam(std::move(parameters), learning_rate, {options.beta1, options.beta2, options.eps},
-             options.weight_decay) {}
+                 const AdamWOptions& options = {});
 };
 
 }  // namespace tandem::nn

@@ -140,12 +140,18 @@ Tensor RecurrentLayers::run(Tensor x, std::span<Tensor> state, const Tensor& len
   return !has_batch ? squeeze(x, 1) : options.batch_first ? swapaxes(x, 0, 1) : x;
 }
 
+LSTM::LSTM(int64_t input_size, int64_t hidden_size, const RecurrentOptions& options)
+    : RecurrentLayers(Kind::lstm, input_size, hidden_size, options) {}
+
 std::pair<Tensor, LSTM::State> LSTM::forward(const Tensor& x, const State& start,
                                              const Tensor& lengths) const {
   std::array state{start.first, start.second};
   const Tensor output = run(x, state, lengths, is_training());
   return {output, {state[0], state[1]}};
 }
+
+GRU::GRU(int64_t input_size, int64_t hidden_size, const RecurrentOptions& options)
+    : RecurrentLayers(Kind::gru, input_size, hidden_size, options) {}
 
 std::pair<Tensor, GRU::State> GRU::forward(const Tensor& x, const State& start,
                                            const Tensor& lengths) const {

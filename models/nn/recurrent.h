@@ -57,8 +57,7 @@ struct LSTM : Module<LSTM>, RecurrentLayers {
   /// The output and the memory, or PyTorch's `h` and `c`.
   using State = std::pair<Tensor, Tensor>;
 
-  LSTM(int64_t input_size, int64_t hidden_size, const RecurrentOptions& options = {})
-      : RecurrentLayers(Kind::lstm, input_size, hidden_size, options) {}
+  LSTM(int64_t input_size, int64_t hidden_size, const RecurrentOptions& options = {});
   void members(Members& m) { list_weights(m); }
   Tensor forward(const Tensor& x) const { return forward(x, {}).first; }
   /// The output and the last state.
@@ -69,8 +68,7 @@ struct LSTM : Module<LSTM>, RecurrentLayers {
 struct GRU : Module<GRU>, RecurrentLayers {
   using State = Tensor;
 
-  GRU(int64_t input_size, int64_t hidden_size, const RecurrentOptions& options = {})
-      : RecurrentLayers(Kind::gru, input_size, hidden_size, options) {}
+  GRU(int64_t input_size, int64_t hidden_size, const RecurrentOptions& options = {});
   void members(Members& m) { list_weights(m); }
   Tensor forward(const Tensor& x) const { return forward(x, {}).first; }
   /// The output and the last state.

@@ -23,8 +23,8 @@ class AnyModule : public Module<AnyModule> {
   void members(Members& m) { holder_->members(m); }
   /// Throws if the held module has several outputs.
   Tensor forward(const Tensor& x) const { return holder_->call(x); }
-  Tensor forward(const std::vector<Tensor>& inputs) const { return only(holder_->call(inputs)); }
-  std::vector<Tensor> outputs(const Tensor& x) const { return holder_->call(std::vector{x}); }
+  Tensor forward(const std::vector<Tensor>& inputs) const;
+  std::vector<Tensor> outputs(const Tensor& x) const;
 
   /// Throws unless it holds a `Held`.
   template <class Held>
@@ -40,10 +40,7 @@ class AnyModule : public Module<AnyModule> {
 
  private:
   static Tensor only(Tensor output) { return output; }
-  static Tensor only(const std::vector<Tensor>& outputs) {
-    if (outputs.size() != 1) throw Error("the module has several outputs, where one is needed");
-    return outputs[0];
-  }
+  static Tensor only(const std::vector<Tensor>& outputs);
 
   /// Calls `module` with the inputs that are `taken`, and then with the rest.
   template <class Held, class... Taken>
@@ -101,13 +98,10 @@ class AnyModule : public Module<AnyModule> {
 /// Calls its layers in turn. They are named "0", "1" and so on.
 struct Sequential : Module<Sequential> {
   Sequential() = default;
-  Sequential(std::initializer_list<AnyModule> layers) : layers(layers) {}
+  Sequential(std::initializer_list<AnyModule> layers);
 
-  void members(Members& m) { m("", layers); }
-  Tensor forward(Tensor x) const {
-    for (const AnyModule& layer : layers) x = layer(x);
-    return x;
-  }
+  void members(Members& m);
+  Tensor forward(Tensor x) const;
 
   std::vector<AnyModule> layers;
 };

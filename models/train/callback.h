@@ -26,8 +26,7 @@ struct FitProgress {
   Scores epoch_scores = {};
 
   bool is_interrupted = false;  ///< By FitOptions::interrupt, on any rank.
-                                /// Set it, on any rank, to end the run.
-  bool should_stop = false;
+  bool should_stop = false;     ///< Set it, on any rank, to end the run.
 
   /// Checkpoints to write once every callback has heard of the step, and of the epoch that it ends.
   std::map<std::filesystem::path, ModelDescription> checkpoints = {};

@@ -66,6 +66,9 @@ bool PlateauCallback::is_out_of_patience() const {
 
 void PlateauCallback::start_waiting_again() const { waited_.assign(tensor(int64_t{0})); }
 
+EarlyStopping::EarlyStopping(const PlateauOptions& options)
+    : PlateauCallback("early_stopping", options) {}
+
 void EarlyStopping::on_begin(FitProgress& progress) {
   progress.should_stop = progress.should_stop || is_out_of_patience();
 }
@@ -74,6 +77,9 @@ void EarlyStopping::on_epoch_end(FitProgress& progress) {
   note(progress);
   on_begin(progress);
 }
+
+ReduceLROnPlateau::ReduceLROnPlateau(const PlateauOptions& options, double factor)
+    : PlateauCallback("reduce_rate", options), factor_(factor) {}
 
 void ReduceLROnPlateau::on_epoch_end(FitProgress& progress) {
   note(progress);

@@ -60,8 +60,7 @@ class PlateauCallback : public Callback {
 
 class EarlyStopping final : public detail::PlateauCallback {
  public:
-  explicit EarlyStopping(const PlateauOptions& options = {})
-      : PlateauCallback("early_stopping", options) {}
+  explicit EarlyStopping(const PlateauOptions& options = {});
   void on_begin(FitProgress& progress) override;
   void on_epoch_end(FitProgress& progress) override;
 };
@@ -69,8 +68,7 @@ class EarlyStopping final : public detail::PlateauCallback {
 /// A LearningRateScheduler would undo it.
 class ReduceLROnPlateau final : public detail::PlateauCallback {
  public:
-  explicit ReduceLROnPlateau(const PlateauOptions& options = {}, double factor = 0.1)
-      : PlateauCallback("reduce_rate", options), factor_(factor) {}
+  explicit ReduceLROnPlateau(const PlateauOptions& options = {}, double factor = 0.1);
   void on_epoch_end(FitProgress& progress) override;
 
  private:

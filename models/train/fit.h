@@ -19,9 +19,7 @@ class ScoreFunction : public std::function<Tensor(const Tensor& output, const Te
  public:
   using function::function;
   /// For losses such as `td::cross_entropy`, whose default argument a pointer does not carry.
-  ScoreFunction(Tensor (*loss)(const Tensor&, const Tensor&, Reduction))
-      : function([loss](const Tensor& a, const Tensor& b) { return loss(a, b, Reduction::mean); }) {
-  }
+  ScoreFunction(Tensor (*loss)(const Tensor&, const Tensor&, Reduction));
 };
 
 struct FitOptions {

@@ -72,6 +72,9 @@ void ProgressBar::erase() {
   if (std::exchange(is_drawn_, false)) *stream_ << "\r\033[K" << std::flush;
 }
 
+ExamplesPerSecond::ExamplesPerSecond(std::shared_ptr<ScalarWriter> writer)
+    : writer_(std::move(writer)) {}
+
 void ExamplesPerSecond::on_begin(FitProgress& /*progress*/) {
   began_ = previous_ = steady_seconds();
   examples_ = 0;
@@ -86,6 +89,8 @@ void ExamplesPerSecond::on_step_end(FitProgress& progress) {
                   progress.step);
 }
 
+LogMetrics::LogMetrics(std::shared_ptr<ScalarWriter> writer) : writer_(std::move(writer)) {}
+
 void LogMetrics::on_step_end(FitProgress& progress) {
   for (const auto& [name, value] : progress.step_scores)
     writer_->scalar("train_" + name, value, progress.step);
@@ -98,6 +103,9 @@ void LogMetrics::on_scores(FitProgress& progress) {
                     progress.step);
   }
 }
+
+LogToTensorBoard::LogToTensorBoard(std::shared_ptr<TensorBoardWriter> writer)
+    : writer_(std::move(writer)) {}
 
 void LogToTensorBoard::on_step_end(FitProgress& progress) {
   Scores scalars = progress.step_scores;

@@ -38,7 +38,7 @@ class ProgressBar final : public Reporter {
 /// `average_examples_per_sec`, since the run began. Both count tracing and validation.
 class ExamplesPerSecond final : public Reporter {
  public:
-  explicit ExamplesPerSecond(std::shared_ptr<ScalarWriter> writer) : writer_(std::move(writer)) {}
+  explicit ExamplesPerSecond(std::shared_ptr<ScalarWriter> writer);
 
   void on_begin(FitProgress& progress) override;
   void on_step_end(FitProgress& progress) override;
@@ -53,7 +53,7 @@ class ExamplesPerSecond final : public Reporter {
 /// under those names too, and the validation scores as plain `loss` and so on.
 class LogMetrics final : public Reporter {
  public:
-  explicit LogMetrics(std::shared_ptr<ScalarWriter> writer) : writer_(std::move(writer)) {}
+  explicit LogMetrics(std::shared_ptr<ScalarWriter> writer);
 
   void on_step_end(FitProgress& progress) override;
   void on_scores(FitProgress& progress) override;
@@ -66,8 +66,7 @@ class LogMetrics final : public Reporter {
 /// logs `epoch_loss`, `val_loss` and so on.
 class LogToTensorBoard final : public Reporter {
  public:
-  explicit LogToTensorBoard(std::shared_ptr<TensorBoardWriter> writer)
-      : writer_(std::move(writer)) {}
+  explicit LogToTensorBoard(std::shared_ptr<TensorBoardWriter> writer);
 
   void on_begin(FitProgress& progress) override { writer_->restart_at(progress.step + 1); }
   void on_step_end(FitProgress& progress) override;

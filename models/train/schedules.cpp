@@ -36,6 +36,9 @@ RateFunction step_decay(double rate, int64_t interval, double factor) {
   };
 }
 
+LearningRateScheduler::LearningRateScheduler(RateFunction schedule)
+    : schedule_(std::move(schedule)) {}
+
 void LearningRateScheduler::on_step_begin(FitProgress& progress) {
   progress.optimizer.set_learning_rate(schedule_(progress.step));
 }

@@ -17,7 +17,7 @@ RateFunction step_decay(double rate, int64_t interval, double factor = 0.1);
 
 class LearningRateScheduler final : public Callback {
  public:
-  explicit LearningRateScheduler(RateFunction schedule) : schedule_(std::move(schedule)) {}
+  explicit LearningRateScheduler(RateFunction schedule);
   void on_step_begin(FitProgress& progress) override;
 
  private:

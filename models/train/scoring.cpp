@@ -87,6 +87,9 @@ std::optional<Scores> scores_over(const Dataset& data, const FedStep& step, cons
 
 }  // namespace detail
 
+ScoreFunction::ScoreFunction(Tensor (*loss)(const Tensor&, const Tensor&, Reduction))
+    : function([loss](const Tensor& a, const Tensor& b) { return loss(a, b, Reduction::mean); }) {}
+
 Scores evaluate(const nn::AnyModule& model, const ScoreFunction& loss, const Dataset& data,
                 const FitOptions& options) {
   const detail::Steps steps{model, loss, options};

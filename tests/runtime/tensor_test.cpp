@@ -1,4 +1,5 @@
 #include <cmath>
+#include <sstream>
 
 #include "tandem/tests/support/checks.h"
 
@@ -87,6 +88,9 @@ TEST_CASE("tensors print their spec and values") {
   CHECK(to_string(td::tensor({true}, {})) == "bool[] true");
   CHECK(to_string(td::ones({0, 3})) == "f32[0,3] []");
   CHECK(to_string(td::ones({1000}, td::u8)) == "u8[1000] [1, 1, 1, ..., 1, 1, 1]");
+  std::ostringstream text;
+  text << td::bf16 << ' ' << td::cpu() << ' ' << td::Spec(td::i8, {2, 3});
+  CHECK(text.str() == "bf16 cpu i8[2,3]");
 }
 
 TEST_CASE("misuse of a tensor is explained") {

@@ -9,6 +9,8 @@ TEST_CASE("a read is a snapshot, and a clone is independent") {
   clone.assign(clone * 3);
   CHECK(same(before, {1, 2}));
   CHECK(same(v, {1, 5}));
+  CHECK(same(v[1], {5}));
+  CHECK(same(v[td::tensor({1, 0})], {5, 1}));
   CHECK(same(clone, {3, 6}));
   CHECK(v.version() == 1);
   CHECK(v.id() != clone.id());
