@@ -105,12 +105,16 @@ target_link_libraries(stress PRIVATE tandem)
 target_compile_options(stress PRIVATE -O1)
 tandem_warnings(stress)
 
-# A program written against release 1.0, which is never edited.
-add_executable(release_1_0_program compatibility/1.0/program.cpp)
-target_link_libraries(release_1_0_program PRIVATE tandem_data tandem_study)
-target_compile_options(release_1_0_program PRIVATE -O0)
-add_test(NAME "compatibility: a program of release 1.0"
-  COMMAND release_1_0_program ${CMAKE_CURRENT_SOURCE_DIR}/compatibility/1.0)
+# A program written against each release, which is never edited.
+foreach(release IN ITEMS 1.0 2.0)
+  string(MAKE_C_IDENTIFIER release_${release}_program program)
+  add_executable(${program} compatibility/${release}/program.cpp)
+  target_link_libraries(${program} PRIVATE tandem_data tandem_study $<TARGET_NAME_IF_EXISTS:tandem_onnx>)
+  target_compile_definitions(${program} PRIVATE HAS_ONNX=$<BOOL:${TANDEM_ONNX}>)
+  target_compile_options(${program} PRIVATE -O0)
+  add_test(NAME "compatibility: a program of release ${release}"
+    COMMAND ${program} ${CMAKE_CURRENT_SOURCE_DIR}/compatibility/${release})
+endforeach()
 
 if(TANDEM_BENCH)
   tandem_sources(sources bench)

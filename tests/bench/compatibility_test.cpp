@@ -5,8 +5,10 @@
 
 namespace {
 
-std::string stored(const std::string& name) {
-  return read_file(TANDEM_SOURCE_DIR "/tests/compatibility/1.0/" + name);
+constexpr std::array releases{"1.0", "2.0"};
+
+std::string stored(const std::string& folder, const std::string& name) {
+  return read_file(TANDEM_SOURCE_DIR "/tests/compatibility/" + folder + "/" + name);
 }
 
 void check_fields(const json& before, const json& now, const std::string& path) {
@@ -16,37 +18,18 @@ void check_fields(const json& before, const json& now, const std::string& path) 
   if (before.is_array() && !before.empty()) check_fields(before[0], now.at(0), path + "[0]");
   if (!before.is_object()) return;
   for (const auto& field : before.items()) {
-    // Instruction counts need the system's leave.
-    if (field.key() != "instructions")
+    // Instruction counts need the system's leave, and oneDNN is optional.
+    if (field.key() != "instructions" && field.key() != "oneDNN")
       check_fields(field.value(), now.value(field.key(), json()), path + "." + field.key());
   }
 }
 
-}  // namespace
-
-// Both were saved at step 5 of the same run.
-TEST_CASE("a checkpoint of each format version resumes with the steps that it would have taken") {
-  const Values unbroken = json::parse(stored("unbroken_losses.json"));
-  for (const auto& [version, source] : {std::pair("1", ""), std::pair("2", "../checkpoint-2/")}) {
-    const ScratchFolder folder;
-    folder.write("saved", stored(std::string(source) + "checkpoint.safetensors"));
-    CHECK(td::peek_safetensors(folder / "saved").metadata.at("tandem.format_version") == version);
-    const json row = rows(folder, "fit mlp --data synthetic --resume saved --steps 8").at(0);
-    CHECK(row.at("first_step") == 5);
-    CHECK(relative_error(row.at("step_losses"), Values(unbroken.begin() + 5, unbroken.end())) <
-          1e-5);
-    const td::TensorFile saved = td::load_safetensors(folder / "saved");
-    CHECK(saved.metadata.at("tandem.format_version") == "2");
-    CHECK(same(saved.tensors.at("training/optimizer/3.bias/step"), {8}));
-  }
-}
-
-TEST_CASE("results of release 1.0 open, and its commands still give each field") {
+void check_results(const std::string& release) {
   const ScratchFolder folder;
-  folder.write("old.json", stored("results.json"));
+  folder.write("old.json", stored(release, "results.json"));
   CHECK(bench(folder, "report old.json --output page.html").status == 0);
   CHECK(bench(folder, "diff old.json old.json").status == 0);
-  const json old = json::parse(stored("results.json"));
+  const json old = json::parse(stored(release, "results.json"));
   for (json row : old.at("results")) {
     const std::string command = row.at("command");
     row.erase("command");
@@ -56,9 +39,9 @@ TEST_CASE("results of release 1.0 open, and its commands still give each field")
   }
 }
 
-TEST_CASE("every flag of release 1.0 is still there") {
+void check_flags(const std::string& release) {
   const ScratchFolder folder;
-  std::istringstream lines(stored("flags.txt"));
+  std::istringstream lines(stored(release, "flags.txt"));
   for (std::string command, flags;
        std::getline(lines, command, ':') && std::getline(lines, flags);) {
     std::string help = bench(folder, command + " --help").out;
@@ -69,9 +52,46 @@ TEST_CASE("every flag of release 1.0 is still there") {
   }
 }
 
+}  // namespace
+
+// Each was saved at step 5: the first two of one run with Adam, and the last of one with SGD.
+TEST_CASE("each stored checkpoint resumes with the steps that it would have taken") {
+  for (const auto& [source, version, run] :
+       {std::tuple("1.0", "1", "1.0"), {"checkpoint-2", "2", "1.0"}, {"2.0", "2", "2.0"}}) {
+    INFO(std::string(source));
+    const Values unbroken = json::parse(stored(run, "unbroken_losses.json"));
+    const ScratchFolder folder;
+    folder.write("saved", stored(source, "checkpoint.safetensors"));
+    CHECK(td::peek_safetensors(folder / "saved").metadata.at("tandem.format_version") == version);
+    const json row = rows(folder, "fit mlp --data synthetic --resume saved --steps 8").at(0);
+    CHECK(row.at("first_step") == 5);
+    // Other kernels and vector widths move these by about 1e-7.
+    CHECK(relative_error(row.at("step_losses"), Values(unbroken.begin() + 5, unbroken.end())) <
+          1e-5);
+    const td::TensorFile saved = td::load_safetensors(folder / "saved");
+    CHECK(saved.metadata.at("tandem.format_version") == "2");
+    if (row.at("optimizer") == "adam")
+      CHECK(same(saved.tensors.at("training/optimizer/3.bias/step"), {8}));
+  }
+}
+
+TEST_CASE("each release's results open, and its commands still give each field") {
+  for (const std::string release : releases) {
+    INFO(release);
+    check_results(release);
+  }
+}
+
+TEST_CASE("each release's flags are still there") {
+  for (const std::string release : releases) {
+    INFO(release);
+    check_flags(release);
+  }
+}
+
 TEST_CASE("the zoo's Variables keep the names and shapes that release 1.0 saved them under") {
   const td::nn::ShapesOnly shapes_only;
-  std::istringstream lines(stored("zoo_state_hashes.txt"));
+  std::istringstream lines(stored("1.0", "zoo_state_hashes.txt"));
   std::string model;
   for (uint32_t before = 0; lines >> model >> before;) {
     const td::zoo::ModelInfo& info = *td::zoo::find_model(model);
