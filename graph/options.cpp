@@ -25,7 +25,7 @@ TraceOptions TraceOptions::without_passes() const {
   options.pool_before_pointwise = options.fold_batch_norm = options.fold_constants = false;
   options.fuse_epilogues = options.fuse_statistics = options.fuse_elementwise = false;
   options.fuse_loops = options.generate_code = false;
-  options.reuse_in_place = options.plan_memory = false;
+  options.reuse_in_place = options.plan_memory = options.relax_convolutions = false;
   return options;
 }
 

@@ -45,6 +45,8 @@ struct TraceOptions {
   bool generate_code = true;
   bool reuse_in_place = true;
   bool plan_memory = true;
+  /// On a GPU, lets cuDNN run batch norm and ReLU within a convolution. That ReLU turns NaN into 0.
+  bool relax_convolutions = false;
   /// Where a planned graph would hold more than this at once, cheap values that it needs again much
   /// later, as a backward pass does, are computed again in place of being kept.
   int64_t recompute_above_bytes = int64_t{256} << 20;

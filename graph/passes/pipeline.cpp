@@ -70,6 +70,8 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
   run_if("fold_batch_norm", options.fold_batch_norm, fold_batch_norm);
   run_if("fuse_prologues", options.fuse_epilogues, fuse_prologues);
   run_if("fuse_epilogues", options.fuse_epilogues, fuse_epilogues);
+  run_if("relax_convolutions", options.relax_convolutions && options.fold_constants && !is_body,
+         relax_convolutions);
   run_if("pool_before_relu", options.fuse_elementwise, pool_before_relu);
   run_if("chain_convolutions", options.fuse_epilogues, chain_convolutions);
   run_if("fold_constants", options.fold_constants && !is_body, fold_constants);

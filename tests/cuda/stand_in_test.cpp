@@ -1,6 +1,4 @@
 // What only the stand-in can tell: that it refuses what it should, and which calls were made.
-#include "tandem/graph/internal/executable.h"
-#include "tandem/graph/passes/passes.h"
 #include "tandem/ops/cuda/kernels.h"
 #include "tandem/ops/internal/fusion.h"
 #include "tandem/ops/internal/primitives.h"
@@ -241,19 +239,7 @@ TEST_CASE("relaxed, a residual block is only its convolutions") {
     return td::relu(norm(conv(inner)) + x);
   };
   const Tensor x = td::randn({2, 4, 3, 3});
-  // RELAX
-  td::Graph graph = td::graph_of(block, x);
-  for (const auto pass :
-       {td::passes::fold_batch_norm, td::passes::fuse_epilogues, td::passes::relax_convolutions})
-    td::passes::run(graph, pass);
-  const td::detail::Executable executable(graph,
-                                          {.fold_batch_norm = false, .fuse_epilogues = false});
-  const auto relaxed = [&](const Tensor& given) {
-    td::TensorList results;
-    executable.run({&given, 1}, results);
-    return results[0];
-  };
-  // END
+  const auto relaxed = td::trace(block, {.relax_convolutions = true});
   const Tensor unaligned = td::reshape(td::slice(td::randn({73}), 0, 1, 73), x.shape());
   const Counts first = counts_of([&] { relaxed(x); });
   CHECK(first.convolutions == 3);
@@ -264,6 +250,7 @@ TEST_CASE("relaxed, a residual block is only its convolutions") {
     for (const auto& [name, variable] : norm.state()) variable.assign(variable * 2);
   }
   CHECK(same(relaxed(x * not_a_number), Values(72, 0)));
+  CHECK(same(td::trace(block)(x * not_a_number), Values(72, not_a_number)));
 }
 
 TEST_CASE("an eager op is one launch, with no wait, and the profiler takes the device's time") {
