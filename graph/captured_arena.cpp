@@ -18,7 +18,7 @@ constexpr int cost_of_copying = 16;
 CapturedArena::CapturedArena(const ArenaKernel& kernel, const Schedule& schedule)
     : kernel_(&kernel),
       device_(schedule.device),
-      backend_(&graph_accelerator_of(device_)),
+      backend_(&accelerator_of(device_)),
       inputs_(schedule.input_count),
       addresses_(schedule.tensors.size() + 1),
       run_step_([this](int step) {

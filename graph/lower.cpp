@@ -6,8 +6,8 @@
 #include "tandem/graph/internal/schedule.h"
 #include "tandem/ops/internal/assign_slice.h"
 #include "tandem/runtime/core_ops.h"
+#include "tandem/runtime/internal/backend.h"
 #include "tandem/runtime/internal/float_mode.h"
-#include "tandem/runtime/internal/graph_accelerator.h"
 #include "tandem/runtime/internal/prepare.h"
 
 namespace tandem::detail {
@@ -181,7 +181,7 @@ Schedule lower(const Graph& graph, const TraceOptions& options, size_t first_inv
   const auto lowered = [&] { return Lowering(graph, options, first_invariant).take(); };
   if (graph.values.empty() || graph.values[0].device().is_cpu()) return lowered();
   Schedule schedule;
-  graph_accelerator_of(graph.values[0].device()).compile_together([&] { schedule = lowered(); });
+  accelerator_of(graph.values[0].device()).compile_together([&] { schedule = lowered(); });
   return schedule;
 }
 

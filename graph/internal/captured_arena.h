@@ -12,7 +12,7 @@
 #include <mutex>
 
 #include "tandem/graph/internal/arena_kernel.h"
-#include "tandem/runtime/internal/graph_accelerator.h"
+#include "tandem/runtime/internal/recorded_steps.h"
 
 namespace tandem::detail {
 
@@ -60,7 +60,7 @@ class CapturedArena {
 
   const ArenaKernel* kernel_;
   Device device_;
-  GraphAccelerator* backend_;
+  Accelerator* backend_;
   size_t inputs_;
   std::vector<Operand> operands_;  // The arena is last.
   std::vector<void*> addresses_;

@@ -8,7 +8,6 @@
 #include "tandem/graph/passes/to_procedure.h"
 #include "tandem/ops/internal/fused_reduction.h"
 #include "tandem/ops/internal/primitives.h"
-#include "tandem/runtime/internal/graph_accelerator.h"
 
 namespace tandem::passes {
 namespace {
@@ -23,7 +22,7 @@ constexpr int most_passed = 8;
 std::span<const ValueId> reduced_inputs(const Rewriter& graph, NodeId id) {
   const Node& node = graph[id];
   if (node.in_prelude || node.attrs.payload) return {};
-  const int count = detail::graph_accelerator_of(graph.spec(0).device()).fusible_operands(*node.op);
+  const int count = accelerator_of(graph.spec(0).device()).fusible_operands(*node.op);
   if (count == 0 || graph.spec(node.inputs[0]).numel() == 0) return {};
   return std::span(node.inputs).first(count);
 }

@@ -3,11 +3,11 @@
 
 #include "tandem/ops/cuda/compile/compiled_kernels.h"
 #include "tandem/ops/cuda/memory.h"
-#include "tandem/runtime/internal/graph_accelerator.h"
+#include "tandem/runtime/internal/recorded_steps.h"
 
 namespace tandem::cuda_backend {
 
-class Gpu final : public detail::GraphAccelerator {
+class Gpu final : public Accelerator {
  public:
   /// It is this thread's current GPU.
   explicit Gpu(int index);
@@ -52,7 +52,6 @@ class Gpu final : public detail::GraphAccelerator {
   const void* constant(uint64_t bits) override;
   void synchronize() override;
   double time(const std::function<void()>& work) override;
-  std::function<void()> capture(const std::function<void()>& work) override;
   std::unique_ptr<detail::DeviceGroup> join(int rank, int size,
                                             const HostSum& sum_on_host) override;
   PrepareKernel kernel_for(const Op& op) const override;

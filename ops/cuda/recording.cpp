@@ -231,9 +231,4 @@ std::unique_ptr<detail::Verdict> Gpu::new_verdict() {
   return std::make_unique<GpuVerdict>(*this);
 }
 
-std::function<void()> Gpu::capture(const std::function<void()>& work) {
-  const std::shared_ptr<detail::RecordedSteps> recording = record(0, 1, [&](int) { work(); });
-  return [recording] { recording->replay(); };
-}
-
 }  // namespace tandem::cuda_backend

@@ -10,6 +10,14 @@ namespace tandem {
 
 namespace detail {
 
+// These are in recorded_steps.h.
+struct Survey;
+class RecordedSteps;
+class Verdict;
+
+/// Runs the step of a graph that has this index.
+using StepRunner = std::function<void(int)>;
+
 /// One device in each of several processes.
 class DeviceGroup {
  public:
@@ -94,9 +102,17 @@ class Accelerator : public Backend {
 
   /// Calls `work`, waits, and gives the device's own seconds for what it queued.
   virtual double time(const std::function<void()>& work) = 0;
-  /// Records what `work` queues without running it, and gives a function that queues it all at
-  /// once. `work` may not allocate, transfer or wait, and has run before.
-  virtual std::function<void()> capture(const std::function<void()>& work) = 0;
+
+  /// How many of the op's first inputs a FusedReduction may compute. 0 if it cannot hold the op.
+  virtual int fusible_operands(const Op& op) const = 0;
+  /// The kernels that `prepare` makes are compiled as one program, when it returns.
+  virtual void compile_together(const std::function<void()>& prepare) = 0;
+  /// Runs a step of a graph.
+  virtual detail::Survey survey(int step, const detail::StepRunner& run) = 0;
+  /// Of steps [begin, end), which have run before, and do not allocate, transfer or wait.
+  virtual std::unique_ptr<detail::RecordedSteps> record(int begin, int end,
+                                                        const detail::StepRunner& run) = 0;
+  virtual std::unique_ptr<detail::Verdict> new_verdict() = 0;
 
   /// Adds up bytes on the host, over the ranks.
   using HostSum = std::function<void(std::span<std::byte>)>;

@@ -46,7 +46,7 @@ TEST_CASE("the stand-in refuses a misaligned wide access") {
 }
 
 TEST_CASE("the stand-in refuses a host pointer, a stray write, and a wait during capture") {
-  auto& gpu = td::detail::graph_accelerator_of(td::cuda());
+  auto& gpu = td::accelerator_of(td::cuda());
   std::vector<float> host(4);
   const Tensor there = td::ones({4});
   check_error([&] { values(td::from_buffer(host.data(), there.spec()) + 1); },

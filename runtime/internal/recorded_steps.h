@@ -1,4 +1,4 @@
-// What a compiled graph needs of a device with a queue.
+// How an Accelerator runs the steps of a graph: surveyed, recorded, and behind checks.
 #pragma once
 
 #include "tandem/runtime/internal/backend.h"
@@ -12,9 +12,6 @@ struct Survey {
   bool has_other_work = false;
   bool can_defer = false;  ///< It checks values, and can leave the error to a Verdict.
 };
-
-/// Runs the step that has this index.
-using StepRunner = std::function<void(int)>;
 
 /// Steps that are queued all at once, with the addresses that they were recorded with.
 class RecordedSteps : Pinned {
@@ -40,26 +37,5 @@ class Verdict : Pinned {
   /// Waits until the device has passed the mark, and throws the error of the first failed check.
   virtual void await() = 0;
 };
-
-class GraphAccelerator : public Accelerator {
- public:
-  /// How many of the op's first inputs a FusedReduction may compute. 0 if it cannot hold the op.
-  virtual int fusible_operands(const Op& op) const = 0;
-  /// The kernels that `prepare` makes are compiled as one program, when it returns.
-  virtual void compile_together(const std::function<void()>& prepare) = 0;
-
-  /// Runs a step.
-  virtual Survey survey(int step, const StepRunner& run) = 0;
-  /// Of steps [begin, end), which have run before, and do not allocate, transfer or wait.
-  virtual std::unique_ptr<RecordedSteps> record(int begin, int end, const StepRunner& run) = 0;
-  virtual std::unique_ptr<Verdict> new_verdict() = 0;
-
- protected:
-  ~GraphAccelerator() = default;
-};
-
-inline GraphAccelerator& graph_accelerator_of(Device device) {
-  return static_cast<GraphAccelerator&>(accelerator_of(device));
-}
 
 }  // namespace tandem::detail
