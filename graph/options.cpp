@@ -21,7 +21,7 @@ std::optional<Mode> parse_mode(std::string_view name) {
 TraceOptions TraceOptions::without_passes() const {
   TraceOptions options = *this;
   options.remove_dead_code = options.batch_maps = options.merge_common_subexpressions = false;
-  options.fuse_attention = options.merge_copies = false;
+  options.fuse_attention = options.compute_only_slices = false;
   options.pool_before_pointwise = options.fold_batch_norm = options.fold_constants = false;
   options.fuse_epilogues = options.fuse_statistics = options.fuse_elementwise = false;
   options.fuse_loops = options.generate_code = false;

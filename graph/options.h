@@ -33,7 +33,7 @@ struct TraceOptions {
   bool batch_maps = true;
   bool merge_common_subexpressions = true;
   bool fuse_attention = true;
-  bool merge_copies = true;
+  bool compute_only_slices = true;
   bool pool_before_pointwise = true;
   bool fold_batch_norm = true;
   bool fold_constants = true;

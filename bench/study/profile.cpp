@@ -19,7 +19,7 @@ struct Stage {
 constexpr auto stages = std::to_array<Stage>({
     {"simplification",
      {&TraceOptions::remove_dead_code, &TraceOptions::merge_common_subexpressions,
-      &TraceOptions::merge_copies}},
+      &TraceOptions::compute_only_slices}},
     {"folding",
      {&TraceOptions::pool_before_pointwise, &TraceOptions::fold_batch_norm,
       &TraceOptions::fold_constants}},

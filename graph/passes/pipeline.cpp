@@ -63,7 +63,7 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
   run_if("fuse_attention", options.fuse_attention, fuse_attention);
   run_if("merge_common_subexpressions", options.merge_common_subexpressions,
          merge_common_subexpressions);
-  run_if("compute_only_slices", options.merge_copies, compute_only_slices);
+  run_if("compute_only_slices", options.compute_only_slices, compute_only_slices);
   run_if("share_statistics", options.fuse_statistics, share_statistics);
   run_if("pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise);
   run_if("join_affine", options.fold_batch_norm, join_affine);

@@ -17,7 +17,7 @@ td::TraceOptions options_for(const RandomProgram& program, Nests nests) {
                      &options.fold_constants, &options.fuse_epilogues, &options.fuse_elementwise,
                      &options.reuse_in_place, &options.plan_memory})
     *pass = program.seed % 4 != 1 || random() % 3 != 0;
-  options.merge_copies = options.fold_batch_norm = options.pool_before_pointwise =
+  options.compute_only_slices = options.fold_batch_norm = options.pool_before_pointwise =
       program.is_smooth;
   if (program.seed % 5 < 2) options.recompute_above_bytes = 0;
   return options;
