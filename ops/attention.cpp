@@ -12,6 +12,9 @@ namespace {
 
 using detail::AttentionAttrs;
 using detail::AttentionCall;
+using detail::leading_axes;
+using detail::matrices;
+using detail::size_from_end;
 
 constexpr const char* name = "attention";
 
@@ -68,24 +71,15 @@ Tensor sample_gradient(const Op& op, const TensorList& x) {
   return apply<3>(op, {heads, heads, heads, output, statistics, heads}, attrs)[0];
 }
 
-Shape leading_axes(const Tensor& x) {
-  return Shape(std::span(x.shape().begin(), std::max(x.rank() - 2, 0)));
-}
-
-Shape matrices(Shape leading, int64_t rows, int64_t columns) {
-  leading.push_back(rows);
-  leading.push_back(columns);
-  return leading;
-}
-
 // The leading axes of the queries and of the keys, once they are broadcast.
 struct Leading {
   Shape of_queries, of_keys;
 };
 
 Leading broadcast_leading(const Tensor& query, const Tensor& key, const Tensor& value) {
-  const Shape own = leading_axes(query);
-  std::optional<Shape> shared = broadcast_shapes(leading_axes(key), leading_axes(value));
+  const Shape own = leading_axes(query.shape());
+  std::optional<Shape> shared =
+      broadcast_shapes(leading_axes(key.shape()), leading_axes(value.shape()));
   int64_t key_heads = 0;
   if (shared && !shared->empty() && own.size() >= 2 && shared->back() != 0 &&
       own.back() % shared->back() == 0)
@@ -174,8 +168,6 @@ auto layouts_of(const KernelRequest& request) {
     place((is_gradient ? query_gradient : output) + i, false, i);
   return layouts;
 }
-
-int64_t size_from_end(const Spec& spec, int place) { return spec.shape()[spec.rank() - place]; }
 
 }  // namespace
 

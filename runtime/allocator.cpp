@@ -76,7 +76,7 @@ struct alignas(64) Extent {
 };
 
 constexpr size_t range_bytes(size_t asked) {
-  constexpr size_t largest_page = size_t{16} << 10U;
+  constexpr size_t largest_page = size_t{64} << 10U;
 #if TANDEM_SANITIZE
   asked = class_bytes(size_class(asked));  // The fences reach that far.
 #endif

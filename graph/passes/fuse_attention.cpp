@@ -19,17 +19,9 @@
 namespace tandem::passes {
 namespace {
 
-Shape leading_axes(const Shape& shape) { return Shape(std::span(shape.begin(), shape.size() - 2)); }
-
-Shape matrices(Shape leading, int64_t rows, int64_t columns) {
-  leading.push_back(rows);
-  leading.push_back(columns);
-  return leading;
-}
-
-int64_t size_from_end(const Spec& spec, int place) {
-  return place > spec.rank() ? 1 : spec.shape()[spec.rank() - place];
-}
+using detail::leading_axes;
+using detail::matrices;
+using detail::size_from_end;
 
 bool have_same_matrices(const Spec& a, const Spec& b) {
   return std::min(a.rank(), b.rank()) >= 2 && size_from_end(a, 1) == size_from_end(b, 1) &&

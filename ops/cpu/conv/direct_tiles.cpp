@@ -44,7 +44,9 @@ HWY_INLINE void slide(D d, std::array<hn::Vec<D>, tile_pixels>& sums, const floa
     if (HWY_UNLIKELY(HasEdge && (inside & (1U << i)) == 0)) continue;
     const float* pixel = column + (i % 3 * step);
     auto x = How == Lanes::broadcast ? hn::Set(d, *pixel) : hn::LoadU(d, pixel);
-    if constexpr (How == Lanes::shuffled) x = hn::BitCast(d, hn::TableLookupBytes(x, source_bytes));
+    if constexpr (How == Lanes::shuffled)
+      x = hn::BitCast(
+          d, hn::TableLookupBytes(hn::BitCast(hn::RebindToUnsigned<D>(), x), source_bytes));
 #pragma GCC unroll 8
     for (int tap = i % Stride; tap < Taps; tap += Stride) {
       if (const int sum = (i - tap) / Stride; tap <= i && sum < tile_pixels)

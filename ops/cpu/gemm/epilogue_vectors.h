@@ -5,6 +5,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace tandem::cpu_backend::HWY_NAMESPACE {
 
+/// Across a panel of a packed B. Six rows of sums, a row of B and a broadcast then fill 15 of
+/// AVX2's 16 registers, or 29 of 32.
+inline constexpr int panel_vectors = HWY_ARCH_X86 && lanes < 16 ? 2 : 4;
+
 /// `minimum` for a bound that is no NaN. x86 gives its second operand for a NaN or a tie.
 template <class V>
 HWY_INLINE V at_most(V x, V bound) {

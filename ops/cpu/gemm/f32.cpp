@@ -9,8 +9,6 @@
 namespace tandem::cpu_backend {
 TANDEM_BEGIN_PER_TARGET
 
-// Six rows of sums, a row of B and a broadcast fill 15 of AVX2's 16 registers, or 29 of 32.
-constexpr int panel_vectors = HWY_ARCH_X86 && lanes < 16 ? 2 : 4;
 constexpr int64_t width = panel_vectors * lanes;
 constexpr int64_t unroll = 2;
 // In one unrolled pass. With this many, two tiles fetch every cache line of the next panel.

@@ -13,13 +13,12 @@ TANDEM_BEGIN_PER_TARGET
 
 constexpr int tile_vectors = 8;
 constexpr int64_t tile_columns = tile_vectors * lanes;
-constexpr int panel_vectors = HWY_ARCH_X86 && lanes < 16 ? 2 : 4;
 constexpr int64_t width = panel_vectors * lanes;
 
 // A word's part of B takes at most 16 KiB.
 constexpr int64_t word_depth = std::min<int64_t>(4096 / tile_columns, 64);
 constexpr int64_t max_words = 512 / word_depth;
-constexpr int64_t max_rows = 128;
+constexpr int64_t max_rows = max_block_rows;
 
 // What a term of the dense tile costs, in terms of this one, which loads more. Beyond AVX2 that has
 // not been timed, and this is a low guess.
