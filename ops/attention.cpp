@@ -14,7 +14,6 @@ using detail::AttentionAttrs;
 using detail::AttentionCall;
 using detail::leading_axes;
 using detail::matrices;
-using detail::size_from_end;
 
 constexpr const char* name = "attention";
 

@@ -126,7 +126,8 @@ void add_execution_flags(CLI::App& command, Session& session) {
       .add_option("--kernel-library", execution.kernel_library,
                   "What computes matmuls and convolutions")
       ->transform(one_of({"automatic", "builtin", "onednn"}));
-  command.add_option("--winograd", execution.winograd, "Whether 3x3 and 5x5 convolutions may use it")
+  command
+      .add_option("--winograd", execution.winograd, "Whether 3x3 and 5x5 convolutions may use it")
       ->transform(one_of({"on", "off"}));
   command.add_option("--seed", execution.seed, "Of random weights and inputs");
 }

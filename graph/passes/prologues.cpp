@@ -3,6 +3,7 @@
 #include "tandem/graph/passes/passes.h"
 #include "tandem/graph/passes/programs.h"
 #include "tandem/ops/arithmetic.h"
+#include "tandem/ops/internal/primitives.h"
 #include "tandem/ops/norm.h"
 
 namespace tandem::passes {

@@ -71,6 +71,10 @@ std::unique_ptr<LineKernel> prepare_link(const ConvChain::Link& link, Settings s
   return std::make_unique<PointwiseLines>(request);
 }
 
+const Packing& packing_of(const LineKernel& kernel) {
+  return *kernel.packing;  // NOLINT(bugprone-unchecked-optional-access): each packs its weight
+}
+
 struct Stage {
   std::unique_ptr<LineKernel> kernel;
   PatchAxis y;
@@ -98,7 +102,7 @@ std::vector<Stage> stages_of(const KernelRequest& request) {
               packed_offset,
               {operand, std::ssize(link.inputs) - 2}});
     if (has_ring) ring_offset += round_up(link.window_bytes(), 64);
-    packed_offset += round_up(stage.kernel->packing->bytes, 64);
+    packed_offset += round_up(packing_of(*stage.kernel).bytes, 64);
     operand += stage.operands.size;
   }
   return stages;
@@ -175,7 +179,7 @@ KernelPtr prepare_packing(const KernelRequest& request) {
   return make_kernel([stages = stages_of(request)](const Buffers& buffers) {
     for (size_t i = 0; i < stages.size(); ++i) {
       void* target = buffers.out<std::byte>() + stages[i].packed_offset;
-      stages[i].kernel->packing->kernel->run({buffers.inputs + i, &target, nullptr});
+      packing_of(*stages[i].kernel).kernel->run({buffers.inputs + i, &target, nullptr});
     }
   });
 }
@@ -187,7 +191,8 @@ using detail::ConvChain;
 
 std::optional<int64_t> ConvChain::Link::packed_bytes() const {
   const auto kernel = cpu_backend::prepare_link(*this, settings());
-  return kernel ? std::optional(round_up(kernel->packing->bytes, 64)) : std::nullopt;
+  return kernel ? std::optional(round_up(cpu_backend::packing_of(*kernel).bytes, 64))
+                : std::nullopt;
 }
 
 int64_t ConvChain::Link::window_bytes() const {
