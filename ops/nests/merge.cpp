@@ -9,6 +9,8 @@ namespace {
 
 // Of one nest, so that their running results fit the processor's registers.
 constexpr int64_t most_reductions = 6;
+// Each product of matrices wants a whole tile of registers, or it waits for its loads.
+constexpr int64_t most_products = 2;
 // Besides the nest that it depends on, a nest looks at this many of the latest.
 constexpr int most_candidates = 8;
 
@@ -26,6 +28,11 @@ bool may_overlap(const Access& a, const Access& b, const Shape& sizes) {
 int64_t reduction_count(const Nest& nest) {
   return std::ranges::count_if(nest.stores,
                                [](const Store& store) { return store.reducer != nullptr; });
+}
+
+bool is_product(const Nest& nest) {
+  return nest.sizes.size() > 2 &&
+         std::ranges::any_of(nest.stores, [](const Store& store) { return store.factor >= 0; });
 }
 
 // Whether each point of `later` can run straight after that of `earlier`, and gains by it.
@@ -92,7 +99,8 @@ bool try_to_merge(Nest& earlier, Nest& later) {
   if (!std::ranges::is_permutation(earlier.sizes, later.sizes) ||
       earlier.steps.size() + later.steps.size() > most_steps ||
       earlier.stores.size() + later.stores.size() > most_stores ||
-      reduction_count(earlier) + reduction_count(later) > most_reductions)
+      reduction_count(earlier) + reduction_count(later) >
+          (is_product(earlier) || is_product(later) ? most_products : most_reductions))
     return false;
   if (can_merge(earlier, later)) {
     merge(earlier, std::move(later));

@@ -151,6 +151,25 @@ TEST_CASE("scalars that share a formula keep their own values, also past its ran
   CHECK(checked_kernels(each, angles) == 1);
 }
 
+TEST_CASE("no nest holds more products of matrices than have room in the registers" *
+          doctest::skip(!can_generate_code())) {
+  const Function function = [](const Tensors& x) {
+    Tensors products;
+    for (size_t i = 1; i < x.size(); ++i) products.push_back(td::matmul(x[0], x[i]));
+    return products;
+  };
+  Tensors inputs;
+  for (int i = 0; i < 5; ++i) inputs.push_back(td::randn({32, 32}));
+  CHECK(checked_kernels(function, inputs, 1e-6) == 1);
+  td::Graph graph;
+  td::trace(function, keeping(graph, true))(inputs);
+  std::istringstream lines(td::to_string(graph));
+  int nests = 0;
+  for (std::string line; std::getline(lines, line);)
+    nests += line.find("i2 < 32") != std::string::npos ? 1 : 0;
+  CHECK(nests == 2);
+}
+
 TEST_CASE("a loop's nests are printed") {
   td::Graph graph;
   const auto decay = [](const Tensor& x) {
