@@ -35,6 +35,15 @@ void place_on(Graph& graph, Device device) {
   });
 }
 
+// Whether it rounds floats to bytes. There a last bit can move a code by a whole step.
+bool quantises(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [&](const Node& node) {
+    if (node.op != &ops::cast) return false;
+    const DType output = graph.values[node.outputs[0]].dtype();
+    return is_float(graph.values[node.inputs[0]].dtype()) && (output == u8 || output == i8);
+  });
+}
+
 void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
   const auto finish = [&](const char* name) {
     detail::verify_outline(graph);  // Each body has its own turn.
@@ -60,10 +69,11 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
     run_if("remove_dead_code", options.fold_constants && options.remove_dead_code,
            remove_dead_code);
   }
-  run_if("fuse_attention", options.fuse_attention, fuse_attention);
+  const bool may_reround = !quantises(graph);
+  run_if("fuse_attention", options.fuse_attention && may_reround, fuse_attention);
   run_if("merge_common_subexpressions", options.merge_common_subexpressions,
          merge_common_subexpressions);
-  run_if("compute_only_slices", options.compute_only_slices, compute_only_slices);
+  run_if("compute_only_slices", options.compute_only_slices && may_reround, compute_only_slices);
   run_if("share_statistics", options.fuse_statistics, share_statistics);
   run_if("pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise);
   run_if("join_affine", options.fold_batch_norm, join_affine);

@@ -176,3 +176,12 @@ TEST_CASE("attention stays in parts if one of them is read, or is of another kin
       [](T q) { return td::sum(td::square(td::matmul(td::softmax(scores_of(q, q) / 24), q))); });
   CHECK(compiled([&](T q) { return slope(q); }, x).find("attention") == std::string::npos);
 }
+
+TEST_CASE("a graph that quantises keeps eager's rounding") {
+  const auto codes = [](T x) {
+    return td::cast(40 * td::matmul(td::softmax(scores_of(x, x) / 5), x), td::i8);
+  };
+  CHECK(compiled(codes, heads(3, 200, 24, td::f32)).find("attention") == std::string::npos);
+  const auto floats = [](T x) { return 40 * td::matmul(td::softmax(scores_of(x, x) / 5), x); };
+  CHECK(compiled(floats, heads(3, 200, 24, td::f32)).find("attention") != std::string::npos);
+}
