@@ -1,5 +1,5 @@
 // Attention that is written out in simpler ops, against those ops in eager mode.
-#include "tandem/tests/support/checks.h"
+#include "tandem/tests/graph/checked_graph.h"
 
 namespace {
 
@@ -22,17 +22,8 @@ Tensor with_row(T x, int64_t row, float value) {
   return td::where(td::expand_dims(td::arange(x.size(-2)), 1) == row, value, x);
 }
 
-// The kernels of `function`'s graph, after checking its results against eager's.
-template <class Function, class... Args>
-std::string compiled(const Function& function, const Args&... args) {
-  td::Graph graph;
-  const Tensor result = td::trace(function, keeping(graph))(args...);
-  const Tensor expected = function(args...);
-  CHECK(result.spec() == expected.spec());
-  // Scores of about 10 are rounded in another order, and the softmax magnifies that.
-  CHECK(relative_error(result, expected) <= (result.dtype() == td::f64 ? 1e-13 : 1e-5));
-  return kernels_in(graph);
-}
+// Scores of about 10 are rounded in another order, and the softmax magnifies that.
+std::string compiled(const auto&... call) { return kernels_within(1e-5, call...); }
 
 std::string attended(T q, T k, T v, const Scoring& score, const Scoring& guard = std::identity()) {
   const auto function = [&](T query, T key, T value) {

@@ -1,20 +1,11 @@
 // The rewrites that look through reshapes, transposes and copies.
-#include "tandem/tests/support/checks.h"
+#include "tandem/tests/graph/checked_graph.h"
 
 namespace {
 
 using T = const Tensor&;
 
-// The kernels of `function`'s graph, after checking its results against eager's.
-template <class Function, class... Args>
-std::string compiled(const Function& function, const Args&... args) {
-  td::Graph graph;
-  const Tensor result = td::trace(function, keeping(graph))(args...);
-  const Tensor expected = function(args...);
-  CHECK(result.spec() == expected.spec());
-  CHECK(relative_error(result, expected) <= 1e-6);
-  return kernels_in(graph);
-}
+std::string compiled(const auto&... call) { return kernels_within(1e-6, call...); }
 
 }  // namespace
 
