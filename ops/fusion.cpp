@@ -129,7 +129,8 @@ bool StepMatcher::take(const Op& op, Operand kind, std::initializer_list<int*> i
       next->dtype != program_.steps[value_].dtype)
     return false;
   std::vector<int> operands = next->operands;
-  if (&op == &ops::add && operands[1] == value_) std::swap(operands[0], operands[1]);
+  if ((&op == &ops::add || &op == &ops::multiply) && operands[1] == value_)
+    std::swap(operands[0], operands[1]);
   const auto others = std::span(operands).subspan(1);
   if (operands[0] != value_ ||
       !std::ranges::all_of(others, [&](int other) { return suits(program_.steps[other], kind); }))

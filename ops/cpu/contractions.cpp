@@ -9,11 +9,17 @@ namespace tandem {
 namespace cpu_backend {
 namespace {
 
-// A grouped convolution is many products too narrow for the GEMM core's register tile.
+// A grouped convolution is many products, as a rule too small for the GEMM core. Where they are
+// deep and wide, it is up to twice as fast as oneDNN.
 bool prefers_onednn(const KernelRequest& request) {
   if (request.settings.library != KernelLibrary::automatic)
     return request.settings.library == KernelLibrary::onednn;
-  return &request.op != &ops::matmul && request.attrs.as<ConvAttrs>().groups > 1;
+  if (&request.op == &ops::matmul) return false;
+  const int64_t groups = request.attrs.as<ConvAttrs>().groups;
+  const Spec& weight = request.inputs[1];
+  const bool is_large = &request.op == &ops::conv2d && weight.shape()[0] >= 32 * groups &&
+                        weight.numel() >= 1024 * weight.shape()[0];
+  return groups > 1 && !is_large;
 }
 
 // One row takes as long as reading the weight does, so a packed copy would only cost memory.

@@ -213,6 +213,7 @@ TEST_CASE("every kernel's epilogue matches the separate ops in f64") {
            Case{{2, 55, 11, 19}, {55, 1, 3, 3}, {.padding = 1, .groups = 55}},  // Depthwise.
            Case{{1, 48, 7, 13}, {48, 1, 5, 5}, {.padding = 2, .groups = 48}},
            Case{{1, 64, 9, 7}, {64, 4, 3, 3}, {.padding = 1, .groups = 16}},
+           Case{{1, 256, 6, 5}, {70, 128, 3, 3}, {.padding = 1, .groups = 2}},  // Large groups.
            Case{{1, 37, 9, 30},
                 {37, 1, 5, 2},
                 {.stride = {1, 2}, .padding = {6, 1, 4, 0}, .dilation = {1, 3}, .groups = 37}},
@@ -286,6 +287,26 @@ TEST_CASE("every kernel runs a formula of any operands as eager does") {
       options.poison_dead_memory = true;
       CHECK(relative_error(td::trace(function, options)(in), function(in)) == 0);
       CHECK(kernels_in(graph).find("fused") == std::string::npos);
+    }
+  }
+}
+
+TEST_CASE("an epilogue's scale and bounds give eager's bits, with zeros of either sign and NaN") {
+  const Tensor weight = td::randn({400, 37});
+  const Tensor scale = td::where(td::arange(37) % 3 == 0, -0.0, td::randn({37}));
+  const Tensor x = td::where(td::rand({13, 400}) < 5e-4, not_a_number, td::randn({13, 400}));
+  for (const double least : {0.0, -0.0, -2.5, 9.0, double{not_a_number}}) {
+    const auto function = [&](const Tensor& rows, const Tensor& skip) {
+      return td::clip(scale * td::matmul(rows, weight), least, 6) + skip;
+    };
+    for (const int64_t count : {1, 13}) {
+      const Tensor rows = td::slice(x, 0, 0, count);
+      const Tensor skip = td::full({count, 37}, -0.0);
+      const Tensor graph = td::trace(function)(rows, skip);
+      const Tensor eager = function(rows, skip);
+      INFO(least, " for ", count, " rows");
+      CHECK(td::all(td::where(td::isnan(eager), td::isnan(graph), 1 / graph == 1 / eager))
+                .item<bool>());
     }
   }
 }

@@ -15,11 +15,13 @@ Epilogue::Epilogue(const KernelRequest& request, InRegisters steps) {
   if (steps == InRegisters::all) {
     // A centre would magnify what 16 bits round away, so those run as they do in eager mode.
     if (next.dtype() == request.outputs[0].dtype() &&
-        !next.take(ops::normalise, per_channel, {&centre_, &scale_, &shift_}))
-      next.take(ops::multiply_add, per_channel, {&scale_, &shift_});
+        !next.take(ops::normalise, per_channel, {&centre_, &scale_, &shift_}) &&
+        !next.take(ops::multiply_add, per_channel, {&scale_, &shift_}))
+      next.take(ops::multiply, per_channel, {&scale_});
     reads_addend_once_ = next.take(ops::add, like_output, {&addend_}) && next.is_read_once(addend_);
     relu_ = next.take(ops::relu);
     next.take(ops::leaky_relu, number, {&slope_});
+    next.take(ops::maximum, number, {&least_});
     next.take(ops::minimum, number, {&most_});
     reads_skip_once_ = next.take(ops::add, like_output, {&skip_}) && next.is_read_once(skip_);
   }

@@ -16,10 +16,11 @@ struct Finish {
   const T* bias = nullptr;
   const T* centre = nullptr;
   const T* scale = nullptr;
-  const T* shift = nullptr;   ///< Null exactly if `scale` is.
+  const T* shift = nullptr;   ///< Only with a scale.
   const T* addend = nullptr;  ///< Laid out like the output, and may be the output.
   bool relu = false;
   const T* slope = nullptr;
+  const T* least = nullptr;
   const T* most = nullptr;
   const T* skip = nullptr;  ///< Laid out like the output.
 
@@ -47,10 +48,12 @@ struct Finish {
     if (partial != nullptr) sum += partial[row_offset + column];
     if (bias != nullptr) sum += bias[column];
     if (centre != nullptr) sum -= centre[column];
-    if (scale != nullptr) sum = (sum * scale[column]) + shift[column];
+    if (scale != nullptr) sum *= scale[column];
+    if (shift != nullptr) sum += shift[column];
     if (addend != nullptr) sum += addend[row_offset + column];
     if (relu && sum <= 0) sum = 0;
     if (slope != nullptr && sum <= 0) sum *= *slope;
+    if (least != nullptr && !(sum >= *least) && !std::isnan(sum)) sum = *least;
     if (most != nullptr && !(sum <= *most) && !std::isnan(sum)) sum = *most;
     return skip != nullptr ? sum + skip[row_offset + column] : sum;
   }
@@ -67,8 +70,8 @@ class Epilogue {
   template <class T>
   Finish<T> in_registers(const Buffers& buffers) const {
     const auto at = [&](int input) { return input != 0 ? buffers.in<T>(input) : nullptr; };
-    return {nullptr,     at(bias_), at(centre_), at(scale_), at(shift_),
-            at(addend_), relu_,     at(slope_),  at(most_),  at(skip_)};
+    return {nullptr, at(bias_),  at(centre_), at(scale_), at(shift_), at(addend_),
+            relu_,   at(slope_), at(least_),  at(most_),  at(skip_)};
   }
 
   /// Runs the other steps on some columns of the output's rows that start at these offsets. It
@@ -89,7 +92,8 @@ class Epilogue {
   void run_rest(const Buffers& buffers, std::span<const int64_t> rows, Range columns) const;
 
   // Inputs of the call, or 0.
-  int bias_ = 0, centre_ = 0, scale_ = 0, shift_ = 0, addend_ = 0, slope_ = 0, most_ = 0, skip_ = 0;
+  int bias_ = 0, centre_ = 0, scale_ = 0, shift_ = 0, addend_ = 0;
+  int slope_ = 0, least_ = 0, most_ = 0, skip_ = 0;
   bool relu_ = false;
   bool reads_addend_once_ = false, reads_skip_once_ = false;
   std::shared_ptr<const Interpreter> rest_;

@@ -9,11 +9,19 @@ namespace tandem::cpu_backend::HWY_NAMESPACE {
 /// AVX2's 16 registers, or 29 of 32.
 inline constexpr int panel_vectors = HWY_ARCH_X86 && lanes < 16 ? 2 : 4;
 
-/// `minimum` for a bound that is no NaN. x86 gives its second operand for a NaN or a tie.
-template <class V>
-HWY_INLINE V at_most(V x, V bound) {
-  if constexpr (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3) return hn::Min(bound, x);
-  return hn::IfThenElse(hn::Gt(x, bound), bound, x);
+/// `minimum` or `maximum` of each sum and a number.
+template <bool IsUpper, int... Index, class D>
+HWY_INLINE void bound_tile(D d, std::array<hn::Vec<D>, sizeof...(Index)>& sums, float number) {
+  const auto bound = hn::Set(d, number);
+  if (HWY_UNLIKELY(std::isnan(number))) {
+    sums = {hn::IfThenElse(hn::IsNaN(sums[Index]), sums[Index], bound)...};
+  } else if constexpr (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3) {
+    // x86 gives its second operand for a NaN or a tie.
+    sums = {(IsUpper ? hn::Min(bound, sums[Index]) : hn::Max(bound, sums[Index]))...};
+  } else {
+    sums = {hn::IfThenElse(IsUpper ? hn::Gt(sums[Index], bound) : hn::Lt(sums[Index], bound), bound,
+                           sums[Index])...};
+  }
 }
 
 /// Finishes and stores a tile of sums. `Index` counts them row by row, `Vectors` to a row; row r
@@ -33,8 +41,9 @@ HWY_INLINE void finish_tile(D d, std::array<hn::Vec<D>, sizeof...(Index)> sums,
   if (HWY_UNLIKELY(steps.scale != nullptr)) {
     if (steps.centre != nullptr)
       sums = {hn::Sub(sums[Index], hn::LoadU(d, steps.centre + column + channel[Index]))...};
-    sums = {hn::Add(hn::Mul(sums[Index], hn::LoadU(d, steps.scale + column + channel[Index])),
-                    hn::LoadU(d, steps.shift + column + channel[Index]))...};
+    sums = {hn::Mul(sums[Index], hn::LoadU(d, steps.scale + column + channel[Index]))...};
+    if (steps.shift != nullptr)
+      sums = {hn::Add(sums[Index], hn::LoadU(d, steps.shift + column + channel[Index]))...};
   }
   if (HWY_UNLIKELY(steps.addend != nullptr))
     sums = {hn::Add(sums[Index], hn::LoadU(d, steps.addend + column + at[Index]))...};
@@ -43,14 +52,8 @@ HWY_INLINE void finish_tile(D d, std::array<hn::Vec<D>, sizeof...(Index)> sums,
     sums = {hn::IfThenElse(hn::Le(sums[Index], hn::Zero(d)),
                            hn::Mul(sums[Index], hn::Set(d, *steps.slope)), sums[Index])...};
   }
-  if (steps.most != nullptr) {
-    const auto bound = hn::Set(d, *steps.most);
-    if (HWY_UNLIKELY(std::isnan(*steps.most))) {
-      sums = {hn::IfThenElse(hn::IsNaN(sums[Index]), sums[Index], bound)...};
-    } else {
-      sums = {at_most(sums[Index], bound)...};
-    }
-  }
+  if (steps.least != nullptr) bound_tile<false, Index...>(d, sums, *steps.least);
+  if (steps.most != nullptr) bound_tile<true, Index...>(d, sums, *steps.most);
   if (HWY_UNLIKELY(steps.skip != nullptr))
     sums = {hn::Add(sums[Index], hn::LoadU(d, steps.skip + column + at[Index]))...};
   output += column;
