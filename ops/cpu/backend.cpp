@@ -42,8 +42,7 @@ PrepareKernel Cpu::kernel_for(const Op& op) const {
       {add_contractions, add_copies, add_draws, add_norms, add_pools, add_quantized, add_reductions,
        add_rows, add_ranking, add_decompositions, add_fourier, add_suppressions, add_attention});
   if (const auto found = table.find(&op); found != table.end()) return found->second;
-  if (op.routine == nullptr && &op != &ops::fused && &op != &ops::cast && &op != &ops::copy)
-    return nullptr;
+  if (op.routine == nullptr && &op != &ops::fused && &op != &ops::cast) return nullptr;
   return [](const KernelRequest& request) {
     if (const auto* procedure = request.attrs.find<nests::Procedure>())
       return prepare_procedure(*procedure, request.threads);

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "tandem/ops/cpu/kernels.h"
+#include "tandem/ops/cpu/gemm/gemm.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -32,6 +32,26 @@ void interleave(const std::byte* from, std::byte* to, Axis rows, Axis columns) {
   }
 }
 
+// From dense columns to dense rows, in tiles whose lines stay in the cache. It only moves bits, so
+// the elements need not be floats.
+void transpose_tiles(const std::byte* from, std::byte* to, Axis rows, Axis columns) {
+  constexpr int64_t bytes = sizeof(float);
+  constexpr int64_t least = 4;  // A last tile that would be smaller overlaps the one before.
+  constexpr int64_t height = 128;
+  // Columns that lie whole pages apart compete for one set of the cache.
+  const int64_t width = columns.from % 4096 == 0 ? 16 : 64;
+  for (int64_t i = 0; i < rows.size; i += height) {
+    const int64_t row = std::min(i, rows.size - least);
+    for (int64_t j = 0; j < columns.size; j += width) {
+      const int64_t column = std::min(j, columns.size - least);
+      copy_transposed(reinterpret_cast<const float*>(from + (column * columns.from)) + row,
+                      columns.from / bytes, std::min(height, rows.size - row),
+                      std::min(width, columns.size - column),
+                      reinterpret_cast<float*>(to + (row * rows.to)) + column, rows.to / bytes);
+    }
+  }
+}
+
 // Short rows, and those of a large transposed source, are moved column by column, in bands that
 // stay in cache.
 template <class T, bool Adds>
@@ -43,6 +63,8 @@ void move_elements(const std::byte* from, std::byte* to, Axis rows, Axis columns
     if (columns.size >= 2 && columns.size <= 4 && columns.to == sizeof(T) &&
         rows.from == sizeof(T) && rows.to == columns.size * columns.to)
       return ways[columns.size - 2](from, to, rows, columns);
+    if (rows.from == sizeof(T) && columns.to == sizeof(T) && std::min(rows.size, columns.size) >= 4)
+      return transpose_tiles(from, to, rows, columns);
   }
   const bool is_transposed = rows.from == sizeof(T) && rows.size >= 4 && columns.from >= 1024;
   if (is_transposed || columns.size < std::min(rows.size, short_row)) {

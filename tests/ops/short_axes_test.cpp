@@ -76,6 +76,20 @@ TEST_CASE("short axes: elementwise ops and concat read operands of any layout") 
     }
     CHECK(elements_of(a * b) == products);
     CHECK(elements_of(td::concat({a, b}, -1)) == joined);
+    CHECK(elements_of(td::contiguous(a)) == left);
+  }
+}
+
+TEST_CASE("short axes: a transposed copy is right where its last tiles are short") {
+  for (const int64_t rows : {4, 127, 129, 131, 1024}) {
+    for (const int64_t columns : {5, 17, 65, 67, 135}) {
+      td::set_num_threads(1 + static_cast<int>(columns % 3));
+      // As floats, these bits would be NaNs.
+      const Tensor all = td::cast(td::arange(rows * columns) + 0x7f800001, td::i32);
+      const Tensor x = td::swapaxes(td::reshape(all, {columns, rows}), 0, 1);
+      INFO(rows, " by ", columns);
+      CHECK(elements_of(td::contiguous(x)) == elements_of(x));
+    }
   }
 }
 

@@ -1,8 +1,9 @@
-// The ops that move values: concat, slices at an offset, gather and scatter.
+// The ops that move values: copy, concat, slices at an offset, gather and scatter.
 #include "tandem/ops/cpu/kernels.h"
 #include "tandem/ops/cpu/strided_copy.h"
 #include "tandem/ops/internal/slices.h"
 #include "tandem/ops/softmax.h"
+#include "tandem/runtime/core_ops.h"
 
 namespace tandem::cpu_backend {
 namespace {
@@ -31,6 +32,16 @@ class Copy {
   int64_t source_step_, target_step_;
   int parts_;
 };
+
+// A Program's tiles would take too few rows of a large transposed source at a time.
+KernelPtr prepare_copy(const KernelRequest& request) {
+  const Spec& x = request.inputs[0];
+  if (x.strides() == request.outputs[0].strides())
+    return prepare_program(detail::Program::of(request), request.inputs, request.threads);
+  return make_kernel([copy = Copy(request, CopyLayout::of(x, request))](const Buffers& buffers) {
+    copy(buffers.inputs[0], buffers.outputs[0]);
+  });
+}
 
 // Pairs each element of `listed`, which is shaped like the indices, with the element of `indexed`
 // that its index names. It runs on one thread, so the order of sums is fixed.
@@ -140,6 +151,7 @@ KernelPtr prepare_scatter_add(const KernelRequest& request) {
 
 void add_copies(KernelTable& table) {
   add_slices<Copy>(table);
+  add(table, prepare_copy, {&ops::copy});
   add(table, prepare_slice_offset, {&ops::slice_offset});
   add(table, prepare_check_indices, {&ops::check_indices});
   add(table, prepare_gather, {&ops::gather});

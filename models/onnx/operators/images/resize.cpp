@@ -173,7 +173,12 @@ Tensor resized(const Call& c) {
   if (method.blends() && (x.dtype() == u8 || x.dtype() == i8)) x = cast(x, f32);
   if (method.blends() && !is_float(x.dtype()))
     fail("it blends only floats and bytes, not {}", x.spec());
-  for (const Stretch& s : stretches_of(c, method)) {
+  // The passes over the largest tensors are along outer axes, where they move whole lines.
+  std::vector<Stretch> stretches = stretches_of(c, method);
+  std::ranges::sort(stretches, {}, [](const Stretch& s) {
+    return s.scale > 1 ? std::pair(1, -s.axis) : std::pair(0, s.axis);
+  });
+  for (const Stretch& s : stretches) {
     if (s.scale == 1 && s.crop_begin == 0 && s.crop_end == 1) continue;
     if (!(s.to >= 0) || s.to > longest_side || s.from == 0)
       fail("it cannot make {} items of {}", s.to, s.from);
