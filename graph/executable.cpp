@@ -69,17 +69,19 @@ class Executable::Frame : Pinned {
   ~Frame() { std::destroy(held.begin(), held.end()); }
 
   const Tensor& tensor(BufferId id) const {
-    const Tensor& own = held[owner_->schedule_.buffers[id].slot];
-    return own.defined() ? own : given(id);
+    const int slot = owner_->schedule_.buffers[id].slot;
+    return held[slot].defined() ? held[slot] : given(owner_->sources_[slot]);
   }
 
-  /// Finds an input's memory, after uploading it if it is on the CPU and the graph is not.
-  void fetch(size_t slot) {
-    const Schedule& schedule = owner_->schedule_;
-    const Tensor* input = &given(schedule.tensors[slot]);
-    if (input->device() != schedule.device)
-      input = &(held[slot] = copy_to(*input, schedule.device));
-    pointers[slot] = values_of("trace", *input);
+  /// Finds the inputs' memory, after uploading any that is on the CPU if the graph is not.
+  void fetch_inputs() {
+    const Device device = owner_->schedule_.device;
+    void** pointer = pointers;
+    for (const Source& source : owner_->sources_) {
+      const Tensor* input = &given(source);
+      if (input->device() != device) input = &(held[pointer - pointers] = copy_to(*input, device));
+      *pointer++ = values_of("trace", *input);
+    }
   }
 
   /// Gives an output its memory, unless it is to overwrite some.
@@ -89,14 +91,9 @@ class Executable::Frame : Pinned {
   }
 
  private:
-  const Tensor& given(BufferId id) const {
-    const Schedule::Buffer& buffer = owner_->schedule_.buffers[id];
-    switch (buffer.home) {
-      case Home::argument: return arguments_[buffer.argument];
-      case Home::variable: return buffer.variable->value;
-      case Home::prelude: return owner_->prelude_.value(id);
-      default: return buffer.constant;
-    }
+  const Tensor& given(const Source& source) const {
+    if (source.home == Home::argument) return arguments_[source.index];
+    return source.home == Home::prelude ? owner_->prelude_.value(source.index) : *source.tensor;
   }
 
   const Executable* owner_;
@@ -113,6 +110,12 @@ Executable::Executable(Graph graph, const TraceOptions& options)
     : result_specs_(graph.specs_of(graph.results)),
       schedule_(compile(std::move(graph), options)),
       prelude_(schedule_) {
+  for (const BufferId id : std::span(schedule_.tensors).first(schedule_.input_count)) {
+    const Schedule::Buffer& buffer = schedule_.buffers[id];
+    sources_.push_back(
+        {buffer.home, buffer.home == Home::argument ? static_cast<int>(buffer.argument) : id,
+         buffer.home == Home::variable ? &buffer.variable->value : &buffer.constant});
+  }
   if (!options.plan_memory) return;
   arena_kernel_.emplace(schedule_, options.poison_dead_memory);
   if (backend_of(schedule_.device).traits.has_queue) {
@@ -147,7 +150,7 @@ void Executable::run(std::span<const Tensor> arguments, TensorList& results) con
   }
   const bool is_queued = context.stream != nullptr && can_be_queued_;
   if (!is_queued) {
-    for (size_t slot = 0; slot < schedule_.input_count; ++slot) frame.fetch(slot);
+    frame.fetch_inputs();
     for (const Schedule::Write& write : schedule_.writes) {
       const Tensor& current = write.variable->value;
       if (write.may_overwrite && current.device() == schedule_.device && is_sole_owner(current)) {
@@ -191,7 +194,7 @@ void Executable::take_final_values(const Frame& frame, bool computed, TensorList
   }
 }
 
-void Executable::run_planned(Frame& frame, bool is_queued) const {
+[[gnu::always_inline]] inline void Executable::run_planned(Frame& frame, bool is_queued) const {
   const ArenaKernel& kernel = *arena_kernel_;  // NOLINT(bugprone-unchecked-optional-access)
   const std::span<const BufferId> tensors = schedule_.tensors;
   const size_t inputs = schedule_.input_count;

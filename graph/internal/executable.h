@@ -23,6 +23,12 @@ class Executable : public std::enable_shared_from_this<Executable> {
 
  private:
   class Frame;
+  // Where a call finds an input.
+  struct Source {
+    Home home;
+    int index;  // Of an argument, or of the prelude's buffer.
+    const Tensor* tensor;
+  };
 
   void run_planned(Frame& frame, bool is_queued) const;
   void run_unplanned(Frame& frame) const;
@@ -31,6 +37,7 @@ class Executable : public std::enable_shared_from_this<Executable> {
   std::vector<Spec> result_specs_;  // As traced, before the graph was put on one device.
   Schedule schedule_;
   Prelude prelude_;
+  std::vector<Source> sources_;  // By slot.
   bool can_be_queued_ = false;
   std::optional<ArenaKernel> arena_kernel_;
   std::unique_ptr<CapturedArena> captured_;  // If it is planned, and on a device.
