@@ -283,15 +283,6 @@ constexpr Op atanh_op =
                    with_slope([](const Tensor& x) { return 1 / one_less_square(x); }));
 Tensor atanh(const Tensor& x) { return apply_to_floats(atanh_op, x); }
 
-// By Horner's rule, which takes the fewest steps and registers.
-template <class V, size_t N>
-TANDEM_INLINE V short_polynomial(V x, const float (&lowest_first)[N]) {
-  V sum = lowest_first[N - 1];
-#pragma GCC unroll 20
-  for (size_t i = N - 1; i > 0; --i) sum = fma(sum, x, lowest_first[i - 1]);
-  return sum;
-}
-
 // GELU runs it after every product, so it takes no exponential.
 template <class V>
 TANDEM_INLINE V erf_of_f32(V x) {

@@ -21,9 +21,20 @@ TANDEM_INLINE V rounded_product(V a, double b) {
   return fma(a, b, shift) - shift;
 }
 
-/// The even and the odd terms after the first are summed apart, which halves the latency.
+/// By Horner's rule, which takes the fewest steps and registers.
+template <class V, class T, size_t N>
+TANDEM_INLINE V short_polynomial(V x, const T (&lowest_first)[N]) {
+  V sum = lowest_first[N - 1];
+#pragma GCC unroll 20
+  for (size_t i = N - 1; i > 0; --i) sum = fma(sum, x, lowest_first[i - 1]);
+  return sum;
+}
+
+/// The even and the odd terms after the first are summed apart, which halves the latency of more
+/// than five.
 template <class V, class T, size_t N>
 TANDEM_INLINE V polynomial(V x, const T (&lowest_first)[N]) {
+  if constexpr (N <= 5) return short_polynomial(x, lowest_first);
   const V squared = x * x;
   V ahead = lowest_first[N - 1];
   V behind = lowest_first[N - 2];

@@ -223,16 +223,33 @@ class Allocator {
   }
 
   int free_register() {
-    int best = 0;
     for (int holder = vector_registers - 1; holder >= 0; --holder) {
       if (holders_[holder] == none) return holder;
     }
+    int best = 0;
     for (int holder = 1; holder < vector_registers; ++holder) {
       if (next_use(holders_[holder]) > next_use(holders_[best])) best = holder;
     }
     save(holders_[best]);
     drop(holders_[best]);
     return best;
+  }
+
+  void load(Id value) {
+    const Location source = location_of(value);
+    hold(value, free_register());
+    move(Move{location_of(value), source, bytes_of(value)});
+  }
+
+  // A formula's step takes the same constant for each vector of a tile, and loading it every time
+  // would take longer than the arithmetic.
+  bool is_worth_loading(Id value) {
+    constexpr int soon = 2;
+    const auto is_spare = [&](Id held) {
+      return held == none ||
+             (states_[held].copy.kind != nowhere && next_use(held) > position_ + soon);
+    };
+    return next_use(value, true) <= position_ + soon && std::ranges::any_of(holders_, is_spare);
   }
 
   void place(Id id, const Instruction& instruction) {
@@ -246,9 +263,10 @@ class Allocator {
       location_of(operands[0]);
       save(operands[0]);
     } else if (operands[0] != none && !is_held(operands[0])) {
-      const Location source = location_of(operands[0]);
-      hold(operands[0], free_register());
-      move(Move{location_of(operands[0]), source, bytes_of(operands[0])});
+      load(operands[0]);
+    }
+    for (const Id operand : std::span(operands).subspan(1)) {
+      if (operand != none && !is_held(operand) && is_worth_loading(operand)) load(operand);
     }
     Located located{instruction};
     int reused = none;  // The last is best: an fma overwrites its addend.

@@ -12,8 +12,7 @@ Loops loops_over(const KernelRequest& request, bool reduced) {
   return reduction_loops(request.inputs[0], request.inputs[0], request.attrs[0], reduced);
 }
 
-constexpr int64_t chunk_length = 256;
-constexpr int64_t long_run = 32;
+constexpr int64_t least_rows_together = 4;
 
 // Only `rows` takes an output's elements out of order.
 enum class Walk : uint8_t {
@@ -138,18 +137,13 @@ class ReduceKernel final : public Kernel {
     kept_.for_each_run<1>(outputs.begin, outputs.end, [&](const auto& kept, int64_t columns) {
       Total* const own = std::exchange(totals, totals + columns);
       const T* row = run + kept[0];
-      int64_t left = count;
-      // Two rows at a time halve the loads and stores of totals that are wider than the values.
-      constexpr bool pairs_rows = std::is_floating_point_v<T> && sizeof(Total) > sizeof(T);
-      for (; pairs_rows && left >= 2; left -= 2, row += 2 * stride) {
-        for (int64_t j = 0; j < columns; ++j) {
-          Total total = own[j];
-          Rule::add(total, row[j]);
-          Rule::add(total, row[stride + j]);
-          own[j] = total;
+      if constexpr (requires { Rule::add_columns(std::span(own, 0), row, count, stride); }) {
+        if (count >= least_rows_together) {
+          Rule::add_columns(std::span(own, columns), row, count, stride);
+          return;
         }
       }
-      for (; left > 0; --left, row += stride) {
+      for (int64_t left = count; left > 0; --left, row += stride) {
         reader_.read(row, 1, columns, [own](const Wide<T>* values, int64_t, int64_t width) {
           for (int64_t j = 0; j < width; ++j) Rule::add(own[j], values[j]);
         });

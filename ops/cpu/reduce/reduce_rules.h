@@ -1,6 +1,8 @@
 // What each reduction computes, for elements of type T. A rule has a Total, which `start` makes
 // from an output's first element, which it reads only if it `starts_from_first`. `add` and
 // `add_run` take in elements, `merge` takes in another total, and `store` writes finished ones.
+// Some have `add_columns`, which takes in rows of f32 with an element for each of a chunk of
+// totals.
 #pragma once
 
 #include <cmath>
@@ -11,6 +13,9 @@
 #include "tandem/ops/cpu/reduce/run_sums.h"
 
 namespace tandem::cpu_backend {
+
+/// The most totals that are worked on together.
+inline constexpr int64_t chunk_length = 256;
 
 /// The type that a stored T is computed in.
 template <class T>
@@ -57,6 +62,11 @@ struct Sum {
     } else {
       add_by_lanes<Sum>(total, values, length);
     }
+  }
+
+  static void add_columns(std::span<double> totals, const float* values, int64_t rows,
+                          int64_t pitch) {
+    add_runs(values, rows, pitch, {std::ssize(totals), totals.data()});
   }
 
   void store(void* output, int64_t at, std::span<const Total> totals) const {
@@ -122,6 +132,17 @@ struct Squares {
       for (const Total& lane : totals) merge(total, lane);
       for (; i < length; ++i) add(total, values[i]);
     }
+  }
+
+  static void add_columns(std::span<Total> totals, const float* values, int64_t rows,
+                          int64_t pitch) {
+    std::array<double, chunk_length> centres, first, second;
+    for (size_t i = 0; i < totals.size(); ++i)
+      std::tie(centres[i], first[i], second[i]) =
+          std::tuple(totals[i].centre, totals[i].first, totals[i].second);
+    add_runs(values, rows, pitch,
+             {std::ssize(totals), first.data(), second.data(), centres.data()});
+    for (size_t i = 0; i < totals.size(); ++i) totals[i] = {totals[i].centre, first[i], second[i]};
   }
 
   void store(void* output, int64_t at, std::span<const Total> totals) const {

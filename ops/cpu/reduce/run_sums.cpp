@@ -61,6 +61,43 @@ PowerSums power_sums(const float* values, int64_t count, double centre) {
   return sums_of<true>(values, count, centre);
 }
 
+template <int Rows, bool Powers, class D>
+HWY_INLINE void add_down(D d, const float* values, int64_t pitch, const ColumnSums& sums,
+                         int64_t column) {
+  auto first = hn::LoadU(d, sums.first + column);
+  auto second = Powers ? hn::LoadU(d, sums.second + column) : first;
+  const auto centre = Powers ? hn::LoadU(d, sums.centres + column) : first;
+#pragma GCC unroll 4
+  for (int row = 0; row < Rows; ++row) {
+    auto x = hn::PromoteTo(d, hn::LoadU(hn::Rebind<float, D>{}, values + (row * pitch) + column));
+    if constexpr (Powers) {
+      x = hn::Sub(x, centre);
+      second = hn::Add(second, hn::Mul(x, x));
+    }
+    first = hn::Add(first, x);
+  }
+  hn::StoreU(first, d, sums.first + column);
+  if constexpr (Powers) hn::StoreU(second, d, sums.second + column);
+}
+
+// Several rows share each load and store of a sum.
+template <int Rows, bool Powers>
+void add_rows(const float* values, int64_t rows, int64_t pitch, const ColumnSums sums) {
+  constexpr int64_t step = hn::MaxLanes(Doubles{});
+  for (; rows >= Rows; rows -= Rows, values += Rows * pitch) {
+    int64_t i = 0;
+    for (; i + step <= sums.count; i += step)
+      add_down<Rows, Powers>(Doubles{}, values, pitch, sums, i);
+    for (; i < sums.count; ++i)
+      add_down<Rows, Powers>(hn::CappedTag<double, 1>{}, values, pitch, sums, i);
+  }
+  if constexpr (Rows > 1) add_rows<1, Powers>(values, rows, pitch, sums);
+}
+
+void add_to_columns(const float* values, int64_t rows, int64_t pitch, const ColumnSums& sums) {
+  (sums.centres != nullptr ? add_rows<4, true> : add_rows<4, false>)(values, rows, pitch, sums);
+}
+
 // The last pair of vectors may overlap the one before it.
 template <bool Largest>
 HWY_INLINE float extreme_of(const float* values, int64_t count) {
@@ -88,6 +125,10 @@ TANDEM_END_PER_TARGET
 #if HWY_ONCE
 double run_sum(const float* values, int64_t count) {
   return TANDEM_WIDEST(plain_sum)(values, count);
+}
+
+void add_runs(const float* values, int64_t rows, int64_t pitch, const ColumnSums& sums) {
+  TANDEM_WIDEST(add_to_columns)(values, rows, pitch, sums);
 }
 
 PowerSums run_power_sums(const float* values, int64_t count, double centre) {

@@ -15,6 +15,17 @@ double run_sum(const float* values, int64_t count);
 /// Of `value - centre`, and of its square.
 PowerSums run_power_sums(const float* values, int64_t count, double centre);
 
+/// A sum for each of `count` columns. With centres, they are those of `run_power_sums`.
+struct ColumnSums {
+  int64_t count;
+  double* first;
+  double* second = nullptr;
+  const double* centres = nullptr;
+};
+
+/// Adds `rows` runs that lie `pitch` apart, one after the other.
+void add_runs(const float* values, int64_t rows, int64_t pitch, const ColumnSums& sums);
+
 /// A shorter run costs less in a plain loop than through these calls.
 inline constexpr int64_t long_run = 32;
 
