@@ -38,7 +38,7 @@ void place_on(Graph& graph, Device device) {
 // Whether it rounds floats to bytes. There a last bit can move a code by a whole step.
 bool quantises(const Graph& graph) {
   return std::ranges::any_of(graph.nodes, [&](const Node& node) {
-    if (node.op != &ops::cast) return false;
+    if (node.op != &ops::cast) return std::ranges::any_of(detail::bodies_of(node.attrs), quantises);
     const DType output = graph.values[node.outputs[0]].dtype();
     return is_float(graph.values[node.inputs[0]].dtype()) && (output == u8 || output == i8);
   });
@@ -69,11 +69,10 @@ void optimise_level(Graph& graph, const TraceOptions& options, bool is_body) {
     run_if("remove_dead_code", options.fold_constants && options.remove_dead_code,
            remove_dead_code);
   }
-  const bool may_reround = !quantises(graph);
-  run_if("fuse_attention", options.fuse_attention && may_reround, fuse_attention);
+  run_if("fuse_attention", options.fuse_attention, fuse_attention);
   run_if("merge_common_subexpressions", options.merge_common_subexpressions,
          merge_common_subexpressions);
-  run_if("compute_only_slices", options.compute_only_slices && may_reround, compute_only_slices);
+  run_if("compute_only_slices", options.compute_only_slices, compute_only_slices);
   run_if("share_statistics", options.fuse_statistics, share_statistics);
   run_if("pool_before_pointwise", options.pool_before_pointwise, pool_before_pointwise);
   run_if("join_affine", options.fold_batch_norm, join_affine);
@@ -112,7 +111,10 @@ void place_on_one_device(Graph& graph) {
   if (!device.is_cpu()) place_on(graph, device);
 }
 
-void optimise(Graph& graph, const TraceOptions& options) {
+void optimise(Graph& graph, const TraceOptions& asked) {
+  TraceOptions options = asked;
+  if (quantises(graph))
+    options.fuse_attention = options.compute_only_slices = options.pool_before_pointwise = false;
   optimise_level(graph, options, false);
   if (!options.fuse_elementwise || !options.fuse_loops) return;
   fuse_loops(graph);

@@ -173,6 +173,18 @@ TEST_CASE("a graph that quantises keeps eager's rounding") {
     return td::cast(40 * td::matmul(td::softmax(scores_of(x, x) / 5), x), td::i8);
   };
   CHECK(compiled(codes, heads(3, 200, 24, td::f32)).find("attention") == std::string::npos);
+  const auto in_a_branch = [](T x) {
+    const Tensor y = 40 * td::matmul(td::softmax(scores_of(x, x) / 5), x);
+    return td::cond(
+        td::sum(x) > 0, [&] { return td::cast(y, td::i8); }, [&] { return td::cast(-y, td::i8); });
+  };
+  CHECK(compiled(in_a_branch, heads(3, 200, 24, td::f32)).find("attention") == std::string::npos);
+  const Tensor weight = td::randn({16, 24, 1, 1});
+  const auto pooled = [&](T x) { return td::avg_pool2d(td::conv2d(x, weight), 2); };
+  const auto pooled_codes = [&](T x) { return td::cast(pooled(x), td::i8); };
+  const Tensor image = td::randn({2, 24, 40, 40});
+  CHECK(compiled(pooled, image).ends_with("avg_pool2d conv2d"));
+  CHECK(compiled(pooled_codes, image).find("conv2d avg_pool2d") != std::string::npos);
   const auto floats = [](T x) { return 40 * td::matmul(td::softmax(scores_of(x, x) / 5), x); };
   CHECK(compiled(floats, heads(3, 200, 24, td::f32)).find("attention") != std::string::npos);
 }
