@@ -193,6 +193,13 @@ TEST_CASE("only the result of a statistic is rounded") {
   check_modes(mean, {td::full({4}, 0x1p127)}, {0x1p127});
 }
 
+TEST_CASE("an unsigned number beyond i64 does not wrap round") {
+  check_error([] { td::full({}, UINT64_MAX, td::i32); }, {"does not fit"});
+  check_error([] { td::arange(3) + (uint64_t{1} << 63U); }, {"does not fit"});
+  CHECK(td::full({}, uint64_t{INT64_MAX}, td::i64).item<int64_t>() == INT64_MAX);
+  CHECK(td::full({}, UINT64_MAX, td::f64).item<double>() == 0x1p64);
+}
+
 TEST_CASE("a reduction over an empty axis gives its identity") {
   for (const td::DType dtype : {td::f32, td::f16, td::i64, td::boolean}) {
     const Tensors empty{td::zeros({2, 0}, dtype)};
