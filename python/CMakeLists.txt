@@ -51,7 +51,8 @@ install(CODE "
       --package \"\${CMAKE_INSTALL_PREFIX}/tandem\" --program \"${TANDEM_BUILD}/bin/bench\"
       --from \"${TANDEM_BUILD}/lib\" \"${dependency_dir}\" --extensions ${extensions})")
 install(DIRECTORY ../bench/peers DESTINATION tandem/_native/share/tandem
-  PATTERN __pycache__ EXCLUDE PATTERN targets.py EXCLUDE)
+  PATTERN __pycache__ EXCLUDE PATTERN targets.py EXCLUDE PATTERN by_hand EXCLUDE
+  PATTERN "*.cpp" EXCLUDE PATTERN "*.h" EXCLUDE)
 install(DIRECTORY ${TANDEM_BUILD}/licenses DESTINATION ${SKBUILD_METADATA_DIR})
 file(GLOB nanobind_licence ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE*)
 install(FILES ${nanobind_licence} DESTINATION ${SKBUILD_METADATA_DIR}/licenses/nanobind)

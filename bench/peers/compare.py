@@ -121,6 +121,8 @@ def parse_options(scratch: Path) -> argparse.Namespace:
         for name, (packages, _) in frameworks.items()
         if all(map(importlib.util.find_spec, packages))
     ]
+    if not (options.bench.parents[1] / "include/tandem").exists():  # A wheel has no headers.
+        installed = [name for name in installed if name not in ("libtorch", "loop")]
     loaders = [name for name in installed if name in ONNX_FRAMEWORKS]
     if files and not (loaders and importlib.util.find_spec("safetensors")):
         sys.exit(

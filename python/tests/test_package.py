@@ -35,3 +35,11 @@ def test_it_carries_licences():
 def test_the_bench_command():
     command = [Path(sys.executable).with_name("tandem-bench"), "list"]
     assert "resnet50" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def test_compare_offers_no_peer_that_needs_headers():
+    command = [Path(sys.executable).with_name("tandem-bench"), "compare", "add", "--peers", "loop"]
+    done = subprocess.run([*command, "--python", sys.executable], capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "loop" in done.stderr
+    assert "Traceback" not in done.stderr
