@@ -226,6 +226,7 @@ Recipe completed(Recipe recipe) {
   fill_in_defaults(recipe);
   if (recipe.momentum != 0 && recipe.optimizer != "sgd")
     throw RecipeError("Recipe::momentum is for Recipe::optimizer sgd");
+  if (recipe.clip_norm == 0) throw RecipeError("Recipe::clip_norm is 0; use more, or leave it out");
   return recipe;
 }
 

@@ -144,6 +144,7 @@ TEST_CASE("a recipe's mistakes name the option") {
   };
   check({.model = "vgg"}, "there is no model 'vgg'");
   check({.optimizer = "lion"}, "Recipe::optimizer is lion, but must be one of sgd,adam,adamw");
+  check({.clip_norm = 0}, "Recipe::clip_norm is 0");
   check({.batch = 0}, "Recipe::batch is 0");
   check({.image_size = -1}, "Recipe::image_size is -1");
   check({.learning_rate = std::numeric_limits<double>::quiet_NaN()}, "Recipe::learning_rate");
