@@ -6,7 +6,7 @@ install(DIRECTORY runtime ops autodiff graph models DESTINATION ${tandem_header_
   FILES_MATCHING PATTERN "*.h"
   PATTERN internal EXCLUDE PATTERN cpu EXCLUDE PATTERN cuda EXCLUDE PATTERN nests EXCLUDE
   PATTERN passes EXCLUDE
-  PATTERN mpi EXCLUDE PATTERN operators EXCLUDE)
+  PATTERN mpi EXCLUDE PATTERN operators EXCLUDE PATTERN proto EXCLUDE PATTERN translations EXCLUDE)
 
 install(DIRECTORY bench/study DESTINATION ${tandem_header_dir}/bench
   FILES_MATCHING PATTERN "*.h" PATTERN internal EXCLUDE)

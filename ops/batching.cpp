@@ -4,13 +4,10 @@
 #include "tandem/runtime/core_ops.h"
 
 namespace tandem::detail {
-namespace {
 
 Tensor apply_to(const Op& op, const TensorList& inputs, const Attrs& attrs) {
   return apply(op, PoolVector<TensorRef>(inputs.begin(), inputs.end()), attrs);
 }
-
-}  // namespace
 
 Shape with_batch(int64_t size, Shape shape) {
   shape.insert(0, size);

@@ -100,7 +100,7 @@ Tensor conv_batch(const detail::BatchCall& call) {
   if (std::count(call.varies.begin() + 1, call.varies.end(), true) != 0) return {};
   TensorList inputs = call.inputs;
   inputs[0] = images(0);
-  return reshape(apply(call.op, PoolVector<TensorRef>(inputs.begin(), inputs.end()), call.attrs),
+  return reshape(detail::apply_to(call.op, inputs, call.attrs),
                  detail::with_batch(call.size, call.output.shape()));
 }
 

@@ -125,7 +125,7 @@ Tensor slices_batch(const detail::BatchCall& call) {
   for (size_t i = 1; i < call.inputs.size(); ++i) operands.push_back(detail::stacked(call, i));
   Attrs attrs = call.attrs;
   ++attrs[0];
-  return apply(call.op, PoolVector<TensorRef>(operands.begin(), operands.end()), attrs);
+  return detail::apply_to(call.op, operands, attrs);
 }
 
 constexpr Op at_offsets(const char* name, GradientRule gradient,

@@ -12,10 +12,6 @@
 namespace tandem {
 namespace {
 
-Shape batch_shape(const Spec& matrix) {
-  return Shape(std::span(matrix.shape().begin(), matrix.rank() - 2));
-}
-
 std::vector<Spec> matmul_shape(const Signature& call) {
   const Spec& a = call.inputs[0];
   const Spec& b = call.inputs[1];
@@ -27,7 +23,8 @@ std::vector<Spec> matmul_shape(const Signature& call) {
   // Only a broadcast can be this long, and the sum would take days.
   if (a.shape().back() > int64_t{1} << 40U)
     fail("matmul: the inner size of {} is too large; it may be at most 2^40", a);
-  std::optional<Shape> shape = broadcast_shapes(batch_shape(a), batch_shape(b));
+  std::optional<Shape> shape =
+      broadcast_shapes(detail::leading_axes(a.shape()), detail::leading_axes(b.shape()));
   if (!shape) fail("matmul: batch sizes differ: lhs {}, rhs {}; each must match or be 1", a, b);
   shape->push_back(a.shape()[a.rank() - 2]);
   shape->push_back(b.shape().back());

@@ -151,10 +151,6 @@ Json train_in(Mode mode, detail::TrainingPlan plan, const Session& session) {
 void check_flags(const Recipe& recipe, const Session& session) {
   if (session.execution.modes.size() > 1 && (!recipe.checkpoint.empty() || recipe.resume))
     throw UsageError("a checkpoint holds one run; give one --mode");
-  if (recipe.checkpoint_every != 0 && recipe.checkpoint.empty() && !recipe.resume)
-    throw UsageError("--checkpoint-every needs --checkpoint FILE");
-  if (recipe.resume && recipe.checkpoint.empty() && recipe.resume_from.empty())
-    throw UsageError("--resume needs --checkpoint FILE");
   if (is_darknet_file(recipe.checkpoint))
     throw UsageError(
         "a checkpoint is a safetensors file; `bench export` makes a Darknet one from it");

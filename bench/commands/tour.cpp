@@ -48,9 +48,9 @@ void tour(const Session& session) {
   }
   fmt::print("{}\n\n{}", Machine::current().summary(), timing_table(studies));
   fmt::print(
-      "\nAll modes run the same kernels. A graph saves dispatch on small work, and passes over\n"
-      "memory on large work; it cannot save arithmetic. The error is its largest difference from\n"
-      "eager, relative to the largest value. Next: `bench list`, `bench run --help`.\n");
+      "\nA graph saves dispatch on small work, runs loops as machine code, and saves passes over\n"
+      "memory on large work. The error is its largest difference from eager, relative to the\n"
+      "largest value. Next: `bench list`, `bench run --help`.\n");
 }
 
 }  // namespace tandem::bench

@@ -31,13 +31,6 @@ constexpr int64_t longest_row = 1 << 18;
 // With these, the temporaries of a block of rows stay in L1.
 constexpr int64_t block_elements = 2048;
 
-detail::Program program_of(const Graph& graph, const Node& node) {
-  const auto* given = node.attrs.find<detail::Program>();
-  return given != nullptr ? *given
-                          : detail::Program::of(*node.op, graph.specs_of(node.inputs),
-                                                graph.values[node.outputs[0]]);
-}
-
 // Where no code can be generated, the interpreter would multiply far more slowly than GEMM.
 bool fits(const Graph& graph, const Node& node, Limits limits) {
   for (const std::vector<ValueId>* values : {&node.inputs, &node.outputs}) {

@@ -36,10 +36,7 @@ bool can_join(const Node& node) {
 // node's outputs. Another input is added to `inputs`, and loaded, with its index after `skipped`.
 void append_node(const Rewriter& graph, const Node& node, Program& program,
                  std::map<ValueId, int>& values, std::vector<ValueId>& inputs, size_t skipped) {
-  const auto* given = node.attrs.find<Program>();
-  const Program own = given != nullptr ? *given
-                                       : Program::of(*node.op, graph.graph().specs_of(node.inputs),
-                                                     graph.spec(node.outputs[0]));
+  const Program own = program_of(graph.graph(), node);
   std::vector<int> placed;
   for (Program::Step step : own.steps) {
     for (int& operand : step.operands) operand = placed[operand];

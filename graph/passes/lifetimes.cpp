@@ -3,6 +3,7 @@
 
 #include "tandem/graph/internal/control_ops.h"
 #include "tandem/graph/passes/passes.h"
+#include "tandem/graph/passes/to_procedure.h"
 #include "tandem/ops/internal/program.h"
 
 namespace tandem::passes {
@@ -52,8 +53,7 @@ struct Lives {
 
 // Whether running the node again at `index` keeps little alive that would be dead by then.
 bool is_cheap_to_repeat(const Node& node, int index, const Lives& lives) {
-  const bool is_elementwise = node.op->elementwise || node.attrs.find<detail::Program>() != nullptr;
-  if (!is_elementwise || node.op->may_fail || node.outputs.size() != 1) return false;
+  if (!is_pointwise(node) || node.op->may_fail || node.outputs.size() != 1) return false;
   int64_t kept = 0;
   for (const ValueId input : node.inputs) {
     if (lives.last_reads[lives.roots[input]] < index) kept += lives.bytes[lives.roots[input]];

@@ -348,6 +348,13 @@ bool is_pointwise(const Node& node) {
   return node.op->elementwise || node.attrs.find<detail::Program>() != nullptr;
 }
 
+detail::Program program_of(const Graph& graph, const Node& node) {
+  const auto* given = node.attrs.find<detail::Program>();
+  return given != nullptr ? *given
+                          : detail::Program::of(*node.op, graph.specs_of(node.inputs),
+                                                graph.values[node.outputs[0]]);
+}
+
 bool has_nests(const Graph& graph, const Constants& constants, const Node& node) {
   if (is_pointwise(node))
     return !node.op->may_fail && (!node.op->elementwise || node.inputs.size() <= detail::max_arity);

@@ -28,6 +28,8 @@ struct Rows {
 
 /// Whether the node's inputs broadcast to its outputs' shape.
 bool is_pointwise(const Node& node);
+/// What such a node computes.
+detail::Program program_of(const Graph& graph, const Node& node);
 
 /// A node that computes `outputs` as `nodes` do, which `graph` no longer has. It reads through the
 /// views that those read.

@@ -152,8 +152,8 @@ Spec TensorStore::spec(const std::string& name) const {
   const auto& [file, type, shape, begin, end] = entries_.at(name);
   const auto* known = std::ranges::find(stored_type_names, type);
   if (known == stored_type_names.end())
-    file->fail("'{}' has dtype {}; convert it to BOOL, U8, I32, I64, F16, BF16, F32 or F64", name,
-               type);
+    file->fail("'{}' has dtype {}; convert it to BOOL, U8, I8, I32, I64, F16, BF16, F32 or F64",
+               name, type);
   const Spec spec =
       file->checked_spec(static_cast<DType>(known - stored_type_names.begin()), shape, name);
   if (std::cmp_not_equal(end - begin, spec.bytes())) {

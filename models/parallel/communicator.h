@@ -53,7 +53,8 @@ class Communicator {
   /// The transport: replaces `count` elements of host memory with their sums. Integers wrap.
   virtual void sum(void* values, int64_t count, DType dtype) const = 0;
 
-  /// For a destructor: waits until the other ranks have ended too, or have been told of this one.
+  /// As the transport ends: waits until the other ranks have ended too, or have been told of this
+  /// one.
   void leave() const;
 
  private:

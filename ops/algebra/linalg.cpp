@@ -6,6 +6,7 @@
 #include "tandem/ops/create.h"
 #include "tandem/ops/internal/batching.h"
 #include "tandem/ops/internal/promotion.h"
+#include "tandem/ops/internal/strides.h"
 #include "tandem/ops/math.h"
 #include "tandem/ops/matmul.h"
 #include "tandem/ops/reduce.h"
@@ -16,16 +17,6 @@ namespace tandem {
 namespace {
 
 Tensor transposed(const Tensor& a) { return swapaxes(a, -1, -2); }
-
-Shape batch_of(const Shape& matrices) {
-  return Shape(std::span(matrices.begin(), matrices.size() - 2));
-}
-
-Shape stack_of(Shape batch, int64_t rows, int64_t columns) {
-  batch.push_back(rows);
-  batch.push_back(columns);
-  return batch;
-}
 
 // In f64, as every kernel takes them.
 Tensor square_matrices(const char* op, const Tensor& a) {
@@ -56,18 +47,19 @@ Tensor folded(const Tensor& gradient) { return tril(gradient) + tril(transposed(
 // Of f64 matrices. Where one `a` serves a whole batch, it is factorised once, for all the columns.
 Tensor solved(const Op& op, const Tensor& a, const Tensor& b, const Attrs& attrs) {
   const int64_t size = a.size(-1);
-  const std::optional<Shape> batch = broadcast_shapes(batch_of(a.shape()), batch_of(b.shape()));
+  const std::optional<Shape> batch =
+      broadcast_shapes(detail::leading_axes(a.shape()), detail::leading_axes(b.shape()));
   if (!batch)
     fail("{}: batch sizes differ: {} and {}; each must match or be 1", op.name, a.shape(),
          b.shape());
-  const Shape shape = stack_of(*batch, size, b.size(-1));
+  const Shape shape = detail::matrices(*batch, size, b.size(-1));
   if (!batch->empty() && size != 0 && a.numel() == size * size) {
     const Tensor columns = transposed(reshape(transposed(b), {b.numel() / size, size}));
     const Tensor x = solved(op, reshape(a, {size, size}), columns, attrs);
-    return transposed(reshape(transposed(x), stack_of(*batch, b.size(-1), size)));
+    return transposed(reshape(transposed(x), detail::matrices(*batch, b.size(-1), size)));
   }
   return apply(op,
-               {contiguous(broadcast_to(a, stack_of(*batch, size, size))),
+               {contiguous(broadcast_to(a, detail::matrices(*batch, size, size))),
                 contiguous(broadcast_to(b, shape))},
                attrs);
 }
@@ -204,7 +196,7 @@ constinit const Op ops::solve_triangular = solver("solve_triangular", solve_tria
 constinit const Op ops::slogdet{.name = "slogdet",
                                 .shape =
                                     [](const Signature& call) {
-                                      Shape shape = batch_of(call.inputs[0].shape());
+                                      Shape shape = detail::leading_axes(call.inputs[0].shape());
                                       shape.push_back(2);
                                       return std::vector{Spec(f64, shape, call.inputs[0].device())};
                                     },

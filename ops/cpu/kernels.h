@@ -34,9 +34,6 @@ KernelPtr prepare_procedure(const nests::Procedure& procedure, int threads);
 KernelPtr prepare_matmul(const KernelRequest& request);
 /// The convolution, and the gradient of its input.
 KernelPtr prepare_conv(const KernelRequest& request);
-/// Whether it is an f32 convolution with one filter for each channel.
-bool is_depthwise(const KernelRequest& request);
-KernelPtr prepare_depthwise(const KernelRequest& request);
 KernelPtr prepare_conv_weight_gradient(const KernelRequest& request);
 
 /// What `prepare` gives, which knows no 16-bit float, with conversions around it if there is one.

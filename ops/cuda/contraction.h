@@ -26,8 +26,8 @@ class ContractionKernel : public Kernel {
   /// Converts the operand if it must, and gives its address.
   const void* operand(const Buffers& buffers, int input) const;
 
-  /// Has `finish` run the steps that are left. Most libraries' ReLUs turn NaN into 0, so ours is
-  /// one.
+  /// Has `finish` run the steps that are left. Most libraries' ReLUs turn NaN into 0, so a ReLU
+  /// is left among them.
   void finish_with(const detail::StepMatcher& steps);
   void finish(const Buffers& buffers) const;
 

@@ -19,17 +19,9 @@ int64_t power_of_two(int64_t count, int64_t most) {
   return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(count, 1, most)));
 }
 
-Loops loops_over(const Spec& x, int64_t mask, bool reduced, const std::vector<Strides>& operands) {
-  Dims axes;
-  for (const int64_t axis : x.memory_order()) {
-    if (ReduceAttrs{mask, 0}.reduces(axis) == reduced) axes.push_back(axis);
-  }
-  return {x.shape(), axes, operands};
-}
-
 // Whether neighbours in the memory of `x` belong to different outputs.
 bool keeps_innermost_axis(const Spec& x, int64_t mask) {
-  return loops_over(x, mask, false, {x.strides()}).stride(0) == 1;
+  return reduction_loops(x, mask, false, {x.strides()}).stride(0) == 1;
 }
 
 }  // namespace
@@ -51,8 +43,8 @@ Reduction::Reduction(Gpu& gpu, const Rule& rule, const detail::FusedReduction& c
   strides.insert(strides.end(), call.before.outputs.size(), program.layout.strides());
 
   const Spec x = call.operand_specs(inputs)[0];
-  const Loops kept = loops_over(x, rule.mask, false, strides);
-  const Loops reduced = loops_over(x, rule.mask, true, strides);
+  const Loops kept = reduction_loops(x, rule.mask, false, strides);
+  const Loops reduced = reduction_loops(x, rule.mask, true, strides);
   params_.kept = space_of(kept);
   params_.reduced = space_of(reduced);
   for (size_t i = 0; i < strides.size(); ++i) {

@@ -17,20 +17,10 @@
 #pragma once
 
 #include "tandem/ops/internal/loops.h"
+#include "tandem/ops/internal/strides.h"
 #include "tandem/runtime/op.h"
 
 namespace tandem::detail {
-
-/// All but the last two.
-inline Shape leading_axes(const Shape& shape) {
-  return Shape(std::span(shape.begin(), std::max(shape.size() - 2, 0)));
-}
-
-inline Shape matrices(Shape leading, int64_t rows, int64_t columns) {
-  leading.push_back(rows);
-  leading.push_back(columns);
-  return leading;
-}
 
 /// The last axis is at place 1. One that the spec lacks has a size of 1.
 inline int64_t size_from_end(const Spec& spec, int place) {

@@ -5,6 +5,8 @@
 
 namespace tandem::detail {
 
+Tensor apply_to(const Op& op, const TensorList& inputs, const Attrs& attrs);
+
 /// `shape` after a first axis of this size.
 Shape with_batch(int64_t size, Shape shape);
 

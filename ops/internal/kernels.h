@@ -34,13 +34,14 @@ inline const KernelTable& table_of(std::initializer_list<AddKernels*> families) 
 }
 
 /// The kept or the reduced axes of `x`, in memory order. The output is dense in that order, so a
-/// position among the kept axes is also an offset into it. `other` has the shape of `x`.
-inline Loops reduction_loops(const Spec& x, const Spec& other, int64_t mask, bool reduced) {
+/// position among the kept axes is also an offset into it.
+inline Loops reduction_loops(const Spec& x, int64_t mask, bool reduced,
+                             const std::vector<Strides>& operands) {
   Dims axes;
   for (const int64_t axis : x.memory_order()) {
     if (ReduceAttrs{mask, 0}.reduces(axis) == reduced) axes.push_back(axis);
   }
-  return {x.shape(), axes, {x.strides(), other.strides()}};
+  return {x.shape(), axes, operands};
 }
 
 /// A random value has as many bits as its dtype's significand, so that none rounds up to 1.

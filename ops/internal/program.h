@@ -62,6 +62,7 @@ void require_inputs(const Signature& call, const Program& program, int first = 0
 }  // namespace tandem::detail
 
 namespace tandem::ops {
-/// Runs its payload: a Program, in one pass over memory, or on the CPU a nests::Procedure.
+/// Runs its payload: a Program, in one pass over memory, on the CPU a nests::Procedure, or on a
+/// device a FusedReduction.
 extern const Op fused;
 }  // namespace tandem::ops

@@ -8,7 +8,7 @@ namespace tandem {
 
 using OpList = std::vector<const Op*>;
 
-/// Every built-in op.
+/// The built-in ops, but for control flow, convolution chains and the formulas' primitives.
 OpList registered_ops();
 
 /// Each family's source ends with its list.

@@ -26,7 +26,7 @@ inline void require_image(const char* op, const Spec& x) {
   require_float(op, x);
 }
 
-/// Softmax and scattering have no 16-bit kernels: they compute on this and round once.
+/// `x` in its compute dtype, for work that must round to 16 bits only once.
 inline Tensor widened(const Tensor& x) { return cast(x, compute_dtype(x.dtype())); }
 
 /// The memory order that image kernels take `x` in, and give their results in. It has the channels

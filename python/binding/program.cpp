@@ -152,8 +152,7 @@ void bind_programs(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Weights>>())
       .def("add_input", &Trace::add_input, given, given, given, nb::arg().none())
       .def("add_result", &Trace::add_result, given, nb::arg().none())
-      .def("end", &Trace::end)
-      .def("__str__", [](const Trace& trace) { return to_string(trace.graph); });
+      .def("end", &Trace::end);
   nb::class_<Program>(module, "Program")
       .def(nb::init<Trace&, const Host&, int>())
       .def("__call__", &Program::call)

@@ -114,6 +114,8 @@ Tensor with_rows_replaced(const Tensor& old, const Tensor& rows, const Tensor& u
 /// `x`, with the axis `from` at `to`.
 Tensor with_axis_moved(const Tensor& x, int from, int to);
 
+Dims axes_from(int first, const Tensor& x);
+
 /// The vector `x`, as `axis` of `rank` axes.
 Tensor along_axis(const Tensor& x, int axis, int rank);
 

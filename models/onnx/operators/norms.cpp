@@ -47,12 +47,6 @@ Outputs batch_normalised(const Call& c) {
   return {std::array{batch.output, blended(mean, batch.mean), blended(variance, batch.variance)}};
 }
 
-Dims axes_from(int first, const Tensor& x) {
-  Dims axes;
-  for (int axis = first; axis < x.rank(); ++axis) axes.push_back(axis);
-  return axes;
-}
-
 struct Standardised {
   Tensor value, inverse_stddev;
 };

@@ -158,12 +158,6 @@ Outputs top(const Call& c) {
   return {std::array{found.values, found.indices}};
 }
 
-Dims spatial_axes(const Tensor& x) {
-  Dims axes;
-  for (int axis = 2; axis < x.rank(); ++axis) axes.push_back(axis);
-  return axes;
-}
-
 }  // namespace
 
 Tensor squares_over(const Tensor& x, const Dims& axes) {
@@ -194,14 +188,14 @@ std::vector<Operator> reduction_operators() {
       {"LogCumSumExp", 29, "axis", running_log_sum_exp},
       {"TopK", 1, "axis k largest sorted", top, 1, 2},
       {"GlobalAveragePool", 1, "",
-       [](const Call& c) { return mean(c[0], spatial_axes(c[0]), true); }},
+       [](const Call& c) { return mean(c[0], axes_from(2, c[0]), true); }},
       {"GlobalLpPool", 2, "p",
        [](const Call& c) {
-         return vector_norm(c[0], static_cast<double>(c.get<int64_t>("p", 2)), spatial_axes(c[0]),
+         return vector_norm(c[0], static_cast<double>(c.get<int64_t>("p", 2)), axes_from(2, c[0]),
                             true);
        }},
       {"GlobalMaxPool", 1, "",
-       [](const Call& c) { return extreme_over<true>(c[0], spatial_axes(c[0])); }},
+       [](const Call& c) { return extreme_over<true>(c[0], axes_from(2, c[0])); }},
   };
 }
 

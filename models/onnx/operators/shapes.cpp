@@ -180,6 +180,12 @@ Shape merged(const Shape& shape, int begin, int end) {
   return result;
 }
 
+Dims axes_from(int first, const Tensor& x) {
+  Dims axes;
+  for (int axis = first; axis < x.rank(); ++axis) axes.push_back(axis);
+  return axes;
+}
+
 Tensor with_axis_moved(const Tensor& x, int from, int to) {
   Dims order;
   for (int axis = 0, next = 0; axis < x.rank(); ++axis) {

@@ -28,10 +28,6 @@ struct PatchAxis {
   Range taps_inside(int64_t position) const {
     return steps_within(source(position, 0), dilation, taps, source_size);
   }
-  /// The positions that read no padding.
-  Range positions_inside() const {
-    return steps_within(origin, stride, positions, source_size - ((taps - 1) * dilation));
-  }
   bool is_identity() const {
     return taps == 1 && origin == 0 && stride == 1 && positions == source_size;
   }

@@ -9,7 +9,8 @@ namespace tandem::cpu_backend {
 namespace {
 
 Loops loops_over(const KernelRequest& request, bool reduced) {
-  return reduction_loops(request.inputs[0], request.inputs[0], request.attrs[0], reduced);
+  return reduction_loops(request.inputs[0], request.attrs[0], reduced,
+                         {request.inputs[0].strides()});
 }
 
 constexpr int64_t least_rows_together = 4;

@@ -184,12 +184,10 @@ struct Extreme {
 
   static void add_run(Total& best, const Total* values, int64_t length) {
     if constexpr (std::is_same_v<Total, float>) {
-      if (length >= long_run) {
-        add(best, run_extreme(values, length, Largest));
-        return;
-      }
+      add(best, run_extreme(values, length, Largest));
+    } else {
+      add_by_lanes<Extreme>(best, values, length);
     }
-    add_by_lanes<Extreme>(best, values, length);
   }
 
   static void store(void* output, int64_t at, std::span<const Total> totals) {

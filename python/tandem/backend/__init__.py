@@ -1,8 +1,8 @@
 """The `torch.compile` back end.
 
 AOTAutograd gives pure graphs of ATen ops, forward and backward, and itself deals with mutation and
-with outputs that alias inputs. `graph` runs one, by a `plan` for each set of sizes. A plan's steps
-are PyTorch's ops, and `part`s, which Tandem compiles from the `rules`.
+with outputs that alias inputs. `graph` runs one, by a `plan` for each set of sizes. A plan's
+`steps` are PyTorch's ops, and parts, which Tandem compiles from the `rules`.
 """
 
 from collections.abc import Callable, Sequence

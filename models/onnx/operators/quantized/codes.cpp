@@ -31,19 +31,15 @@ Tensor spread(const Call& c, size_t input) {
   return slice(reshape(repeated, merged(shape, axis, axis + 2)), axis, 0, size);
 }
 
-DType stated_dtype(const Call& c, const char* attribute, DType otherwise) {
-  return dtype_for(c.get<int64_t>(attribute, 0)).value_or(otherwise);
-}
-
 Tensor quantize_linear(const Call& c) {
-  const DType dtype = c.has(2) ? c[2].dtype() : stated_dtype(c, "output_dtype", u8);
+  const DType dtype = c.has(2) ? c[2].dtype() : c.dtype("output_dtype", u8);
   if (dtype != u8 && dtype != i8) fail("its codes are {}, but only u8 and i8 are supported", dtype);
-  const DType precision = stated_dtype(c, "precision", f32);
+  const DType precision = c.dtype("precision", f32);
   return codes_near(cast(c[0], precision) / cast(spread(c, 1), precision), spread(c, 2), dtype);
 }
 
 Tensor dequantize_linear(const Call& c) {
-  const DType dtype = stated_dtype(c, "output_dtype", c[1].dtype());
+  const DType dtype = c.dtype("output_dtype", c[1].dtype());
   return cast(Coded{c[0], cast(spread(c, 1), f32), spread(c, 2)}.values(), dtype);
 }
 

@@ -77,10 +77,7 @@ Tensor unfolded(Tensor image, int axis, const Slide& slide, const Tensor& zero) 
 Tensor patch_products(const Call& c, const Coded& x, const Coded& weight, int64_t groups,
                       Shape& shape) {
   const int rank = x.codes.rank();
-  Dims channels_last = all_axes(rank);
-  channels_last.erase(1);
-  channels_last.push_back(1);
-  Tensor patches = contiguous(transpose(x.codes, channels_last));
+  Tensor patches = contiguous(with_axis_moved(x.codes, 1, rank - 1));
   shape = patches.shape();
   shape[rank - 1] = groups;
   shape.push_back(weight.codes.size(1));
@@ -92,7 +89,7 @@ Tensor patch_products(const Call& c, const Coded& x, const Coded& weight, int64_
   const Tensor rows = swapaxes(reshape(patches, merged(shape, 0, rank - 1)), 0, 1);
   const int64_t filters = weight.codes.size(0) / groups;
   const Tensor columns =
-      reshape(transpose(weight.codes, channels_last), {groups, filters, shape.back()});
+      reshape(with_axis_moved(weight.codes, 1, rank - 1), {groups, filters, shape.back()});
   const bool has_vector = weight.zero.defined() && weight.zero.rank() > 0;
   shape.erase(rank);
   shape[rank - 1] = weight.codes.size(0);
@@ -129,9 +126,7 @@ Tensor convolved(const Call& c, const Coded& x, const Coded& weight,
   Shape shape;
   const Tensor sums = patch_products(c, x, weight, groups, shape);
   const Tensor pixels = groups == 1 ? squeeze(sums, 0) : flatten(swapaxes(sums, 0, 1), 1);
-  Dims channels_first = all_axes(rank - 1);
-  channels_first.insert(1, rank - 1);
-  return transpose(reshape(finish(pixels), shape), channels_first);
+  return with_axis_moved(reshape(finish(pixels), shape), rank - 1, 1);
 }
 
 Tensor conv_integer(const Call& c) {

@@ -24,18 +24,9 @@ Operator around(std::string_view name, const char* plain, size_t operands,
             for (size_t i = 0; i < operands; ++i) values.push_back(coded_input(c, 3 * i).values());
             const int last = values[0].rank() - 1;
             const bool is_turned = c.flag("channels_last") && last > 1;
-            Dims order = all_axes(is_turned ? last : 0);
-            if (is_turned) {
-              order.insert(1, last);
-              values[0] = transpose(values[0], order);
-            }
+            if (is_turned) values[0] = with_axis_moved(values[0], last, 1);
             Tensor y = run_operator(c, plain, std::move(own), c.get<int64_t>("opset", 13), values);
-            if (is_turned) {
-              order = all_axes(last + 1);
-              order.erase(1);
-              order.push_back(1);
-              y = transpose(y, order);
-            }
+            if (is_turned) y = with_axis_moved(y, 1, last);
             return result_codes(c, y, 3 * operands, c[0].dtype());
           }};
 }
