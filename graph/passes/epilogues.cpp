@@ -4,6 +4,7 @@
 #include "tandem/graph/passes/passes.h"
 #include "tandem/graph/passes/programs.h"
 #include "tandem/graph/passes/views.h"
+#include "tandem/ops/internal/primitives.h"
 
 namespace tandem::passes {
 namespace {
@@ -77,8 +78,9 @@ class EpilogueSearch {
       for (const NodeId reader : graph.readers(newest)) waiting.insert(reader);
       if (waiting.empty() || !take(waiting.extract(waiting.begin()).value(), 0)) break;
       newest = graph.output(members_.back());
-      // A longer update could not write its Variable in place.
-      if (graph.is_assigned(newest) && steps_ + members_.size() > 1) break;
+      // Any other update could not write its Variable in place.
+      const bool only_adds = steps_ + members_.size() == 1 && graph[members_[0]].op == &ops::add;
+      if (graph.is_assigned(newest) && !only_adds) break;
       if (waiting.empty() && (!keeps_dtype_ || graph.spec(newest) == graph.spec(product_)))
         complete = members_.size();
     }

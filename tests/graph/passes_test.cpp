@@ -147,6 +147,29 @@ TEST_CASE("an optimizer's update is one pass over each parameter, in its own mem
   CHECK(w.value().data() == buffer);
 }
 
+TEST_CASE("an update that follows a product stays in its Variable's memory") {
+  using Update = std::function<Tensor(const Tensor&, const Tensor&)>;
+  const Tensor x = td::randn({70, 300});
+  for (const Update& update : std::vector<Update>{
+           [](const Tensor& w, const Tensor& g) { return w + g; },
+           [](const Tensor& w, const Tensor& g) { return w - g; },
+           [](const Tensor& w, const Tensor& g) { return td::multiply_add(g, -0.1, w); },
+           [](const Tensor& w, const Tensor& g) { return w - (0.1 * g); }}) {
+    for (const bool is_turned : {false, true}) {
+      const Variable w{td::randn({300, 300})};
+      const auto next = [&](const Tensor& rows) {
+        const Tensor g = td::matmul(td::swapaxes(rows, 0, 1), rows);
+        return update(w, is_turned ? td::swapaxes(td::swapaxes(g, 0, 1), 0, 1) : g);
+      };
+      const Tensor expected = next(x);
+      const void* buffer = w.value().data();
+      td::trace([&](const Tensor& rows) { w.assign(next(rows)); })(x);
+      CHECK(w.value().data() == buffer);
+      CHECK(relative_error(w.value(), expected) <= 1e-6);
+    }
+  }
+}
+
 TEST_CASE("in-place reuse shrinks the arena") {
   const auto function = [](const Tensor& x) { return td::sum(td::exp(x + 1) * 2); };
   const auto arena = [&](bool reuse) {
