@@ -19,7 +19,8 @@ const td::Op host_only_op = td::elementwise_op<1>("host_only", [](auto a) { retu
 TEST_CASE("every op has a CUDA kernel, and one that has none is an error") {
   for (const td::Op* op : td::registered_ops()) {
     if (op->shape == nullptr || op == &td::ops::transfer) continue;
-    CHECK_MESSAGE(td::backend_of(td::default_device()).kernel_for(*op) != nullptr, op->name);
+    CHECK_MESSAGE(static_cast<bool>(td::backend_of(td::default_device()).kernel_for(*op)),
+                  op->name);
   }
   const Tensor x = td::tensor({3.F});
   for (const td::Mode mode : modes) {
