@@ -111,11 +111,11 @@ void place_on_one_device(Graph& graph) {
   if (!device.is_cpu()) place_on(graph, device);
 }
 
-void optimise(Graph& graph, const TraceOptions& asked) {
-  TraceOptions options = asked;
+void optimise(Graph& graph, const TraceOptions& options) {
+  TraceOptions allowed = options;
   if (quantises(graph))
-    options.fuse_attention = options.compute_only_slices = options.pool_before_pointwise = false;
-  optimise_level(graph, options, false);
+    allowed.fuse_attention = allowed.compute_only_slices = allowed.pool_before_pointwise = false;
+  optimise_level(graph, allowed, false);
   if (!options.fuse_elementwise || !options.fuse_loops) return;
   fuse_loops(graph);
   fuse_reductions(graph);
