@@ -22,8 +22,8 @@ TANDEM_INLINE V rounded_product(V a, double b) {
 }
 
 /// By Horner's rule, which takes the fewest steps and registers.
-template <class V, class T, size_t N>
-TANDEM_INLINE V short_polynomial(V x, const T (&lowest_first)[N]) {
+template <class V, size_t N>
+TANDEM_INLINE V short_polynomial(V x, const float (&lowest_first)[N]) {
   V sum = lowest_first[N - 1];
 #pragma GCC unroll 20
   for (size_t i = N - 1; i > 0; --i) sum = fma(sum, x, lowest_first[i - 1]);
@@ -34,7 +34,7 @@ TANDEM_INLINE V short_polynomial(V x, const T (&lowest_first)[N]) {
 /// than five.
 template <class V, class T, size_t N>
 TANDEM_INLINE V polynomial(V x, const T (&lowest_first)[N]) {
-  if constexpr (N <= 5) return short_polynomial(x, lowest_first);
+  if constexpr (N <= 5 && std::is_same_v<T, float>) return short_polynomial(x, lowest_first);
   const V squared = x * x;
   V ahead = lowest_first[N - 1];
   V behind = lowest_first[N - 2];
